@@ -1,0 +1,73 @@
+"""Reads a JSON, multipart or URL-encoded body into one dict of fields. Uploads become bytes."""
+
+import json
+import re
+from typing import Any
+
+from fastapi import Request
+from starlette.exceptions import HTTPException
+from starlette.types import Message
+
+from stages.errors import BadRequest
+
+FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
+BRACKETED = re.compile(r"([^\[\]]+)(?:\[([^\[\]]+)\])?(\[\])?")  # name, name[], name[key], name[key][]
+REPEATABLE = ("image", "url")
+JSON_TEXT = ("extra_params", "extra_args", "sampling_params_list", "images", "lora")
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """Null means unset, so such fields are left out."""
+    megabytes = request.app.state.config.max_body_mb
+    limit, too_large = megabytes * 2**20, BadRequest("body", f"may be at most {megabytes} MiB")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise too_large
+    # `curl -d` labels JSON as a form unless it is told otherwise.
+    if request.headers.get("content-type", "").lower().startswith(FORM_TYPES) and not re.match(rb"\s*\{", body):
+        return without_nulls(await _form(request, bytes(body)), "body")
+    return without_nulls(_json(body, "body"), "body")
+
+
+def without_nulls(value: Any, field: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadRequest(field, "must be a JSON object")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _json(text: str | bytes | bytearray, field: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(field, f"is not valid JSON ({error})") from None
+
+
+async def _form(request: Request, body: bytes) -> dict[str, Any]:
+    async def replay() -> Message:
+        return {"type": "http.request", "body": body}
+
+    try:
+        async with Request(request.scope, replay).form(max_part_size=len(body)) as form:
+            items: list[tuple[str, Any]] = [(key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()]
+    except (HTTPException, ValueError) as error:
+        raise BadRequest("body", f"is not a valid form ({error})") from None
+    fields: dict[str, Any] = {}
+    for key, value in items:
+        if value == "" and key != "prompt":
+            continue
+        name, inner, listed = found.groups() if (found := BRACKETED.fullmatch(key)) else (key, None, None)
+        holder, slot = (fields.setdefault(name, {}), inner) if inner else (fields, name)
+        listed = listed or key in REPEATABLE
+        if not isinstance(holder, dict) or (slot in holder and not (listed and isinstance(holder[slot], list))):
+            raise BadRequest(name, "is given twice")
+        if name in JSON_TEXT and inner and isinstance(value, str) and re.fullmatch(r"-?\d{1,20}", value):
+            value = int(value)  # a model option has no schema here to say that it is a number
+        if listed:
+            holder.setdefault(slot, []).append(value)
+        else:
+            holder[slot] = _json(value, key) if key in JSON_TEXT else value
+    return fields

@@ -1,0 +1,97 @@
+"""`/v1/chat/completions`, for a model that answers with pictures."""
+
+import base64
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from graph.api import sse
+from graph.api.body import read_fields, without_nulls
+from graph.api.order import Order, take_order
+from stages.errors import BadRequest
+from stages.messages import Progress
+
+router = APIRouter()
+
+
+@router.post("/v1/chat/completions")
+async def completions(http: Request) -> Response:
+    fields = await read_fields(http)
+    nested = fields["extra_body"] = without_nulls(fields.get("extra_body", {}), "extra_body")
+    for modalities in (fields.pop("modalities", ["image"]), nested.pop("modalities", ["image"])):
+        if not isinstance(modalities, list) or "image" not in modalities or "audio" in modalities:
+            raise BadRequest("modalities", 'this model makes pictures only, so it must be ["image"]')
+    if "prompt" in fields:
+        raise BadRequest("prompt", "on this route the prompt goes in messages")
+    if isinstance(fields.get("response_format"), dict):  # chat's own field of that name, which is about text
+        fields["response_format.type"] = fields.pop("response_format")
+    fields.pop("stream_options", None)  # usage is always sent
+    prompt, pictures = _read_messages(fields.pop("messages", None))
+    try:
+        order = await take_order(http, {**fields, "prompt": prompt}, pictures)
+    except BadRequest as error:
+        raise BadRequest("messages", str(error)) if error.field in ("prompt", "image") else error from None
+
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": order.created, "model": order.driver.name}
+    if order.fields.stream:
+        return await sse.EventStream.open(_chunks(order, head), order.headers)
+    images = [_image(order, index, picture) for index, picture in enumerate(await order.pictures())]
+    content = [{**image, **order.metrics(image["index"])} for image in images]
+    message = {"role": "assistant", "content": content if order.fields.content_format == "list" else "", "images": images}
+    choice = {"index": 0, "message": message, "finish_reason": "stop"}
+    return JSONResponse({**head, "object": "chat.completion", "choices": [choice], **_summary(order)}, headers=order.headers)
+
+
+def _read_messages(messages: Any) -> tuple[str, list[Any]]:
+    """The text of all user messages, joined by spaces, and their pictures."""
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise BadRequest("messages", "must be a list of objects with role and content")
+    texts, pictures = [], []
+    for content in (message.get("content") for message in messages if message.get("role") == "user"):
+        for part in content if isinstance(content, list) else [content]:
+            match part:
+                case str(text) | {"text": str(text)}:
+                    texts.append(text)
+                case {"image_url": picture} | {"image": picture}:
+                    pictures.append(picture)
+                case _:
+                    raise BadRequest("messages", "a user message may hold only text and image_url parts")
+    return " ".join(texts), pictures
+
+
+def _image(order: Order, index: int, picture: bytes) -> dict[str, Any]:
+    url = f"data:{order.media_type};base64,{base64.b64encode(picture).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}, "index": index, "seed": order.seed(index)}
+
+
+def _summary(order: Order) -> dict[str, Any]:
+    summary = order.summary()
+    usage = summary["usage"]
+    usage |= {"prompt_tokens": usage["input_tokens"], "completion_tokens": usage["output_tokens"]}
+    return {**summary, "peak_memory_mb": usage["peak_memory_mb"]}
+
+
+async def _chunks(order: Order, head: dict[str, Any]) -> AsyncGenerator[str, None]:
+    role = {"role": "assistant"}
+
+    def chunk(delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> str:
+        choice = {"index": 0, "delta": {**role, **delta}, "finish_reason": finish_reason}
+        role.clear()
+        return sse.data({**head, "object": "chat.completion.chunk", "modality": "image", "choices": [choice], **more})
+
+    async with contextlib.aclosing(order.events()) as events:
+        async for event in events:
+            if isinstance(event.item, Progress):
+                progress = order.progress(event)
+                yield chunk({}, progress=progress) if order.fields.progress else sse.comment(progress)
+            elif event.item.preview is None:
+                yield chunk({"images": [_image(order, event.sample, event.item.data)]})
+            else:  # not in the delta, where a chat client would add it to the answer
+                preview = {**_image(order, event.sample, event.item.data), "partial_image_index": event.item.preview}
+                yield chunk({}, partial_image=preview)
+    yield chunk({}, "stop", **_summary(order))
+    yield sse.DONE

@@ -1,0 +1,46 @@
+"""The one place where a failure becomes a reply, in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from graph.driver import StageLost
+from stages.errors import BadRequest
+
+log = logging.getLogger("ray.serve")
+
+
+def explain(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and body for a failure. The server's own faults are logged, and their details stay there."""
+    field = None
+    if isinstance(error, BadRequest):
+        status, message, field = 400, str(error), error.field
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, ClientDisconnect):
+        status, message = 400, "body: the client left before sending all of it"
+    elif isinstance(error, StageLost):
+        status, message = 503, f"a replica of stage {error} stopped during the request; try again"
+    else:
+        log.error("A request failed", exc_info=error)
+        status, message = 500, f"the request failed with {type(error).__name__}; the server's log has the details"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": _clean(message), "type": kind, "param": field and _clean(field), "code": status}}
+
+
+def _clean(text: str) -> str:
+    """Messages quote the client's words, which may be long or not be valid Unicode."""
+    return text[:600].encode(errors="replace").decode()
+
+
+def install(app: FastAPI) -> None:
+    async def reply(_: Request, error: Exception) -> JSONResponse:
+        status, body = explain(error)
+        return JSONResponse(body, status, {"x-should-retry": "true" if status == 503 else "false"})
+
+    for kind in (BadRequest, HTTPException, ClientDisconnect, RuntimeError, Exception):
+        app.add_exception_handler(kind, reply)

@@ -1,0 +1,128 @@
+"""The fields of an image request, under all the names and in all the places that clients use."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from graph.api.body import without_nulls
+from stages.contract import ImageTask
+from stages.errors import BadRequest
+
+MAX_PROMPT = 32_000
+ALIASES = {"num_outputs_per_prompt": "n", "cfg_scale": "true_cfg_scale", "extra_args": "extra_params"}
+TOKEN_FIELDS = ("temperature", "top_p", "top_k")
+# These would change the picture, and no stage can honour them. Each may still carry a value that asks for nothing.
+REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("mask", "mask_image", "markup", "reference_image", "image", "images", "url", "lora"), ()),
+    **dict.fromkeys(("negative_prompt", "system_prompt", "flow_shift", "guidance_scale_2", "layers", "resolution"), ()),
+    **dict.fromkeys(("timesteps", "sigmas", "latents", "previous_request_id", "encrypted_edit_state"), ()),
+    **dict.fromkeys(("strength", "num_frames", "frame_count", "repetition_penalty"), (1, "1", "1.0")),
+    "background": ("auto", "opaque"),
+    "generator_device": ("cpu",),
+}
+
+
+class ImageFields(BaseModel):
+    """None leaves the choice to the model."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    prompt: str = Field(max_length=MAX_PROMPT)
+    model: str | None = None
+    n: int = Field(1, ge=1, le=10)
+    size: str = "auto"
+    width: int | None = None
+    height: int | None = None
+    num_inference_steps: int | None = Field(None, ge=1, le=200)
+    guidance_scale: float | None = Field(None, ge=0, le=20)
+    true_cfg_scale: float | None = Field(None, ge=0, le=20)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    response_format: Literal["b64_json", "url", "file"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp", "gif"] = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    stream: bool = False
+    partial_images: int = Field(0, ge=0, le=3)
+    progress: bool = False
+    return_stage_metrics: bool = False
+    event_format: Literal["openai", "vllm-omni"] = "openai"
+    content_format: Literal["list", "string"] = "list"
+    extra_params: dict[str, Any] = {}
+
+    @field_validator("prompt")
+    @classmethod
+    def _says_something(cls, prompt: str) -> str:
+        if not prompt.strip():
+            raise ValueError("must not be empty")
+        return prompt
+
+    @field_validator("size")
+    @classmethod
+    def _is_a_size(cls, size: str) -> str:
+        if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", size := size.strip().lower()):
+            raise ValueError("must be WIDTHxHEIGHT, such as 1024x1024, or auto")
+        return size
+
+    @field_validator("output_format", mode="before")
+    @classmethod
+    def _any_spelling(cls, name: Any) -> Any:
+        return name.lower().replace("jpg", "jpeg") if isinstance(name, str) else name
+
+
+def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[str]]:
+    """The checked fields, and the names of those that were ignored.
+
+    `extra_params` wins over the general fields, and they win over `sampling_params_list`.
+    """
+    general: dict[str, Any] = {}
+    for name, value in [*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()]:
+        if ALIASES.get(name, name) in general:
+            raise BadRequest(name, "is given twice, in two places or under two names")
+        general[ALIASES.get(name, name)] = value
+    general.pop("extra_body", None)
+    extra = without_nulls(general.pop("extra_params", {}), "extra_params")
+    options = {name: extra.pop(name) for name in task.options & extra.keys()}
+    by_stage = _by_stage(general.pop("sampling_params_list", []))
+
+    values, ignored = {}, []
+    for prefix, layer in (("sampling_params_list.", by_stage), ("", general), ("extra_params.", extra)):
+        for name, value in layer.items():
+            if name in REFUSED:
+                if value not in ("", [], {}, *REFUSED[name]):
+                    raise BadRequest(prefix + name, "would change the result, and this model and route cannot honour it")
+            elif ALIASES.get(name, name) in ImageFields.model_fields:
+                values[ALIASES.get(name, name)] = value
+            else:
+                ignored.append(prefix + name)
+    try:
+        fields = ImageFields.model_validate({**values, "extra_params": options})
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] != "missing":
+            cause += f", got {_brief(first['input'])}"
+        raise BadRequest(str(first["loc"][0]), cause) from None
+    if fields.guidance_scale is not None and fields.true_cfg_scale is not None:
+        ignored.append("true_cfg_scale")
+    return fields, ignored
+
+
+def _by_stage(stages: Any) -> dict[str, Any]:
+    """vLLM-Omni's list of one object a stage. Token settings come from the first, the rest from the last."""
+    if not isinstance(stages, list):
+        raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
+    merged: dict[str, Any] = {}
+    for index, stage in enumerate(stages):
+        values = without_nulls(stage, "sampling_params_list").items()
+        merged |= {name: value for name, value in values if index == 0 or name not in TOKEN_FIELDS}
+    return merged
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, str) and len(value) > 40:
+        return f"{len(value)} characters"
+    return repr(value)[:40] if isinstance(value, str | int | float) else f"a {type(value).__name__}"

@@ -1,0 +1,97 @@
+"""`/v1/images/generations` and `/v1/images/edits`."""
+
+import base64
+import contextlib
+import io
+import zipfile
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from graph.api import sse
+from graph.api.body import read_fields
+from graph.api.fields import ImageFields
+from graph.api.order import Order, take_order
+from stages.errors import BadRequest
+from stages.messages import Progress
+
+router = APIRouter()
+DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": ImageFields.model_json_schema()}}}}
+
+
+@router.post("/v1/images/generations", openapi_extra=DOCUMENTED)
+async def generations(http: Request) -> Response:
+    return await _answer(http, await take_order(http, await read_fields(http)), "image_generation")
+
+
+@router.post("/v1/images/edits", openapi_extra=DOCUMENTED)
+async def edits(http: Request) -> Response:
+    fields, pictures = await read_fields(http), []
+    for name in ("image", "images", "url"):
+        given = fields.pop(name, [])
+        pictures += given if isinstance(given, list) else [given]
+    if not pictures:
+        raise BadRequest("image", "an edit needs at least one picture")
+    return await _answer(http, await take_order(http, fields, pictures), "image_edit")
+
+
+async def _answer(http: Request, order: Order, kind: str) -> Response:
+    fields = order.fields
+    if fields.stream:
+        return await sse.EventStream.open(_events(order, kind), order.headers)
+    pictures = await order.pictures()
+    if fields.response_format == "file":
+        return _as_file(order, pictures)
+    data = []
+    for index, picture in enumerate(pictures):
+        if fields.response_format == "url":
+            name = await http.app.state.results.put(picture, fields.output_format)
+            item = {"url": str(http.url_for("result", name=name))}
+        else:
+            item = {"b64_json": base64.b64encode(picture).decode()}
+        data.append({**item, "seed": order.seed(index)})
+    reply = {"created": order.created, "data": data, "output_format": fields.output_format, **order.summary()}
+    return JSONResponse(reply, headers=order.headers)
+
+
+def _as_file(order: Order, pictures: list[bytes]) -> Response:
+    headers = {**order.headers, "x-seed": str(order.seed(0)), "x-rendered-size": str(order.request.frame.canvas)}
+    if len(pictures) == 1:
+        return Response(pictures[0], media_type=order.media_type, headers=headers)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for index, picture in enumerate(pictures):
+            archive.writestr(f"image_{index}.{order.fields.output_format}", picture)
+    return Response(buffer.getvalue(), media_type="application/zip", headers=headers)
+
+
+async def _events(order: Order, kind: str) -> AsyncGenerator[str, None]:
+    fields = order.fields
+    omni = fields.event_format == "vllm-omni"
+    async with contextlib.aclosing(order.events()) as events:
+        async for event in events:
+            if isinstance(event.item, Progress):
+                progress = {"type": f"{kind}.progress", **order.progress(event)}
+                yield sse.data(progress, named=True) if fields.progress else sse.comment(progress)
+                continue
+            picture = base64.b64encode(event.item.data).decode()
+            payload: dict[str, Any] = {
+                "b64_json": picture,
+                "index": event.sample,
+                "created_at": order.created,
+                "size": str(order.request.frame.size),
+                "output_format": fields.output_format,
+                "quality": "auto",
+                "background": "opaque",
+            }
+            if event.item.preview is not None:
+                payload |= {"type": f"{kind}.partial_image", "partial_image_index": event.item.preview}
+            else:
+                payload |= {"type": "image" if omni else f"{kind}.completed", **order.summary(event.sample)}
+                if omni or kind == "image_edit":
+                    payload |= {"object": "image.edit.chunk", "created": order.created, "data": [{"b64_json": picture}]}
+            yield sse.data(payload, named=not omni)
+    if omni:
+        yield sse.DONE

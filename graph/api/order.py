@@ -1,0 +1,138 @@
+"""A request for pictures, whichever route it came by: resolved once, run, and accounted for."""
+
+import contextlib
+import dataclasses
+import secrets
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import Request
+
+from graph.api.fields import ImageFields, parse
+from graph.api.uploads import load_sources
+from graph.driver import Driver, Event
+from stages.errors import BadRequest
+from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling
+from stages.sizes import Size
+
+STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image")
+
+
+def is_served(name: str | None, driver: Driver) -> bool:
+    """Clients that were never told a model's name send none, or a stock one."""
+    return not name or name == driver.name or name.startswith(STOCK_NAMES)
+
+
+async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = ()) -> "Order":
+    driver: Driver = http.app.state.driver
+    task = driver.model.images
+    fields, ignored = parse(given, task)
+    if not is_served(fields.model, driver):
+        raise BadRequest("model", f"this server has only {driver.name!r}, got {fields.model!r}")
+    sources = await load_sources(pictures, task.sizes, http.app.state.config)
+
+    if fields.size != "auto":
+        size = Size(*map(int, fields.size.split("x")))
+    else:
+        size = task.sizes.like(sources[0][0]) if sources else task.sizes.default
+    values = {**task.defaults, **size._asdict()}
+    if fields.true_cfg_scale is not None:
+        values["guidance_scale"] = fields.true_cfg_scale
+    values |= fields.model_dump(exclude_none=True)
+    request = ImageRequest(
+        prompt=fields.prompt,
+        frame=task.sizes.frame(Size(values["width"], values["height"])),
+        steps=values["num_inference_steps"],
+        guidance=values["guidance_scale"],
+        seed=secrets.randbits(32) if fields.seed is None else fields.seed,
+        sampling=Sampling(values["temperature"], values["top_p"], max(values["top_k"], 0)),
+        sources=tuple(pixels for _, pixels in sources),
+        encoding=Encoding(fields.output_format, fields.output_compression),
+        previews=fields.partial_images if fields.stream else 0,
+        options=fields.extra_params,
+    )
+    task.check(request)
+    return Order(driver, fields, request, ignored)
+
+
+class Order:
+    def __init__(self, driver: Driver, fields: ImageFields, request: ImageRequest, ignored: list[str]) -> None:
+        self.driver, self.fields, self.request = driver, fields, request
+        self.created = int(time.time())
+        self.media_type = f"image/{request.encoding.format}"
+        names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in ignored)
+        self.headers = {"x-ignored-fields": names[:2000]} if names else {}
+        self._reports: list[Event] = []
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        """Progress, previews, and each finished picture."""
+        samples = [dataclasses.replace(self.request, seed=self.seed(index)) for index in range(self.fields.n)]
+        async with contextlib.aclosing(self.driver.run(self.driver.model.images.flow, samples)) as events:
+            async for event in events:
+                if isinstance(event.item, Report):
+                    self._reports.append(event)
+                else:
+                    yield event
+
+    async def pictures(self) -> list[bytes]:
+        done = {event.sample: event.item.data async for event in self.events() if isinstance(event.item, Picture)}
+        return [done[index] for index in range(self.fields.n)]
+
+    def seed(self, sample: int) -> int:
+        return self.request.seed + sample
+
+    def progress(self, event: Event) -> dict[str, Any]:
+        progress: Progress = event.item
+        return {"index": event.sample, "stage": event.stage, "step": progress.done, "steps": progress.total}
+
+    def summary(self, sample: int | None = None) -> dict[str, Any]:
+        """What every reply says of how its pictures, or one of them, were made."""
+        frame, notices = self.request.frame, []
+        summary = {"model": self.driver.name, "seed": self.seed(sample or 0), "size": str(frame.size)}
+        if frame.scaled:
+            summary["rendered_size"] = str(frame.canvas)
+            notices.append(f"Drawn at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}.")
+        if self.request.sources and (notice := self.driver.model.images.edit_notice):
+            notices.append(notice)
+        if notices:
+            summary["notice"] = " ".join(notices)
+        return {**summary, "metrics": self.metrics(sample), "usage": self._usage(sample)}
+
+    def metrics(self, sample: int | None = None) -> dict[str, Any]:
+        """Times are for one picture: the one named, or the mean."""
+        count = self.fields.n if sample is None else 1
+        by_stage = {stage: self._reported(sample, stage) for stage in self.driver.links}
+        seconds = {stage: sum(report.run_s for report in reports) / count for stage, reports in by_stage.items()}
+        durations = {stage: round(value, 4) for stage, value in seconds.items()}
+        durations["queue_wait_ms"] = round(1000 * sum(each.queued_s for each in self._reported(sample)) / count, 1)
+        peak = sum(max((report.peak_memory_mb for report in reports), default=0.0) for reports in by_stage.values())
+        metrics: dict[str, Any] = {"stage_durations": durations, "peak_memory_mb": round(peak, 1)}
+        if self.fields.return_stage_metrics:
+            metrics["stage_metrics"] = {
+                str(index): {
+                    "stage_id": index,
+                    "stage_name": stage,
+                    "stage_gen_time_ms": round(1000 * seconds[stage], 1),
+                    "num_tokens_in": sum(report.usage.text + report.usage.image for report in reports),
+                    "num_tokens_out": sum(report.usage.output for report in reports),
+                    "finish_reason": "stop",
+                }
+                for index, (stage, reports) in enumerate(by_stage.items())
+            }
+        return metrics
+
+    def _usage(self, sample: int | None) -> dict[str, Any]:
+        usages = [report.usage for report in self._reported(sample)]
+        text, image, output = (sum(getattr(usage, kind) for usage in usages) for kind in ("text", "image", "output"))
+        return {
+            "input_tokens": text + image,
+            "output_tokens": output,
+            "total_tokens": text + image + output,
+            "input_tokens_details": {"text_tokens": text, "image_tokens": image},
+            "peak_memory_mb": self.metrics(sample)["peak_memory_mb"],
+        }
+
+    def _reported(self, sample: int | None, stage: str | None = None) -> list[Report]:
+        return [event.item for event in self._reports if sample in (None, event.sample) and stage in (None, event.stage)]

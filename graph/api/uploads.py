@@ -1,0 +1,106 @@
+"""Turns the pictures that clients send into upright sRGB pixels, at the size that the model wants."""
+
+import asyncio
+import base64
+import contextlib
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import aiohttp
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+from yarl import URL
+
+from graph.config import Config
+from stages.errors import BadRequest
+from stages.messages import Pixels
+from stages.sizes import Size, Sizes
+
+MAX_SOURCES = 16
+MAX_PIXELS = 8192 * 8192
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FETCH_TIMEOUT_S = 30
+
+
+async def load_sources(given: Sequence[Any], sizes: Sizes, config: Config) -> list[tuple[Size, Pixels]]:
+    """Each source's own size, and its resized pixels."""
+    if len(given) > MAX_SOURCES:
+        raise BadRequest("image", f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
+    sources: list[tuple[Size, Pixels]] = []
+    for item in given:
+        sources.append(await asyncio.to_thread(_prepare, await _bytes_of(item, config), sizes))
+        if sum(pixels.size // 3 for _, pixels in sources) > sizes.source_pixels:
+            raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
+    return sources
+
+
+async def _bytes_of(item: Any, config: Config) -> bytes:
+    while isinstance(item, dict) and (keys := item.keys() & {"image_url", "url", "image"}):
+        item = item[min(keys)]
+    if isinstance(item, bytes):
+        return item
+    if not isinstance(item, str):
+        raise BadRequest("image", "must be an uploaded file, a data URL or an object with image_url")
+    if "://" in item[:16]:
+        return await _fetch(item, config)
+    try:
+        return base64.b64decode(item.partition(",")[2] if item.startswith("data:") else item)
+    except ValueError:
+        raise BadRequest("image", "is not valid base64") from None
+
+
+async def _fetch(address: str, config: Config) -> bytes:
+    """Redirects are not followed: they could lead to a host that is not allowed."""
+    limit, data = config.max_body_mb * 2**20, bytearray()
+    try:
+        url = URL(address)
+        if url.scheme not in ("http", "https") or url.host not in map(str.lower, config.allowed_media_hosts):
+            raise BadRequest("image", "this URL's host is not in allowed_media_hosts; send the file or a data URL")
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(FETCH_TIMEOUT_S)) as session,
+            session.get(url, allow_redirects=False) as reply,
+        ):
+            if reply.status != 200:
+                raise BadRequest("image", f"its URL answered with status {reply.status}")
+            async for chunk in reply.content.iter_any():
+                data += chunk
+                if len(data) > limit:
+                    raise BadRequest("image", f"the file at its URL may be at most {config.max_body_mb} MiB")
+    except BadRequest:
+        raise
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise BadRequest("image", f"its URL could not be fetched ({type(error).__name__})") from None
+    return bytes(data)
+
+
+def _prepare(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:
+    too_large = BadRequest("image", f"may have at most {MAX_PIXELS} pixels")
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        upright = _to_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Image.UnidentifiedImageError:
+        raise BadRequest("image", f"is not a picture in one of the formats {', '.join(FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise BadRequest("image", f"is damaged or cut off ({error})") from None
+    size = Size(*upright.size)
+    return size, np.asarray(upright.resize(sizes.for_source(size), Image.Resampling.LANCZOS))
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
+    profile, alpha = image.info.get("icc_profile"), None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        image, alpha = image.convert("RGB"), image.getchannel("A")
+    if profile:
+        with contextlib.suppress(ImageCms.PyCMSError):  # a broken profile is no reason to refuse the picture
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    image = image.convert("RGB")
+    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)

@@ -1,0 +1,75 @@
+"""The operator's settings: read from YAML and arguments, checked once, then frozen."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from stages.errors import BadSetup
+
+# Beside the packages in a checkout; inside this one in a wheel.
+SHIPPED = next(
+    (folder for folder in [Path(__file__).parent / "configs"] if folder.is_dir()), Path(__file__).parents[1] / "configs"
+)
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class StageConfig(Strict):
+    num_replicas: int = Field(1, ge=1)
+    num_gpus: float | None = Field(None, ge=0, le=1)  # for each replica; None leaves it to the placement
+    enforce_eager: bool | None = None
+    max_num_seqs: int | None = Field(None, ge=1, le=512)
+    kv_cache_tokens: int | None = Field(None, ge=1)
+
+
+class Config(Strict):
+    model: Name | None = None
+    served_model_name: Name | None = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    enforce_eager: bool = False
+    num_gpus: int | None = Field(None, ge=0)  # to place the stages on; None counts this machine's
+    allowed_media_hosts: Names = ()
+    max_body_mb: int = Field(64, ge=1)
+    stages: dict[str, StageConfig] = {}
+
+
+def load_config(args: Mapping[str, Any]) -> Config:
+    """Arguments win over the file that `config` names."""
+    values = dict(args)
+    if (name := values.pop("config", None)) is not None:
+        values = {**_read(str(name)), **values}
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] != "extra_forbidden":
+            raise BadSetup(f"{key}: {first['msg']}, got {first['input']!r}") from None
+        known = list(StageConfig.model_fields) if len(first["loc"]) > 1 else ["config", *Config.model_fields]
+        close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
+        hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+        raise BadSetup(f"{key}: unknown config key; {hint}") from None
+
+
+def _read(name: str) -> dict[str, Any]:
+    candidates = (Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml")
+    path = next((path for path in candidates if path.is_file()), None)
+    if path is None:
+        shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+        raise BadSetup(f"config: {name!r} is neither a file nor a shipped config ({shipped})")
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise BadSetup(f"config: cannot read {path}: {error}") from None
+    if not isinstance(content, dict | None):
+        raise BadSetup(f"config: {path} must hold keys and values")
+    return content or {}

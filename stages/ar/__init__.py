@@ -1,0 +1,1 @@
+"""Token decoding with continuous batching, for any decoder-only model."""

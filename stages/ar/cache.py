@@ -1,0 +1,87 @@
+"""The KV cache: one pool of token slots, in which each sequence owns a contiguous range."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from stages.runtime import Runtime
+
+SCRATCH = 2  # the first slots belong to the rows that pad a batch
+# Not cuDNN: it plans anew for each length, and every prompt has another.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int
+
+
+class KVCache:
+    def __init__(self, shape: Shape, capacity: int, runtime: Runtime) -> None:
+        self.shape, self.capacity, self.slots = shape, capacity, SCRATCH + capacity
+        size = (shape.layers, 2, self.slots, shape.kv_heads, shape.head_dim)
+        self.entries = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
+        self.rotary = torch.zeros(self.slots, 2, shape.rotary_dim, device=runtime.device)  # each slot's cos and sin
+        self._taken: dict[int, int] = {}  # start: length
+
+    def find(self, length: int) -> int | None:
+        """The first free range of this length."""
+        start = SCRATCH
+        for taken in sorted(self._taken):
+            if taken - start >= length:
+                break
+            start = taken + self._taken[taken]
+        return start if start + length <= self.slots else None
+
+    def claim(self, length: int) -> int:
+        start = self.find(length)
+        if start is None:
+            raise MemoryError(f"the KV cache has no free range of {length} tokens")
+        self._taken[start] = length
+        return start
+
+    def free(self, start: int) -> None:
+        del self._taken[start]
+
+    def prefill(self, layer: int, qkv: Tensor, start: int) -> Tensor:
+        """Stores a prompt's keys and values, and attends causally within it."""
+        slots = slice(start, start + len(qkv))
+        return self._attend(self._store(layer, qkv, slots), layer, slots)
+
+    def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor) -> Tensor:
+        """Stores each row's token in its slot, and attends from its start up to there."""
+        if qkv.is_cuda:
+            from stages.ar.kernels import decode_attention
+
+            return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads)
+        rows = zip(self._store(layer, qkv, slots).split(1), starts.tolist(), slots.tolist(), strict=True)
+        return torch.cat([self._attend(query, layer, slice(start, slot + 1)) for query, start, slot in rows])
+
+    def _store(self, layer: int, qkv: Tensor, slots: slice | Tensor) -> Tensor:
+        """Rotates queries and keys, stores keys and values, and returns the queries."""
+        shape = self.shape
+        qk, values = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads + shape.kv_heads, shape.kv_heads], 1)
+        cos, sin = self.rotary[slots].split(1, dim=1)
+        turning = qk[..., : shape.rotary_dim]
+        first, second = turning.chunk(2, -1)
+        turning.copy_(turning * cos + torch.cat([-second, first], -1) * sin)
+        self.entries[layer, 0, slots] = qk[:, shape.heads :]
+        self.entries[layer, 1, slots] = values
+        return qk[:, : shape.heads]
+
+    def _attend(self, queries: Tensor, layer: int, slots: slice) -> Tensor:
+        keys, values = self.entries[layer, :, slots].transpose(1, 2).split(1)
+        # is_causal aligns to the top left: right for a whole prompt, wrong for one token over a cache.
+        with sdpa_kernel(BACKENDS) if queries.is_cuda else contextlib.nullcontext():
+            mixed = F.scaled_dot_product_attention(
+                queries.transpose(0, 1)[None], keys, values, is_causal=len(queries) > 1, enable_gqa=True
+            )
+        return mixed[0].transpose(0, 1).flatten(1)

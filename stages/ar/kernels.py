@@ -1,0 +1,112 @@
+"""Triton kernels for decoding. Their launch shapes do not depend on any length, so CUDA graphs hold them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor, empty, float32
+
+SPLITS = 16  # programs that share one row's keys; fixed, so a row's sums do not depend on its batch
+
+
+@triton.jit
+def _matvec(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    lines = weight + tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for offset in range(0, K, BLOCK):
+        k = offset + tl.arange(0, BLOCK)
+        w = tl.load(lines + k[None, :], mask=(k < K)[None, :], other=0.0, eviction_policy="evict_first")
+        sums += w.to(tl.float32) * tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)[None, :]
+    total = tl.sum(sums, 1)
+    if bias is not None:
+        total += tl.load(bias + rows, mask=rows < N).to(tl.float32)
+    tl.store(out + rows, total, mask=rows < N)
+
+
+def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int = 2, block: int = 2048, warps: int = 4) -> Tensor:
+    """`F.linear` for one row, which is bound by reading the weights."""
+    n, k = weight.shape
+    out = x.new_empty(1, n)
+    block = min(block, triton.next_power_of_2(k))
+    _matvec[(triton.cdiv(n, rows),)](x, weight, bias, out, n, k, rows, block, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _rotated(head: tl.tensor, d: tl.tensor, valid: tl.tensor, table: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
+    turning = d < ROTARY
+    cos = tl.load(table + d, mask=turning, other=1.0)
+    sin = tl.load(table + ROTARY + d, mask=turning, other=0.0)
+    low = d < ROTARY // 2
+    own = tl.load(head + d, mask=valid, other=0.0)
+    partner = tl.load(head + tl.where(low, d + ROTARY // 2, d - ROTARY // 2), mask=valid & turning, other=0.0)
+    return (own.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(low, -sin, sin)).to(own.dtype)
+
+
+@triton.jit
+def _attend_split(
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, rotary: tl.tensor, starts: tl.tensor, slots: tl.tensor,
+    partial: tl.tensor, weights: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, SCALE: tl.constexpr,
+    SPLITS: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One row, one KV head with all its query heads, one share of the cached keys."""
+    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    start, slot = tl.load(starts + row), tl.load(slots + row)
+    g, d = tl.arange(0, G), tl.arange(0, D)[None, :]
+    heads, real = kv_head * (HEADS // KV_HEADS) + g, g < HEADS // KV_HEADS
+    token, table = qkv + row * (HEADS + 2 * KV_HEADS) * DIM, rotary + slot * 2 * ROTARY
+    q = _rotated(token + heads[:, None] * DIM, d, real[:, None] & (d < DIM), table, ROTARY)
+    key = _rotated(token + (HEADS + kv_head) * DIM, d, d < DIM, table, ROTARY)
+    value = tl.load(token + (HEADS + KV_HEADS + kv_head) * DIM + d, mask=d < DIM, other=0.0)
+
+    # The last split stores the new token and begins its softmax with it. No program reads that slot.
+    owner = split == SPLITS - 1
+    tl.store(keys + (slot * KV_HEADS + kv_head) * DIM + d, key, mask=owner & (d < DIM))
+    tl.store(values + (slot * KV_HEADS + kv_head) * DIM + d, value, mask=owner & (d < DIM))
+    peak = tl.where(owner, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * SCALE, -1e30)
+    mass = tl.full((G,), 1.0, tl.float32)  # in the other splits, the low peak makes this weigh nothing
+    mixed = tl.zeros((G, D), tl.float32) + value.to(tl.float32)
+
+    for first in range(split * BLOCK, (slot - start).to(tl.int32), SPLITS * BLOCK):
+        at = start + first + tl.arange(0, BLOCK)
+        where, cached = (at[:, None] * KV_HEADS + kv_head) * DIM + d, (at < slot)[:, None] & (d < DIM)
+        k, v = tl.load(keys + where, mask=cached, other=0.0), tl.load(values + where, mask=cached, other=0.0)
+        scores = tl.where((at < slot)[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+        top = tl.maximum(peak, tl.max(scores, 1))
+        fade, chances = tl.exp(peak - top), tl.exp(scores - top[:, None])
+        mass = mass * fade + tl.sum(chances, 1)
+        mixed = mixed * fade[:, None] + tl.dot(chances.to(v.dtype), v)
+        peak = top
+
+    out = (row * HEADS + heads) * SPLITS + split
+    tl.store(partial + out[:, None] * D + d, mixed / mass[:, None], mask=real[:, None])
+    tl.store(weights + out, peak + tl.log(mass), mask=real)
+
+
+@triton.jit
+def _join_splits(
+    partial: tl.tensor, weights: tl.tensor, out: tl.tensor, DIM: tl.constexpr, SPLITS: tl.constexpr, D: tl.constexpr
+) -> None:
+    head, d = tl.program_id(0), tl.arange(0, D)
+    splits = head * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(weights + splits)
+    shares = tl.exp(logs - tl.max(logs, 0))
+    mixed = tl.sum(tl.load(partial + splits[:, None] * D + d[None, :]) * shares[:, None], 0) / tl.sum(shares, 0)
+    tl.store(out + head * DIM + d, mixed, mask=d < DIM)
+
+
+def decode_attention(qkv: Tensor, entries: Tensor, rotary: Tensor, starts: Tensor, slots: Tensor, heads: int) -> Tensor:
+    """`KVCache.decode` in two launches, rotation and cache write included."""
+    rows, (kv_heads, dim) = len(qkv), entries.shape[2:]
+    group, width = (max(16, triton.next_power_of_2(size)) for size in (heads // kv_heads, dim))
+    partial = empty(rows, heads, SPLITS, width, dtype=float32, device=qkv.device)
+    weights, out = partial.new_empty(rows, heads, SPLITS), qkv.new_empty(rows, heads * dim)
+    _attend_split[(rows, kv_heads, SPLITS)](
+        qkv, entries[0], entries[1], rotary, starts, slots, partial, weights,
+        heads, kv_heads, dim, rotary.shape[2], dim**-0.5, SPLITS, group, width, 64, num_stages=2,
+    )  # fmt: skip
+    _join_splits[(rows * heads,)](partial, weights, out, dim, SPLITS, width)
+    return out

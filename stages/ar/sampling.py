@@ -1,0 +1,35 @@
+"""Picks each row's next token on the device, from nothing but that row's logits, settings and key."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def random_keys(seed: int | list[int], count: int) -> NDArray[np.int64]:
+    """One key for each token to sample, from a generator that only this call uses."""
+    return np.random.default_rng(seed).integers(-(2**63), 2**63, count)
+
+
+def gumbel(keys: Tensor, salts: Tensor) -> Tensor:
+    """Noise (rows, vocabulary): each key hashed with each token's salt, by SplitMix64's finaliser."""
+    x = keys[:, None] ^ salts
+    x = (x ^ ((x >> 30) & (2**34 - 1))) * -4658895280553007687
+    x = (x ^ ((x >> 27) & (2**37 - 1))) * -7723592293110705685
+    uniform = (((x >> 41) & (2**23 - 1)).float() + 0.5) / 2**23
+    return -(-uniform.log()).log()
+
+
+def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    """Temperature, then top-k, then top-p, as in transformers. The settings are (rows, 1).
+
+    The draw is the largest of the noisy logits. Unlike a walk along the cumulative distribution, that
+    changes under rounding only when the best two are all but tied.
+    """
+    ranked = logits.sort(descending=True).values.float()
+    beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
+    chances = (ranked / temperature.clamp(min=1e-5)).masked_fill(beyond_k, -torch.inf).softmax(-1)
+    dropped = beyond_k | (chances.cumsum(-1) - chances >= top_p)
+    dropped[:, 0] = False
+    least = ranked.masked_fill(dropped, torch.inf).amin(-1, keepdim=True)
+    return torch.addcmul(logits, noise, temperature).masked_fill(logits < least, -torch.inf).argmax(-1)

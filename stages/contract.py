@@ -1,0 +1,113 @@
+"""What a stage and a model are, and the messages that every model shares. Imports no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from stages.checkpoint import Checkpoint
+from stages.messages import ImageRequest, Usage
+from stages.sizes import Sizes
+
+
+@dataclass(kw_only=True, eq=False)
+class Job:
+    """One request's state inside one stage. A stage subclasses it to hold its tensors."""
+
+    total: int = 1  # steps to run; a stage that ends early lowers it
+    done: int = 0
+    step_cost: float = 1.0  # relative to the stage's other jobs; lets short jobs pass long ones
+    outputs: list[Any] = field(default_factory=list)  # deltas, sent and cleared after each step
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def remaining(self) -> float:
+        return (self.total - self.done) * self.step_cost
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Stage(ABC, Generic[J]):
+    """One part of a model. The step loop calls every method from one thread."""
+
+    max_batch = 1
+    device_name = "cpu"
+
+    @abstractmethod
+    def open(self, message: Any) -> J:
+        """Checks a message and makes its job. Cheap: the job may wait long for its turn."""
+
+    def has_room(self, job: J) -> bool:
+        """Whether the job can start now. True for any opened job when no other has started."""
+        return True
+
+    def start(self, job: J) -> None:
+        """Claims the job's device memory and does the work that precedes its steps."""
+
+    @abstractmethod
+    def step(self, jobs: Sequence[J]) -> None:
+        """Advances `done` on each job, and appends to `outputs` whatever is ready to leave."""
+
+    def release(self, job: J) -> None:
+        """Called once for each job that began to start, however it ended."""
+
+    def warm_up(self) -> None:
+        """Compiles and captures all that a request could otherwise wait for."""
+
+    def recover(self) -> None:
+        """Called after a failure. Raises if the stage can no longer serve."""
+
+    def peak_memory_mb(self) -> float:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """What the operator's configuration says to one stage."""
+
+    checkpoint: Checkpoint
+    gpu: bool = False
+    enforce_eager: bool = False
+    max_num_seqs: int = 32
+    kv_cache_tokens: int = 65536
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    name: str
+    target: str  # "module:Class", imported only in the process that runs the stage
+    weight: float  # rough share of the model's memory; the heaviest stages are kept apart
+    settings: tuple[str, ...] = ()  # the StageOptions fields that only this kind of stage reads
+
+
+class Stages(Protocol):
+    """A flow's way to its stages, whether they are Serve deployments or in this process."""
+
+    def stream(self, stage: str, message: Any) -> AsyncIterator[Any]:
+        """The stage's outputs for this message, as they are made."""
+
+    async def call(self, stage: str, message: Any) -> Any:
+        """The stage's last output for this message."""
+
+
+@dataclass(frozen=True)
+class ImageTask:
+    """How a model makes pictures: its flow, limits and defaults."""
+
+    flow: Callable[[ImageRequest, Stages], AsyncIterator[Any]]  # makes one picture
+    check: Callable[[ImageRequest], None]  # raises BadRequest for what this model cannot do
+    sizes: Sizes
+    defaults: dict[str, Any]  # by request field
+    options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
+    edit_notice: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint, described well enough to deploy it and to check requests without loading it."""
+
+    checkpoint: Checkpoint
+    stages: tuple[StageSpec, ...]
+    images: ImageTask
+    about: str | None = None

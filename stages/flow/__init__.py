@@ -1,0 +1,1 @@
+"""Flow-matching denoisers and their decoders, for any image model."""

@@ -1,0 +1,58 @@
+"""The stage that turns latents into an encoded picture of exactly the size asked for."""
+
+import io
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from stages.contract import Job
+from stages.messages import DecodeRequest, Encoding, Picture
+from stages.runtime import TorchStage
+from stages.sizes import Frame
+
+LARGE_CANVAS = 1280 * 1280
+
+
+@dataclass(kw_only=True, eq=False)
+class DecodeJob(Job):
+    request: DecodeRequest
+
+
+def framed(image: Image.Image, frame: Frame) -> Image.Image:
+    if frame.scaled:
+        return ImageOps.fit(image, frame.size, Image.Resampling.BICUBIC)
+    left, top = (image.width - frame.size.width) // 2, (image.height - frame.size.height) // 2
+    return image.crop((left, top, left + frame.size.width, top + frame.size.height))
+
+
+def encoded(image: Image.Image, encoding: Encoding) -> bytes:
+    buffer = io.BytesIO()
+    # PNG at the default level takes several times as long, for a file about a tenth smaller.
+    image.save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
+    return buffer.getvalue()
+
+
+class PictureDecoder(TorchStage[DecodeJob]):
+    @abstractmethod
+    def decode(self, latents: Tensor) -> Tensor:
+        """Normalised latents as a picture (1, 3, height, width) in [-1, 1]."""
+
+    def open(self, message: DecodeRequest) -> DecodeJob:
+        return DecodeJob(request=message, step_cost=message.latents.values.size)
+
+    def step(self, jobs: Sequence[DecodeJob]) -> None:
+        for job in jobs:
+            request = job.request
+            picture = self.decode(self.runtime.tensor(request.latents.values, self.runtime.dtype))[0]
+            if not picture.isfinite().all():
+                raise FloatingPointError("the model gave a picture with values that are not finite")
+            pixels = ((picture * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)
+            image = Image.fromarray(pixels.permute(1, 2, 0).contiguous().cpu().numpy())
+            job.outputs.append(Picture(encoded(framed(image, request.frame), request.encoding), request.latents.preview))
+            job.done = 1
+            if image.width * image.height > LARGE_CANVAS:
+                self.recover()  # hands gigabytes of workspace back to the stages that share the card

@@ -1,0 +1,81 @@
+"""GLM-Image: ar --prior tokens--> [ar2diffusion] --> dit --latents--> vae --> picture."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from stages.checkpoint import Checkpoint
+from stages.contract import ImageTask, Model, StageSpec
+from stages.errors import BadSetup
+from stages.glm_image.flow import check, make_picture
+from stages.glm_image.grids import CELL
+from stages.sizes import Size, Sizes
+
+NAME = "GLM-Image"
+DEMO = Path(__file__).parent / "demo"
+OUTLINES = {"zai-org/GLM-Image": Path(__file__).parent / "outline"}
+STAGES = (
+    StageSpec("ar", "stages.glm_image.ar:PriorStage", 23, ("max_num_seqs", "kv_cache_tokens")),
+    StageSpec("dit", "stages.glm_image.dit:DenoiseStage", 16),
+    StageSpec("vae", "stages.glm_image.vae:DecodeStage", 6),
+)
+SAMPLING = {"temperature": 0.9, "top_p": 0.75, "top_k": 0}  # the authors' values, unless the checkpoint has its own
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return checkpoint.read("model_index.json", required=False).get("_class_name") == "GlmImagePipeline"
+
+
+def describe(checkpoint: Checkpoint) -> Model:
+    _check_layout(checkpoint)
+    card = checkpoint.read("stagegraph.json", required=False)
+    generation = checkpoint.read("vision_language_encoder/generation_config.json", required=False)
+    sampling = {name: value if generation.get(name) is None else generation[name] for name, value in SAMPLING.items()}
+    try:
+        default = Size(*map(int, card.get("size", (1024, 1024))))
+        trained = tuple(Size(*map(int, size)) for size in card.get("trained_sizes", ()))
+    except (TypeError, ValueError):
+        raise BadSetup(f"model: sizes in stagegraph.json of {checkpoint.source} must be [width, height]") from None
+    sizes = Sizes(
+        default=default,
+        grid=CELL,
+        sides=(CELL, 2048),
+        source_sides=_source_sides(checkpoint),
+        source_aspect=4,
+        source_pixels=4 * 2048 * 2048,
+        trained=trained,
+    )
+    task = ImageTask(
+        flow=make_picture,
+        check=check,
+        sizes=sizes,
+        defaults={"num_inference_steps": 50, "guidance_scale": 1.5, **sampling},
+        options=frozenset({"crops_coords_top_left"}),
+        edit_notice=card.get("edit_notice"),
+    )
+    return Model(checkpoint, STAGES, task, card.get("about"))
+
+
+def _check_layout(checkpoint: Checkpoint) -> None:
+    for name in ("processor/tokenizer_config", "tokenizer/tokenizer_config", "scheduler/scheduler_config"):
+        checkpoint.read(f"{name}.json")
+    configs = {}
+    for part in ("vision_language_encoder", "text_encoder", "transformer", "vae"):
+        configs[part] = checkpoint.read(f"{part}/config.json")
+        checkpoint.check_weights(part)
+    patch = 2 ** (len(configs["vae"].get("block_out_channels", ())) - 1) * configs["transformer"].get("patch_size", 2)
+    if patch != CELL // 2:
+        raise BadSetup(f"model: a denoiser patch of {checkpoint.source} covers {patch} pixels, not {CELL // 2}")
+    if not configs["vae"].get("latents_mean") or not configs["vae"].get("latents_std"):
+        raise BadSetup(f"model: vae/config.json in {checkpoint.source} needs latents_mean and latents_std")
+
+
+def _source_sides(checkpoint: Checkpoint) -> tuple[int, int]:
+    """The image processor's limits, which it states as areas, under two spellings, in one of two files."""
+    config: dict[str, Any] = checkpoint.read("processor/processor_config.json", required=False).get(
+        "image_processor"
+    ) or checkpoint.read("processor/preprocessor_config.json")
+    size = config.get("size") or {}
+    least = config.get("min_pixels") or size.get("shortest_edge") or 512**2
+    most = config.get("max_pixels") or size.get("longest_edge") or 2048**2
+    return round(math.sqrt(least)), min(round(math.sqrt(most)), 2048)

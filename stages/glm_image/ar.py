@@ -1,0 +1,126 @@
+"""The AR stage: a prompt and any sources in, prior tokens out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+from transformers import GlmImageForConditionalGeneration, GlmImageProcessor
+
+from stages.ar.engine import TokenEngine, TokenJob
+from stages.contract import StageOptions
+from stages.errors import BadRequest
+from stages.glm_image.flow import PriorTokens
+from stages.glm_image.grids import CELL, Grid, Ids, positions
+from stages.glm_image.language import LanguageModel
+from stages.messages import ImageRequest, Pixels, Sampling, Usage
+from stages.runtime import TorchStage
+from stages.sizes import Frame, Size
+
+
+@dataclass(kw_only=True, eq=False)
+class PriorJob(TokenJob):
+    sources: tuple[Pixels, ...]
+    source_codes: tuple[Ids, ...] = ()
+
+
+class PriorStage(TorchStage[PriorJob]):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.max_batch = options.max_num_seqs
+        self.processor = GlmImageProcessor.from_pretrained(options.checkpoint.path("processor"))
+        self.model = self.runtime.load(GlmImageForConditionalGeneration, "vision_language_encoder")
+        config, tokenizer = self.model.config, self.processor.tokenizer
+        codes = options.checkpoint.read("transformer/config.json").get("prior_vq_quantizer_codebook_size", 16384)
+        language = LanguageModel(self.model, codes, self.runtime)
+        self.engine = TokenEngine(language, self.runtime, max_rows=self.max_batch, capacity=options.kv_cache_tokens)
+        ids = [config.image_start_token_id, config.image_end_token_id, config.image_token_id]
+        self.markers = [name for name in tokenizer.convert_ids_to_tokens(ids) if name]
+        self.markers += [self.processor.grid_bos_token, self.processor.grid_eos_token]
+
+    def open(self, message: ImageRequest) -> PriorJob:
+        if marker := next((marker for marker in self.markers if marker in message.prompt), None):
+            raise BadRequest("prompt", f"may not contain {marker}, which the model reads as a control token")
+        prompt, items, grids = self._lay_out(message)
+        job = PriorJob(
+            prompt=prompt,
+            positions=positions([*items, *grids]),
+            total=sum(rows * columns for rows, columns in grids),  # the end marker is never used
+            sampling=message.sampling,
+            seed=message.seed,
+            sources=message.sources,
+        )
+        if job.length > self.engine.cache.capacity:
+            raise BadRequest(
+                "prompt",
+                f"with its sources and the picture it needs {job.length} tokens, "
+                f"and this server holds at most {self.engine.cache.capacity} (kv_cache_tokens)",
+            )
+        pictured = int((prompt == self.model.config.image_token_id).sum())
+        job.usage = Usage(len(prompt) - pictured, pictured, job.total)
+        return job
+
+    def has_room(self, job: PriorJob) -> bool:
+        return self.engine.has_room(job)
+
+    def start(self, job: PriorJob) -> None:
+        if job.sources:
+            job.source_codes = tuple(map(self._encode, job.sources))
+            placeholders = job.prompt == self.model.config.image_token_id
+            job.prompt[placeholders] = np.concatenate([codes.ravel() for codes in job.source_codes])
+        self.engine.prefill(job)
+
+    def step(self, jobs: Sequence[PriorJob]) -> None:
+        self.engine.decode(jobs)
+        for job in jobs:
+            if job.done == job.total:
+                job.outputs.append(PriorTokens(self.engine.generated(job), job.source_codes))
+
+    def release(self, job: PriorJob) -> None:
+        self.engine.free(job)
+
+    def rehearse(self) -> None:
+        if self.runtime.tuned:
+            self.engine.capture()
+        size, source = Size(2 * CELL, 2 * CELL), np.zeros((2 * CELL, 2 * CELL, 3), np.uint8)
+        self.run_alone(ImageRequest("a", Frame(size, size), 1, 1.0, 0, Sampling(1.0), (source,)))
+
+    def _lay_out(self, request: ImageRequest) -> tuple[Ids, list[int | Grid], list[Grid]]:
+        """The prompt's ids, its runs of text and source grids, and the grids to generate, in order."""
+        content = [*({"type": "image"} for _ in request.sources), {"type": "text", "text": request.prompt}]
+        text = self.processor.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        width, height = request.frame.canvas
+        inputs = self.processor(
+            text=[text],
+            target_h=height,
+            target_w=width,
+            return_tensors="pt",
+            add_special_tokens=not text.startswith(self.processor.bos_token),
+            **({"images": list(map(halved, request.sources)), "do_resize": False} if request.sources else {}),
+        )
+        prompt = inputs["input_ids"][0].numpy()
+        grids = [(rows, columns) for _, rows, columns in inputs["image_grid_thw"].tolist()]
+        placeholders = np.flatnonzero(prompt == self.model.config.image_token_id)
+        items: list[int | Grid] = []
+        at = 0
+        for rows, columns in grids[: len(request.sources)]:
+            first = int(placeholders[placeholders >= at][0])
+            items += [first - at, (rows, columns)]
+            at = first + rows * columns
+        # The prompt names the target first, but the model draws the preview first.
+        return prompt, [*items, len(prompt) - at], grids[len(request.sources) :][::-1]
+
+    def _encode(self, source: Pixels) -> Ids:
+        """A source's codes. Calls the towers themselves, whose wrappers differ between transformers releases."""
+        inputs = self.processor.image_processor(halved(source), do_resize=False, return_tensors="pt")
+        _, rows, columns = inputs["image_grid_thw"][0].tolist()
+        patches = inputs["pixel_values"].to(self.runtime.device, self.runtime.dtype)
+        features = self.model.model.visual(patches, grid_thw=inputs["image_grid_thw"].to(self.runtime.device))[0]
+        features = features.view(1, rows, columns, -1).permute(0, 3, 1, 2).contiguous()
+        codes: Ids = self.model.model.vqmodel.encode(features).image_tokens.view(rows, columns).cpu().numpy()
+        return codes
+
+
+def halved(source: Pixels) -> Image.Image:
+    """The image processor's own resize, less its rounding, which could differ from the denoiser's."""
+    return Image.fromarray(source).resize((source.shape[1] // 2, source.shape[0] // 2), Image.Resampling.BICUBIC)

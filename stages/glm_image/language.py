@@ -1,0 +1,62 @@
+"""The AR's language model, as the token engine runs it: transformers' weights in a leaner pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stages.ar.cache import Shape
+from stages.ar.engine import Attend, Project
+from stages.runtime import Runtime, fuse
+
+
+def norm(x: Tensor, layer: Any) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], layer.weight, layer.variance_epsilon)
+
+
+def add_and_norm(stream: Tensor, update: Tensor, after: nn.Module, before_next: nn.Module) -> tuple[Tensor, Tensor]:
+    """Ends one sublayer and begins the next, which compiles to one kernel."""
+    stream = stream + norm(update, after)
+    return stream, norm(stream, before_next)
+
+
+def gated(gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return up * activation(gate)
+
+
+class LanguageModel:
+    def __init__(self, model: Any, codes: int, runtime: Runtime) -> None:
+        self.text = model.model.language_model
+        layers, config = self.text.layers, self.text.config
+        self.shape = Shape(
+            layers=len(layers),
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=layers[0].self_attn.head_dim,
+            rotary_dim=2 * len(self.text.rotary_emb.inv_freq),
+        )
+        # The ids past the denoiser's table, the end marker among them, are never valid inside a grid.
+        weight = model.lm_head.weight[:codes]
+        self.head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+        self.head.weight = nn.Parameter(weight, requires_grad=False)
+        self.qkv = [fuse(each.self_attn.q_proj, each.self_attn.k_proj, each.self_attn.v_proj) for each in layers]
+        self.norms = [*(layer.input_layernorm for layer in layers), self.text.norm]
+        self._add_and_norm = runtime.compile(add_and_norm, rows=2)
+        self._gated = runtime.compile(gated, rows=1)
+
+    def rotary(self, positions: Tensor) -> Tensor:
+        cos, sin = self.text.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions[:, None])
+        return torch.stack([cos[0], sin[0]], dim=1)
+
+    def hidden(self, tokens: Tensor, attend: Attend, project: Project) -> Tensor:
+        stream = self.text.embed_tokens(tokens)
+        x = norm(stream, self.norms[0])
+        for index, layer in enumerate(self.text.layers):
+            x = project(attend(index, project(x, self.qkv[index])), layer.self_attn.o_proj)
+            stream, x = self._add_and_norm(stream, x, layer.post_self_attn_layernorm, layer.post_attention_layernorm)
+            x = project(self._gated(project(x, layer.mlp.gate_up_proj), layer.mlp.activation_fn), layer.mlp.down_proj)
+            stream, x = self._add_and_norm(stream, x, layer.post_mlp_layernorm, self.norms[index + 1])
+        return x

@@ -1,0 +1,48 @@
+"""GLM-Image's autoencoder, and the stage that decodes with it."""
+
+from typing import Literal
+
+import numpy as np
+from diffusers import AutoencoderKL
+from torch import Tensor
+
+from stages.contract import StageOptions
+from stages.flow.decoder import PictureDecoder
+from stages.messages import DecodeRequest, Encoding, Latents, Pixels
+from stages.runtime import Runtime
+from stages.sizes import Frame, Size
+
+
+class Autoencoder:
+    """One half of the VAE, working on latents that are normalised by channel."""
+
+    def __init__(self, runtime: Runtime, *, keep: Literal["encoder", "decoder"]) -> None:
+        self.runtime = runtime
+        self.model = runtime.load(AutoencoderKL, "vae")
+        setattr(self.model, "decoder" if keep == "encoder" else "encoder", None)
+        config = self.model.config
+        self.scale: int = 2 ** (len(config.block_out_channels) - 1)
+        self.mean, self.std = runtime.tensor([config.latents_mean, config.latents_std], runtime.dtype)[..., None, None]
+
+    def encode(self, pixels: Pixels) -> Tensor:
+        image = self.runtime.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255 * 2 - 1
+        latents: Tensor = self.model.encode(image.to(self.runtime.dtype)).latent_dist.mode()
+        return (latents - self.mean) / self.std
+
+    def decode(self, latents: Tensor) -> Tensor:
+        picture: Tensor = self.model.decode(latents * self.std + self.mean).sample
+        return picture
+
+
+class DecodeStage(PictureDecoder):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.vae = Autoencoder(self.runtime, keep="decoder")
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.vae.decode(latents)
+
+    def rehearse(self) -> None:
+        side = 1024 if self.runtime.gpu else 64
+        latents = np.zeros((1, len(self.vae.mean), side // self.vae.scale, side // self.vae.scale), np.float32)
+        self.run_alone(DecodeRequest(Latents(latents), Frame(Size(side, side), Size(side, side)), Encoding()))

@@ -1,0 +1,84 @@
+"""The messages that travel between the driver and the stages of any model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.sizes import Frame
+
+Pixels = NDArray[np.uint8]  # (height, width, 3)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+
+
+@dataclass(frozen=True)
+class Encoding:
+    format: str = "png"
+    quality: int = 100  # jpeg and webp
+
+
+@dataclass(frozen=True)
+class ImageRequest:
+    """One picture to make, with every default filled in."""
+
+    prompt: str
+    frame: Frame
+    steps: int
+    guidance: float
+    seed: int
+    sampling: Sampling
+    sources: tuple[Pixels, ...] = ()  # already at the size that all stages use
+    encoding: Encoding = field(default_factory=Encoding)
+    previews: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Latents:
+    values: NDArray[np.float32]  # (1, channels, height, width), normalised
+    preview: int | None = None  # which preview this is; None for the final latents
+
+
+@dataclass(frozen=True)
+class DecodeRequest:
+    latents: Latents
+    frame: Frame
+    encoding: Encoding
+
+
+@dataclass(frozen=True)
+class Picture:
+    data: bytes
+    preview: int | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens that a token stage read and wrote."""
+
+    text: int = 0
+    image: int = 0
+    output: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    """The last message of each call to a stage."""
+
+    queued_s: float
+    run_s: float
+    usage: Usage
+    peak_memory_mb: float

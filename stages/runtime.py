@@ -1,0 +1,132 @@
+"""Where a torch stage runs: its device and precision, its weights, and its compiled functions."""
+
+import logging
+import resource
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from stages.contract import J, Stage, StageOptions
+from stages.errors import BadSetup
+
+log = logging.getLogger(__name__)
+
+
+class Runtime:
+    def __init__(self, options: StageOptions) -> None:
+        self.checkpoint = options.checkpoint
+        self.gpu = options.gpu and torch.cuda.is_available()
+        if options.gpu and not self.gpu:
+            log.warning("This stage was given a GPU, but torch %s cannot use it: running on the CPU", torch.__version__)
+        self.device = torch.device("cuda" if self.gpu else "cpu")
+        self.dtype = torch.bfloat16 if self.gpu else torch.float32
+        self.tuned = self.gpu and not options.enforce_eager
+
+    def load(self, kind: Any, part: str) -> Any:
+        """A diffusers or transformers module from one folder of the checkpoint, frozen, on the device."""
+        folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
+        from_transformers = issubclass(kind, PreTrainedModel)
+        if self.checkpoint.dummy:
+            with init_empty_weights(include_buffers=False):
+                config = kind.config_class.from_pretrained(folder) if from_transformers else kind.load_config(folder)
+                module = kind(config) if from_transformers else kind.from_config(config)
+            self._randomise(module)
+        else:
+            module, found = kind.from_pretrained(
+                folder,
+                use_safetensors=True,
+                output_loading_info=True,
+                **{"dtype" if from_transformers else "torch_dtype": self.dtype},
+            )
+            if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
+                raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
+        return module.to(self.device).eval().requires_grad_(False)
+
+    def _randomise(self, model: nn.Module) -> None:
+        """Seeded weights that keep activations near unit size, so that timings and errors are realistic."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        for module in model.modules():
+            for name, empty in module.named_parameters(recurse=False):
+                values = torch.randn(empty.shape, generator=generator, device=self.device, dtype=self.dtype)
+                if empty.ndim == 1:
+                    values.mul_(0.05).add_(name == "weight")
+                elif not isinstance(module, nn.Embedding):
+                    values.mul_(empty.shape[1:].numel() ** -0.5)
+                setattr(module, name, nn.Parameter(values))
+
+    def compile(self, function: Callable[..., Any], *, rows: int) -> Callable[..., Any]:
+        """Compiles once for any number of rows: the first axis of the first `rows` arguments."""
+        if not self.tuned:
+            return function
+        compiled = torch.compile(function, fullgraph=True, dynamic=False)
+
+        def call(*args: Any) -> Any:
+            for tensor in args[:rows]:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            return compiled(*args)
+
+        return call
+
+    def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def wait(self) -> None:
+        if self.gpu:
+            torch.cuda.current_stream().synchronize()
+
+
+class TorchStage(Stage[J]):
+    def __init__(self, options: StageOptions) -> None:
+        self.runtime = Runtime(options)
+        self.device_name = self.runtime.device.type
+
+    def rehearse(self) -> None:
+        """Runs each code path that a request can take."""
+
+    def warm_up(self) -> None:
+        if not self.runtime.tuned:
+            self.rehearse()
+        else:
+            torch.compiler.set_stance("default")
+            self.rehearse()
+            # Should some shape still miss the compiled code, it runs eagerly and nobody waits for a compiler.
+            torch.compiler.set_stance("eager_on_recompile")
+        self.recover()
+
+    def run_alone(self, message: Any) -> list[Any]:
+        """One message's outputs, with no step loop."""
+        job = self.open(message)
+        try:
+            self.start(job)
+            while job.done < job.total:
+                self.step([job])
+        finally:
+            self.release(job)
+        return job.outputs
+
+    def recover(self) -> None:
+        if self.runtime.gpu:
+            torch.cuda.synchronize()  # raises if the CUDA context is lost
+            torch.cuda.empty_cache()
+
+    def peak_memory_mb(self) -> float:
+        if self.runtime.gpu:
+            return torch.cuda.max_memory_reserved() / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def fuse(*layers: nn.Linear) -> nn.Linear:
+    """One layer that computes all of these. They keep their names, as views of its weights."""
+    widths = [layer.out_features for layer in layers]
+    fused = nn.Linear(layers[0].in_features, sum(widths), bias=layers[0].bias is not None, device="meta")
+    for name, _ in fused.named_parameters():
+        joined = torch.cat([getattr(layer, name) for layer in layers])
+        setattr(fused, name, nn.Parameter(joined, requires_grad=False))
+        for layer, view in zip(layers, joined.split(widths), strict=True):
+            getattr(layer, name).data = view
+    return fused
