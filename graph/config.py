@@ -16,7 +16,9 @@ SHIPPED = next(
 )
 
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
+Names = Annotated[
+    tuple[Name, ...], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)
+]
 
 
 class Strict(BaseModel):

@@ -127,7 +127,9 @@ def _stage_configs(config: Config, model: Model) -> dict[str, StageConfig]:
     for name, stage in config.stages.items():
         if name not in specs:
             raise BadSetup(f"stages.{name}: this model has no such stage; its stages are {', '.join(specs)}")
-        for key in sorted(stage.model_fields_set - {"num_replicas", "num_gpus", "enforce_eager", *specs[name].settings}):
+        for key in sorted(
+            stage.model_fields_set - {"num_replicas", "num_gpus", "enforce_eager", *specs[name].settings}
+        ):
             raise BadSetup(f"stages.{name}.{key}: this stage has no such setting")
     return {name: config.stages.get(name, StageConfig()) for name in specs}
 

@@ -38,10 +38,7 @@ class Runtime:
             self._randomise(module)
         else:
             module, found = kind.from_pretrained(
-                folder,
-                use_safetensors=True,
-                output_loading_info=True,
-                **{"dtype" if from_transformers else "torch_dtype": self.dtype},
+                folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True
             )
             if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")

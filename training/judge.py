@@ -54,7 +54,9 @@ def read(image: Image.Image) -> tuple[str, list[Blob]]:
 
 def _overlap(mask: np.ndarray, shape: str) -> float:
     found, ideal = Image.fromarray(mask), silhouette(shape, 128).point(lambda value: 255 * (value > 127))
-    a, b = (np.asarray(each.crop(each.getbbox()).resize((64, 64), Image.Resampling.NEAREST)) > 0 for each in (found, ideal))
+    a, b = (
+        np.asarray(each.crop(each.getbbox()).resize((64, 64), Image.Resampling.NEAREST)) > 0 for each in (found, ideal)
+    )
     return float((a & b).sum() / max((a | b).sum(), 1))
 
 
@@ -79,9 +81,12 @@ def _matches(blob: Blob, group: Group) -> bool:
 
 def _related(first: Blob, second: Blob, relation: str) -> bool:
     across, down = second.x - first.x, second.y - first.y
-    along, aside = {"above": (down, across), "below": (-down, across), "left": (across, down), "right": (-across, down)}[
-        relation
-    ]
+    along, aside = {
+        "above": (down, across),
+        "below": (-down, across),
+        "left": (across, down),
+        "right": (-across, down),
+    }[relation]
     return along > 2 * abs(aside)
 
 

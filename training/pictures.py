@@ -126,9 +126,13 @@ def render(codes: Tensor) -> Tensor:
 
 
 def code_features() -> Tensor:
-    """Multi-hot (CODES, features): colour, pattern, shape and tile. Codes that share one learn together."""
+    """(CODES, features): colour, pattern, shape, tile, coverage and place in the box. Like codes learn together."""
     pattern, colour = np.divmod(np.arange(CODES), len(COLOURS))
     filled = pattern > 0
     shape, tile = np.divmod(pattern - 1, TILES)
     factors = (colour + len(COLOURS) * filled, pattern, (shape + 1) * filled, (tile + 1) * filled)
-    return torch.cat([torch.nn.functional.one_hot(torch.tensor(factor)) for factor in factors], dim=1).float()
+    hot = [torch.nn.functional.one_hot(torch.tensor(factor)) for factor in factors]
+    cover = torch.nn.functional.avg_pool2d(_atlas(torch.device("cpu")), 4).flatten(1)
+    centres = [(index + 0.5) / k for k in BOXES for cell in np.ndindex(k, k) for index in cell]
+    place = (torch.tensor(centres).view(TILES, 2)[tile] - 0.5) * torch.tensor(filled)[:, None]
+    return torch.cat([*hot, cover[pattern] / 4, place * 4], dim=1).float()

@@ -37,7 +37,10 @@ RELATIONS = {
     "left": ("left of", "to the left of", "on the left of"),
     "right": ("right of", "to the right of", "on the right of"),
 }
-COUNTS = (("a", "a", "a", "an", "one", "1", "a single", "the", ""), *zip(("two", "three", "four", "five"), "2345", strict=True))
+COUNTS = (
+    ("a", "a", "a", "an", "one", "1", "a single", "the", ""),
+    *zip(("two", "three", "four", "five"), "2345", strict=True),
+)
 SIZES = {"small": ("small", "little", "tiny"), "big": ("big", "large")}
 OPENINGS = ("draw", "a picture of", "an image of", "a drawing of", "please draw", "there is", "show me")
 JOINS = ("and", "and", ", and", ",", "with", "next to", "beside")

@@ -5,6 +5,7 @@ for each other: each trains in a process of its own for the same number of secon
 """
 
 import argparse
+import itertools
 import json
 import math
 import multiprocessing
@@ -70,12 +71,11 @@ class Examples(torch.utils.data.IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         rng = random.Random(torch.initial_seed())
+        allowed = (scene for scene in map(scenes.random_scene, itertools.repeat(rng)) if not scene.held_out)
         while True:
             grid = rng.choices(list(GRIDS), list(GRIDS.values()))[0]
-            drawn = (scenes.random_scene(rng) for _ in range(self.cells // (math.prod(grid) + 256 * bool(self.tokenizer))))
-            chosen = [(scene, pictures.arrange(scene, rng)) for scene in drawn if not scene.held_out]
-            if not chosen:
-                continue
+            count = self.cells // (math.prod(grid) + 256 * bool(self.tokenizer))
+            chosen = [(scene, pictures.arrange(scene, rng)) for scene in itertools.islice(allowed, count)]
             if self.tokenizer is None:
                 yield {"codes": torch.tensor(np.stack([pictures.encode(layout, grid) for _, layout in chosen]))}
                 continue
@@ -138,11 +138,13 @@ def dit_loss(model: Any, batch: Batch) -> Tensor:
     clean = (to_latents(images) - LATENT_MEAN) / LATENT_STD
     prior = codes.repeat_interleave(2, 1).repeat_interleave(2, 2).flatten(1)
     # As in sampling, the model sees the plain timestep while the noise follows the shifted one.
-    plain = torch.rand(count, device=device) ** 1.3 * 0.995 + 0.005
+    plain = torch.rand(count, device=device) * 0.995 + 0.005
     mu = 0.25 + 0.75 * math.sqrt(prior.shape[1] / 256)
     sigma = (mu / (mu + 1 / plain - 1))[:, None, None, None]
     noise = torch.randn_like(clean)
     size = torch.tensor([images.shape[2:]] * count, device=device)
+    with torch.device(device), torch.autocast(device.type, enabled=False):
+        rotary = model.rope(clean)
     velocity = model(
         hidden_states=clean + sigma * (noise - clean),
         encoder_hidden_states=clean.new_zeros(count, random.choice((1, 1, 1, 8, 40)), model.config.text_embed_dim),
@@ -151,9 +153,12 @@ def dit_loss(model: Any, batch: Batch) -> Tensor:
         timestep=plain * 1000 - 1,
         target_size=size,
         crop_coords=torch.zeros_like(size),
-        image_rotary_emb=tuple(table.to(device) for table in model.rope(clean)),
+        image_rotary_emb=rotary,
     ).sample
-    return F.smooth_l1_loss(velocity.float(), noise - clean, beta=0.5)
+    # An error in velocity is one in the picture times sigma; and the shapes matter more than the background.
+    filled = F.interpolate((codes[:, None] >= len(scenes.COLOURS)).float(), scale_factor=4)
+    weights = (0.25 + sigma**2) * (1 + 3 * filled)
+    return (F.smooth_l1_loss(velocity.float(), noise - clean, beta=0.5, reduction="none") * weights).mean()
 
 
 def vae_loss(model: Any, batch: Batch) -> Tensor:
@@ -204,6 +209,7 @@ def train(part: str, folder: Path, seconds: float) -> None:
     gpu = torch.cuda.is_available()
     device = torch.device("cuda" if gpu else "cpu")
     torch.set_num_threads(1)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each of the many shapes
     pipeline = untrained()
     model, (loss_of, cells, tables) = getattr(pipeline, part), PARTS[part]
     for name in tables:
@@ -214,6 +220,8 @@ def train(part: str, folder: Path, seconds: float) -> None:
     for name, weight in model.named_parameters():
         if "norm1.linear" in name:
             nn.init.zeros_(weight)
+        if name.endswith("norm1.linear.bias"):
+            weight.data.view(6, 2, -1)[2::3] = 0.5  # open gates
     model.to(device).train()
 
     hidden = {

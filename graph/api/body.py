@@ -52,7 +52,9 @@ async def _form(request: Request, body: bytes) -> dict[str, Any]:
 
     try:
         async with Request(request.scope, replay).form(max_part_size=len(body)) as form:
-            items: list[tuple[str, Any]] = [(key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()]
+            items: list[tuple[str, Any]] = [
+                (key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()
+            ]
     except (HTTPException, ValueError) as error:
         raise BadRequest("body", f"is not a valid form ({error})") from None
     fields: dict[str, Any] = {}

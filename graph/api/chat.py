@@ -41,9 +41,15 @@ async def completions(http: Request) -> Response:
         return await sse.EventStream.open(_chunks(order, head), order.headers)
     images = [_image(order, index, picture) for index, picture in enumerate(await order.pictures())]
     content = [{**image, **order.metrics(image["index"])} for image in images]
-    message = {"role": "assistant", "content": content if order.fields.content_format == "list" else "", "images": images}
+    message = {
+        "role": "assistant",
+        "content": content if order.fields.content_format == "list" else "",
+        "images": images,
+    }
     choice = {"index": 0, "message": message, "finish_reason": "stop"}
-    return JSONResponse({**head, "object": "chat.completion", "choices": [choice], **_summary(order)}, headers=order.headers)
+    return JSONResponse(
+        {**head, "object": "chat.completion", "choices": [choice], **_summary(order)}, headers=order.headers
+    )
 
 
 def _read_messages(messages: Any) -> tuple[str, list[Any]]:

@@ -29,7 +29,9 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed", exc_info=error)
         status, message = 500, f"the request failed with {type(error).__name__}; the server's log has the details"
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": _clean(message), "type": kind, "param": field and _clean(field), "code": status}}
+    return status, {
+        "error": {"message": _clean(message), "type": kind, "param": field and _clean(field), "code": status}
+    }
 
 
 def _clean(text: str) -> str:

@@ -93,7 +93,9 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
         for name, value in layer.items():
             if name in REFUSED:
                 if value not in ("", [], {}, *REFUSED[name]):
-                    raise BadRequest(prefix + name, "would change the result, and this model and route cannot honour it")
+                    raise BadRequest(
+                        prefix + name, "would change the result, and this model and route cannot honour it"
+                    )
             elif ALIASES.get(name, name) in ImageFields.model_fields:
                 values[ALIASES.get(name, name)] = value
             else:

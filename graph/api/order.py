@@ -135,4 +135,6 @@ class Order:
         }
 
     def _reported(self, sample: int | None, stage: str | None = None) -> list[Report]:
-        return [event.item for event in self._reports if sample in (None, event.sample) and stage in (None, event.stage)]
+        return [
+            event.item for event in self._reports if sample in (None, event.sample) and stage in (None, event.stage)
+        ]

@@ -88,7 +88,9 @@ class TokenEngine:
         self.keys[last : end - 1] = upload(random_keys(job.seed % 2**64, job.total))
         self.cache.rotary[start:end] = self.model.rotary(upload(job.positions))
         if last > start:
-            self.model.hidden(self.tokens[start:last], functools.partial(self.cache.prefill, start=start), project_prompt)
+            self.model.hidden(
+                self.tokens[start:last], functools.partial(self.cache.prefill, start=start), project_prompt
+            )
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = BURST) -> None:
         """Adds up to `limit` tokens to each job, and waits for the device once."""
@@ -132,7 +134,9 @@ class TokenEngine:
             start, sampling = job.start or 0, job.sampling
             places[:, row] = start, start + len(job.prompt) - 1 + job.done, 1
             settings[row] = sampling.temperature, sampling.top_p, min(sampling.top_k or vocabulary, vocabulary)
-        for buffer, values in zip((self.starts, self.slots, self.strides, self.settings), (*places, settings), strict=True):
+        for buffer, values in zip(
+            (self.starts, self.slots, self.strides, self.settings), (*places, settings), strict=True
+        ):
             buffer[:rows].copy_(torch.from_numpy(values))
 
     def _advance(self, rows: int) -> None:

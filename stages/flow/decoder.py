@@ -52,7 +52,9 @@ class PictureDecoder(TorchStage[DecodeJob]):
                 raise FloatingPointError("the model gave a picture with values that are not finite")
             pixels = ((picture * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)
             image = Image.fromarray(pixels.permute(1, 2, 0).contiguous().cpu().numpy())
-            job.outputs.append(Picture(encoded(framed(image, request.frame), request.encoding), request.latents.preview))
+            job.outputs.append(
+                Picture(encoded(framed(image, request.frame), request.encoding), request.latents.preview)
+            )
             job.done = 1
             if image.width * image.height > LARGE_CANVAS:
                 self.recover()  # hands gigabytes of workspace back to the stages that share the card

@@ -17,7 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stages.runtime import Runtime, fuse
 
-FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 KeysValues = tuple[Tensor, Tensor]  # each (tokens, heads, head_dim)
 
 

@@ -1,0 +1,1 @@
+"""Measures speed, memory and accuracy. Not part of the installed package."""

@@ -1,0 +1,70 @@
+"""Where a step's time goes, by GPU kernel, at released sizes with random weights.
+
+python -m benchmarks.kernels
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.speed import PROMPT, show
+from stages.batching import load_stage
+from stages.contract import StageOptions
+from stages.families import open_model
+from stages.glm_image.flow import DenoiseRequest, quotations
+from stages.messages import ImageRequest, Sampling
+from stages.sizes import Size
+
+
+def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:
+    """Times five steps after the first `skip`, then lists the kernels of one more."""
+    jobs = [stage.open(message) for message in messages]
+    began = time.perf_counter()
+    for job in jobs:
+        stage.start(job)
+    stage.runtime.wait()
+    start_ms = 1000 * (time.perf_counter() - began)
+    for _ in range(skip):
+        stage.step(jobs)
+    began, done = time.perf_counter(), jobs[0].done
+    for _ in range(5):
+        stage.step(jobs)
+    units = (jobs[0].done - done) / 5
+    step_ms = 1000 * (time.perf_counter() - began) / 5 / units
+    with profile(activities=[ProfilerActivity.CUDA if stage.runtime.gpu else ProfilerActivity.CPU]) as trace:
+        stage.step(jobs)
+    kernels = sorted(trace.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    busy_ms = sum(kernel.self_device_time_total for kernel in kernels) / 1000 / units
+    show(name, start_ms=start_ms, step_ms=step_ms, in_kernels_ms=busy_ms)
+    for kernel in kernels[:lines]:
+        print(
+            f"  {kernel.self_device_time_total / 1000 / units:8.3f} ms {kernel.count / units:5.0f}x {kernel.key[:80]}"
+        )
+    for job in jobs:
+        stage.release(job)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="zai-org/GLM-Image")
+    parser.add_argument("--side", type=int, default=1024)
+    args = parser.parse_args()
+    model = open_model(args.model, dummy=True)
+    options = StageOptions(model.checkpoint, gpu=torch.cuda.is_available())
+    request = ImageRequest(
+        PROMPT, model.images.sizes.frame(Size(args.side, args.side)), 50, 1.5, 0, Sampling(0.9, 0.75)
+    )
+    ar, dit = (load_stage(spec, options) for spec in model.stages[:2])
+    examine("one token, batch 1", ar, [request], skip=args.side // 32)
+    examine("one token, batch 16", ar, [request] * 16, skip=args.side // 32, lines=8)
+    prior = np.arange(args.side**2 // 256) % 64
+    examine("one denoising step", dit, [DenoiseRequest(request, prior, (), quotations(PROMPT))], skip=5)
+
+
+if __name__ == "__main__":
+    main()

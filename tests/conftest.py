@@ -1,0 +1,31 @@
+import httpx
+import pytest
+
+from benchmarks.server import serving
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny.save_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference(checkpoint):
+    return tiny.Reference(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint):
+    """The real thing: `serve run graph:app` on the tiny checkpoint, on the CPU."""
+    arguments = "served_model_name=tiny", "num_gpus=0", "max_body_mb=8", "allowed_media_hosts=127.0.0.1"
+    with serving(f"model={checkpoint}", *arguments) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with httpx.Client(base_url=server.url, timeout=120) as session:
+        yield session
