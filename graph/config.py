@@ -31,6 +31,7 @@ class StageConfig(Strict):
     enforce_eager: bool | None = None
     max_num_seqs: int | None = Field(None, ge=1, le=512)
     kv_cache_tokens: int | None = Field(None, ge=1)
+    engine: Literal["builtin", "vllm"] | None = None
 
 
 class Config(Strict):
@@ -38,6 +39,7 @@ class Config(Strict):
     served_model_name: Name | None = None
     load_format: Literal["auto", "dummy"] = "auto"
     enforce_eager: bool = False
+    engine: Literal["builtin", "vllm"] | None = None
     num_gpus: int | None = Field(None, ge=0)  # to place the stages on; None counts this machine's
     allowed_media_hosts: Names = ()
     max_body_mb: int = Field(64, ge=1)

@@ -106,8 +106,9 @@ def build(config: Config) -> serve.Application:
     handles = {}
     for spec in model.stages:
         stage, share = configs[spec.name], shares[spec.name]
-        given = stage.model_dump(include={"enforce_eager", *spec.settings}, exclude_none=True)
-        options = StageOptions(model.checkpoint, gpu=share > 0, **{"enforce_eager": config.enforce_eager, **given})
+        keys = {"enforce_eager", *spec.settings}
+        given = config.model_dump(include=keys, exclude_none=True) | stage.model_dump(include=keys, exclude_none=True)
+        options = StageOptions(model.checkpoint, gpu=share > 0, **given)
         handles[spec.name] = serve.deployment(
             name=spec.name,
             num_replicas=stage.num_replicas,

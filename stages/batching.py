@@ -99,6 +99,8 @@ class StepLoop:
     def close(self) -> None:
         self._arrivals.put(None)
         self._thread.join()
+        if self.ready.exception() is None:
+            self.stage.close()
 
     def _run(self, build: Callable[[], Stage[Any]]) -> None:
         try:

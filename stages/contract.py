@@ -55,6 +55,9 @@ class Stage(ABC, Generic[J]):
     def warm_up(self) -> None:
         """Compiles and captures all that a request could otherwise wait for."""
 
+    def close(self) -> None:
+        """Ends any processes that the stage started."""
+
     def recover(self) -> None:
         """Called after a failure. Raises if the stage can no longer serve."""
 
@@ -71,6 +74,17 @@ class StageOptions:
     enforce_eager: bool = False
     max_num_seqs: int = 32
     kv_cache_tokens: int = 65536
+    engine: str = "builtin"  # or "vllm"
+    quantization: str | None = None
+    deterministic: bool = False
+    cache_backend: str = "none"
+    cache_config: dict[str, Any] = field(default_factory=dict)
+    enable_cpu_offload: bool = False
+    enable_layerwise_offload: bool = False
+    vae_use_tiling: bool = False
+    cfg_parallel_size: int = 1
+    ulysses_degree: int = 1
+    gpu_memory_limit_gb: float | None = None
 
 
 @dataclass(frozen=True)
@@ -104,10 +118,19 @@ class ImageTask:
 
 
 @dataclass(frozen=True)
+class TextTask:
+    """How a model answers a conversation in words."""
+
+    flow: Callable[[Any, Stages], AsyncIterator[Any]]  # writes one answer, as deltas
+    defaults: dict[str, Any]  # by request field
+
+
+@dataclass(frozen=True)
 class Model:
     """A checkpoint, described well enough to deploy it and to check requests without loading it."""
 
     checkpoint: Checkpoint
     stages: tuple[StageSpec, ...]
-    images: ImageTask
+    images: ImageTask | None = None
+    text: TextTask | None = None
     about: str | None = None

@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 def arrange(scene: Scene, rng: random.Random) -> Layout:
-    """Chooses all that the scene leaves open."""
+    """Chooses all that the scene leaves open. Unplaced shapes keep the prompt's order, which is easier to learn."""
     named = {group.colour for group in scene.groups}
     background = scene.background or next(name for name in ("white", "black", "grey") if name not in named)
     total = sum(group.count for group in scene.groups)
@@ -49,7 +49,7 @@ def arrange(scene: Scene, rng: random.Random) -> Layout:
         if scene.relation in ("below", "right"):
             slots.reverse()
     else:
-        slots = [4] if total == 1 and rng.random() < 0.4 else rng.sample(range(9), total)
+        slots = [4] if total == 1 and rng.random() < 0.4 else sorted(rng.sample(range(9), total))
     items = []
     for group in scene.groups:
         shape = SHAPES.index(group.shape or rng.choice(SHAPES))

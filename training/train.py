@@ -100,10 +100,10 @@ class Examples(torch.utils.data.IterableDataset[Batch]):
 def decisions(grid: Grid) -> np.ndarray:
     """Loss weights: most cells copy a neighbour, so stress the few where a shape may begin."""
     weights = np.ones(grid, np.float32)
-    weights[0, 0] = 10
+    weights[0, 0] = 20
     for slot in range(9):
         for big in (False, True):
-            weights[pictures.box(grid, slot, big)[:2]] = 10
+            weights[pictures.box(grid, slot, big)[:2]] = 20
     return weights.ravel()
 
 
@@ -172,7 +172,7 @@ def vae_loss(model: Any, batch: Batch) -> Tensor:
 
 # part: loss, cells in a batch on a GPU, tables to factor
 PARTS: dict[str, tuple[Callable[[Any, Batch], Tensor], int, tuple[str, ...]]] = {
-    "vision_language_encoder": (ar_loss, 49152, ("model.language_model.embed_tokens", "lm_head")),
+    "vision_language_encoder": (ar_loss, 73728, ("model.language_model.embed_tokens", "lm_head")),
     "transformer": (dit_loss, 6144, ("prior_token_embedding",)),
     "vae": (vae_loss, 768, ()),
 }
@@ -232,7 +232,7 @@ def train(part: str, folder: Path, seconds: float) -> None:
     rest = [weight for weight in model.parameters() if weight not in hidden]
     optimisers = [Orthogonal(list(hidden), 0), torch.optim.AdamW(rest, betas=(0.9, 0.97), weight_decay=0, fused=True)]
     tokenizer = pipeline.processor.tokenizer if loss_of is ar_loss else None
-    workers = min((os.cpu_count() or 1) // 4, 4 if tokenizer else 1)
+    workers = min((os.cpu_count() or 1) // 3, 6 if tokenizer else 1)
     examples = Examples(cells if gpu else max(cells // 12, 256), tokenizer)
     loader = torch.utils.data.DataLoader(
         examples, batch_size=None, num_workers=workers, multiprocessing_context="fork" if workers else None

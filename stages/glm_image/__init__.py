@@ -15,7 +15,7 @@ NAME = "GLM-Image"
 DEMO = Path(__file__).parent / "demo"
 OUTLINES = {"zai-org/GLM-Image": Path(__file__).parent / "outline"}
 STAGES = (
-    StageSpec("ar", "stages.glm_image.ar:PriorStage", 23, ("max_num_seqs", "kv_cache_tokens")),
+    StageSpec("ar", "stages.glm_image.ar:PriorStage", 23, ("max_num_seqs", "kv_cache_tokens", "engine")),
     StageSpec("dit", "stages.glm_image.dit:DenoiseStage", 16),
     StageSpec("vae", "stages.glm_image.vae:DecodeStage", 6),
 )
@@ -53,7 +53,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         options=frozenset({"crops_coords_top_left"}),
         edit_notice=card.get("edit_notice"),
     )
-    return Model(checkpoint, STAGES, task, card.get("about"))
+    return Model(checkpoint, STAGES, images=task, about=card.get("about"))
 
 
 def _check_layout(checkpoint: Checkpoint) -> None:
