@@ -13,6 +13,7 @@ from stages.errors import BadSetup
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+ROOT = "."  # the part name of a checkpoint that is one model, with no subfolders
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,11 @@ class Checkpoint:
         """A file or folder of the checkpoint. From the hub, only that part is fetched."""
         if self.revision is None:
             return Path(self.source, name)
-        kinds = (*SMALL_FILES, "*.safetensors") if weights else SMALL_FILES
-        patterns = [name, *(f"{name}/{kind}" for kind in kinds)]
+        if name == ROOT:  # some repositories hold the same weights again, under another name
+            patterns = [*SMALL_FILES, "model*.safetensors"] if weights else list(SMALL_FILES)
+        else:
+            kinds = (*SMALL_FILES, "*.safetensors") if weights else SMALL_FILES
+            patterns = [name, *(f"{name}/{kind}" for kind in kinds)]
         return Path(snapshot_download(self.source, revision=self.revision, allow_patterns=patterns), name)
 
     def read(self, name: str, *, required: bool = True) -> dict[str, Any]:

@@ -4,12 +4,12 @@ A family is a module that imports no torch and has `NAME`, `recognises(checkpoin
 `describe(checkpoint)` and `OUTLINES`: by hub id, shipped folders of configs without weights.
 """
 
-from stages import glm_image
+from stages import causal_lm, glm_image
 from stages.checkpoint import Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
 
-FAMILIES = (glm_image,)
+FAMILIES = (glm_image, causal_lm)
 DEMO_NAME = "stagegraph-demo"
 
 

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`, for a model that answers with pictures."""
+"""`/v1/chat/completions`: a model that answers with pictures is served here, one that answers in words by `text`."""
 
 import base64
 import contextlib
@@ -9,9 +9,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from graph.api import sse
+from graph.api import sse, text
 from graph.api.body import read_fields, without_nulls
 from graph.api.order import Order, take_order
+from graph.driver import Driver
 from stages.errors import BadRequest
 from stages.messages import Progress
 
@@ -20,7 +21,14 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def completions(http: Request) -> Response:
+    driver: Driver = http.app.state.driver
     fields = await read_fields(http)
+    if driver.model.text is not None:
+        return await text.answer(driver, driver.model.text, fields)
+    return await _draw(http, fields)
+
+
+async def _draw(http: Request, fields: dict[str, Any]) -> Response:
     nested = fields["extra_body"] = without_nulls(fields.get("extra_body", {}), "extra_body")
     for modalities in (fields.pop("modalities", ["image"]), nested.pop("modalities", ["image"])):
         if not isinstance(modalities, list) or "image" not in modalities or "audio" in modalities:
@@ -60,8 +68,8 @@ def _read_messages(messages: Any) -> tuple[str, list[Any]]:
     for content in (message.get("content") for message in messages if message.get("role") == "user"):
         for part in content if isinstance(content, list) else [content]:
             match part:
-                case str(text) | {"text": str(text)}:
-                    texts.append(text)
+                case str(words) | {"text": str(words)}:
+                    texts.append(words)
                 case {"image_url": picture} | {"image": picture}:
                     pictures.append(picture)
                 case _:

@@ -1,0 +1,111 @@
+"""The fields of a chat request to a model that answers in words."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from graph.api.body import without_nulls
+from stages.errors import BadRequest
+from stages.text_messages import Turn
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# These would change the answer, and no engine here honours them. Each may still carry a value that asks for nothing.
+REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions", "audio", "web_search_options", "prompt", "lora", "logit_bias"), ()),
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "documents"), ()),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("chat_template", "chat_template_kwargs"), ()),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
+    **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("logprobs", "echo", "ignore_eos", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("include_stop_str_in_output", "add_special_tokens"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class TextFields(BaseModel):
+    """None leaves the choice to the model."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=4096)
+    model: str | None = None
+    n: int = Field(1, ge=1, le=16)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)  # the newer name, which wins
+    stop: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=16)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+
+def parse(given: Mapping[str, Any]) -> tuple[TextFields, list[str]]:
+    """The checked fields, and the names of those that were ignored.
+
+    `extra_params` wins over the general fields, and they win over `sampling_params_list`.
+    """
+    general = dict(given)
+    for name, value in without_nulls(general.pop("extra_body", {}), "extra_body").items():
+        if name in general:
+            raise BadRequest(name, "is given twice, at the top level and in extra_body")
+        general[name] = value
+    by_stage = general.pop("sampling_params_list", [])
+    if not isinstance(by_stage, list):
+        raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
+    layers = {
+        "sampling_params_list.": without_nulls(by_stage[0] if by_stage else {}, "sampling_params_list"),
+        "": general,
+        **{f"{name}.": without_nulls(general.pop(name, {}), name) for name in ("extra_args", "extra_params")},
+    }
+    values, ignored = {}, []
+    for prefix, layer in layers.items():
+        for name, value in layer.items():
+            if name in TextFields.model_fields:
+                values[name] = value
+            elif name not in REFUSED:
+                ignored.append(prefix + name)
+            elif value not in ("", [], {}, *REFUSED[name]):
+                raise BadRequest(prefix + name, "would change the result, and this text model cannot honour it")
+    try:
+        return TextFields.model_validate(values), ignored
+    except ValidationError as error:
+        first = error.errors()[0]
+        got = f", got {first['input']!r:.40}" if isinstance(first["input"], str | int | float) else ""
+        raise BadRequest(str(first["loc"][0]), first["msg"] + got) from None
+
+
+def read_turn(message: dict[str, Any]) -> Turn:
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in ROLES:
+        raise BadRequest("messages", f"a role must be one of {', '.join(ROLES)}, got {role!r:.40}")
+    if message.get("tool_calls") or message.get("function_call"):
+        raise BadRequest("messages", "may not hold tool calls")
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case str(text) | {"text": str(text)}:
+                texts.append(text)
+            case _:
+                raise BadRequest("messages", "this model reads only text, so content must be a string or text parts")
+    try:
+        return Turn(ROLES[role], "\n".join(texts).encode().decode())
+    except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        raise BadRequest("messages", "must be valid Unicode") from None

@@ -1,0 +1,87 @@
+"""What all token stages share, whichever engine decodes for them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.ar.choice import check_options
+from stages.ar.engine import Decoder, TokenEngine, TokenJob
+from stages.contract import StageOptions
+from stages.errors import BadRequest
+from stages.messages import Sampling
+from stages.runtime import TorchStage
+
+if TYPE_CHECKING:
+    from stages.ar.vllm_engine import VllmEngine
+
+T = TypeVar("T", bound=TokenJob)
+
+
+class Engine(Protocol):
+    """Turns prompts into tokens. It knows no end token: a stage that sees one lowers the job's `total`."""
+
+    def has_room(self, job: TokenJob) -> bool:
+        """Whether the job can begin now."""
+
+    def prefill(self, job: TokenJob) -> None:
+        """Takes the job in, with its prompt, sampling and seed."""
+
+    def decode(self, jobs: Sequence[TokenJob], limit: int = ...) -> None:
+        """Adds up to `limit` tokens to each job, and counts them in its `done`."""
+
+    def generated(self, job: TokenJob) -> NDArray[np.int64]:
+        """The job's first `done` tokens."""
+
+    def free(self, job: TokenJob) -> None:
+        """Drops the job, finished or not."""
+
+
+class TokenStage(TorchStage[T]):
+    """A subclass calls `use_builtin` or `use_vllm` when it is built, and from then on only `engine`."""
+
+    engine: Engine
+
+    def __init__(self, options: StageOptions) -> None:
+        check_options(options)
+        super().__init__(options)
+        self.max_batch, self.capacity = options.max_num_seqs, options.kv_cache_tokens
+        self._vllm: VllmEngine | None = None
+
+    def use_builtin(self, decoder: Decoder) -> None:
+        self.engine = TokenEngine(decoder, self.runtime, max_rows=self.max_batch, capacity=self.capacity)
+
+    def use_vllm(self, part: str, *, longest: int, overrides: dict[str, Any] | None = None) -> None:
+        """Has vLLM load one folder of the checkpoint, for sequences of up to `longest` tokens."""
+        from stages.ar.vllm_engine import VllmEngine
+
+        self.engine = self._vllm = VllmEngine(
+            self.runtime, part, max_rows=self.max_batch, capacity=self.capacity, longest=longest, overrides=overrides
+        )
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        if self._vllm and sampling.temperature > 2:
+            raise BadRequest("temperature", f"may be at most 2 on this server's engine, got {sampling.temperature:g}")
+
+    def has_room(self, job: T) -> bool:
+        return self.engine.has_room(job)
+
+    def start(self, job: T) -> None:
+        self.engine.prefill(job)
+
+    def release(self, job: T) -> None:
+        self.engine.free(job)
+
+    def rehearse(self) -> None:
+        if self.runtime.tuned and isinstance(self.engine, TokenEngine):  # vLLM captures its graphs as it starts
+            self.engine.capture()
+
+    def recover(self) -> None:
+        if self._vllm and self._vllm.fault:
+            raise RuntimeError("vLLM failed in the middle of a step") from self._vllm.fault
+        super().recover()
+
+    def close(self) -> None:
+        if self._vllm:
+            self._vllm.close()

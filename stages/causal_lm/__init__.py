@@ -1,0 +1,54 @@
+"""Causal language models in transformers' layout: lm --text deltas--> client."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from stages.checkpoint import ROOT, Checkpoint
+from stages.contract import Model, Stages, StageSpec, TextTask
+from stages.errors import BadSetup
+from stages.text_messages import TextDelta, TextRequest
+
+NAME = "causal LM"
+OUTLINES: dict[str, Path] = {}
+STAGES = (StageSpec("lm", "stages.causal_lm.stage:ChatStage", 1, ("max_num_seqs", "kv_cache_tokens", "engine")),)
+SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}  # OpenAI's values, unless the checkpoint has its own
+BUILTIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change as a sequence grows
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    names = checkpoint.read("config.json", required=False).get("architectures") or ()
+    return any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def describe(checkpoint: Checkpoint) -> Model:
+    checkpoint.check_weights(ROOT)
+    tokenizer = checkpoint.read("tokenizer_config.json")
+    if not tokenizer.get("chat_template") and not checkpoint.path("chat_template.jinja").is_file():
+        raise BadSetup(f"model: {checkpoint.source} has no chat template; use the model's chat or instruct variant")
+    generation = checkpoint.read("generation_config.json", required=False)
+    defaults = {name: value if generation.get(name) is None else generation[name] for name, value in SAMPLING.items()}
+    return Model(checkpoint, STAGES, text=TextTask(answer, defaults))
+
+
+def answer(request: TextRequest, stages: Stages) -> AsyncIterator[TextDelta]:
+    return stages.stream("lm", request)
+
+
+def check_builtin(checkpoint: Checkpoint) -> None:
+    """Refuses what `decoder.py` would compute wrongly."""
+    config = checkpoint.read("config.json")
+    kind = config.get("model_type")
+    rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    scaling = rotary.get("rope_type", rotary.get("type", "default"))
+    if kind not in BUILTIN_TYPES:
+        lacks = f"model type {kind!r} (it has {', '.join(BUILTIN_TYPES)})"
+    elif config.get("sliding_window", 4096) if kind == "mistral" else config.get("use_sliding_window"):
+        lacks = "sliding-window attention"
+    elif scaling not in FIXED_ROTARY:
+        lacks = f"rotary scaling {scaling!r}"
+    elif config.get("quantization_config"):
+        lacks = "quantised checkpoints"
+    else:
+        return
+    raise BadSetup(f"model: the built-in engine has no support for {lacks}; for {checkpoint.source}, try engine=vllm")

@@ -1,0 +1,64 @@
+"""A Llama-style model, as the built-in engine runs it: transformers' weights in a leaner pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stages.ar.cache import Shape
+from stages.ar.engine import Attend, Project
+from stages.runtime import Runtime, fuse
+
+
+def norm(x: Tensor, layer: Any) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], layer.weight, layer.variance_epsilon)
+
+
+def add_and_norm(stream: Tensor, update: Tensor, before_next: Any) -> tuple[Tensor, Tensor]:
+    stream = stream + update
+    return stream, norm(stream, before_next)
+
+
+def norm_heads(qkv: Tensor, attention: Any, shape: Shape) -> Tensor:
+    """Qwen3 normalises each query and key head before it rotates them."""
+    q, k, v = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+    return torch.cat([norm(q, attention.q_norm), norm(k, attention.k_norm), v], 1).flatten(1)
+
+
+def gated(gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return activation(gate) * up
+
+
+class LlamaDecoder:
+    def __init__(self, model: Any, runtime: Runtime) -> None:
+        self.body, self.head = model.model, model.lm_head
+        layers, config = self.body.layers, model.config
+        width = layers[0].self_attn.head_dim
+        self.shape = Shape(len(layers), config.num_attention_heads, config.num_key_value_heads, width, width)
+        for layer in layers:  # in the model's tree, so that they move with it
+            attention, mlp = layer.self_attn, layer.mlp
+            attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
+            mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
+        self.norms = [*(layer.input_layernorm for layer in layers), self.body.norm]
+        self._add_and_norm = runtime.compile(add_and_norm, rows=2)
+        self._gated = runtime.compile(gated, rows=1)
+
+    def rotary(self, positions: Tensor) -> Tensor:
+        cos, sin = self.body.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)
+        return torch.stack([cos[0], sin[0]], dim=1)
+
+    def hidden(self, tokens: Tensor, attend: Attend, project: Project) -> Tensor:
+        stream = self.body.embed_tokens(tokens)
+        x = norm(stream, self.norms[0])
+        for index, layer in enumerate(self.body.layers):
+            qkv = project(x, layer.self_attn.qkv_proj)
+            if hasattr(layer.self_attn, "q_norm"):
+                qkv = norm_heads(qkv, layer.self_attn, self.shape)
+            x = project(attend(index, qkv), layer.self_attn.o_proj)
+            stream, x = self._add_and_norm(stream, x, layer.post_attention_layernorm)
+            x = project(self._gated(project(x, layer.mlp.gate_up_proj), layer.mlp.act_fn), layer.mlp.down_proj)
+            stream, x = self._add_and_norm(stream, x, self.norms[index + 1])
+        return x
