@@ -7,15 +7,19 @@ import numpy as np
 from PIL import Image
 from transformers import GlmImageForConditionalGeneration, GlmImageProcessor
 
-from stages.ar.engine import TokenEngine, TokenJob
+from stages.ar.engine import TokenJob
+from stages.ar.stage import TokenStage
 from stages.contract import StageOptions
 from stages.errors import BadRequest
 from stages.glm_image.flow import PriorTokens
 from stages.glm_image.grids import CELL, Grid, Ids, positions
 from stages.glm_image.language import LanguageModel
+from stages.glm_image.vllm_plugin import Marks
+from stages.glm_image.vllm_towers import Towers
 from stages.messages import ImageRequest, Pixels, Sampling, Usage
-from stages.runtime import TorchStage
 from stages.sizes import Frame, Size
+
+PART = "vision_language_encoder"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -24,16 +28,22 @@ class PriorJob(TokenJob):
     source_codes: tuple[Ids, ...] = ()
 
 
-class PriorStage(TorchStage[PriorJob]):
+class PriorStage(TokenStage[PriorJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.max_batch = options.max_num_seqs
         self.processor = GlmImageProcessor.from_pretrained(options.checkpoint.path("processor"))
-        self.model = self.runtime.load(GlmImageForConditionalGeneration, "vision_language_encoder")
+        kind = Towers if options.engine == "vllm" else GlmImageForConditionalGeneration
+        self.model = self.runtime.load(kind, PART)
         config, tokenizer = self.model.config, self.processor.tokenizer
         codes = options.checkpoint.read("transformer/config.json").get("prior_vq_quantizer_codebook_size", 16384)
-        language = LanguageModel(self.model, codes, self.runtime)
-        self.engine = TokenEngine(language, self.runtime, max_rows=self.max_batch, capacity=options.kv_cache_tokens)
+        self.marks: Marks | None = None
+        if options.engine == "vllm":
+            size_end = tokenizer.convert_tokens_to_ids(self.processor.grid_eos_token)
+            self.marks = Marks(config.text_config.vocab_size, config.image_start_token_id, size_end, codes)
+            self.capacity = min(self.capacity, config.text_config.max_position_embeddings)
+            self.use_vllm(PART, longest=self.capacity, overrides=self.marks.overrides())
+        else:
+            self.use_builtin(LanguageModel(self.model, codes, self.runtime))
         ids = [config.image_start_token_id, config.image_end_token_id, config.image_token_id]
         self.markers = [name for name in tokenizer.convert_ids_to_tokens(ids) if name]
         self.markers += [self.processor.grid_bos_token, self.processor.grid_eos_token]
@@ -41,7 +51,10 @@ class PriorStage(TorchStage[PriorJob]):
     def open(self, message: ImageRequest) -> PriorJob:
         if marker := next((marker for marker in self.markers if marker in message.prompt), None):
             raise BadRequest("prompt", f"may not contain {marker}, which the model reads as a control token")
+        self.check_sampling(message.sampling)
         prompt, items, grids = self._lay_out(message)
+        if self.marks:
+            prompt = self.marks.write(prompt, [item for item in items if isinstance(item, tuple)], grids)
         job = PriorJob(
             prompt=prompt,
             positions=positions([*items, *grids]),
@@ -50,18 +63,15 @@ class PriorStage(TorchStage[PriorJob]):
             seed=message.seed,
             sources=message.sources,
         )
-        if job.length > self.engine.cache.capacity:
+        if job.length > self.capacity:
             raise BadRequest(
                 "prompt",
                 f"with its sources and the picture it needs {job.length} tokens, "
-                f"and this server holds at most {self.engine.cache.capacity} (kv_cache_tokens)",
+                f"and this server holds at most {self.capacity} (kv_cache_tokens)",
             )
         pictured = int((prompt == self.model.config.image_token_id).sum())
         job.usage = Usage(len(prompt) - pictured, pictured, job.total)
         return job
-
-    def has_room(self, job: PriorJob) -> bool:
-        return self.engine.has_room(job)
 
     def start(self, job: PriorJob) -> None:
         if job.sources:
@@ -76,12 +86,8 @@ class PriorStage(TorchStage[PriorJob]):
             if job.done == job.total:
                 job.outputs.append(PriorTokens(self.engine.generated(job), job.source_codes))
 
-    def release(self, job: PriorJob) -> None:
-        self.engine.free(job)
-
     def rehearse(self) -> None:
-        if self.runtime.tuned:
-            self.engine.capture()
+        super().rehearse()
         size, source = Size(2 * CELL, 2 * CELL), np.zeros((2 * CELL, 2 * CELL, 3), np.uint8)
         self.run_alone(ImageRequest("a", Frame(size, size), 1, 1.0, 0, Sampling(1.0), (source,)))
 
@@ -114,10 +120,11 @@ class PriorStage(TorchStage[PriorJob]):
         """A source's codes. Calls the towers themselves, whose wrappers differ between transformers releases."""
         inputs = self.processor.image_processor(halved(source), do_resize=False, return_tensors="pt")
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
+        towers = self.model.base_model
         patches = inputs["pixel_values"].to(self.runtime.device, self.runtime.dtype)
-        features = self.model.model.visual(patches, grid_thw=inputs["image_grid_thw"].to(self.runtime.device))[0]
+        features = towers.visual(patches, grid_thw=inputs["image_grid_thw"].to(self.runtime.device))[0]
         features = features.view(1, rows, columns, -1).permute(0, 3, 1, 2).contiguous()
-        codes: Ids = self.model.model.vqmodel.encode(features).image_tokens.view(rows, columns).cpu().numpy()
+        codes: Ids = towers.vqmodel.encode(features).image_tokens.view(rows, columns).cpu().numpy()
         return codes
 
 
