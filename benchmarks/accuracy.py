@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.speed import PROMPT, nvidia_smi, show
+from benchmarks.common import RELEASED, nvidia_smi, show, usual_request
 from stages.batching import load_stage
 from stages.contract import Model, StageOptions
 from stages.families import open_model
 from stages.glm_image.flow import DenoiseRequest, quotations
-from stages.messages import ImageRequest, Sampling
-from stages.sizes import Size
+from stages.messages import ImageRequest
 
 
 def compare(name: str, tuned: Tensor, eager: Tensor, exact: Tensor) -> float:
@@ -98,7 +97,7 @@ def velocities(stage: Any, request: ImageRequest) -> list[float]:
 
 def worst_ratio(model: Model, side: int, steps: int) -> float:
     options = StageOptions(model.checkpoint, gpu=True)
-    request = ImageRequest(PROMPT, model.images.sizes.frame(Size(side, side)), steps, 1.5, 0, Sampling(0.9, 0.75))
+    request = usual_request(side, steps)
     ratios = []
     for measure, spec in zip((logits, velocities), model.stages, strict=False):
         ratios += measure(load_stage(spec, options), request)
@@ -109,7 +108,7 @@ def worst_ratio(model: Model, side: int, steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="zai-org/GLM-Image")
+    parser.add_argument("--model", default=RELEASED)
     parser.add_argument("--real-weights", action="store_true", help="load the checkpoint's weights, not random ones")
     parser.add_argument("--side", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=6)

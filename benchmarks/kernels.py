@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.speed import PROMPT, show
+from benchmarks.common import PROMPT, RELEASED, show, usual_request
 from stages.batching import load_stage
 from stages.contract import StageOptions
 from stages.families import open_model
 from stages.glm_image.flow import DenoiseRequest, quotations
-from stages.messages import ImageRequest, Sampling
-from stages.sizes import Size
 
 
 def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:
@@ -51,14 +49,13 @@ def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="zai-org/GLM-Image")
+    parser.add_argument("--model", default=RELEASED)
+    parser.add_argument("--quantization", choices=["fp8", "int8"])
     parser.add_argument("--side", type=int, default=1024)
     args = parser.parse_args()
     model = open_model(args.model, dummy=True)
-    options = StageOptions(model.checkpoint, gpu=torch.cuda.is_available())
-    request = ImageRequest(
-        PROMPT, model.images.sizes.frame(Size(args.side, args.side)), 50, 1.5, 0, Sampling(0.9, 0.75)
-    )
+    options = StageOptions(model.checkpoint, gpu=torch.cuda.is_available(), quantization=args.quantization)
+    request = usual_request(args.side)
     ar, dit = (load_stage(spec, options) for spec in model.stages[:2])
     examine("one token, batch 1", ar, [request], skip=args.side // 32)
     examine("one token, batch 16", ar, [request] * 16, skip=args.side // 32, lines=8)

@@ -1,6 +1,7 @@
 """The operator's settings: read from YAML and arguments, checked once, then frozen."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from stages.errors import BadSetup
+from stages.flow.cache_config import CacheConfig
 
 # Beside the packages in a checkout; inside this one in a wheel.
 SHIPPED = next(
@@ -21,28 +23,56 @@ Names = Annotated[
 ]
 
 
+def _from_json(given: Any) -> Any:
+    """On the command line, a mapping arrives as text."""
+    return json.loads(given) if isinstance(given, str) else given
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class StageConfig(Strict):
-    num_replicas: int = Field(1, ge=1)
-    num_gpus: float | None = Field(None, ge=0, le=1)  # for each replica; None leaves it to the placement
+class Settings(Strict):
+    """Keys for one stage or, at the top level, for every stage that has them. None is not given."""
+
     enforce_eager: bool | None = None
-    max_num_seqs: int | None = Field(None, ge=1, le=512)
-    kv_cache_tokens: int | None = Field(None, ge=1)
     engine: Literal["builtin", "vllm"] | None = None
+    max_num_seqs: int | None = Field(default=None, ge=1, le=512)
+    kv_cache_tokens: int | None = Field(default=None, ge=1)
+    hold_for_backlog: bool | None = None
+    speculative_tokens: int | None = Field(default=None, ge=0, le=31)
+    deterministic: bool | None = None
+    quantization: Literal["none", "fp8", "int8"] | None = None
+    cache_backend: Literal["none", "cache_dit"] | None = None
+    cache_config: Annotated[CacheConfig | None, BeforeValidator(_from_json)] = None
+    enable_cpu_offload: bool | None = None
+    enable_layerwise_offload: bool | None = None
+    vae_use_tiling: bool | None = None
+    cfg_parallel_size: int | None = Field(default=None, ge=1, le=4)
+    ulysses_degree: int | None = Field(default=None, ge=1, le=16)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name in Settings.model_fields if (value := getattr(self, name)) is not None}
 
 
-class Config(Strict):
+class StageConfig(Settings):
+    num_replicas: int = Field(default=1, ge=1)
+    num_gpus: float | None = Field(
+        default=None, ge=0, le=1
+    )  # for each replica and rank; None leaves it to the placement
+
+    @property
+    def ranks(self) -> int:
+        return (self.cfg_parallel_size or 1) * (self.ulysses_degree or 1)
+
+
+class Config(Settings):
     model: Name | None = None
     served_model_name: Name | None = None
     load_format: Literal["auto", "dummy"] = "auto"
-    enforce_eager: bool = False
-    engine: Literal["builtin", "vllm"] | None = None
-    num_gpus: int | None = Field(None, ge=0)  # to place the stages on; None counts this machine's
+    num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts this machine's
     allowed_media_hosts: Names = ()
-    max_body_mb: int = Field(64, ge=1)
+    max_body_mb: int = Field(default=64, ge=1)
     stages: dict[str, StageConfig] = {}
 
 
@@ -59,6 +89,8 @@ def load_config(args: Mapping[str, Any]) -> Config:
         if first["type"] != "extra_forbidden":
             raise BadSetup(f"{key}: {first['msg']}, got {first['input']!r}") from None
         known = list(StageConfig.model_fields) if len(first["loc"]) > 1 else ["config", *Config.model_fields]
+        if "cache_config" in first["loc"][:-1]:
+            known = list(CacheConfig.model_fields)
         close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
         raise BadSetup(f"{key}: unknown config key; {hint}") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stages.contract import Model, Stages
-from stages.messages import Progress, Report
+from stages.messages import Backlog, Progress, Report
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,8 @@ class ReplicaState:
     device: str
     running: int
     queued: int
-
-
-class StageLost(RuntimeError):
-    """The replica that held the request died. The argument is its stage's name."""
+    backlog: Backlog
+    rank_pids: Sequence[int] = ()
 
 
 class Link(Protocol):

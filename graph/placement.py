@@ -9,6 +9,8 @@ from graph.config import StageConfig
 from stages.contract import StageSpec
 from stages.errors import BadSetup
 
+RANK_SHARE = 0.6
+
 
 def count_gpus() -> int:
     """This machine's NVIDIA cards, as far as CUDA_VISIBLE_DEVICES shows them."""
@@ -23,13 +25,20 @@ def count_gpus() -> int:
 
 
 def place(stages: Sequence[StageSpec], configs: Mapping[str, StageConfig], gpus: int) -> dict[str, float]:
-    """GPUs for each replica, by stage. Replicas are dealt heaviest first, each to the lightest card."""
+    """GPUs for each replica and rank, by stage. Replicas are dealt heaviest first, each to the lightest card."""
     shares = {name: config.num_gpus for name, config in configs.items() if config.num_gpus is not None}
-    stated = sum(share * configs[name].num_replicas for name, share in shares.items())
+    counts = {name: config.num_replicas * config.ranks for name, config in configs.items()}
+    split = [name for name, config in configs.items() if gpus and config.ranks > 1 and name not in shares]
+    ranks, stated = sum(counts[name] for name in split), sum(share * counts[name] for name, share in shares.items())
+    if split and ranks > gpus - stated:
+        raise BadSetup(f"stages.{split[0]}: its {ranks} ranks need a GPU each, and {gpus - stated:g} are free")
+    # Two ranks cannot share a card, and with over half of one each, they will not.
+    crowded = bool(split) and ranks > gpus - stated - 1
+    shares |= dict.fromkeys(split, RANK_SHARE if crowded else 1.0)
     rest = [stage for stage in stages if stage.name not in shares]
     if not gpus or not rest:
         return {stage.name: shares.get(stage.name, 0.0) for stage in stages}
-    free = round(gpus - stated, 4)
+    free = round(1 - RANK_SHARE if crowded else gpus - stated - ranks, 4)
     if free <= 0:
         raise BadSetup(f"stages.{rest[0].name}.num_gpus: the other stages take all {gpus} GPU(s); state this one too")
     cards: list[list[StageSpec]] = [[] for _ in range(max(1, math.floor(free)))]
@@ -42,5 +51,6 @@ def place(stages: Sequence[StageSpec], configs: Mapping[str, StageConfig], gpus:
     return {stage.name: shares[stage.name] for stage in stages}
 
 
-def in_words(share: float) -> str:
-    return "the CPU" if share == 0 else "its own GPU" if share == 1 else f"{share:g} of a GPU"
+def in_words(share: float, ranks: int) -> str:
+    place = "the CPU" if share == 0 else "its own GPU" if share == 1 else f"{share:g} of a GPU"
+    return place if ranks == 1 else f"{place} for each of {ranks} ranks"

@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import pkgutil
 import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
-from stages.errors import BadRequest
-from stages.messages import Progress, Report
+from stages.errors import BadRequest, StageLost
+from stages.messages import Backlog, Progress, Report
 
 PROGRESS_PERIOD_S = 0.25
+PASSING_RATIO = 2
+RETRY_S = 0.005  # while there is work that may not run yet
 log = logging.getLogger(__name__)
 
 
@@ -26,6 +29,7 @@ class Ticket:
 
     message: Any
     send: Callable[[Any], None]
+    go: threading.Event | None = None  # if given, the job does not start until it is set
     job: Job = field(default_factory=Job)
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
@@ -41,7 +45,7 @@ def enqueue(line: list[Ticket], ticket: Ticket) -> None:
     """
     cost = ticket.patience = ticket.job.remaining
     place = len(line)
-    while place and line[place - 1].job.remaining > 2 * cost and line[place - 1].patience >= cost:
+    while place and line[place - 1].job.remaining > PASSING_RATIO * cost and line[place - 1].patience >= cost:
         place -= 1
         line[place].patience -= cost
     line.insert(place, ticket)
@@ -63,10 +67,11 @@ class StepLoop:
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._line: list[Ticket] = []
         self._fault: BaseException | None = None
+        self._spent_s = self._work_done = 0.0  # both fade with each step
         self._thread = threading.Thread(target=self._run, args=(build,), name="step-loop", daemon=True)
         self._thread.start()
 
-    async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
+    async def submit(self, message: Any, go: threading.Event | None = None) -> AsyncGenerator[Any, None]:
         """Yields Progress and the stage's outputs, then a Report. Closing it stops the work."""
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
@@ -74,15 +79,19 @@ class StepLoop:
             with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
                 loop.call_soon_threadsafe(inbox.put_nowait, item)
 
-        ticket = Ticket(message, send)
+        ticket = Ticket(message, send, go)
         self._arrivals.put(ticket)
         self.check_health()  # after the put: a dying loop either sees the ticket or is seen here
+        aside_s = 0.0
         try:
             while not isinstance(item := await inbox.get(), Report):
                 if isinstance(item, BaseException):
                     raise item
+                if isinstance(item, Future):  # the stage finishes this output on another thread
+                    began, item = time.monotonic(), await asyncio.wrap_future(item)
+                    aside_s += time.monotonic() - began
                 yield item
-            yield item
+            yield dataclasses.replace(item, run_s=item.run_s + aside_s)
         finally:
             ticket.abandoned = True
 
@@ -92,9 +101,23 @@ class StepLoop:
         running = sum(ticket.started is not None for ticket in line)
         return running, len(line) - running + self._arrivals.qsize()
 
+    def backlog(self) -> Backlog:
+        work = tuple(ticket.job.remaining for ticket in list(self._line))
+        return Backlog(work, self._spent_s / (self._work_done or 1))
+
     def check_health(self) -> None:
+        if isinstance(self._fault, StageLost):
+            raise StageLost(*self._fault.args)
         if self._fault is not None:
             raise RuntimeError("the stage has stopped") from self._fault
+
+    def fail(self, fault: BaseException) -> None:
+        """Ends every call, and refuses new ones. For any thread, since the loop's own may be stuck."""
+        self._fault = fault
+        with contextlib.suppress(InvalidStateError):
+            self.ready.set_exception(fault)
+        for ticket in self._line + [ticket for ticket in self._waiting(0) if ticket]:
+            ticket.send(fault)
 
     def close(self) -> None:
         self._arrivals.put(None)
@@ -106,29 +129,22 @@ class StepLoop:
         try:
             self.stage = build()
             self.ready.set_result(None)
-            while self._admit():
-                batch = self._fill_batch()
-                if batch:
-                    with self._failing(batch):
-                        self.stage.step([ticket.job for ticket in batch])
-                        self._deliver(batch)
-            self._fault = RuntimeError("the stage was closed")
+            patience_s: float | None = None
+            while self._admit(patience_s):
+                patience_s = 0 if self._step() else RETRY_S if self._line else None
+            self.fail(RuntimeError("the stage was closed"))
         except BaseException as error:
-            self._fault = error
-            if not self.ready.done():
-                self.ready.set_exception(error)
-        for ticket in self._line + [ticket for ticket in self._waiting(block=False) if ticket]:
-            ticket.send(self._fault)
+            self.fail(error)
 
-    def _waiting(self, *, block: bool) -> Iterator[Ticket | None]:
-        if block:
-            yield self._arrivals.get()
-        for _ in range(self._arrivals.qsize()):
-            yield self._arrivals.get()
+    def _waiting(self, timeout_s: float | None) -> Iterator[Ticket | None]:
+        with contextlib.suppress(queue.Empty):
+            yield self._arrivals.get(timeout=timeout_s)
+            for _ in range(self._arrivals.qsize()):
+                yield self._arrivals.get_nowait()
 
-    def _admit(self) -> bool:
+    def _admit(self, timeout_s: float | None) -> bool:
         """Opens the calls that have arrived. False once the loop is closed."""
-        for ticket in self._waiting(block=not self._line):
+        for ticket in self._waiting(timeout_s):
             if ticket is None:
                 return False
             with self._failing([ticket]):
@@ -137,12 +153,30 @@ class StepLoop:
                 ticket.send(Progress(0, ticket.job.total))
         return True
 
-    def _fill_batch(self) -> list[Ticket]:
+    def _step(self) -> bool:
+        """Runs one step, if any job can take one."""
         for ticket in [ticket for ticket in self._line if ticket.abandoned]:
             self._remove(ticket)
+        ready = [ticket for ticket in self._line if ticket.go is None or ticket.go.is_set()]
+        if not ready:
+            self.stage.rest()
+        batch: list[Ticket] = []
+        with self._failing(ready):
+            batch = self._fill_batch(ready) if ready and self.stage.wake() else []
+        if batch:
+            with self._failing(batch):
+                jobs = [ticket.job for ticket in batch]
+                began, before = time.monotonic(), sum(job.remaining for job in jobs)
+                self.stage.step(jobs)
+                self._spent_s = 0.95 * self._spent_s + time.monotonic() - began
+                self._work_done = 0.95 * self._work_done + before - sum(job.remaining for job in jobs)
+                self._deliver(batch)
+        return bool(batch)
+
+    def _fill_batch(self, ready: Sequence[Ticket]) -> list[Ticket]:
         batch: list[Ticket] = []
         has_room = True  # once one job must wait for room, later ones may not take it
-        for ticket in list(self._line):
+        for ticket in ready:
             if len(batch) == self.stage.max_batch:
                 break
             if ticket.started is not None:
@@ -167,7 +201,8 @@ class StepLoop:
             if finished:
                 started = ticket.started or now
                 self._remove(ticket)
-                ticket.send(Report(started - ticket.arrived, now - started, job.usage, self.stage.peak_memory_mb()))
+                memory = self.stage.peak_memory_mb()
+                ticket.send(Report(started - ticket.arrived, now - started, job.usage, memory, job.skipped))
 
     def _remove(self, ticket: Ticket) -> None:
         if ticket in self._line:
@@ -184,6 +219,7 @@ class StepLoop:
         except Exception as error:
             if not isinstance(error, BadRequest):
                 log.exception("%s failed on %d request(s)", type(self.stage).__name__, len(tickets))
+            error.__cause__ = error.__context__ = None
             for ticket in tickets:
                 ticket.send(error.with_traceback(None))
                 self._remove(ticket)

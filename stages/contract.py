@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from stages.checkpoint import Checkpoint
+from stages.flow.cache_config import CacheConfig
 from stages.messages import ImageRequest, Usage
 from stages.sizes import Sizes
 
@@ -17,8 +18,10 @@ class Job:
     total: int = 1  # steps to run; a stage that ends early lowers it
     done: int = 0
     step_cost: float = 1.0  # relative to the stage's other jobs; lets short jobs pass long ones
-    outputs: list[Any] = field(default_factory=list)  # deltas, sent and cleared after each step
+    outputs: list[Any] = field(default_factory=list)  # deltas, or Futures of them; sent and cleared after each step
     usage: Usage = field(default_factory=Usage)
+    skipped: list[list[int]] = field(default_factory=list)  # by guidance branch, the steps that a cache stood in for
+    relayed: Any = None  # what names and rebuilds the job on a stage's other ranks
 
     @property
     def remaining(self) -> float:
@@ -33,6 +36,7 @@ class Stage(ABC, Generic[J]):
 
     max_batch = 1
     device_name = "cpu"
+    rank_pids: Sequence[int] = ()
 
     @abstractmethod
     def open(self, message: Any) -> J:
@@ -54,6 +58,13 @@ class Stage(ABC, Generic[J]):
 
     def warm_up(self) -> None:
         """Compiles and captures all that a request could otherwise wait for."""
+
+    def wake(self) -> bool:
+        """Asked before each step. False while the stage must wait for its device."""
+        return True
+
+    def rest(self) -> None:
+        """Called when the stage has nothing to run."""
 
     def close(self) -> None:
         """Ends any processes that the stage started."""
@@ -77,14 +88,42 @@ class StageOptions:
     engine: str = "builtin"  # or "vllm"
     quantization: str | None = None
     deterministic: bool = False
+    speculative_tokens: int = 0
     cache_backend: str = "none"
-    cache_config: dict[str, Any] = field(default_factory=dict)
+    cache_config: CacheConfig = field(default_factory=CacheConfig)
     enable_cpu_offload: bool = False
     enable_layerwise_offload: bool = False
     vae_use_tiling: bool = False
     cfg_parallel_size: int = 1
     ulysses_degree: int = 1
     gpu_memory_limit_gb: float | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.cfg_parallel_size * self.ulysses_degree
+
+    @property
+    def cache(self) -> CacheConfig | None:
+        """None if no step can be skipped."""
+        on = self.cache_backend != "none" and self.cache_config.residual_diff_threshold > 0
+        return self.cache_config if on else None
+
+
+# The StageOptions fields that each kind of stage reads.
+TOKEN_SETTINGS = ("max_num_seqs", "kv_cache_tokens", "engine", "quantization", "deterministic", "enable_cpu_offload")
+DECODER_SETTINGS = ("enable_cpu_offload", "vae_use_tiling")
+DENOISER_SETTINGS = (
+    *("quantization", "deterministic", "cache_backend", "cache_config", "enable_layerwise_offload"),
+    *("cfg_parallel_size", "ulysses_degree", *DECODER_SETTINGS),
+)
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """The stage that a batching stage's work goes on to, and what a message will cost there."""
+
+    stage: str
+    cost: Callable[[Any], float]  # as that stage's `Job.remaining`
 
 
 @dataclass(frozen=True)
@@ -93,6 +132,8 @@ class StageSpec:
     target: str  # "module:Class", imported only in the process that runs the stage
     weight: float  # rough share of the model's memory; the heaviest stages are kept apart
     settings: tuple[str, ...] = ()  # the StageOptions fields that only this kind of stage reads
+    blocks: int = 0  # of a denoiser
+    feeds: Feeds | None = None
 
 
 class Stages(Protocol):

@@ -1,4 +1,4 @@
-"""The two failures that are somebody's to fix, as opposed to faults of the server."""
+"""The failures that have a reply or a message of their own."""
 
 
 class BadRequest(ValueError):
@@ -14,3 +14,7 @@ class BadRequest(ValueError):
 
 class BadSetup(ValueError):
     """The operator must change the configuration or the checkpoint. The message is one line."""
+
+
+class StageLost(RuntimeError):
+    """The replica that held the request died. The argument is its stage's name."""

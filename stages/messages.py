@@ -1,5 +1,6 @@
 """The messages that travel between the driver and the stages of any model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,7 @@ class ImageRequest:
     sources: tuple[Pixels, ...] = ()  # already at the size that all stages use
     encoding: Encoding = field(default_factory=Encoding)
     previews: int = 0
+    lossless: bool = False  # no step cache
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -82,3 +84,12 @@ class Report:
     run_s: float
     usage: Usage
     peak_memory_mb: float
+    skipped: Sequence[Sequence[int]] = ()  # as in the Job
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """What one replica has yet to do."""
+
+    work: tuple[float, ...]  # by job
+    unit_s: float  # how long a unit of work has lately taken

@@ -4,6 +4,7 @@ import logging
 import resource
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -13,22 +14,30 @@ from transformers import PreTrainedModel
 
 from stages.contract import J, Stage, StageOptions
 from stages.errors import BadSetup
+from stages.quantize import Linear8
+from stages.residence import Residence
 
 log = logging.getLogger(__name__)
 
 
 class Runtime:
     def __init__(self, options: StageOptions) -> None:
-        self.checkpoint = options.checkpoint
+        self.options, self.checkpoint = options, options.checkpoint
         self.gpu = options.gpu and torch.cuda.is_available()
         if options.gpu and not self.gpu:
             log.warning("This stage was given a GPU, but torch %s cannot use it: running on the CPU", torch.__version__)
         self.device = torch.device("cuda" if self.gpu else "cpu")
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
         self.tuned = self.gpu and not options.enforce_eager
+        if options.quantization == "fp8" and self.gpu and torch.cuda.get_device_capability() < (8, 9):
+            raise BadSetup(f"quantization: {torch.cuda.get_device_name()} has no fp8; use int8")
+        self.weights = Residence(options, self.device)
 
     def load(self, kind: Any, part: str) -> Any:
-        """A diffusers or transformers module from one folder of the checkpoint, frozen, on the device."""
+        """A diffusers or transformers module from one folder of the checkpoint, frozen.
+
+        It is on the device at the latest after `weights.settle`, which warm-up calls.
+        """
         folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
         from_transformers = issubclass(kind, PreTrainedModel)
         if self.checkpoint.dummy:
@@ -42,7 +51,19 @@ class Runtime:
             )
             if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
-        return module.to(self.device).eval().requires_grad_(False)
+        if self.weights.deferred:
+            self.weights.unsettled.append(module)
+        else:
+            module.to(self.device)
+        return module.eval().requires_grad_(False)
+
+    def quantize(self, parent: nn.Module, *names: str, products: bool = False) -> None:
+        """Replaces these linear layers with 8-bit ones, if the operator asked for that."""
+        for name in names if (kind := self.options.quantization) else ():
+            layer: Any = parent.get_submodule(name)
+            parent.set_submodule(name, Linear8(layer, str(kind), self.device, products=products))
+            for part in getattr(layer, "parts", ()):
+                part.weight = None  # or these views would keep the wide weights alive
 
     def _randomise(self, model: nn.Module) -> None:
         """Seeded weights that keep activations near unit size, so that timings and errors are realistic."""
@@ -54,13 +75,15 @@ class Runtime:
                     values.mul_(0.05).add_(name == "weight")
                 elif not isinstance(module, nn.Embedding):
                     values.mul_(empty.shape[1:].numel() ** -0.5)
-                setattr(module, name, nn.Parameter(values))
+                setattr(module, name, nn.Parameter(values.cpu() if self.weights.deferred else values))
 
     def compile(self, function: Callable[..., Any], *, rows: int) -> Callable[..., Any]:
         """Compiles once for any number of rows: the first axis of the first `rows` arguments."""
         if not self.tuned:
             return function
-        compiled = torch.compile(function, fullgraph=True, dynamic=False)
+        # Left alone, the compiler picks among reductions by timing them, so two replicas could round differently.
+        settings: Any = {"deterministic": self.options.deterministic}
+        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=settings)
 
         def call(*args: Any) -> Any:
             for tensor in args[:rows]:
@@ -86,6 +109,7 @@ class TorchStage(Stage[J]):
         """Runs each code path that a request can take."""
 
     def warm_up(self) -> None:
+        self.runtime.weights.settle()
         if not self.runtime.tuned:
             self.rehearse()
         else:
@@ -94,17 +118,25 @@ class TorchStage(Stage[J]):
             # Should some shape still miss the compiled code, it runs eagerly and nobody waits for a compiler.
             torch.compiler.set_stance("eager_on_recompile")
         self.recover()
+        self.rest()
+
+    def wake(self) -> bool:
+        return self.runtime.weights.claim()
+
+    def rest(self) -> None:
+        self.runtime.weights.vacate()
 
     def run_alone(self, message: Any) -> list[Any]:
         """One message's outputs, with no step loop."""
         job = self.open(message)
+        self.runtime.weights.settle()
         try:
             self.start(job)
             while job.done < job.total:
                 self.step([job])
         finally:
             self.release(job)
-        return job.outputs
+        return [output.result() if isinstance(output, Future) else output for output in job.outputs]
 
     def recover(self) -> None:
         if self.runtime.gpu:
@@ -126,4 +158,5 @@ def fuse(*layers: nn.Linear) -> nn.Linear:
         setattr(fused, name, nn.Parameter(joined, requires_grad=False))
         for layer, view in zip(layers, joined.split(widths), strict=True):
             getattr(layer, name).data = view
+    vars(fused)["parts"] = layers
     return fused

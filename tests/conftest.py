@@ -1,8 +1,11 @@
 import httpx
 import pytest
+import torch
 
 from benchmarks.server import serving
 from tests import tiny
+
+torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
 
 @pytest.fixture(scope="session")

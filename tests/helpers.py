@@ -1,4 +1,6 @@
 import base64
+import contextlib
+import http.client
 import io
 import json
 import time
@@ -54,3 +56,15 @@ def until(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def stages(client):
+    return {row["name"]: row for row in client.get("/v1/stages").json()["data"]}
+
+
+@contextlib.contextmanager
+def leaving(client, fields):
+    """Sends a request, reads nothing, and hangs up at the end of the block."""
+    with contextlib.closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
+        connection.request("POST", GENERATIONS, json.dumps(fields))
+        yield

@@ -1,21 +1,21 @@
 """The GPU path against the plain one. Skipped where there is no GPU."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.accuracy import worst_ratio
 from stages.ar.cache import KVCache, Shape
+from stages.ar.engine import project_batch
 from stages.batching import load_stage
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.families import open_model
 from stages.glm_image.flow import ar2diffusion
-from stages.messages import ImageRequest, Sampling
+from stages.quantize import Linear8
 from stages.runtime import Runtime
-from stages.sizes import Size
+from tests.chain import Chain, request
+from tests.helpers import distance
 from tests.tiny import photo
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -34,14 +34,43 @@ def test_decode_attention(shape):
     torch.testing.assert_close(fast.entries.cpu().float(), plain.entries, atol=0.01, rtol=0.01)
 
 
-@pytest.mark.parametrize(("n", "k"), [(4608, 4096), (4096, 13696), (97, 80)])
-def test_matvec(n, k):
-    from stages.ar.kernels import matvec
+def test_chained_rows_see_each_other():
+    shape = Shape(1, 32, 2, 128, 64)
+    plain, fast = (KVCache(shape, 200, Runtime(StageOptions(Checkpoint(""), gpu=gpu))) for gpu in (False, True))
+    plain.entries.copy_(fast.entries.normal_())
+    plain.rotary.copy_(fast.rotary.uniform_(-1, 1))
+    qkv, starts, slots = torch.randn(8, 36 * 128).bfloat16(), torch.full((8,), 2), torch.arange(5, 13)
+    ours = fast.decode(0, qkv.cuda(), starts.cuda(), slots.cuda(), chained=True)
+    torch.testing.assert_close(ours.cpu().float(), plain.decode(0, qkv.float(), starts, slots), atol=0.04, rtol=0.02)
 
-    x, weight, bias = (torch.randn(size, device="cuda").bfloat16() for size in ((1, k), (n, k), (n,)))
-    exact = x.double() @ weight.double().T
-    torch.testing.assert_close(matvec(x, weight, None).double(), exact, atol=0.01, rtol=0.005)
-    torch.testing.assert_close(matvec(x, weight, bias).double(), exact + bias, atol=0.01, rtol=0.005)
+
+@pytest.mark.parametrize("kind", [None, "fp8", "int8"])
+@pytest.mark.parametrize(("n", "k"), [(4608, 4096), (4096, 13696), (97, 80)])
+def test_products(n, k, kind):
+    layer = torch.nn.Linear(k, n).cuda().bfloat16().requires_grad_(False)
+    weight = layer.weight.double()
+    if kind:
+        layer = Linear8(layer, kind, torch.device("cuda"), products=False)
+        weight = layer.weight.double() * layer.scale[:, None]
+    for rows in (1, 5, 40):
+        x = torch.randn(rows, k, device="cuda").bfloat16()
+        exact = x.double() @ weight.T + layer.bias
+        torch.testing.assert_close(project_batch(x, layer).double(), exact, atol=0.005, rtol=0.005)
+
+
+def test_fp8_products_are_those_that_the_cpu_imitates():
+    layer, x = Linear8(torch.nn.Linear(256, 64), "fp8", torch.device("cpu"), products=True), torch.randn(37, 256)
+    exact = layer(x.bfloat16().float())
+    torch.testing.assert_close(layer.cuda()(x.cuda().bfloat16()).float().cpu(), exact, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("offload", ["enable_cpu_offload", "enable_layerwise_offload"])
+def test_offload_changes_nothing(checkpoint, offload):
+    torch.compiler.reset()
+    plain, offloaded = (Chain(checkpoint, gpu=True, **{offload: on}) for on in (False, True))
+    for seed in range(3):
+        message = request(seed=seed, sources=(np.asarray(photo(64, 64)),))
+        assert distance(plain.draw(message), offloaded.draw(message)) <= 1
 
 
 def test_tuned_path_is_as_accurate_as_eager(checkpoint):
@@ -54,13 +83,10 @@ def test_edits_at_new_sizes_need_no_recompile_and_match_the_cpu(checkpoint):
     ar, dit = (load_stage(spec, StageOptions(model.checkpoint, gpu=True)) for spec in model.stages[:2])
     plain = load_stage(model.stages[1], StageOptions(model.checkpoint))
     plain.noise = lambda seed, shape: dit.noise(seed, shape).cpu()
-    base = ImageRequest("", model.images.sizes.frame(Size(32, 32)), 3, 1.5, 0, Sampling(0.9, 0.75))
     with torch.compiler.set_stance("fail_on_recompile"):
         for size, prompt, sources in [((32, 32), "a", 0), ((416, 96), '"ab" "c"', 2), ((640, 704), '"abcdefg"', 1)]:
             pixels = tuple(np.asarray(photo(96, 64 + 32 * i)) for i in range(sources))
-            request = dataclasses.replace(
-                base, prompt=prompt, frame=model.images.sizes.frame(Size(*size)), sources=pixels
-            )
-            message = ar2diffusion(ar.run_alone(request)[0], request)
+            edit = request(prompt, *size, sources=pixels)
+            message = ar2diffusion(ar.run_alone(edit)[0], edit)
             ours, exact = (stage.run_alone(message)[0].values for stage in (dit, plain))
             assert np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)

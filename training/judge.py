@@ -66,7 +66,7 @@ def shows(image: Image.Image, scene: Scene) -> bool:
     if scene.background not in (None, background) or len(blobs) != len(wanted):
         return False
     return any(
-        all(map(_matches, order, wanted)) and (scene.relation is None or _related(*order[:2], scene.relation))
+        all(map(_matches, order, wanted)) and (scene.relation is None or _related(order[0], order[1], scene.relation))
         for order in itertools.permutations(blobs)
     )
 

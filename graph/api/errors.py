@@ -8,8 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from graph.driver import StageLost
-from stages.errors import BadRequest
+from stages.errors import BadRequest, StageLost
 
 log = logging.getLogger("ray.serve")
 

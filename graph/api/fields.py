@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from graph.api.body import without_nulls
 from stages.contract import ImageTask
@@ -45,6 +45,7 @@ class ImageFields(BaseModel):
     response_format: Literal["b64_json", "url", "file"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp", "gif"] = "png"
     output_compression: int = Field(100, ge=0, le=100)
+    quality: str | None = None
     stream: bool = False
     partial_images: int = Field(0, ge=0, le=3)
     progress: bool = False
@@ -52,6 +53,13 @@ class ImageFields(BaseModel):
     event_format: Literal["openai", "vllm-omni"] = "openai"
     content_format: Literal["list", "string"] = "list"
     extra_params: dict[str, Any] = {}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("must not be a boolean")
+        return value
 
     @field_validator("prompt")
     @classmethod
@@ -110,6 +118,8 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
         raise BadRequest(str(first["loc"][0]), cause) from None
     if fields.guidance_scale is not None and fields.true_cfg_scale is not None:
         ignored.append("true_cfg_scale")
+    if fields.quality not in (None, "lossless", "high", "auto"):
+        ignored.append("quality")
     return fields, ignored
 
 

@@ -13,6 +13,7 @@ from fastapi import Request
 from graph.api.fields import ImageFields, parse
 from graph.api.uploads import load_sources
 from graph.driver import Driver, Event
+from stages.contract import ImageTask
 from stages.errors import BadRequest
 from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling
 from stages.sizes import Size
@@ -27,7 +28,8 @@ def is_served(name: str | None, driver: Driver) -> bool:
 
 async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = ()) -> "Order":
     driver: Driver = http.app.state.driver
-    task = driver.model.images
+    if (task := driver.model.images) is None:
+        raise BadRequest("model", f"{driver.name!r} makes no pictures; use /v1/chat/completions")
     fields, ignored = parse(given, task)
     if not is_served(fields.model, driver):
         raise BadRequest("model", f"this server has only {driver.name!r}, got {fields.model!r}")
@@ -41,6 +43,10 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
     if fields.true_cfg_scale is not None:
         values["guidance_scale"] = fields.true_cfg_scale
     values |= fields.model_dump(exclude_none=True)
+    least, most = task.sizes.sides
+    for name, side in (("width", fields.width), ("height", fields.height)):
+        if side is not None and not least <= side <= most:
+            raise BadRequest(name, f"must be from {least} to {most} pixels, got {side}")
     request = ImageRequest(
         prompt=fields.prompt,
         frame=task.sizes.frame(Size(values["width"], values["height"])),
@@ -51,15 +57,18 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
         sources=tuple(pixels for _, pixels in sources),
         encoding=Encoding(fields.output_format, fields.output_compression),
         previews=fields.partial_images if fields.stream else 0,
+        lossless=fields.quality == "lossless",
         options=fields.extra_params,
     )
     task.check(request)
-    return Order(driver, fields, request, ignored)
+    return Order(driver, task, fields, request, ignored)
 
 
 class Order:
-    def __init__(self, driver: Driver, fields: ImageFields, request: ImageRequest, ignored: list[str]) -> None:
-        self.driver, self.fields, self.request = driver, fields, request
+    def __init__(
+        self, driver: Driver, task: ImageTask, fields: ImageFields, request: ImageRequest, ignored: list[str]
+    ) -> None:
+        self.driver, self.task, self.fields, self.request = driver, task, fields, request
         self.created = int(time.time())
         self.media_type = f"image/{request.encoding.format}"
         names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in ignored)
@@ -69,7 +78,7 @@ class Order:
     async def events(self) -> AsyncGenerator[Event, None]:
         """Progress, previews, and each finished picture."""
         samples = [dataclasses.replace(self.request, seed=self.seed(index)) for index in range(self.fields.n)]
-        async with contextlib.aclosing(self.driver.run(self.driver.model.images.flow, samples)) as events:
+        async with contextlib.aclosing(self.driver.run(self.task.flow, samples)) as events:
             async for event in events:
                 if isinstance(event.item, Report):
                     self._reports.append(event)
@@ -94,7 +103,7 @@ class Order:
         if frame.scaled:
             summary["rendered_size"] = str(frame.canvas)
             notices.append(f"Drawn at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}.")
-        if self.request.sources and (notice := self.driver.model.images.edit_notice):
+        if self.request.sources and (notice := self.task.edit_notice):
             notices.append(notice)
         if notices:
             summary["notice"] = " ".join(notices)
@@ -109,6 +118,10 @@ class Order:
         durations["queue_wait_ms"] = round(1000 * sum(each.queued_s for each in self._reported(sample)) / count, 1)
         peak = sum(max((report.peak_memory_mb for report in reports), default=0.0) for reports in by_stage.values())
         metrics: dict[str, Any] = {"stage_durations": durations, "peak_memory_mb": round(peak, 1)}
+        skipped = [report.skipped for report in self._reported(sample) if report.skipped]
+        metrics["skipped_steps"] = round(sum(len(set().union(*branches)) for branches in skipped) / count)
+        if count == 1 and skipped:
+            metrics["skipped_by_branch"] = skipped[0]
         if self.fields.return_stage_metrics:
             metrics["stage_metrics"] = {
                 str(index): {

@@ -47,7 +47,11 @@ async def stages(http: Request) -> dict[str, Any]:
             "name": name,
             "running": sum(replica.running for replica in replicas),
             "queued": sum(replica.queued for replica in replicas),
-            "replicas": [{"pid": replica.pid, "node": replica.node, "device": replica.device} for replica in replicas],
+            "replicas": [
+                {"pid": replica.pid, "node": replica.node, "device": replica.device}
+                | ({"rank_pids": replica.rank_pids} if replica.rank_pids else {})
+                for replica in replicas
+            ],
         }
         for name, replicas in (await driver.survey()).items()
     ]

@@ -55,7 +55,7 @@ async def _fetch(address: str, config: Config) -> bytes:
     limit, data = config.max_body_mb * 2**20, bytearray()
     try:
         url = URL(address)
-        if url.scheme not in ("http", "https") or url.host not in map(str.lower, config.allowed_media_hosts):
+        if url.scheme not in ("http", "https") or url.host not in [host.lower() for host in config.allowed_media_hosts]:
             raise BadRequest("image", "this URL's host is not in allowed_media_hosts; send the file or a data URL")
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(FETCH_TIMEOUT_S)) as session,

@@ -56,12 +56,15 @@ class KVCache:
         slots = slice(start, start + len(qkv))
         return self._attend(self._store(layer, qkv, slots), layer, slots)
 
-    def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor) -> Tensor:
-        """Stores each row's token in its slot, and attends from its start up to there."""
+    def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor, chained: bool = False) -> Tensor:
+        """Stores each row's token in its slot, and attends from its start up to there.
+
+        `chained` says that several rows belong to one sequence.
+        """
         if qkv.is_cuda:
             from stages.ar.kernels import decode_attention
 
-            return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads)
+            return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads, chained)
         rows = zip(self._store(layer, qkv, slots).split(1), starts.tolist(), slots.tolist(), strict=True)
         return torch.cat([self._attend(query, layer, slice(start, slot + 1)) for query, start, slot in rows])
 

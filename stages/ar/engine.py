@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -20,7 +19,7 @@ from stages.runtime import Runtime
 BURST = 16  # tokens between two waits for the device; requests join and leave between bursts
 
 Attend = Callable[[int, Tensor], Tensor]  # a layer's index and its (tokens, q + k + v), unrotated
-Project = Callable[[Tensor, nn.Linear], Tensor]
+Project = Callable[[Tensor, nn.Module], Tensor]
 
 
 class Decoder(Protocol):
@@ -49,18 +48,20 @@ class TokenJob(Job):
         return len(self.prompt) + self.total
 
 
-def project_prompt(x: Tensor, layer: nn.Linear) -> Tensor:
-    return F.linear(x, layer.weight, layer.bias)
+def project_prompt(x: Tensor, layer: nn.Module) -> Tensor:
+    projected: Tensor = layer(x)
+    return projected
 
 
-def project_batch(x: Tensor, layer: nn.Linear) -> Tensor:
-    if len(x) > 1 and not x.is_cuda:  # row by row, so that company cannot change the rounding
-        return torch.cat([project_prompt(row, layer) for row in x.split(1)])
-    if len(x) == 1 and x.is_cuda:
-        from stages.ar.kernels import matvec
+def project_batch(x: Tensor, layer: Any) -> Tensor:
+    if not x.is_cuda:  # row by row, so that company cannot change the rounding
+        return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prompt(x, layer)
+    from stages.ar.products import matmul, matvec
 
-        return matvec(x, layer.weight, layer.bias)
-    return project_prompt(x, layer)
+    scale = getattr(layer, "scale", None)  # of 8-bit weights
+    if len(x) == 1:
+        return matvec(x, layer.weight, scale, layer.bias)
+    return project_prompt(x, layer) if scale is None else matmul(x, layer.weight, scale, layer.bias)
 
 
 class TokenEngine:
@@ -70,12 +71,20 @@ class TokenEngine:
         # By slot: the token there, and the key that samples the token after it.
         self.tokens, self.keys = torch.zeros(2, self.cache.slots, dtype=torch.int64, device=runtime.device)
         self.salts = runtime.tensor(random_keys([0, 1], model.head.out_features))
-        # By row. Padding rows rest on slot 0, with a stride of 0.
-        self.starts, self.slots, self.strides = (self.tokens.new_zeros(max_rows) for _ in range(3))
-        self.settings = torch.ones(max_rows, 3, device=runtime.device)
-        self.logits = torch.empty(max_rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
+        self.window = 1 + runtime.options.speculative_tokens
+        # Kernels are chosen by the number of rows, so with one number, company cannot change the rounding.
+        ladder = (max_rows,) if runtime.options.deterministic else (1, 2, 4, *range(8, max_rows + 8, 8))
+        self.sizes = sorted({min(size, max_rows) for size in ladder})
+        # By row. Padding rows rest on slot 0, which is also their last.
+        rows = max(max_rows, self.window)
+        self.starts, self.slots, self.lasts = (self.tokens.new_zeros(rows) for _ in range(3))
+        self.settings = torch.ones(rows, 3, device=runtime.device)
+        self.logits = torch.empty(rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
+        self.passes = 0
         self._gumbel = runtime.compile(gumbel, rows=1)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[Callable[[int], None], int], torch.cuda.CUDAGraph] = {}
+        self._pool: Any = None
+        self._moves = -1  # of the weights, when the graphs were recorded
 
     def has_room(self, job: TokenJob) -> bool:
         return self.cache.find(job.length) is not None
@@ -93,18 +102,20 @@ class TokenEngine:
             )
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = BURST) -> None:
-        """Adds up to `limit` tokens to each job, and waits for the device once."""
-        count = min(limit, *(job.total - job.done for job in jobs))
-        rows = min((size for size in self._graphs if size >= len(jobs)), default=len(jobs))
+        """Runs up to `limit` passes, each adding a token or more to each job, and waits for the device once."""
+        left = min(job.total - job.done for job in jobs)
+        if len(jobs) == 1 and self.window > 1:
+            self._seat([jobs[0]] * self.window, self.window)
+            first = int(self.slots[0])
+            self._repeat(self._guess, self.window, min(limit, -(-left // self.window)))
+            jobs[0].done += int(self.slots[0]) - first
+            return
+        rows = min(size for size in self.sizes if size >= len(jobs)) if self.runtime.gpu else len(jobs)
         self._seat(jobs, rows)
-        for _ in range(count):
-            if self._graphs:
-                self._graphs[rows].replay()
-            else:
-                self._advance(rows)
+        self._repeat(self._advance, rows, min(limit, left))
         self.runtime.wait()
         for job in jobs:
-            job.done += count
+            job.done += min(limit, left)
 
     def generated(self, job: TokenJob) -> NDArray[np.int64]:
         first = (job.start or 0) + len(job.prompt)
@@ -116,35 +127,63 @@ class TokenEngine:
             job.start = None
 
     def capture(self) -> None:
-        """Records one decode step as a CUDA graph, for each of a ladder of batch sizes."""
-        sizes = {min(size, self.max_rows) for size in (1, 2, 4, *range(8, self.max_rows + 8, 8))}
-        pool = torch.cuda.graph_pool_handle()
-        for rows in sorted(sizes, reverse=True):
+        """Compiles a pass, and records it as a CUDA graph, for each of a ladder of batch sizes."""
+        for kind, rows in [(self._advance, size) for size in self.sizes[::-1]] + [(self._guess, self.window)] * (
+            self.window > 1
+        ):
             self._seat([], rows)
-            self._advance(rows)  # compiles, which may not happen during capture
+            kind(rows)  # compiles, which may not happen during capture
+            self._repeat(kind, rows, 0)
+
+    def _repeat(self, kind: Callable[[int], None], rows: int, count: int) -> None:
+        self.passes += count
+        if not self.runtime.tuned:
+            for _ in range(count):
+                kind(rows)
+            return
+        if self._moves != self.runtime.weights.moves:  # a graph holds the weights' addresses
+            self._graphs, self._pool, self._moves = {}, torch.cuda.graph_pool_handle(), self.runtime.weights.moves
+        if (kind, rows) not in self._graphs:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                self._advance(rows)
-            self._graphs[rows] = graph
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                kind(rows)
+            self._graphs[kind, rows] = graph
+        for _ in range(count):
+            self._graphs[kind, rows].replay()
 
     def _seat(self, jobs: Sequence[TokenJob], rows: int) -> None:
         places, settings = np.zeros((3, rows), np.int64), np.ones((rows, 3), np.float32)
         vocabulary = len(self.salts)
         for row, job in enumerate(jobs):
             start, sampling = job.start or 0, job.sampling
-            places[:, row] = start, start + len(job.prompt) - 1 + job.done, 1
+            places[:, row] = start, start + len(job.prompt) - 1 + job.done, start + job.length - 2
             settings[row] = sampling.temperature, sampling.top_p, min(sampling.top_k or vocabulary, vocabulary)
-        for buffer, values in zip(
-            (self.starts, self.slots, self.strides, self.settings), (*places, settings), strict=True
-        ):
+        buffers = self.starts, self.slots, self.lasts, self.settings
+        for buffer, values in zip(buffers, (*places, settings), strict=True):
             buffer[:rows].copy_(torch.from_numpy(values))
+
+    def _next(self, slots: Tensor, *, chained: bool) -> Tensor:
+        """The token after each of these slots."""
+        rows = len(slots)
+        attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots, chained=chained)
+        hidden = self.model.hidden(self.tokens[slots], attend, project_batch)
+        logits = self.logits[:rows].copy_(project_batch(hidden, self.model.head))
+        return sample(logits, self._gumbel(self.keys[slots], self.salts), *self.settings[:rows].split(1, dim=1))
 
     def _advance(self, rows: int) -> None:
         """Feeds each row its newest token and writes the next one behind it."""
         slots = self.slots[:rows]
-        attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots)
-        hidden = self.model.hidden(self.tokens[slots], attend, project_batch)
-        logits = self.logits[:rows].copy_(project_batch(hidden, self.model.head))
-        noise = self._gumbel(self.keys[slots], self.salts)
-        self.tokens[slots + 1] = sample(logits, noise, *self.settings[:rows].split(1, dim=1))
-        slots += self.strides[:rows]
+        self.tokens[slots + 1] = self._next(slots, chained=False)
+        torch.minimum(slots + 1, self.lasts[:rows], out=slots)
+
+    def _guess(self, rows: int) -> None:
+        """A Jacobi pass: feeds one job's newest token and the last pass's guesses at those after it.
+
+        A slot's noise is fixed by its key, so a guess that the pass confirms is the very token that
+        one-by-one decoding would draw.
+        """
+        newest, last = self.slots[:1], self.lasts[:1]
+        ahead = torch.minimum(newest + torch.arange(2 * rows, device=newest.device), last)
+        guesses, drawn = self.tokens[ahead[1:rows]], self._next(ahead[:rows], chained=True)
+        self.tokens[ahead + 1] = torch.cat([drawn, drawn[-1:].expand(rows)])
+        torch.minimum(newest + 1 + (drawn[:-1] == guesses).cumprod(0).sum(), last + 1, out=newest)

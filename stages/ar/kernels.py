@@ -1,37 +1,10 @@
-"""Triton kernels for decoding. Their launch shapes do not depend on any length, so CUDA graphs hold them."""
+"""Triton attention for decoding. Its launch shapes do not depend on any length, so CUDA graphs hold them."""
 
 import triton
 import triton.language as tl
 from torch import Tensor, empty, float32
 
 SPLITS = 16  # programs that share one row's keys; fixed, so a row's sums do not depend on its batch
-
-
-@triton.jit
-def _matvec(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    lines = weight + tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)
-    for offset in range(0, K, BLOCK):
-        k = offset + tl.arange(0, BLOCK)
-        w = tl.load(lines + k[None, :], mask=(k < K)[None, :], other=0.0, eviction_policy="evict_first")
-        sums += w.to(tl.float32) * tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)[None, :]
-    total = tl.sum(sums, 1)
-    if bias is not None:
-        total += tl.load(bias + rows, mask=rows < N).to(tl.float32)
-    tl.store(out + rows, total, mask=rows < N)
-
-
-def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int = 2, block: int = 2048, warps: int = 4) -> Tensor:
-    """`F.linear` for one row, which is bound by reading the weights."""
-    n, k = weight.shape
-    out = x.new_empty(1, n)
-    block = min(block, triton.next_power_of_2(k))
-    _matvec[(triton.cdiv(n, rows),)](x, weight, bias, out, n, k, rows, block, num_warps=warps)
-    return out
 
 
 @triton.jit
@@ -43,6 +16,18 @@ def _rotated(head: tl.tensor, d: tl.tensor, valid: tl.tensor, table: tl.tensor, 
     own = tl.load(head + d, mask=valid, other=0.0)
     partner = tl.load(head + tl.where(low, d + ROTARY // 2, d - ROTARY // 2), mask=valid & turning, other=0.0)
     return (own.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(low, -sin, sin)).to(own.dtype)
+
+
+@triton.jit
+def _store(
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, rotary: tl.tensor, slots: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    row, kv_head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, D)
+    slot, head = tl.load(slots + row), qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
+    where = (slot * KV_HEADS + kv_head) * DIM + d
+    tl.store(keys + where, _rotated(head, d, d < DIM, rotary + slot * 2 * ROTARY, ROTARY), mask=d < DIM)
+    tl.store(values + where, tl.load(head + KV_HEADS * DIM + d, mask=d < DIM), mask=d < DIM)
 
 
 @triton.jit
@@ -62,7 +47,7 @@ def _attend_split(
     key = _rotated(token + (HEADS + kv_head) * DIM, d, d < DIM, table, ROTARY)
     value = tl.load(token + (HEADS + KV_HEADS + kv_head) * DIM + d, mask=d < DIM, other=0.0)
 
-    # The last split stores the new token and begins its softmax with it. No program reads that slot.
+    # The last split stores the new token and begins its softmax with it. Its row never reads that slot.
     owner = split == SPLITS - 1
     tl.store(keys + (slot * KV_HEADS + kv_head) * DIM + d, key, mask=owner & (d < DIM))
     tl.store(values + (slot * KV_HEADS + kv_head) * DIM + d, value, mask=owner & (d < DIM))
@@ -98,12 +83,18 @@ def _join_splits(
     tl.store(out + head * DIM + d, mixed, mask=d < DIM)
 
 
-def decode_attention(qkv: Tensor, entries: Tensor, rotary: Tensor, starts: Tensor, slots: Tensor, heads: int) -> Tensor:
+def decode_attention(
+    qkv: Tensor, entries: Tensor, rotary: Tensor, starts: Tensor, slots: Tensor, heads: int, chained: bool
+) -> Tensor:
     """`KVCache.decode` in two launches, rotation and cache write included."""
     rows, (kv_heads, dim) = len(qkv), entries.shape[2:]
     group, width = (max(16, triton.next_power_of_2(size)) for size in (heads // kv_heads, dim))
     partial = empty(rows, heads, SPLITS, width, dtype=float32, device=qkv.device)
     weights, out = partial.new_empty(rows, heads, SPLITS), qkv.new_empty(rows, heads * dim)
+    if chained:  # these rows read each other's slots, so all must be written first
+        _store[(rows, kv_heads)](
+            qkv, entries[0], entries[1], rotary, slots, heads, kv_heads, dim, rotary.shape[2], width
+        )
     _attend_split[(rows, kv_heads, SPLITS)](
         qkv, entries[0], entries[1], rotary, starts, slots, partial, weights,
         heads, kv_heads, dim, rotary.shape[2], dim**-0.5, SPLITS, group, width, 64, num_stages=2,

@@ -27,6 +27,8 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, to
     changes under rounding only when the best two are all but tied.
     """
     ranked = logits.sort(descending=True).values.float()
+    if odd := -ranked.shape[1] % 8:  # a GPU sums an unaligned row in an order that depends on its place in the batch
+        ranked = torch.nn.functional.pad(ranked, (0, odd), value=-torch.inf)
     beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
     chances = (ranked / temperature.clamp(min=1e-5)).masked_fill(beyond_k, -torch.inf).softmax(-1)
     dropped = beyond_k | (chances.cumsum(-1) - chances >= top_p)

@@ -3,14 +3,15 @@
 import io
 from abc import abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from stages.contract import Job
-from stages.messages import DecodeRequest, Encoding, Picture
+from stages.contract import Job, StageOptions
+from stages.messages import DecodeRequest, Picture
 from stages.runtime import TorchStage
 from stages.sizes import Frame
 
@@ -29,14 +30,18 @@ def framed(image: Image.Image, frame: Frame) -> Image.Image:
     return image.crop((left, top, left + frame.size.width, top + frame.size.height))
 
 
-def encoded(image: Image.Image, encoding: Encoding) -> bytes:
-    buffer = io.BytesIO()
+def finished(image: Image.Image, request: DecodeRequest) -> Picture:
+    buffer, encoding = io.BytesIO(), request.encoding
     # PNG at the default level takes several times as long, for a file about a tenth smaller.
-    image.save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
-    return buffer.getvalue()
+    framed(image, request.frame).save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
+    return Picture(buffer.getvalue(), request.latents.preview)
 
 
 class PictureDecoder(TorchStage[DecodeJob]):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.encoders = ThreadPoolExecutor(2)  # so that the next picture decodes meanwhile
+
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor:
         """Normalised latents as a picture (1, 3, height, width) in [-1, 1]."""
@@ -52,9 +57,7 @@ class PictureDecoder(TorchStage[DecodeJob]):
                 raise FloatingPointError("the model gave a picture with values that are not finite")
             pixels = ((picture * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)
             image = Image.fromarray(pixels.permute(1, 2, 0).contiguous().cpu().numpy())
-            job.outputs.append(
-                Picture(encoded(framed(image, request.frame), request.encoding), request.latents.preview)
-            )
+            job.outputs.append(self.encoders.submit(finished, image, request))
             job.done = 1
             if image.width * image.height > LARGE_CANVAS:
                 self.recover()  # hands gigabytes of workspace back to the stages that share the card

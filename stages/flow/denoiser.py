@@ -1,14 +1,17 @@
-"""The Euler loop of a flow-matching stage, with its previews."""
+"""The Euler loop of a flow-matching stage, with its previews, its step cache and its ranks."""
 
+import importlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from stages.contract import Job
+from stages.contract import Job, StageOptions
+from stages.flow.blocks import Lane, RunBlocks
+from stages.flow.mesh import Mesh
 from stages.messages import Latents
 from stages.runtime import TorchStage
 
@@ -16,8 +19,13 @@ from stages.runtime import TorchStage
 @dataclass(kw_only=True, eq=False)
 class FlowJob(Job):
     previews: int
+    branches: int
+    lossless: bool
     latents: Tensor = field(init=False)  # float32
     sigmas: Tensor = field(init=False)  # (total + 1,) on the CPU, ending in 0
+    lanes: Sequence[Lane] = ()  # this rank's branches
+    cache: Any = None  # its StepCache, from the first step on
+    skips: list[tuple[int, int]] = field(default_factory=list)  # (branch, step)
 
 
 F = TypeVar("F", bound=FlowJob)
@@ -31,9 +39,25 @@ def preview_steps(previews: int, steps: int) -> list[int]:
 class Denoiser(TorchStage[F]):
     """Takes one job a step: a large denoiser fills the GPU with one picture and gains nothing from more."""
 
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.mesh = Mesh(options.cfg_parallel_size, options.ulysses_degree)
+        self.cache_config = options.cache
+        if self.cache_config:  # importing cache-dit takes seconds
+            self.new_cache = importlib.import_module("stages.flow.step_cache").StepCache
+
     @abstractmethod
     def velocity(self, job: F) -> Tensor:
-        """The guided velocity at the job's current step, in float32."""
+        """The guided velocity at the job's current step, in float32, the same on every rank."""
+
+    def through_blocks(self, job: F, states: list[Tensor], run: RunBlocks, count: int) -> list[Tensor]:
+        """The states of the job's lanes after all `count` blocks, less any that the cache can stand in for."""
+        if self.cache_config is None or job.lossless:
+            return run(states, job.lanes, range(count))
+        job.cache = job.cache or self.new_cache(self.cache_config, job.total, job.lanes, self.mesh)
+        states, skips = job.cache.run(run, states, count)
+        job.skips += [(lane.branch, job.done) for lane, skip in zip(job.lanes, skips, strict=True) if skip]
+        return states
 
     def noise(self, seed: int, shape: Sequence[int]) -> Tensor:
         """Drawn on the CPU in the model's precision, as diffusers draws it."""
@@ -48,7 +72,14 @@ class Denoiser(TorchStage[F]):
             job.done += 1
             if job.done == job.total:
                 job.outputs.append(Latents(job.latents.cpu().numpy()))
+                job.skipped = self._skipped(job)
             elif job.done in (shown := preview_steps(job.previews, job.total)):
                 estimate = job.latents - after * velocity
                 job.outputs.append(Latents(estimate.cpu().numpy(), shown.index(job.done)))
         self.runtime.wait()  # or the host would queue steps that a cancellation cannot take back
+
+    def _skipped(self, job: F) -> list[list[int]]:
+        marks = torch.zeros(job.branches, job.total)
+        for place in job.skips:
+            marks[place] = 1
+        return [row.nonzero()[:, 0].tolist() for row in self.mesh.sum_over_all(marks.to(self.runtime.device)).cpu()]

@@ -5,20 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from stages.checkpoint import Checkpoint
-from stages.contract import ImageTask, Model, StageSpec
+from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, TOKEN_SETTINGS, Feeds, ImageTask, Model, StageSpec
 from stages.errors import BadSetup
-from stages.glm_image.flow import check, make_picture
+from stages.glm_image.flow import check, denoising_cost, make_picture
 from stages.glm_image.grids import CELL
 from stages.sizes import Size, Sizes
 
 NAME = "GLM-Image"
 DEMO = Path(__file__).parent / "demo"
 OUTLINES = {"zai-org/GLM-Image": Path(__file__).parent / "outline"}
-STAGES = (
-    StageSpec("ar", "stages.glm_image.ar:PriorStage", 23, ("max_num_seqs", "kv_cache_tokens", "engine")),
-    StageSpec("dit", "stages.glm_image.dit:DenoiseStage", 16),
-    StageSpec("vae", "stages.glm_image.vae:DecodeStage", 6),
-)
 SAMPLING = {"temperature": 0.9, "top_p": 0.75, "top_k": 0}  # the authors' values, unless the checkpoint has its own
 
 
@@ -53,7 +48,14 @@ def describe(checkpoint: Checkpoint) -> Model:
         options=frozenset({"crops_coords_top_left"}),
         edit_notice=card.get("edit_notice"),
     )
-    return Model(checkpoint, STAGES, images=task, about=card.get("about"))
+    blocks = checkpoint.read("transformer/config.json").get("num_layers", 30)
+    ar_settings = (*TOKEN_SETTINGS, "speculative_tokens")
+    stages = (
+        StageSpec("ar", "stages.glm_image.ar:PriorStage", 23, ar_settings, feeds=Feeds("dit", denoising_cost)),
+        StageSpec("dit", "stages.glm_image.dit:DenoiseStage", 16, DENOISER_SETTINGS, blocks=blocks),
+        StageSpec("vae", "stages.glm_image.vae:DecodeStage", 6, DECODER_SETTINGS),
+    )
+    return Model(checkpoint, stages, images=task, about=card.get("about"))
 
 
 def _check_layout(checkpoint: Checkpoint) -> None:

@@ -1,5 +1,6 @@
 """The DiT stage: prior tokens, quoted text and any sources in, latents out."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ from transformers import ByT5Tokenizer, T5EncoderModel
 
 from stages.contract import StageOptions
 from stages.flow.denoiser import Denoiser, FlowJob
-from stages.glm_image.flow import DenoiseRequest
+from stages.flow.mesh import KeysValues, Mesh
+from stages.glm_image.flow import DenoiseRequest, branches, denoising_cost
 from stages.glm_image.grids import Ids
-from stages.glm_image.transformer import KeysValues, Rows, Transformer
+from stages.glm_image.transformer import Condition, Rows, Transformer
 from stages.glm_image.vae import Autoencoder
 from stages.messages import ImageRequest, Pixels, Sampling
 from stages.sizes import Frame, Size
@@ -23,7 +25,7 @@ from stages.sizes import Frame, Size
 @dataclass(kw_only=True, eq=False)
 class DenoiseJob(FlowJob):
     message: DenoiseRequest
-    rows: Rows = field(init=False)  # the conditional branch, then the unconditional one if guided
+    lanes: Sequence[Rows] = ()  # branch 0 is the conditional one
     times: Tensor = field(init=False)
 
 
@@ -36,12 +38,18 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.vae = Autoencoder(self.runtime, keep="encoder")
         self.dit = Transformer(self.runtime.load(GlmImageTransformer2DModel, "transformer"), self.runtime)
         self.no_glyphs = self.encode_glyphs([""])
-        self.unconditional = self.dit.branch(self.no_glyphs, None)
+        self.unconditional = self.dit.condition(self.no_glyphs, None)
 
     def open(self, message: DenoiseRequest) -> DenoiseJob:
         request = message.request
-        cost = len(message.prior) * (2 if request.guidance > 1 else 1)
-        return DenoiseJob(message=message, total=request.steps, step_cost=cost, previews=request.previews)
+        return DenoiseJob(
+            message=message,
+            total=request.steps,
+            step_cost=denoising_cost(request) / request.steps,
+            previews=request.previews,
+            branches=branches(request),
+            lossless=request.lossless,
+        )
 
     def start(self, job: DenoiseJob) -> None:
         message, request = job.message, job.message.request
@@ -50,15 +58,23 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         job.latents = self.noise(request.seed, (1, self.dit.model.config.in_channels, height // scale, width // scale))
         timesteps, job.sigmas = self.schedule(request.steps, len(message.prior))
         job.times = self.dit.times(timesteps - 1, (height, width), request.options.get("crops_coords_top_left", (0, 0)))
+        job.lanes = [
+            self.dit.rows(branch, self.unconditional if branch else self.condition(message), job.latents, self.mesh)
+            for branch in self.mesh.branches(job.branches)
+        ]
+
+    def condition(self, message: DenoiseRequest) -> Condition:
         glyphs = self.encode_glyphs(message.glyphs) if message.glyphs else self.no_glyphs
-        context = self.encode_sources(request.sources, message.source_priors)
-        conditional = self.dit.branch(glyphs, self.runtime.tensor(message.prior), context)
-        branches = [conditional, self.unconditional] if request.guidance > 1 else [conditional]
-        job.rows = self.dit.rows(branches, job.latents)
+        context = self.encode_sources(message.request.sources, message.source_priors)
+        return self.dit.condition(glyphs, self.runtime.tensor(message.prior), context)
 
     def velocity(self, job: DenoiseJob) -> Tensor:
-        dit, rows, time = self.dit, job.rows, job.times[job.done]
-        velocities = dit.leave(dit.run(dit.enter(job.latents, rows), rows, time, dit.blocks), rows, time)
+        dit, time, count = self.dit, job.times[job.done], len(job.message.prior)
+        states = dit.enter(job.latents, job.lanes)
+        states = self.through_blocks(job, states, functools.partial(dit.run, time=time), len(dit.blocks))
+        patches = job.latents.new_zeros(job.branches, count, job.latents.numel() // count)
+        dit.leave(states, job.lanes, time, patches)
+        velocities = dit.unpatch(self.mesh.sum_over_all(patches), job.latents)
         if len(velocities) == 1:
             return velocities
         conditional, unconditional = velocities.split(1)
@@ -90,18 +106,20 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         context: list[KeysValues] = []
         for source, prior in zip(sources, priors, strict=True):
             latents = self.vae.encode(source)
-            rows = self.dit.rows([self.dit.branch(self.no_glyphs[:0], self.runtime.tensor(prior))], latents)
+            lanes = [
+                self.dit.rows(0, self.dit.condition(self.no_glyphs[:0], self.runtime.tensor(prior)), latents, Mesh())
+            ]
             time = self.dit.times(torch.zeros(1), source.shape[:2])[0]
             kept: list[KeysValues] = []
-            self.dit.run(self.dit.enter(latents, rows), rows, time, self.dit.blocks, kept)
+            self.dit.run(self.dit.enter(latents, lanes), lanes, range(len(self.dit.blocks)), time, kept)
             for block, (keys, values) in enumerate(context):
                 kept[block] = torch.cat([keys, kept[block][0]]), torch.cat([values, kept[block][1]])
             context = kept
         return context
 
     def release(self, job: DenoiseJob) -> None:
-        if job.message.request.sources and hasattr(job, "rows"):
-            del job.rows
+        job.lanes, job.cache = (), None
+        if job.message.request.sources:
             self.recover()  # the sources' gigabytes go back to the stages that share the card
 
     def rehearse(self) -> None:

@@ -1,5 +1,6 @@
 """A request's way through GLM-Image's stages, and the messages between them."""
 
+import math
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from stages.messages import DecodeRequest, ImageRequest, Picture
 QUOTES = [re.compile(f"{left}([^{left}{right}]*){right}") for left, right in ("''", "“”", '""', "「」")]
 MAX_QUOTATION_BYTES = 2047  # the glyph encoder takes 2048 tokens, with its end token
 MAX_GLYPH_BYTES = 8192
+MAX_QUOTATIONS = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,15 @@ def ar2diffusion(tokens: PriorTokens, request: ImageRequest) -> DenoiseRequest:
     return DenoiseRequest(request, upsample(target), tuple(map(upsample, tokens.sources)), quotations(request.prompt))
 
 
+def branches(request: ImageRequest) -> int:
+    return 2 if request.guidance > 1 else 1
+
+
+def denoising_cost(request: ImageRequest) -> float:
+    """Patches that go through the denoiser, over all steps."""
+    return request.steps * branches(request) * math.prod(request.frame.canvas) / (CELL // 2) ** 2
+
+
 def quotations(prompt: str) -> tuple[str, ...]:
     """The text to write in the picture. The denoiser sees nothing else of the prompt."""
     return tuple(text for marks in QUOTES for text in marks.findall(prompt))
@@ -49,6 +60,8 @@ def quotations(prompt: str) -> tuple[str, ...]:
 
 def check(request: ImageRequest) -> None:
     lengths = [len(text.encode()) for text in quotations(request.prompt)]
+    if len(lengths) > MAX_QUOTATIONS:
+        raise BadRequest("prompt", f"may have at most {MAX_QUOTATIONS} quotations, got {len(lengths)}")
     if max(lengths, default=0) > MAX_QUOTATION_BYTES:
         raise BadRequest("prompt", f"a quotation may have at most {MAX_QUOTATION_BYTES} bytes, got {max(lengths)}")
     if sum(lengths) > MAX_GLYPH_BYTES:

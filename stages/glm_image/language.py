@@ -42,7 +42,11 @@ class LanguageModel:
         weight = model.lm_head.weight[:codes]
         self.head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         self.head.weight = nn.Parameter(weight, requires_grad=False)
-        self.qkv = [fuse(each.self_attn.q_proj, each.self_attn.k_proj, each.self_attn.v_proj) for each in layers]
+        model.codes_head = self.head  # in the model's tree, as all weights must be to move with it
+        for layer in layers:
+            attention = layer.self_attn
+            attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
+            runtime.quantize(layer, "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
         self.norms = [*(layer.input_layernorm for layer in layers), self.text.norm]
         self._add_and_norm = runtime.compile(add_and_norm, rows=2)
         self._gated = runtime.compile(gated, rows=1)
@@ -55,7 +59,7 @@ class LanguageModel:
         stream = self.text.embed_tokens(tokens)
         x = norm(stream, self.norms[0])
         for index, layer in enumerate(self.text.layers):
-            x = project(attend(index, project(x, self.qkv[index])), layer.self_attn.o_proj)
+            x = project(attend(index, project(x, layer.self_attn.qkv_proj)), layer.self_attn.o_proj)
             stream, x = self._add_and_norm(stream, x, layer.post_self_attn_layernorm, layer.post_attention_layernorm)
             x = project(self._gated(project(x, layer.mlp.gate_up_proj), layer.mlp.activation_fn), layer.mlp.down_proj)
             stream, x = self._add_and_norm(stream, x, layer.post_mlp_layernorm, self.norms[index + 1])

@@ -12,6 +12,8 @@ from stages.messages import DecodeRequest, Encoding, Latents, Pixels
 from stages.runtime import Runtime
 from stages.sizes import Frame, Size
 
+TILE = 512  # pixels a side
+
 
 class Autoencoder:
     """One half of the VAE, working on latents that are normalised by channel."""
@@ -22,6 +24,9 @@ class Autoencoder:
         setattr(self.model, "decoder" if keep == "encoder" else "encoder", None)
         config = self.model.config
         self.scale: int = 2 ** (len(config.block_out_channels) - 1)
+        if runtime.options.vae_use_tiling:
+            self.model.enable_tiling()
+            self.model.tile_sample_min_size, self.model.tile_latent_min_size = TILE, TILE // self.scale
         self.mean, self.std = runtime.tensor([config.latents_mean, config.latents_std], runtime.dtype)[..., None, None]
 
     def encode(self, pixels: Pixels) -> Tensor:

@@ -1,0 +1,7 @@
+# The least time for one picture. Lossy: see docs/performance.md for the error.
+quantization: fp8 # int8 on cards before Ada and Hopper
+cache_backend: cache_dit
+cache_config:
+  scm_steps_mask_policy: fast # computes 20 of 50 steps
+  scm_steps_policy: static
+  enable_taylorseer: true

@@ -1,0 +1,69 @@
+"""Turns the configuration into one checked plan for each stage, before anything is deployed."""
+
+from dataclasses import dataclass
+
+from graph.config import Config, StageConfig
+from graph.placement import count_gpus, place
+from stages.ar.choice import check_options
+from stages.contract import Model, StageOptions, StageSpec
+from stages.errors import BadSetup
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: StageSpec
+    options: StageOptions
+    replicas: int
+    share: float  # of a GPU, for each rank
+    holds: bool  # new work, while the stage that it feeds has a backlog
+
+
+def plan(config: Config, model: Model) -> list[Plan]:
+    configs = _stage_configs(config, model)
+    shares = place(model.stages, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
+    plans = []
+    for spec in model.stages:
+        stage, share = configs[spec.name], shares[spec.name]
+        given = stage.given()
+        shared = spec.feeds is not None and 0 < share < 1 and 0 < shares[spec.feeds.stage] < 1
+        holds = given.pop("hold_for_backlog", shared)
+        if given.get("quantization") == "none":
+            del given["quantization"]
+        options = StageOptions(model.checkpoint, gpu=share > 0, **given)
+        _check(spec, options)
+        plans.append(Plan(spec, options, stage.num_replicas, share, holds))
+    return plans
+
+
+def _keys(spec: StageSpec) -> set[str]:
+    return {"enforce_eager", *spec.settings} | ({"hold_for_backlog"} if spec.feeds else set())
+
+
+def _stage_configs(config: Config, model: Model) -> dict[str, StageConfig]:
+    """Each stage's own keys, over those of the top level that it has."""
+    keys, general = {spec.name: _keys(spec) for spec in model.stages}, config.given()
+    for key in sorted(general.keys() - set().union(*keys.values())):
+        raise BadSetup(f"{key}: no stage of this model has this setting")
+    for name, stage in config.stages.items():
+        if name not in keys:
+            raise BadSetup(f"stages.{name}: this model has no such stage; its stages are {', '.join(keys)}")
+        for key in sorted(stage.given().keys() - keys[name]):
+            raise BadSetup(f"stages.{name}.{key}: this stage has no such setting")
+    configs = {}
+    for name, own in keys.items():
+        stage = config.stages.get(name, StageConfig())
+        configs[name] = stage.model_copy(update={key: general[key] for key in own & general.keys()} | stage.given())
+    return configs
+
+
+def _check(spec: StageSpec, options: StageOptions) -> None:
+    check_options(options)
+    if options.speculative_tokens and (options.deterministic or options.engine != "builtin"):
+        raise BadSetup("speculative_tokens: needs the built-in engine, and cannot go with deterministic")
+    if options.enable_cpu_offload and options.ranks > 1:
+        raise BadSetup("enable_cpu_offload: cannot go with several ranks; enable_layerwise_offload can")
+    if options.cache and (always := options.cache.Fn_compute_blocks + options.cache.Bn_compute_blocks) >= spec.blocks:
+        raise BadSetup(
+            f"cache_config: Fn_compute_blocks and Bn_compute_blocks add up to {always}, "
+            f"which leaves none of the {spec.blocks} blocks of stage {spec.name} to skip"
+        )

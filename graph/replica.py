@@ -1,0 +1,129 @@
+"""Both ends of a call to a stage on Ray Serve: the replica that hosts it, and the link that reaches it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pkgutil
+import socket
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.serve.handle import DeploymentHandle
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from graph.driver import ReplicaState
+from stages.batching import StepLoop, load_stage
+from stages.contract import Stage, StageOptions, StageSpec
+from stages.errors import BadRequest, StageLost
+from stages.messages import Backlog, Report
+from stages.pacing import Pacer
+
+STATUS_TIMEOUT_S = 3.0
+log = logging.getLogger("ray.serve")
+
+
+def _set_threads(options: StageOptions) -> None:
+    """Read when torch loads. Ray would allow one thread, and spinning ones would starve the other stages."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ["OMP_NUM_THREADS"] = str(max(1, min(cores // options.ranks, 4 if options.gpu else 16)))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@ray.remote(num_cpus=0, max_retries=0, max_calls=1)
+def _run_rank(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str, int]) -> None:
+    _set_threads(options)
+    pkgutil.resolve_name("stages.ranks:follow")(spec, options, rank, address)
+
+
+def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[[], Stage[Any]], list[Any]]:
+    """Starts the other ranks in the replica's placement group, and says how to build rank 0."""
+    listener = socket.create_server((ray.util.get_node_ip_address(), 0))
+    address, group = listener.getsockname()[:2], ray.util.get_current_placement_group()
+    assert group is not None
+    ranks = [
+        _run_rank.options(
+            num_gpus=bundle.get("GPU", 0),
+            num_cpus=bundle.get("CPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+        ).remote(spec, options, rank, address)
+        for rank, bundle in enumerate(group.bundle_specs[1:], 1)
+    ]
+    return lambda: pkgutil.resolve_name("stages.ranks:Leader")(spec, options, address, listener.detach()), ranks
+
+
+class StageReplica:
+    async def __init__(self, spec: StageSpec, options: StageOptions, fed: DeploymentHandle | None) -> None:  # type: ignore[misc]
+        _set_threads(options)
+        build, ranks = _start_ranks(spec, options) if options.ranks > 1 else (lambda: load_stage(spec, options), [])
+        self.spec, self.loop = spec, StepLoop(build)
+        self.watchers = [asyncio.create_task(self._watch(rank)) for rank in ranks]
+        await asyncio.wrap_future(self.loop.ready)
+        self.fed = fed and ServeLink(fed)
+        self.pacer = Pacer(self._backlogs, self.loop.stage.max_batch)
+        self.device = self.loop.stage.device_name
+        if self.device != "cpu":
+            self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
+        log.info("Stage %s is ready on %s", spec.name, self.device)
+
+    async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
+        feeds = self.spec.feeds
+        try:
+            with self.pacer.hold(feeds.cost(message)) if self.fed and feeds else contextlib.nullcontext() as go:
+                async with contextlib.aclosing(self.loop.submit(message, go)) as items:
+                    async for item in items:
+                        if isinstance(item, Report):
+                            self.pacer.lead_s = item.run_s
+                        yield item
+        except (BadRequest, StageLost) as refusal:  # sent as a value, since Serve would log it as a fault
+            yield refusal
+
+    async def state(self) -> ReplicaState:
+        loop, node = self.loop, ray.get_runtime_context().get_node_id()
+        loop.check_health()
+        return ReplicaState(os.getpid(), node, self.device, *loop.load(), loop.backlog(), loop.stage.rank_pids)
+
+    async def check_health(self) -> None:
+        self.loop.check_health()
+
+    async def _backlogs(self) -> list[Backlog]:
+        return [state.backlog for state in await self.fed.replicas()] if self.fed else []
+
+    async def _watch(self, rank: Any) -> None:
+        """A rank that ends fails the replica, which Serve then replaces with all its ranks."""
+        try:
+            await rank
+        except RayError as error:
+            log.error("A rank of stage %s has stopped: %s", self.spec.name, error)
+        self.loop.fail(StageLost(self.spec.name))
+
+
+class ServeLink:
+    """The driver's link to a stage that is a deployment."""
+
+    def __init__(self, handle: DeploymentHandle) -> None:
+        self.handle, self.streaming = handle, handle.options(stream=True, method_name="submit")
+
+    async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
+        response: Any = self.streaming.remote(message)
+        try:
+            async for item in response:
+                if isinstance(item, BadRequest | StageLost):
+                    raise item
+                yield item
+        except (asyncio.CancelledError, GeneratorExit):
+            response.cancel()
+            raise
+        except RayTaskError as error:
+            raise RuntimeError(f"stage {self.handle.deployment_name} failed: {type(error.cause).__name__}") from error
+        except RayActorError as error:
+            raise StageLost(self.handle.deployment_name) from error
+
+    async def replicas(self) -> list[ReplicaState]:
+        try:
+            answers = self.handle.broadcast("state").results_async(timeout_s=STATUS_TIMEOUT_S, return_exceptions=True)
+            return [state for state in await answers if isinstance(state, ReplicaState)]
+        except Exception:  # whatever the cause, no replica can be shown to serve
+            return []

@@ -1,0 +1,86 @@
+"""Skips a denoiser's middle blocks where cache-dit says so, with a state for each request and branch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cache_dit import DBCacheConfig, TaylorSeerCalibratorConfig, steps_mask
+from cache_dit.caching import CachedContextManager
+from torch import Tensor
+
+from stages.flow.blocks import Lane, RunBlocks
+from stages.flow.cache_config import CacheConfig
+from stages.flow.mesh import Mesh
+
+
+def mask_for(config: CacheConfig, steps: int) -> list[int] | None:
+    """1 for each step that must be computed. cache-dit has no mask for the other short schedules."""
+    if config.scm_steps_mask_policy is None or (steps < 8 and steps not in (4, 6)):
+        return None
+    mask: list[int] = steps_mask(mask_policy=config.scm_steps_mask_policy, total_steps=steps)
+    if config.scm_steps_policy == "static":  # cache-dit would let it override the limits that the operator set
+        in_a_row = (
+            config.max_continuous_cached_steps if "max_continuous_cached_steps" in config.model_fields_set else -1
+        )
+        streak = skipped = 0
+        for step in range(steps):
+            mask[step] |= streak == in_a_row or skipped == config.max_cached_steps
+            streak, skipped = (0, skipped) if mask[step] else (streak + 1, skipped + 1)
+    return mask
+
+
+class BranchCache(CachedContextManager):
+    def __init__(self, config: CacheConfig, steps: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+        own = {name for name in CacheConfig.model_fields if "taylorseer" in name or name.startswith(("scm_", "num_"))}
+        settings = DBCacheConfig(
+            **config.model_dump(exclude=own),
+            steps_computation_mask=mask_for(config, steps),
+            steps_computation_policy=config.scm_steps_policy,
+            enable_separate_cfg=False,
+        )
+        seer = TaylorSeerCalibratorConfig(taylorseer_order=config.taylorseer_order)
+        self.new_context(
+            name="branch", cache_config=settings, calibrator_config=seer if config.enable_taylorseer else None
+        )
+
+    def can_skip(self, residual: Tensor) -> bool:
+        """Begins a step, given what the first blocks added to the picture's tokens."""
+        self.set_context("branch")
+        self.mark_step_begin()
+        if self.can_cache(residual):
+            self.add_cached_step()
+            return True
+        self.set_Fn_buffer(residual)
+        return False
+
+    def similarity(self, before: Tensor, now: Tensor, *, threshold: float, **_: Any) -> bool:
+        """cache-dit's measure, summed over only the ranks that share this branch."""
+        sums = torch.stack([each.abs().sum(dtype=torch.float32) for each in (now - before, before)])
+        change, size = self.mesh.sum_over_team(sums).tolist()
+        return bool(threshold >= 1 or change < threshold * size)
+
+
+class StepCache:
+    def __init__(self, config: CacheConfig, steps: int, lanes: Sequence[Lane], mesh: Mesh) -> None:
+        self.config, self.lanes = config, lanes
+        self.caches = [BranchCache(config, steps, mesh) for _ in lanes]
+
+    def run(self, run: RunBlocks, states: list[Tensor], count: int) -> tuple[list[Tensor], list[bool]]:
+        """One step through `count` blocks: the new states, and which branches skipped the middle ones."""
+        first, last = self.config.Fn_compute_blocks, count - self.config.Bn_compute_blocks
+        entered, states = states, run(states, self.lanes, range(first))
+        skips = [
+            cache.can_skip(after[lane.text :] - before[lane.text :])
+            for cache, lane, before, after in zip(self.caches, self.lanes, entered, states, strict=True)
+        ]
+        busy = [index for index, skip in enumerate(skips) if not skip]
+        computed = iter(run([states[i] for i in busy], [self.lanes[i] for i in busy], range(first, last)))
+        for index, (cache, state) in enumerate(zip(self.caches, states, strict=True)):
+            if skips[index]:
+                states[index] = state + cache.get_Bn_buffer()
+            else:
+                states[index] = next(computed)
+                cache.set_Bn_buffer(states[index] - state)
+        return run(states, self.lanes, range(last, count)), skips

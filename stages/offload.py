@@ -1,0 +1,132 @@
+"""Weights that live in host memory and visit the device: a block at a time, or a stage at a time."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import tempfile
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 512
+TURN_S = 8.0  # a swap takes under a second, so swapping stays under a tenth of the time
+
+
+class Bundle:
+    """Tensors moved into one buffer on the device, whose memory comes and goes.
+
+    They stay the same objects with the same device and layout, so compiled code and views still hold.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        tensors = list(tensors)
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        sizes = (-(-storage.nbytes() // ALIGNMENT) * ALIGNMENT for storage in storages.values())
+        *starts, size = itertools.accumulate(sizes, initial=0)
+        offsets = dict(zip(storages, starts, strict=True))
+        self.host = torch.empty(size, dtype=torch.uint8)
+        self.buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        for tensor in tensors:
+            address = tensor.untyped_storage().data_ptr()
+            if (storage := storages.pop(address, None)) is not None:
+                self.host[offsets[address] :][: storage.nbytes()].copy_(self.host.new_empty(0).set_(storage))
+            offset = offsets[address] // tensor.element_size() + tensor.storage_offset()
+            moved = torch.empty(0, dtype=tensor.dtype, device=device)
+            tensor.data = moved.set_(self.buffer.untyped_storage(), offset, tensor.shape, tensor.stride())
+        self.copied: torch.cuda.Event | None = None
+        self.drop()
+
+    def pin(self) -> None:
+        """In place: torch's pinned allocator would round the size up to a power of two."""
+        if self.buffer.is_cuda and len(self.host):
+            cudart = torch.cuda.cudart()
+            torch.cuda.check_error(cudart.cudaHostRegister(self.host.data_ptr(), len(self.host), 0))
+            weakref.finalize(self, cudart.cudaHostUnregister, self.host.data_ptr()).atexit = False
+
+    def fetch(self, stream: torch.cuda.Stream | None = None) -> None:
+        """With a stream, the copy runs beside the work queued after this call. `wait` before using it."""
+        if self.buffer.untyped_storage().nbytes():
+            return
+        self.buffer.untyped_storage().resize_(len(self.host))
+        if stream is None:
+            self.buffer.copy_(self.host)
+            return
+        stream.wait_stream(torch.cuda.current_stream())  # earlier kernels may still be using this memory
+        with torch.cuda.stream(stream):
+            self.buffer.copy_(self.host, non_blocking=True)
+        self.copied = stream.record_event()
+
+    def wait(self) -> None:
+        if self.copied is not None:
+            self.copied.wait()
+            self.copied = None
+
+    def drop(self) -> None:
+        self.wait()
+        self.buffer.untyped_storage().resize_(0)
+
+
+class Conveyor:
+    """Keeps two blocks on the device: the one that runs, and the next one on its way."""
+
+    def __init__(self, blocks: Sequence[Bundle]) -> None:
+        self.blocks = blocks
+        self.stream = torch.cuda.Stream() if blocks[0].buffer.is_cuda else None
+        self.present: list[Bundle] = []
+
+    def bring(self, index: int) -> None:
+        wanted = [self.blocks[index], self.blocks[(index + 1) % len(self.blocks)]]
+        self.keep(wanted)
+        for block in wanted:
+            block.fetch(self.stream)
+        wanted[0].wait()
+
+    def keep(self, wanted: list[Bundle]) -> None:
+        for block in self.present:
+            if block not in wanted:
+                block.drop()
+        self.present = wanted
+
+
+class Turn:
+    """The right to fill one card, passed between processes by file locks, which end with their holder.
+
+    Whoever is next holds the queue's lock, so the holder can see that somebody waits, and cannot push back in.
+    """
+
+    def __init__(self, card: str) -> None:
+        stem = Path(tempfile.gettempdir(), f"stagegraph-{os.getuid()}-{card}")
+        flags = os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW
+        self.card, self.queue = (os.open(f"{stem}.{name}", flags, 0o600) for name in ("card", "queue"))
+        self.since: float | None = None
+
+    def take(self) -> bool:
+        """Never blocks. Once it has said False, keep asking, or call `give`."""
+        if self.since is None and _lock(self.queue) and _lock(self.card):
+            fcntl.flock(self.queue, fcntl.LOCK_UN)
+            self.since = time.monotonic()
+        return self.since is not None
+
+    def is_over(self) -> bool:
+        if self.since is None or time.monotonic() - self.since < TURN_S:
+            return False
+        nobody_waits = _lock(self.queue)
+        fcntl.flock(self.queue, fcntl.LOCK_UN)
+        return not nobody_waits
+
+    def give(self) -> None:
+        self.since = None
+        for lock in (self.card, self.queue):
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def _lock(descriptor: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False

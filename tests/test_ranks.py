@@ -1,0 +1,87 @@
+"""Several ranks for one request, over gloo."""
+
+import multiprocessing
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks.server import serving
+from tests.chain import Chain, cached, request
+from tests.helpers import GENERATIONS, QUICK, distance, draw, edit, pictures, saved, stages, until
+from tests.tiny import photo
+
+CACHE = cached(residual_diff_threshold=0.5, max_warmup_steps=2, enable_taylorseer=True)
+# With their text, these have 5, 31 and 25, 60 and 5, and 17 tokens; the model has 2 heads.
+REQUESTS = [
+    request("a", 32, 32, lossless=True),
+    request('"abcdef"', 96, 64, steps=12),
+    request('"' + "x" * 55 + '"', 32, 32, steps=12),
+    request("b", 64, 64, guidance=1.0, steps=12),
+    request('"c"', 64, 96, sources=(np.asarray(photo(96, 64)),), lossless=True),
+]
+MESHES = {2: [(2, 1), (1, 2)], 4: [(2, 2), (1, 4)]}
+
+
+def draw_all(folder, rank, count, store, results):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # loopback
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
+    for teams, degree in MESHES[count]:
+        chain = Chain(folder, cfg_parallel_size=teams, ulysses_degree=degree, **CACHE)
+        drawn = [chain.draw(message).copy() for message in REQUESTS]
+        if rank == 0:
+            results.put(drawn)
+
+
+@pytest.mark.parametrize("count", MESHES)
+def test_ranks_draw_the_single_rank_picture(checkpoint, tmp_path, count):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "stages.glm_image.ar", "stages.glm_image.dit", "stages.flow.step_cache"])
+    results, alone = context.Queue(), Chain(checkpoint, **CACHE)
+    ranks = [
+        context.Process(target=draw_all, args=(checkpoint, rank, count, tmp_path / "store", results))
+        for rank in range(count)
+    ]
+    try:
+        for process in ranks:
+            process.start()
+        expected = list(map(alone.draw, REQUESTS))
+        for _ in MESHES[count]:
+            assert max(map(distance, results.get(timeout=180), expected)) <= 1
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+def test_served_ranks_agree_and_come_back_after_one_dies(checkpoint, client):
+    cache = 'cache_config={"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"}'
+    arguments = "num_gpus=0", "ulysses_degree=2", "cache_backend=cache_dit", cache, "hold_for_backlog=true"
+    fields = {"prompt": '"odd"', "num_inference_steps": 8, "quality": "lossless"}
+    with serving(f"model={checkpoint}", *arguments) as server, httpx.Client(base_url=server.url, timeout=180) as split:
+        expected, source = draw(client, **fields), saved(photo(96, 64))
+        assert distance(draw(split, **fields), expected) <= 1
+        assert distance(*(pictures(edit(each, source, **fields))[0] for each in (split, client))) <= 1
+        for quality, skipped in (("high", [3, 5, 6]), ("lossless", [])):
+            metrics = split.post(GENERATIONS, json=QUICK | fields | {"quality": quality}).json()["metrics"]
+            assert (metrics["skipped_steps"], metrics["skipped_by_branch"]) == (len(skipped), [skipped] * 2)
+
+        pids = stages(split)["dit"]["replicas"][0]["rank_pids"]
+        with ThreadPoolExecutor() as pool:
+            doomed = pool.submit(
+                split.post, GENERATIONS, json=QUICK | fields | {"size": "1024x1024", "num_inference_steps": 200}
+            )
+            until(lambda: stages(split)["dit"]["running"])
+            os.kill(pids[1], signal.SIGKILL)
+            assert doomed.result().status_code == 503
+        assert split.get("/health").status_code == 503
+        until(lambda: split.get("/health").status_code == 200, timeout=240)
+        until(lambda: not any(map(psutil.pid_exists, pids)))
+        assert distance(draw(split, **fields), expected) <= 1
