@@ -1,9 +1,15 @@
 """What the benchmarks share: the request that they time, and how they report."""
 
+import argparse
 import json
 import subprocess
+from collections.abc import Sequence
 from typing import Any
 
+from graph.config import load_config
+from graph.plan import plan
+from stages.batching import load_stage
+from stages.families import open_model
 from stages.messages import ImageRequest, Sampling
 from stages.sizes import Frame, Size
 
@@ -13,6 +19,27 @@ RELEASED = "zai-org/GLM-Image"
 
 def usual_request(side: int, steps: int = 50) -> ImageRequest:
     return ImageRequest(PROMPT, Frame(Size(side, side), Size(side, side)), steps, 1.5, 0, Sampling(0.9, 0.75))
+
+
+def load_stages(settings: Sequence[str], *names: str) -> list[Any]:
+    """These stages in this process, as the server would build them from the same KEY=VALUE arguments."""
+    config = load_config(dict(setting.split("=", 1) for setting in settings))
+    plans = {
+        each.spec.name: each for each in plan(config, open_model(config.model, dummy=config.load_format == "dummy"))
+    }
+    return [load_stage(plans[name].spec, plans[name].options) for name in names]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=RELEASED, help="only its configs are read; the weights are random")
+    parser.add_argument("--side", type=int, default=1024)
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="arguments as for the server")
+    return parser
+
+
+def settings_of(args: argparse.Namespace) -> list[str]:
+    return [f"model={args.model}", "load_format=dummy", *args.set]
 
 
 def nvidia_smi(field: str) -> str:

@@ -3,24 +3,20 @@
 python -m benchmarks.kernels
 """
 
-import argparse
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.common import PROMPT, RELEASED, show, usual_request
-from stages.batching import load_stage
-from stages.contract import StageOptions
-from stages.families import open_model
+from benchmarks.common import PROMPT, arguments, load_stages, settings_of, show, usual_request
 from stages.glm_image.flow import DenoiseRequest, quotations
 
 
 def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:
     """Times five steps after the first `skip`, then lists the kernels of one more."""
+    stage.wake()
     jobs = [stage.open(message) for message in messages]
     began = time.perf_counter()
     for job in jobs:
@@ -29,10 +25,14 @@ def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines:
     start_ms = 1000 * (time.perf_counter() - began)
     for _ in range(skip):
         stage.step(jobs)
-    began, done = time.perf_counter(), jobs[0].done
+
+    def passes() -> int:
+        return int(stage.engine.passes if hasattr(stage, "engine") else jobs[0].done)
+
+    began, done = time.perf_counter(), passes()
     for _ in range(5):
         stage.step(jobs)
-    units = (jobs[0].done - done) / 5
+    units = (passes() - done) / 5
     step_ms = 1000 * (time.perf_counter() - began) / 5 / units
     with profile(activities=[ProfilerActivity.CUDA if stage.runtime.gpu else ProfilerActivity.CPU]) as trace:
         stage.step(jobs)
@@ -45,20 +45,15 @@ def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines:
         )
     for job in jobs:
         stage.release(job)
+    stage.rest()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=RELEASED)
-    parser.add_argument("--quantization", choices=["fp8", "int8"])
-    parser.add_argument("--side", type=int, default=1024)
-    args = parser.parse_args()
-    model = open_model(args.model, dummy=True)
-    options = StageOptions(model.checkpoint, gpu=torch.cuda.is_available(), quantization=args.quantization)
+    args = arguments(__doc__).parse_args()
     request = usual_request(args.side)
-    ar, dit = (load_stage(spec, options) for spec in model.stages[:2])
-    examine("one token, batch 1", ar, [request], skip=args.side // 32)
-    examine("one token, batch 16", ar, [request] * 16, skip=args.side // 32, lines=8)
+    ar, dit = load_stages(settings_of(args), "ar", "dit")
+    examine("one AR pass, batch 1", ar, [request], skip=args.side // 128)
+    examine("one AR pass, batch 16", ar, [request] * 16, skip=args.side // 32, lines=8)
     prior = np.arange(args.side**2 // 256) % 64
     examine("one denoising step", dit, [DenoiseRequest(request, prior, (), quotations(PROMPT))], skip=5)
 

@@ -1,45 +1,42 @@
 """Times GLM-Image over HTTP, then stock diffusers on the same card, both with random weights.
 
 python -m benchmarks.speed
+python -m benchmarks.speed --no-stock --set config=fast
+python -m benchmarks.speed --no-stock --clients 0 --cap-gb 24 --set config=small_card
 """
 
 import argparse
+import asyncio
 import contextlib
-import json
+import itertools
 import statistics
-import subprocess
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import httpx
 
+from benchmarks.common import PROMPT, arguments, nvidia_smi, settings_of, show
 from benchmarks.server import serving
 from stages.contract import StageOptions
 from stages.families import open_model
 
-PROMPT = 'A harbour at dawn, with a sign that reads "Fresh fish"'
 STAGES = ("ar", "dit", "vae")
 
 
-def nvidia_smi(field: str) -> str:
-    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", "--id=0"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return ""
+def used_gb() -> float:
+    return float(nvidia_smi("memory.used") or 0) * 2**20 / 1e9
 
 
 @contextlib.contextmanager
 def watching_memory() -> Iterator[list[float]]:
-    """Samples of the card's used memory, in GB."""
-    samples, stop = [0.0], threading.Event()
+    """Samples of what the card has in use beyond what it had at first, in GB."""
+    samples, stop, before = [0.0], threading.Event(), used_gb()
 
     def watch() -> None:
         while not stop.wait(0.1):
-            samples.append(float(nvidia_smi("memory.used") or 0) * 2**20 / 1e9)
+            samples.append(used_gb() - before)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -48,38 +45,59 @@ def watching_memory() -> Iterator[list[float]]:
         stop.set()
 
 
-def show(name: str, **figures: Any) -> None:
-    rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
-    print(f"{name}: {json.dumps(rounded)}", flush=True)
+def ballast(free_gb: float) -> Any:
+    """While this tensor lives, the card has only so much memory for other processes."""
+    import torch
+
+    return torch.empty(torch.cuda.mem_get_info()[0] - int(free_gb * 1e9), dtype=torch.uint8, device="cuda")
 
 
-def ours(args: argparse.Namespace) -> None:
-    with serving(f"model={args.model}", "load_format=dummy", *args.set) as server, httpx.Client(timeout=3600) as client:
+async def under_load(draw: Callable[[int], Awaitable[Any]], clients: int, images: int) -> tuple[float, float]:
+    """Seconds an image: until the first request of every client is done, and in the steady state.
 
-        def draw(seed: int, **changes: Any) -> dict[str, float]:
+    Each client sends its next request when the last returns. The steady state is timed from the second reply.
+    """
+    replies, seeds, began = asyncio.Queue[tuple[int, float]](), itertools.count(), time.perf_counter()
+
+    async def client() -> None:
+        for seed in seeds:
+            await draw(seed)
+            replies.put_nowait((seed, time.perf_counter() - began))
+
+    done: dict[int, float] = {}
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(client()) for _ in range(clients)]
+        while len(done) < images + 2 or not done.keys() >= set(range(clients)):
+            done.update([await replies.get()])
+        for task in tasks:
+            task.cancel()
+    times = sorted(done.values())
+    show("replies", at_s=[round(each, 1) for each in times])
+    return max(done[seed] for seed in range(clients)) / clients, (times[images + 1] - times[1]) / images
+
+
+async def ours(args: argparse.Namespace, url: str) -> None:
+    async with httpx.AsyncClient(base_url=url, timeout=3600) as client:
+
+        async def draw(seed: int, **changes: Any) -> dict[str, float]:
             body = {"prompt": PROMPT, "size": f"{args.side}x{args.side}", "num_inference_steps": args.steps}
             body |= {"guidance_scale": 1.5, "seed": seed, **changes}
             began = time.perf_counter()
-            reply = client.post(f"{server.url}/v1/images/generations", json=body).raise_for_status().json()
-            total, durations = time.perf_counter() - began, reply["metrics"]["stage_durations"]
-            stages = {stage: durations[stage] for stage in STAGES}
-            return {"total": total, **stages, "outside_percent": 100 * (1 - sum(stages.values()) / total)}
+            metrics = (await client.post("/v1/images/generations", json=body)).raise_for_status().json()["metrics"]
+            total, stages = time.perf_counter() - began, {stage: metrics["stage_durations"][stage] for stage in STAGES}
+            outside = 100 * (1 - sum(stages.values()) / total)
+            return {"total": total, **stages, "outside_percent": outside, "skipped_steps": metrics["skipped_steps"]}
 
-        show("start", card=nvidia_smi("name") or "CPU", seconds=server.start_s)
-        with watching_memory() as memory:
-            alone = [draw(seed) for seed in range(args.repeats)]
-            for figures in alone:
-                show("one request", **figures)
-            if args.clients:
-                began = time.perf_counter()
-                with ThreadPoolExecutor(args.clients) as pool:
-                    list(pool.map(draw, range(args.clients)))
-                each = (time.perf_counter() - began) / args.clients
-                denoiser = statistics.median(figures["dit"] for figures in alone)
-                show(f"{args.clients} at once", seconds_an_image=each, times_the_denoiser=each / denoiser)
-        show("memory", peak_gb=max(memory))
+        alone = [await draw(seed) for seed in range(args.repeats)]
+        for figures in alone:
+            show("one request", **figures)
         for name in ("a new size and glyph length", "the same again"):
-            show(name, **draw(0, prompt='a door marked "No. 7"', size="416x352", num_inference_steps=4))
+            show(name, **await draw(0, prompt='a door marked "No. 7"', size="160x96", num_inference_steps=4))
+        if args.clients:
+            at_once, steady = await under_load(draw, args.clients, args.images)
+            denoiser = statistics.median(figures["dit"] for figures in alone)
+            show(f"{args.clients} at once", seconds_an_image=at_once, times_the_denoiser=at_once / denoiser)
+            show(f"{args.clients} clients, steady", seconds_an_image=steady, images=args.images)
 
 
 def stock(args: argparse.Namespace) -> None:
@@ -124,16 +142,24 @@ def stock(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="zai-org/GLM-Image", help="only its configs are read")
-    parser.add_argument("--side", type=int, default=1024)
+    parser = arguments(__doc__)
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="more arguments for the server")
+    parser.add_argument("--images", type=int, default=48, help="to time in the steady state")
+    parser.add_argument("--cap-gb", type=float, help="leave the server only this much of the card")
     parser.add_argument("--no-stock", action="store_true")
     args = parser.parse_args()
-    ours(args)
+    held = ballast(args.cap_gb) if args.cap_gb else None
+    with watching_memory() as memory, serving(*settings_of(args)) as server:
+        show("start", card=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=args.set)
+        try:
+            asyncio.run(ours(args, server.url))
+        except Exception:
+            print(server.log.read_text()[-4000:])
+            raise
+        show("memory", peak_gb=max(memory))
+    del held
     if not args.no_stock:
         stock(args)
 

@@ -1,0 +1,128 @@
+"""What each speed-up does to the demo model's pictures, against the exact ones from the same seeds.
+
+python -m benchmarks.quality --sheet docs/quality.png
+"""
+
+import argparse
+import io
+import itertools
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from skimage.metrics import structural_similarity
+
+from benchmarks.common import load_stages, nvidia_smi, show
+from stages.families import open_model
+from stages.glm_image.flow import ar2diffusion
+from stages.messages import DecodeRequest, ImageRequest, Sampling
+from training import judge
+
+VARIANTS = {
+    "exact": [],
+    "fast": ["config=fast"],
+    "fast without fp8": ["config=fast", "quantization=none"],
+    "fp8": ["quantization=fp8"],
+    "int8": ["quantization=int8"],
+    "cache_dit defaults": ["cache_backend=cache_dit"],
+    "speculative": ["speculative_tokens=7"],
+}
+STEPS, THUMBNAIL, COLUMNS = 50, 128, 10
+
+
+@dataclass(frozen=True)
+class Drawn:
+    png: bytes
+    right: bool
+    tokens: bytes
+    tokens_a_pass: float
+    computed_steps: float  # the mean of the branches
+
+    @property
+    def image(self) -> Image.Image:
+        return Image.open(io.BytesIO(self.png))
+
+
+def draw_all(settings: list[str], count: int) -> list[Drawn]:
+    torch.set_num_threads(1)
+    torch.compiler.reset()
+    (ar, dit, vae), drawn = load_stages(settings, "ar", "dit", "vae"), []
+    task: Any = open_model(None).images
+    frame, sampling = (
+        task.sizes.frame(task.sizes.default),
+        Sampling(task.defaults["temperature"], task.defaults["top_p"]),
+    )
+    for seed, (scene, prompt) in enumerate(itertools.islice(judge.unseen(), count)):
+        request, passes = ImageRequest(prompt, frame, STEPS, 1.5, seed, sampling), ar.engine.passes
+        prior = ar.run_alone(request)[0]
+        job = dit.open(ar2diffusion(prior, request))
+        dit.start(job)
+        while job.done < job.total:
+            dit.step([job])
+        png = vae.run_alone(DecodeRequest(job.outputs[-1], frame, request.encoding))[0].data
+        rate, computed = (
+            len(prior.generated) / (ar.engine.passes - passes),
+            STEPS - statistics.mean(map(len, job.skipped)),
+        )
+        drawn.append(
+            Drawn(png, judge.shows(Image.open(io.BytesIO(png)), scene), prior.generated.tobytes(), rate, computed)
+        )
+    return drawn
+
+
+def likeness(pair: tuple[Drawn, Drawn]) -> tuple[float, float]:
+    """PSNR, capped at 60 dB for equal pictures, and SSIM."""
+    a, b = (np.asarray(each.image, np.float32) / 255 for each in pair)
+    return float(-10 * np.log10(max(np.square(a - b).mean(), 1e-6))), float(
+        structural_similarity(a, b, channel_axis=2, data_range=1)
+    )
+
+
+def contact_sheet(rows: dict[str, list[Drawn]]) -> Image.Image:
+    """The first prompts, a row for each variant."""
+    pitch = THUMBNAIL + 4
+    sheet = Image.new("RGB", (COLUMNS * pitch, len(rows) * (pitch + 18)), (205, 205, 205))
+    for row, (name, drawn) in enumerate(rows.items()):
+        ImageDraw.Draw(sheet).text((4, row * (pitch + 18) + 2), name, "black", font_size=13)
+        for column, each in enumerate(drawn[:COLUMNS]):
+            sheet.paste(each.image.resize((THUMBNAIL, THUMBNAIL)), (column * pitch + 2, row * (pitch + 18) + 20))
+    return sheet
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--only", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--sheet", type=Path)
+    args = parser.parse_args()
+    names = list(dict.fromkeys(["exact", *args.only]))
+    show("device", card=nvidia_smi("name") or "CPU", prompts=args.count)
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+        results = dict(
+            zip(names, pool.map(draw_all, map(VARIANTS.get, names), itertools.repeat(args.count)), strict=True)
+        )
+        if args.sheet:
+            contact_sheet(results).save(args.sheet, optimize=True)
+        for name, drawn in results.items():
+            pairs = list(zip(drawn, results["exact"], strict=True))
+            psnr, ssim = np.mean(list(pool.map(likeness, pairs, chunksize=20)), axis=0).tolist()
+            show(
+                name,
+                right_percent=100 * sum(each.right for each in drawn) / len(drawn),
+                psnr=psnr,
+                ssim=ssim,
+                same_tokens_percent=100 * sum(a.tokens == b.tokens for a, b in pairs) / len(drawn),
+                computed_steps=statistics.fmean(each.computed_steps for each in drawn),
+                tokens_a_pass=statistics.harmonic_mean([each.tokens_a_pass for each in drawn]),
+            )
+
+
+if __name__ == "__main__":
+    main()
