@@ -64,23 +64,6 @@ class TestCausalLM:
         assert best[0] == best[1] == best[2]
         assert len({tuple(first), tuple(second), tuple(best[0])}) == 3
 
-    def test_cancelling_frees_the_request(self, stages, monkeypatch):
-        _, vllm = stages
-        monkeypatch.setattr(vllm, "close", lambda: None)  # other tests share the engine
-        llm, loop = vllm.engine.llm, StepLoop(lambda: vllm)
-
-        async def leave_early():
-            async with contextlib.aclosing(loop.submit(request("hi", 1500))) as items:
-                while not isinstance(await anext(items), TextDelta):
-                    pass
-                assert llm.get_num_unfinished_requests() == 1
-
-        with contextlib.closing(loop):
-            asyncio.run(leave_early())
-            until(lambda: loop.load() == (0, 0))
-        assert llm.get_num_unfinished_requests() == 0
-        assert llm.reset_prefix_cache()  # which it refuses while any block is held
-
     def test_it_takes_no_more_jobs_than_it_can_step(self, stages):
         _, vllm = stages
         jobs, room = [vllm.open(request("hi")) for _ in range(vllm.max_batch)], []
@@ -102,6 +85,21 @@ class TestCausalLM:
         vllm.release(job)
         with pytest.raises(RuntimeError, match="vLLM failed"):
             vllm.recover()
+
+
+def test_cancelling_frees_the_request(tmp_path):
+    async def leave_early():
+        async with contextlib.aclosing(loop.submit(request("hi", 1500))) as items:
+            while not isinstance(await anext(items), TextDelta):
+                pass
+            assert llm.get_num_unfinished_requests() == 1
+
+    with contextlib.closing(StepLoop(lambda: first_stage(save_lm(tmp_path), engine="vllm", **SMALL))) as loop:
+        loop.ready.result()
+        llm = loop.stage.engine.llm
+        asyncio.run(leave_early())
+        until(lambda: llm.get_num_unfinished_requests() == 0, timeout=5)
+        until(llm.reset_prefix_cache, timeout=5)  # which it refuses while any block is held
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,8 @@ SPARE_TOKENS = 512  # vLLM counts its cache in whole blocks, of up to 256 tokens
 
 
 class VllmEngine:
+    """Step it on the thread that built it: vLLM's CPU kernels depend on that thread's OpenMP settings."""
+
     def __init__(
         self,
         runtime: Runtime,
