@@ -96,7 +96,6 @@ class StageOptions:
     vae_use_tiling: bool = False
     cfg_parallel_size: int = 1
     ulysses_degree: int = 1
-    gpu_memory_limit_gb: float | None = None
 
     @property
     def ranks(self) -> int:

@@ -14,6 +14,7 @@ from stages.families import open_model
 from stages.glm_image.flow import ar2diffusion
 from stages.quantize import Linear8
 from stages.runtime import Runtime
+from tests import test_text as text
 from tests.chain import Chain, request
 from tests.helpers import distance
 from tests.tiny import photo
@@ -90,3 +91,15 @@ def test_edits_at_new_sizes_need_no_recompile_and_match_the_cpu(checkpoint):
             message = ar2diffusion(ar.run_alone(edit)[0], edit)
             ours, exact = (stage.run_alone(message)[0].values for stage in (dit, plain))
             assert np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8", "enable_cpu_offload": True}], ids=str)
+def test_a_text_model_scores_as_on_the_cpu(tmp_path, options):
+    torch.compiler.reset()
+    folder, message = text.save_lm(tmp_path, "qwen3"), text.request("What is the capital of France?", 1)
+    plain, fast = text.first_stage(folder), text.first_stage(folder, gpu=True, **options)
+    for stage in (plain, fast):
+        stage.run_alone(message)
+        stage.rest()
+    exact = plain.engine.logits[0]
+    assert (fast.engine.logits[0].cpu() - exact).norm() < 0.08 * exact.norm()

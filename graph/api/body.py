@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -37,6 +39,12 @@ def without_nulls(value: Any, field: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRequest(field, "must be a JSON object")
     return {key: item for key, item in value.items() if item is not None}
+
+
+def ignoring(fields: Sequence[str]) -> dict[str, str]:
+    """The header that names the fields that went unused."""
+    names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in fields)
+    return {"x-ignored-fields": names[:2000]} if names else {}
 
 
 def _json(text: str | bytes | bytearray, field: str) -> Any:

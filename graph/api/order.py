@@ -6,10 +6,10 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
 
 from fastapi import Request
 
+from graph.api.body import ignoring
 from graph.api.fields import ImageFields, parse
 from graph.api.uploads import load_sources
 from graph.driver import Driver, Event
@@ -71,8 +71,7 @@ class Order:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
         self.created = int(time.time())
         self.media_type = f"image/{request.encoding.format}"
-        names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in ignored)
-        self.headers = {"x-ignored-fields": names[:2000]} if names else {}
+        self.headers = ignoring(ignored)
         self._reports: list[Event] = []
 
     async def events(self) -> AsyncGenerator[Event, None]:

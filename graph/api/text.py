@@ -7,12 +7,12 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
-from urllib.parse import quote
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from graph.api import sse
+from graph.api.body import ignoring
 from graph.api.order import is_served
 from graph.api.text_fields import TextFields, parse, read_turn
 from graph.driver import Driver, Event
@@ -26,8 +26,7 @@ async def answer(driver: Driver, task: TextTask, given: Mapping[str, Any]) -> Re
     fields, ignored = parse(given)
     if not is_served(fields.model, driver):
         raise BadRequest("model", f"this server has only {driver.name!r}, got {fields.model!r}")
-    names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in ignored)
-    headers = {"x-ignored-fields": names[:2000]} if names else {}
+    headers = ignoring(ignored)
     completion = Completion(driver, task, fields)
     if fields.stream:
         return await sse.EventStream.open(completion.chunks(), headers)

@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from stages.checkpoint import ROOT, Checkpoint
-from stages.contract import Model, Stages, StageSpec, TextTask
+from stages.contract import TOKEN_SETTINGS, Model, Stages, StageSpec, TextTask
 from stages.errors import BadSetup
 from stages.text_messages import TextDelta, TextRequest
 
 NAME = "causal LM"
 OUTLINES: dict[str, Path] = {}
-STAGES = (StageSpec("lm", "stages.causal_lm.stage:ChatStage", 1, ("max_num_seqs", "kv_cache_tokens", "engine")),)
+STAGES = (StageSpec("lm", "stages.causal_lm.stage:ChatStage", 1, TOKEN_SETTINGS),)
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}  # OpenAI's values, unless the checkpoint has its own
 BUILTIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change as a sequence grows

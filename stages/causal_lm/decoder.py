@@ -42,6 +42,7 @@ class LlamaDecoder:
             attention, mlp = layer.self_attn, layer.mlp
             attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
             mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
+            runtime.quantize(layer, "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
         self.norms = [*(layer.input_layernorm for layer in layers), self.body.norm]
         self._add_and_norm = runtime.compile(add_and_norm, rows=2)
         self._gated = runtime.compile(gated, rows=1)
