@@ -35,7 +35,7 @@ def watching_memory() -> Iterator[list[float]]:
     samples, stop, before = [0.0], threading.Event(), used_gb()
 
     def watch() -> None:
-        while not stop.wait(0.1):
+        while not stop.wait(0.25):
             samples.append(used_gb() - before)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -62,7 +62,7 @@ def test_products(n, k, kind):
 def test_fp8_products_are_those_that_the_cpu_imitates():
     layer, x = Linear8(torch.nn.Linear(256, 64), "fp8", torch.device("cpu"), products=True), torch.randn(37, 256)
     exact = layer(x.bfloat16().float())
-    torch.testing.assert_close(layer.cuda()(x.cuda().bfloat16()).float().cpu(), exact, atol=0.02, rtol=0.02)
+    assert (layer.cuda()(x.cuda().bfloat16()).cpu() - exact).norm() < 0.012 * exact.norm()  # a third of fp8's own error
 
 
 @pytest.mark.parametrize("offload", ["enable_cpu_offload", "enable_layerwise_offload"])

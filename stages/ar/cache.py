@@ -62,7 +62,7 @@ class KVCache:
         `chained` says that several rows belong to one sequence.
         """
         if qkv.is_cuda:
-            from stages.ar.kernels import decode_attention
+            from stages.ar.attention import decode_attention
 
             return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads, chained)
         rows = zip(self._store(layer, qkv, slots).split(1), starts.tolist(), slots.tolist(), strict=True)

@@ -1,35 +1,20 @@
 """A Llama-style model, as the built-in engine runs it: transformers' weights in a leaner pass."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stages.ar.cache import Shape
 from stages.ar.engine import Attend, Project
+from stages.ar.layers import add_and_norm, gated, norm
 from stages.runtime import Runtime, fuse
-
-
-def norm(x: Tensor, layer: Any) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], layer.weight, layer.variance_epsilon)
-
-
-def add_and_norm(stream: Tensor, update: Tensor, before_next: Any) -> tuple[Tensor, Tensor]:
-    stream = stream + update
-    return stream, norm(stream, before_next)
 
 
 def norm_heads(qkv: Tensor, attention: Any, shape: Shape) -> Tensor:
     """Qwen3 normalises each query and key head before it rotates them."""
     q, k, v = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
     return torch.cat([norm(q, attention.q_norm), norm(k, attention.k_norm), v], 1).flatten(1)
-
-
-def gated(gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return activation(gate) * up
 
 
 class LlamaDecoder:
@@ -44,8 +29,6 @@ class LlamaDecoder:
             mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
             runtime.quantize(layer, "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
         self.norms = [*(layer.input_layernorm for layer in layers), self.body.norm]
-        self._add_and_norm = runtime.compile(add_and_norm, rows=2)
-        self._gated = runtime.compile(gated, rows=1)
 
     def rotary(self, positions: Tensor) -> Tensor:
         cos, sin = self.body.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)
@@ -59,7 +42,7 @@ class LlamaDecoder:
             if hasattr(layer.self_attn, "q_norm"):
                 qkv = norm_heads(qkv, layer.self_attn, self.shape)
             x = project(attend(index, qkv), layer.self_attn.o_proj)
-            stream, x = self._add_and_norm(stream, x, layer.post_attention_layernorm)
-            x = project(self._gated(project(x, layer.mlp.gate_up_proj), layer.mlp.act_fn), layer.mlp.down_proj)
-            stream, x = self._add_and_norm(stream, x, self.norms[index + 1])
+            stream, x = add_and_norm(stream, x, layer.post_attention_layernorm)
+            x = project(gated(project(x, layer.mlp.gate_up_proj), self.body.config.hidden_act), layer.mlp.down_proj)
+            stream, x = add_and_norm(stream, x, self.norms[index + 1])
         return x

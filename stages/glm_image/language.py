@@ -1,30 +1,14 @@
 """The AR's language model, as the token engine runs it: transformers' weights in a leaner pass."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stages.ar.cache import Shape
 from stages.ar.engine import Attend, Project
+from stages.ar.layers import add_and_norm, gated, norm
 from stages.runtime import Runtime, fuse
-
-
-def norm(x: Tensor, layer: Any) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], layer.weight, layer.variance_epsilon)
-
-
-def add_and_norm(stream: Tensor, update: Tensor, after: nn.Module, before_next: nn.Module) -> tuple[Tensor, Tensor]:
-    """Ends one sublayer and begins the next, which compiles to one kernel."""
-    stream = stream + norm(update, after)
-    return stream, norm(stream, before_next)
-
-
-def gated(gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return up * activation(gate)
 
 
 class LanguageModel:
@@ -48,8 +32,6 @@ class LanguageModel:
             attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
             runtime.quantize(layer, "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
         self.norms = [*(layer.input_layernorm for layer in layers), self.text.norm]
-        self._add_and_norm = runtime.compile(add_and_norm, rows=2)
-        self._gated = runtime.compile(gated, rows=1)
 
     def rotary(self, positions: Tensor) -> Tensor:
         cos, sin = self.text.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions[:, None])
@@ -60,7 +42,7 @@ class LanguageModel:
         x = norm(stream, self.norms[0])
         for index, layer in enumerate(self.text.layers):
             x = project(attend(index, project(x, layer.self_attn.qkv_proj)), layer.self_attn.o_proj)
-            stream, x = self._add_and_norm(stream, x, layer.post_self_attn_layernorm, layer.post_attention_layernorm)
-            x = project(self._gated(project(x, layer.mlp.gate_up_proj), layer.mlp.activation_fn), layer.mlp.down_proj)
-            stream, x = self._add_and_norm(stream, x, layer.post_mlp_layernorm, self.norms[index + 1])
+            stream, x = add_and_norm(stream, x, layer.post_attention_layernorm, layer.post_self_attn_layernorm)
+            x = project(gated(project(x, layer.mlp.gate_up_proj), self.text.config.hidden_act), layer.mlp.down_proj)
+            stream, x = add_and_norm(stream, x, self.norms[index + 1], layer.post_mlp_layernorm)
         return x
