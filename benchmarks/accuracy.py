@@ -57,7 +57,7 @@ def logits(stage: Any, request: ImageRequest) -> list[float]:
         return scores[:, : tuned.shape[1]]
 
     eager = {batch: library(*run) for batch, run in runs.items()}
-    del stage.engine, stage.model.model.visual
+    del stage.engine, stage.model.model.visual, stage.model.model.vqmodel
     stage.model.float()
     return [compare(f"logits, batch {batch}", run[2], eager[batch], library(*run)) for batch, run in runs.items()]
 

@@ -6,4 +6,4 @@ cache_config:
   scm_steps_policy: static
   enable_taylorseer: true
 stages:
-  ar: {quantization: none, max_num_seqs: 64, kv_cache_tokens: 131072} # in a batch, 8 bits are slower
+  ar: {quantization: none, max_num_seqs: 64, kv_cache_tokens: 98304} # in a batch, 8 bits are slower

@@ -84,7 +84,7 @@ class StageOptions:
     gpu: bool = False
     enforce_eager: bool = False
     max_num_seqs: int = 32
-    kv_cache_tokens: int = 65536
+    kv_cache_tokens: int = 49152  # a full batch at 1024x1024, with prompts of 256 tokens
     engine: str = "builtin"  # or "vllm"
     quantization: str | None = None
     deterministic: bool = False

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 ALIGNMENT = 512
+LOCKS = Path(tempfile.gettempdir())
 TURN_S = 8.0  # a swap takes under a second, so swapping stays under a tenth of the time
 
 
@@ -100,7 +101,7 @@ class Turn:
     """
 
     def __init__(self, card: str) -> None:
-        stem = Path(tempfile.gettempdir(), f"stagegraph-{os.getuid()}-{card}")
+        stem = LOCKS / f"stagegraph-{os.getuid()}-{card}"
         flags = os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW
         self.card, self.queue = (os.open(f"{stem}.{name}", flags, 0o600) for name in ("card", "queue"))
         self.since: float | None = None

@@ -1,8 +1,9 @@
 """When a stage's weights are on its device: always, while it has work, or a block at a time."""
 
+import contextlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,10 @@ class Residence:
         # Loaded on the host and moved later, because the card may be too small for the model as it is stored.
         self.deferred = bool(options.quantization or options.enable_cpu_offload or options.enable_layerwise_offload)
         self.unsettled: list[nn.Module] = []
+        self.rare: list[nn.Module] = []  # few requests use these, so they stay in host memory
         self.moves = 0  # how often the weights have changed address, which outdates CUDA graphs
         self._bundles: list[Bundle] = []
+        self._rare: Bundle | None = None
         self._conveyor: Conveyor | None = None
         self._turn: Turn | None = None
         if options.enable_cpu_offload:
@@ -31,14 +34,18 @@ class Residence:
     def settle(self, blocks: Sequence[nn.Module] = ()) -> None:
         """Moves what has been loaded, once it is fused and quantised. `blocks` may come one at a time."""
         modules, self.unsettled = self.unsettled, []
-        if modules and self.device.type == "cuda":
-            torch.cuda.empty_cache()  # what loading used, before waiting for the card
+        if modules:
+            self._hand_back()  # what loading used, before waiting for the card
         while not self.claim():
             time.sleep(0.05)
+        if self.rare and self._rare is None:
+            self._rare = Bundle(_tensors([module.cpu() for module in self.rare]).values(), self.device)
+            self._rare.pin()
+            self._hand_back()
         if not modules:
             return
         conveyed = blocks if self.options.enable_layerwise_offload else ()
-        skipped = _tensors(conveyed)
+        skipped = _tensors([*conveyed, *self.rare])
         rest = Bundle((each for key, each in _tensors(modules).items() if key not in skipped), self.device)
         if conveyed:
             self._conveyor = Conveyor([Bundle(_tensors([block]).values(), self.device) for block in conveyed])
@@ -48,6 +55,17 @@ class Residence:
             rest.pin()
             self._bundles.append(rest)
         rest.fetch()
+
+    @contextlib.contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Has the `rare` modules on the device for a while."""
+        assert self._rare is not None
+        try:
+            self._rare.fetch()
+            yield
+        finally:
+            self._rare.drop()
+            self._hand_back()
 
     def bring(self, block: int) -> None:
         """Call before running each of the blocks."""
@@ -74,7 +92,11 @@ class Residence:
             bundle.drop()
         if self._conveyor:
             self._conveyor.keep([])
+        self._hand_back()
+        self._turn.give()
+
+    def _hand_back(self) -> None:
+        """Gives freed memory to the other stages on the card."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        self._turn.give()

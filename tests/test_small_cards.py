@@ -1,13 +1,17 @@
 """8-bit weights, offloading and tiling. On a CPU the device is a second buffer in host memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.server import serving
 from stages import offload
 from stages.quantize import Linear8
 from tests.chain import Chain, request
-from tests.helpers import distance
+from tests.helpers import GENERATIONS, QUICK, distance, draw, events, opened
 from tests.tiny import photo
 
 
@@ -20,7 +24,7 @@ def held_bytes(module):
 
 @pytest.fixture(autouse=True)
 def own_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(offload, "LOCKS", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +59,8 @@ def test_offloading_changes_nothing(checkpoint, whole, layerwise, quantization):
     sizes = [block.norm1.linear.weight.untyped_storage().nbytes() for block in chain.dit.dit.blocks]
     assert sum(size > 0 for size in sizes) == (0 if whole else 2)
     assert max(sizes) < held_bytes(plain.dit.dit.model) / 3
-    assert all((each.untyped_storage().nbytes() == 0) == whole for each in chain.ar.model.parameters())
+    assert all((each.untyped_storage().nbytes() == 0) == whole for each in chain.ar.engine.model.text.parameters())
+    assert not any(each.untyped_storage().nbytes() for each in plain.ar.model.model.visual.parameters())
 
 
 def test_stages_take_turns_on_a_card(monkeypatch):
@@ -79,3 +84,13 @@ def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch)
     message = request("a cat", 640, 160, steps=1)
     assert distance(Chain(checkpoint, vae_use_tiling=True).draw(message), theirs) <= 1
     assert distance(Chain(checkpoint).draw(message), theirs) > 1
+
+
+def test_served_stages_that_take_turns_finish_every_request(checkpoint, client):
+    def streamed(seed):
+        body = QUICK | {"seed": seed, "num_inference_steps": 6, "stream": True, "partial_images": 2}
+        return events(httpx.post(server.url + GENERATIONS, json=body, timeout=120).text)
+
+    with serving(f"model={checkpoint}", "config=small_card", "num_gpus=0") as server, ThreadPoolExecutor(4) as pool:
+        for seed, (_, _, last) in enumerate(pool.map(streamed, range(8))):
+            assert distance(opened(last["b64_json"]), draw(client, seed=seed, num_inference_steps=6)) <= 1

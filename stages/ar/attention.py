@@ -4,8 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor, empty, float32
 
-from stages.ar.overlap import launch, take_over
-
 SPLITS = 16  # programs that share one row's keys; fixed, so a row's sums do not depend on its batch
 
 
@@ -37,10 +35,9 @@ def _attend_split(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, rotary: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     partial: tl.tensor, weights: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, SCALE: tl.constexpr,
-    SPLITS: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row, one KV head with all its query heads, one share of the cached keys."""
-    take_over(OVERLAP)
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     start, slot = tl.load(starts + row), tl.load(slots + row)
     g, d = tl.arange(0, G), tl.arange(0, D)[None, :]
@@ -76,10 +73,8 @@ def _attend_split(
 
 @triton.jit
 def _join_splits(
-    partial: tl.tensor, weights: tl.tensor, out: tl.tensor, DIM: tl.constexpr, SPLITS: tl.constexpr, D: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    take_over(OVERLAP)
+    partial: tl.tensor, weights: tl.tensor, out: tl.tensor, DIM: tl.constexpr, SPLITS: tl.constexpr, D: tl.constexpr
+) -> None:
     head, d = tl.program_id(0), tl.arange(0, D)
     splits = head * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(weights + splits)
@@ -102,7 +97,7 @@ def decode_attention(
         )
     _attend_split[(rows, kv_heads, SPLITS)](
         qkv, entries[0], entries[1], rotary, starts, slots, partial, weights,
-        heads, kv_heads, dim, rotary.shape[2], dim**-0.5, SPLITS, group, width, 64, num_stages=2, **launch(),
+        heads, kv_heads, dim, rotary.shape[2], dim**-0.5, SPLITS, group, width, 64, num_stages=2,
     )  # fmt: skip
-    _join_splits[(rows * heads,)](partial, weights, out, dim, SPLITS, width, **launch())
+    _join_splits[(rows * heads,)](partial, weights, out, dim, SPLITS, width)
     return out

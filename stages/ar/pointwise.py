@@ -4,25 +4,20 @@ import triton
 import triton.language as tl
 from torch import Tensor, empty_like
 
-from stages.ar.overlap import launch, take_over
-
 
 @triton.jit
 def _add_and_norm(
     stream: tl.tensor, update: tl.tensor, after: tl.tensor, before: tl.tensor, total: tl.tensor, normed: tl.tensor,
-    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(before + columns, mask=inside, other=0.0).to(tl.float32)
-    if after is not None:
-        update_gain = tl.load(after + columns, mask=inside, other=0.0).to(tl.float32)
-    take_over(OVERLAP)
     x = tl.load(stream + at, mask=inside, other=0.0).to(tl.float32)
     change = tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
     if after is not None:
-        change *= tl.rsqrt(tl.sum(change * change) / WIDTH + EPS) * update_gain
+        change *= tl.rsqrt(tl.sum(change * change) / WIDTH + EPS) * tl.load(after + columns, mask=inside, other=0.0)
     x += change
+    gain = tl.load(before + columns, mask=inside, other=0.0)
     tl.store(total + at, x, mask=inside)
     tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gain, mask=inside)
 
@@ -32,15 +27,12 @@ def add_and_norm(
 ) -> tuple[Tensor, Tensor]:
     (rows, width), total, normed = stream.shape, empty_like(stream), empty_like(stream)
     block = triton.next_power_of_2(width)
-    _add_and_norm[(rows,)](stream, update, after, before, total, normed, eps, width, block, num_warps=8, **launch())
+    _add_and_norm[(rows,)](stream, update, after, before, total, normed, eps, width, block, num_warps=8)
     return total, normed
 
 
 @triton.jit
-def _silu_gate(
-    both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    take_over(OVERLAP)
+def _silu_gate(both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(both + 2 * row * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
     up = tl.load(both + (2 * row + 1) * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
@@ -50,5 +42,5 @@ def _silu_gate(
 def silu_gate(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_gate[(rows, triton.cdiv(width, 1024))](gate_up, out, width, 1024, **launch())
+    _silu_gate[(rows, triton.cdiv(width, 1024))](gate_up, out, width, 1024)
     return out

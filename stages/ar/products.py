@@ -4,21 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stages.ar.overlap import launch, take_over
-
 
 @triton.jit
 def _matvec(
     x: tl.tensor, weight: tl.tensor, scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     lines = weight + tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K
-    k = tl.arange(0, BLOCK)
-    w = tl.load(lines + k[None, :], mask=(k < K)[None, :], other=0.0, eviction_policy="evict_first")
-    take_over(OVERLAP)
-    sums = w.to(tl.float32) * tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)[None, :]
-    for offset in range(BLOCK, K, BLOCK):
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for offset in range(0, K, BLOCK):
         k = offset + tl.arange(0, BLOCK)
         w = tl.load(lines + k[None, :], mask=(k < K)[None, :], other=0.0, eviction_policy="evict_first")
         sums += w.to(tl.float32) * tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)[None, :]
@@ -39,7 +34,7 @@ def matvec(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None)
     n, k = weight.shape
     rows, block, warps = TILES[min(weight.element_size(), 2), k > 8192]
     out, block = x.new_empty(1, n), min(block, triton.next_power_of_2(k))
-    _matvec[(triton.cdiv(n, rows),)](x, weight, scale, bias, out, n, k, rows, block, num_warps=warps, **launch())
+    _matvec[(triton.cdiv(n, rows),)](x, weight, scale, bias, out, n, k, rows, block, num_warps=warps)
     return out
 
 

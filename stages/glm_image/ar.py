@@ -34,6 +34,7 @@ class PriorStage(TokenStage[PriorJob]):
         self.processor = GlmImageProcessor.from_pretrained(options.checkpoint.path("processor"))
         kind = Towers if options.engine == "vllm" else GlmImageForConditionalGeneration
         self.model = self.runtime.load(kind, PART)
+        self.runtime.weights.rare += [self.model.base_model.visual, self.model.base_model.vqmodel]
         config, tokenizer = self.model.config, self.processor.tokenizer
         codes = options.checkpoint.read("transformer/config.json").get("prior_vq_quantizer_codebook_size", 16384)
         self.marks: Marks | None = None
@@ -75,7 +76,8 @@ class PriorStage(TokenStage[PriorJob]):
 
     def start(self, job: PriorJob) -> None:
         if job.sources:
-            job.source_codes = tuple(map(self._encode, job.sources))
+            with self.runtime.weights.borrowing():
+                job.source_codes = tuple(map(self._encode, job.sources))
             placeholders = job.prompt == self.model.config.image_token_id
             job.prompt[placeholders] = np.concatenate([codes.ravel() for codes in job.source_codes])
         self.engine.prefill(job)
