@@ -9,6 +9,7 @@ from stages.checkpoint import Checkpoint
 from stages.flow.cache_config import CacheConfig
 from stages.messages import ImageRequest, Usage
 from stages.sizes import Sizes
+from stages.speech.messages import Passage, Voicing, Word
 
 
 @dataclass(kw_only=True, eq=False)
@@ -133,6 +134,7 @@ class StageSpec:
     settings: tuple[str, ...] = ()  # the StageOptions fields that only this kind of stage reads
     blocks: int = 0  # of a denoiser
     feeds: Feeds | None = None
+    cpu_only: bool = False
 
 
 class Stages(Protocol):
@@ -166,6 +168,29 @@ class TextTask:
 
 
 @dataclass(frozen=True)
+class SpeechTask:
+    """How a model speaks. Its stages are named talker and code2wav, and the second answers with `Samples`."""
+
+    talk: Callable[[Passage, Stages], AsyncIterator[Any]]  # the messages for code2wav, then `Truncated` if it was
+    check: Callable[[Voicing, Sequence[Word]], None]  # raises BadRequest for what it cannot do; may be given no words
+    voices: dict[str, str | None]  # each with the language that it speaks, or None for any; the first is the default
+    stock_voices: dict[str, str] = field(default_factory=dict)  # for OpenAI's names; the others get the default
+    defaults: dict[str, Any] = field(default_factory=dict)  # of each option that `extra_params` may set
+    controls_speed: bool = False  # if not, the flow stretches the audio
+    passage_characters: int = 0  # up to which sentences are joined, where nothing needs them apart
+    reference_rate: int | None = None  # None if it cannot clone a voice
+    variant: str | None = None  # what a request's `task_type` must be, if it gives one
+
+
+@dataclass(frozen=True)
+class AlignTask:
+    """How a model finds the times of known words. Its stage is named aligner, and takes an `AlignRequest`."""
+
+    rate: int
+    check: Callable[[Sequence[Word], str | None], None]  # raises BadRequest for words or a language that it lacks
+
+
+@dataclass(frozen=True)
 class Model:
     """A checkpoint, described well enough to deploy it and to check requests without loading it."""
 
@@ -173,4 +198,6 @@ class Model:
     stages: tuple[StageSpec, ...]
     images: ImageTask | None = None
     text: TextTask | None = None
+    speech: SpeechTask | None = None
+    align: AlignTask | None = None
     about: str | None = None

@@ -1,0 +1,1 @@
+"""What all speech families share: reading text, the flow, and its messages."""

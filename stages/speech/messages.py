@@ -1,0 +1,75 @@
+"""The messages that travel between the driver and the stages of any speech model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Wave = NDArray[np.float32]  # mono, with full scale at 1
+
+
+@dataclass(frozen=True)
+class Word:
+    written: str  # as the client wrote it, less markup and the punctuation around it: "$3.50"
+    spoken: str  # in letters, with spaces between its parts: "three dollars fifty"
+    pause: str = ""  # the mark that follows it, if any: one of , ; : . ! ?
+
+
+@dataclass(frozen=True)
+class Sentence:
+    text: str  # as written, less markup
+    words: tuple[Word, ...]  # never empty
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A voice to clone: a recording, with its words if they are known, or else a speaker embedding."""
+
+    wave: Wave | None = None  # at the task's `reference_rate`
+    text: str | None = None
+    embedding: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True)
+class Voicing:
+    """How to speak. It holds for a whole request."""
+
+    voice: str | None = None  # one of the task's `voices`; None with a reference, or if the model has none
+    language: str | None = None  # its English name in lower case; None leaves it to the model
+    instructions: str = ""
+    reference: Reference | None = None
+    speed: float = 1.0
+    seed: int = 0
+    max_tokens: int | None = None  # for each passage; None leaves it to the length of its text
+    options: dict[str, Any] = field(default_factory=dict)  # the task's `defaults`, and over them the request's values
+
+
+@dataclass(frozen=True)
+class Passage:
+    """What a talker says in one call: a sentence, or several in a row."""
+
+    text: str
+    words: tuple[Word, ...]
+    voicing: Voicing
+    index: int = 0  # among the request's passages; with the seed, it seeds this one
+
+
+@dataclass(frozen=True)
+class Truncated:
+    """A talker's last output for a passage that it cut at its length limit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    wave: Wave
+    rate: int
+
+
+@dataclass(frozen=True, eq=False)
+class AlignRequest:
+    """One passage's audio, whole. The aligner answers with int32 (words, 2): each word's start and end in ms."""
+
+    wave: Wave  # at the aligner's `rate`
+    words: tuple[Word, ...]
+    language: str | None = None
