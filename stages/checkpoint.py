@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from stages.errors import BadSetup
@@ -21,6 +21,7 @@ class Checkpoint:
     source: str  # an absolute folder, or a hub id
     revision: str | None = None  # the hub commit, so that all stages load the same one; None for a folder
     dummy: bool = False  # random weights at the sizes that the configs give
+    files: tuple[str, ...] = ()  # if given, only these files of the source are the checkpoint
 
     @classmethod
     def find(cls, model: str, *, dummy: bool = False) -> "Checkpoint":
@@ -41,6 +42,8 @@ class Checkpoint:
         """A file or folder of the checkpoint. From the hub, only that part is fetched."""
         if self.revision is None:
             return Path(self.source, name)
+        if name in self.files:
+            return Path(hf_hub_download(self.source, name, revision=self.revision))
         if name == ROOT:  # some repositories hold the same weights again, under another name
             patterns = [*SMALL_FILES, "model*.safetensors"] if weights else list(SMALL_FILES)
         else:

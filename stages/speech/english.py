@@ -46,7 +46,8 @@ UNITS = _table(
     MHz megahertz/megahertz, GHz gigahertz/gigahertz, W watt, kW kilowatt, MW megawatt, V volt, dB decibel,
     kWh kilowatt hour/kilowatt hours, kcal kilocalorie, px pixel, °C degree Celsius, °F degree Fahrenheit, ° degree,
     % percent/percent, ¢ cent, USD dollar, EUR euro, GBP pound, $ dollar, € euro, £ pound, ¥ yen/yen, ₹ rupee,
-    m2 square meter/square meters, km2 square kilometer/square kilometers"""
+    μm micrometer, μg microgram, μs microsecond, m2 square meter/square meters,
+    km2 square kilometer/square kilometers"""
 )
 COINS = {"$": "cent", "€": "cent", "£": "penny/pence"}
 MAGNITUDES = _table("k thousand, K thousand, m million, M million, B billion, bn billion, T trillion")
@@ -55,7 +56,8 @@ SYMBOLS = _table(
     """& and, + plus, = equals, == equals, < less than, > greater than, <= less than or equal to, ≠ is not equal to,
     >= greater than or equal to, ≤ less than or equal to, ≥ greater than or equal to, != is not equal to, @ at,
     % percent, × times, ÷ divided by, ± plus or minus, ≈ approximately, − minus, ° degrees, § section, π pi,
-    ∞ infinity, √ the square root of, $ dollars, € euros, £ pounds, ¥ yen, ₹ rupees"""
+    ∞ infinity, √ the square root of, $ dollars, € euros, £ pounds, ¥ yen, ₹ rupees, α alpha, β beta, γ gamma, δ delta,
+    Δ delta, ε epsilon, θ theta, λ lambda, μ mu, σ sigma, Σ sigma, ω omega, Ω omega"""
 )
 OPERATORS = _table("* times, x times, - minus, – to, / divided by, ^ to the power of")  # only between numbers
 ADDRESS_SYMBOLS = _table(". dot, / slash, @ at, - dash, _ underscore, : colon, + plus, = equals, & and, # hash")

@@ -1,0 +1,86 @@
+"""Cuts a voice's ONNX graph in three: encoder, flow and decoder.
+
+What lies between the first two, repeating each phoneme for its duration and adding noise, is left to the talker.
+That is how a voice comes to take a seed and an exact speed, and to tell its durations.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from stages.errors import BadSetup
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tensors at its edges. It may also read the inputs of the whole graph."""
+
+    inputs: dict[str, str]  # by our name for each
+    outputs: tuple[str, ...]
+
+
+class Graph:
+    def __init__(self, path: Path) -> None:
+        try:
+            self.model = onnx.load_model_from_string(path.read_bytes())
+        except OSError as error:
+            raise BadSetup(f"model: cannot read {path}: {error.strerror}") from error
+        except DecodeError as error:
+            raise BadSetup(f"model: {path} is cut short or damaged; delete it, and fetch it again") from error
+        self.nodes = list(self.model.graph.node)
+        try:
+            duration_noise, prior_noise = (node for node in self.nodes if node.op_type == "RandomNormalLike")
+            (durations,) = (node.output[0] for node in self.nodes if node.op_type == "Ceil")
+            statistics = self._reader("Conv", "enc_p.proj.weight").output[0]
+            prior = self._reader("Add", prior_noise.input[0]).output[0]
+            latents = self._reader("Conv", "dec.conv_pre.weight").input[0]
+            ((_, mask),) = (node.input for node in self.nodes if latents in node.output)
+        except ValueError as error:
+            raise BadSetup(f"model: {path} is not a Piper voice's graph") from error
+        self.encoder = Part({"noise": duration_noise.output[0]}, (durations, statistics))
+        self.flow = Part({"prior": prior, "mask": mask}, (latents,))
+        self.decoder = Part({"latents": latents}, (self.model.graph.output[0].name,))
+
+    def extract(self, part: Part) -> bytes:
+        """The part as a model of its own."""
+        graph, nodes = self.model.graph, self._nodes(part)
+        read = {name for node in nodes for name in node.input}
+        inputs, outputs = (
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
+            for names in (part.inputs.values(), part.outputs)
+        )
+        inputs += [given for given in graph.input if given.name in read]
+        weights = [weight for weight in graph.initializer if weight.name in read]
+        cut = helper.make_graph(nodes, graph.name, inputs, outputs, weights)
+        model = helper.make_model(cut, ir_version=self.model.ir_version, opset_imports=self.model.opset_import)
+        return model.SerializeToString()
+
+    def reach(self, part: Part) -> tuple[int, int]:
+        """How many frames on each side bear on one frame of the part's output, and how many values that frame has."""
+        reaches = dict.fromkeys(part.inputs.values(), (0.0, 1))
+        for node in self._nodes(part):
+            if known := [reaches[name] for name in node.input if name in reaches]:
+                frames, scale = max(known)
+                if node.op_type in ("Conv", "ConvTranspose"):
+                    sizes = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
+                    scale *= sizes.get("strides", 1)
+                    frames += sizes.get("dilations", 1) * (sizes["kernel_shape"] - 1) / 2 / scale
+                reaches |= dict.fromkeys(node.output, (frames, scale))
+        frames, scale = reaches[part.outputs[0]]
+        return math.ceil(frames), scale
+
+    def _reader(self, kind: str, tensor: str) -> onnx.NodeProto:
+        (node,) = (node for node in self.nodes if node.op_type == kind and tensor in node.input)
+        return node
+
+    def _nodes(self, part: Part) -> list[onnx.NodeProto]:
+        wanted, given, nodes = set(part.outputs), {"", *part.inputs.values()}, []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.output):
+                nodes.append(node)
+                wanted |= set(node.input) - given
+        return nodes[::-1]

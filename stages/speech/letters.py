@@ -1,0 +1,20 @@
+"""Letters, for the models that know only one alphabet."""
+
+import unicodedata
+
+UNACCENTED = str.maketrans(
+    {"æ": "ae", "œ": "oe", "ø": "o", "ł": "l", "đ": "d", "ð": "th", "þ": "th", "ı": "i", "’": "'"}
+)
+
+
+def fold(text: str) -> str:
+    """In lower case and without accents."""
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFKD", text).casefold().translate(UNACCENTED)
+    return "".join(letter for letter in letters if unicodedata.category(letter) not in ("Mn", "Lm"))
+
+
+def script(letter: str) -> str:
+    """Such as Latin or Cyrillic."""
+    return unicodedata.name(letter, "unknown").split()[0].title()
