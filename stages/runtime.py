@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -51,6 +52,26 @@ class Runtime:
             )
             if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
+        return self._place(module)
+
+    def assemble(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
+        """As `load`, for a module that no library loads. Its weights are those whose names follow `prefix`."""
+        with init_empty_weights(include_buffers=False):
+            module = build()
+        if self.checkpoint.dummy:
+            self._randomise(module)
+            return self._place(module)
+        folder, found = self.checkpoint.path(part, weights=True), {}
+        shapes = {prefix + name: empty.shape for name, empty in module.state_dict().items()}
+        for file in sorted(folder.glob("model*.safetensors")):
+            with safe_open(file, "pt") as stored:
+                found |= {name: stored.get_tensor(name).to(self.dtype) for name in shapes.keys() & stored.keys()}
+        if wrong := [name for name, shape in shapes.items() if name not in found or found[name].shape != shape]:
+            raise BadSetup(f"model: {folder} lacks {len(wrong)} weights at its config's sizes, such as {wrong[0]}")
+        module.load_state_dict({name.removeprefix(prefix): values for name, values in found.items()}, assign=True)
+        return self._place(module)
+
+    def _place(self, module: nn.Module) -> nn.Module:
         if self.weights.deferred:
             self.weights.unsettled.append(module)
         else:
@@ -98,6 +119,35 @@ class Runtime:
     def wait(self) -> None:
         if self.gpu:
             torch.cuda.current_stream().synchronize()
+
+
+class Graphs:
+    """Runs functions of fixed buffers as CUDA graphs, one for each function and sizes, if the runtime is tuned."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._graphs: dict[tuple[Callable[..., None], tuple[int, ...]], torch.cuda.CUDAGraph] = {}
+        self._pool: Any = None
+        self._moves = -1  # of the weights, when the graphs were recorded
+
+    def capture(self, function: Callable[..., None], *sizes: int) -> None:
+        function(*sizes)  # compiles, which may not happen during capture
+        self.run(function, *sizes, count=0)
+
+    def run(self, function: Callable[..., None], *sizes: int, count: int = 1) -> None:
+        if not self.runtime.tuned:
+            for _ in range(count):
+                function(*sizes)
+            return
+        if self._moves != self.runtime.weights.moves:  # a graph holds the weights' addresses
+            self._graphs, self._pool, self._moves = {}, torch.cuda.graph_pool_handle(), self.runtime.weights.moves
+        if (function, sizes) not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                function(*sizes)
+            self._graphs[function, sizes] = graph
+        for _ in range(count):
+            self._graphs[function, sizes].replay()
 
 
 class TorchStage(Stage[J]):

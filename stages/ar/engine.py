@@ -14,7 +14,7 @@ from stages.ar.cache import KVCache, Shape
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.contract import Job
 from stages.messages import Sampling
-from stages.runtime import Runtime
+from stages.runtime import Graphs, Runtime
 
 BURST = 16  # tokens between two waits for the device; requests join and leave between bursts
 
@@ -75,6 +75,7 @@ class TokenEngine:
         # Kernels are chosen by the number of rows, so with one number, company cannot change the rounding.
         ladder = (max_rows,) if runtime.options.deterministic else (1, 2, 4, *range(8, max_rows + 8, 8))
         self.sizes = sorted({min(size, max_rows) for size in ladder})
+        self.padded = runtime.gpu  # whether a batch is filled up to the next of those sizes
         # By row. Padding rows rest on slot 0, which is also their last.
         rows = max(max_rows, self.window)
         self.starts, self.slots, self.lasts = (self.tokens.new_zeros(rows) for _ in range(3))
@@ -82,9 +83,7 @@ class TokenEngine:
         self.logits = torch.empty(rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
         self.passes = 0
         self._gumbel = runtime.compile(gumbel, rows=1)
-        self._graphs: dict[tuple[Callable[[int], None], int], torch.cuda.CUDAGraph] = {}
-        self._pool: Any = None
-        self._moves = -1  # of the weights, when the graphs were recorded
+        self._graphs = Graphs(runtime)
 
     def has_room(self, job: TokenJob) -> bool:
         return self.cache.find(job.length) is not None
@@ -110,7 +109,7 @@ class TokenEngine:
             self._repeat(self._guess, self.window, min(limit, -(-left // self.window)))
             jobs[0].done += int(self.slots[0]) - first
             return
-        rows = min(size for size in self.sizes if size >= len(jobs)) if self.runtime.gpu else len(jobs)
+        rows = min(size for size in self.sizes if size >= len(jobs)) if self.padded else len(jobs)
         self._seat(jobs, rows)
         self._repeat(self._advance, rows, min(limit, left))
         self.runtime.wait()
@@ -132,24 +131,11 @@ class TokenEngine:
             self.window > 1
         ):
             self._seat([], rows)
-            kind(rows)  # compiles, which may not happen during capture
-            self._repeat(kind, rows, 0)
+            self._graphs.capture(kind, rows)
 
     def _repeat(self, kind: Callable[[int], None], rows: int, count: int) -> None:
         self.passes += count
-        if not self.runtime.tuned:
-            for _ in range(count):
-                kind(rows)
-            return
-        if self._moves != self.runtime.weights.moves:  # a graph holds the weights' addresses
-            self._graphs, self._pool, self._moves = {}, torch.cuda.graph_pool_handle(), self.runtime.weights.moves
-        if (kind, rows) not in self._graphs:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-                kind(rows)
-            self._graphs[kind, rows] = graph
-        for _ in range(count):
-            self._graphs[kind, rows].replay()
+        self._graphs.run(kind, rows, count=count)
 
     def _seat(self, jobs: Sequence[TokenJob], rows: int) -> None:
         places, settings = np.zeros((3, rows), np.int64), np.ones((rows, 3), np.float32)
