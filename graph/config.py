@@ -69,6 +69,9 @@ class StageConfig(Settings):
 class Config(Settings):
     model: Name | None = None
     served_model_name: Name | None = None
+    speech_model: Name | None = None  # None is the default voice if no model is named; "none" is none
+    aligner: Name | None = None  # None is the speech model's usual one; "none" is none
+    voices_dir: Path | None = None  # for uploaded voices; None is the user's data folder
     load_format: Literal["auto", "dummy"] = "auto"
     num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts this machine's
     allowed_media_hosts: Names = ()

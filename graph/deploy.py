@@ -9,12 +9,10 @@ from ray.serve.handle import DeploymentHandle
 
 from graph.api import create_app
 from graph.config import Config
-from graph.driver import Driver
+from graph.lineup import Lineup, open_lineup
 from graph.placement import in_words
 from graph.plan import Plan, plan
 from graph.replica import ServeLink, StageReplica
-from stages.contract import Model
-from stages.families import DEMO_NAME, open_model
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
 COMMON: dict[str, Any] = {"max_ongoing_requests": 10_000, "logging_config": {"enable_access_log": False}}
@@ -23,32 +21,29 @@ log = logging.getLogger("ray.serve")
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, config: Config, model: Model, handles: dict[str, DeploymentHandle]) -> None:
+    def __init__(self, config: Config, lineup: Lineup, handles: dict[str, DeploymentHandle]) -> None:
         links = {name: ServeLink(handle) for name, handle in handles.items()}
-        self.api = create_app(Driver(served_name(config), model, links), config)
+        self.api = create_app(lineup, links, config)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
 
 
 def build(config: Config) -> serve.Application:
-    model = open_model(config.model, dummy=config.load_format == "dummy")
-    plans = plan(config, model)
-    log.info("Serving %s%s", served_name(config), " with random weights" * model.checkpoint.dummy)
+    lineup = open_lineup(config)
+    plans = plan(config, *lineup.models.values())
+    for name, model in lineup.models.items():
+        log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
+    for task, why in lineup.missing.items():
+        log.info("No %s: %s", "speech" if task == "speech" else "word times", why)
     places = (f"{each.spec.name} on {in_words(each.share, each.options.ranks)}" for each in plans)
     log.info("Placement: %s", ", ".join(places))
-    if model.about:
-        log.info("%s", model.about)
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
         fed = stages[each.spec.feeds.stage] if each.holds and each.spec.feeds else None
         stages = {each.spec.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
     ingress = serve.deployment(name="ingress", ray_actor_options={"num_cpus": 0}, **COMMON)(Ingress)
-    return ingress.bind(config, model, stages)
-
-
-def served_name(config: Config) -> str:
-    return config.served_model_name or config.model or DEMO_NAME
+    return ingress.bind(config, lineup, stages)
 
 
 def _deployment(stage: Plan) -> serve.Deployment:

@@ -2,12 +2,18 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from stages.contract import Model, Stages
 from stages.messages import Backlog, Progress, Report
+from stages.outputs import Fold, Modality, Output, View
+from stages.streams import closing
+
+Flow = Callable[[Any, Stages], AsyncIterator[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,54 +47,101 @@ class Calls:
 
     def __init__(self, links: Mapping[str, Link], sample: int, emit: Callable[[Event], None]) -> None:
         self.links, self.sample, self.emit = links, sample, emit
-        self.open = contextlib.AsyncExitStack()  # closing it stops every stage that still works for this sample
+        self._open: set[AsyncGenerator[Any, None]] = set()
 
     async def stream(self, stage: str, message: Any) -> AsyncIterator[Any]:
-        async for item in await self.open.enter_async_context(contextlib.aclosing(self.links[stage].submit(message))):
+        self._open.add(items := self.links[stage].submit(message))
+        async for item in items:
             if isinstance(item, Progress | Report):
                 self.emit(Event(self.sample, item, stage))
             else:
                 yield item
+        self._open.discard(items)
 
     async def call(self, stage: str, message: Any) -> Any:
         return [item async for item in self.stream(stage, message)][-1]
+
+    async def aclose(self) -> None:
+        """Stops every stage that still works for this sample."""
+        while self._open:
+            await self._open.pop().aclose()
+
+
+class Run:
+    """A request in flight. It is listed in its driver's `runs` while it has a sample left."""
+
+    def __init__(self, driver: "Driver", name: str, flow: Flow, samples: Sequence[Any], view: View) -> None:
+        self.driver, self.name, self.view = driver, name, view
+        self.events = asyncio.Queue[Event | asyncio.Task[None]]()
+        self.folds: dict[int, dict[Modality, Fold]] = {index: {} for index in range(len(samples))}  # of live samples
+        self.tasks = [asyncio.create_task(self._run(flow, index, sample)) for index, sample in enumerate(samples)]
+        self.aborted: set[asyncio.Task[None]] = set()
+        for task in self.tasks:
+            task.add_done_callback(self._ended)
+        driver.runs[name] = self
+
+    def parting(self, sample: int) -> list[Output]:
+        """What an abort would leave the sample's unfinished outputs with. Asking changes nothing."""
+        unfinished = (fold.whole() for fold in self.folds[sample].values() if fold.newest.finish_reason is None)
+        return [dataclasses.replace(output, finish_reason="abort") for output in unfinished]
+
+    def abort(self, sample: int) -> None:
+        for output in self.parting(sample) or [Output(Modality.TEXT, finish_reason="abort")]:
+            self.events.put_nowait(Event(sample, output))
+        self.aborted.add(self.tasks[sample])
+        self.tasks[sample].cancel()
+        self._drop(sample)
+
+    async def _run(self, flow: Flow, sample: int, request: Any) -> None:
+        calls, folds = Calls(self.driver.links, sample, self.events.put_nowait), self.folds[sample]
+        async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
+            async for output in outputs:
+                if isinstance(output, Output):
+                    output = folds.setdefault(output.modality, Fold(output.modality, self.view)).add(output)
+                if output is not None:
+                    self.events.put_nowait(Event(sample, output))
+                    await self.events.join()  # a slow reader holds up its own flow
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            task.exception()  # marks it as seen, should another sample's failure be raised first
+        self._drop(self.tasks.index(task))
+        self.events.put_nowait(task)
+
+    def _drop(self, sample: int) -> None:
+        self.folds.pop(sample, None)
+        if not self.folds:
+            self.driver.runs.pop(self.name, None)
 
 
 @dataclass(frozen=True)
 class Driver:
     name: str
     model: Model
-    links: Mapping[str, Link]
+    links: Mapping[str, Link]  # to all the server's stages, since a flow may join two models
+    runs: dict[str, Run] = field(default_factory=dict)
+
+    @property
+    def stages(self) -> list[str]:
+        return [spec.name for spec in self.model.stages]
 
     async def run(
-        self, flow: Callable[[Any, Stages], AsyncIterator[Any]], samples: Sequence[Any]
+        self, flow: Flow, samples: Sequence[Any], view: View = View.DELTA, name: str | None = None
     ) -> AsyncGenerator[Event, None]:
         """The first failure, or closing the stream, stops all samples."""
-        events = asyncio.Queue[Event | asyncio.Task[None]]()
-
-        async def run_sample(index: int) -> None:
-            calls = Calls(self.links, index, events.put_nowait)
-            async with calls.open:
-                async for output in flow(samples[index], calls):
-                    events.put_nowait(Event(index, output))
-
-        def ended(task: asyncio.Task[None]) -> None:
-            if not task.cancelled():
-                task.exception()  # marks it as seen, should another sample's failure be raised first
-            events.put_nowait(task)
-
-        tasks = [asyncio.create_task(run_sample(index)) for index in range(len(samples))]
-        for task in tasks:
-            task.add_done_callback(ended)
+        run = Run(self, name or uuid.uuid4().hex, flow, samples, view)
         try:
-            for _ in tasks:
-                while isinstance(event := await events.get(), Event):
+            for _ in run.tasks:
+                while isinstance(event := await run.events.get(), Event):
+                    run.events.task_done()
                     yield event
-                event.result()
+                run.events.task_done()
+                if event not in run.aborted:
+                    event.result()
         finally:
-            for task in tasks:
+            for task in run.tasks:
                 task.cancel()
 
     async def survey(self) -> dict[str, list[ReplicaState]]:
-        states = await asyncio.gather(*(link.replicas() for link in self.links.values()))
-        return dict(zip(self.links, states, strict=True))
+        states = await asyncio.gather(*(self.links[stage].replicas() for stage in self.stages))
+        return dict(zip(self.stages, states, strict=True))

@@ -1,6 +1,6 @@
 """Turns the configuration into one checked plan for each stage, before anything is deployed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graph.config import Config, StageConfig
 from graph.placement import count_gpus, place
@@ -18,18 +18,20 @@ class Plan:
     holds: bool  # new work, while the stage that it feeds has a backlog
 
 
-def plan(config: Config, model: Model) -> list[Plan]:
-    configs = _stage_configs(config, model)
-    shares = place(model.stages, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
+def plan(config: Config, *models: Model) -> list[Plan]:
+    specs = [replace(spec, checkpoint=spec.checkpoint or model.checkpoint) for model in models for spec in model.stages]
+    configs = _stage_configs(config, specs)
+    shares = place(specs, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
     plans = []
-    for spec in model.stages:
+    for spec in specs:
+        assert spec.checkpoint is not None
         stage, share = configs[spec.name], shares[spec.name]
         given = stage.given()
         shared = spec.feeds is not None and 0 < share < 1 and 0 < shares[spec.feeds.stage] < 1
         holds = given.pop("hold_for_backlog", shared)
         if given.get("quantization") == "none":
             del given["quantization"]
-        options = StageOptions(model.checkpoint, gpu=share > 0, **given)
+        options = StageOptions(spec.checkpoint, gpu=share > 0, **given)
         _check(spec, options)
         plans.append(Plan(spec, options, stage.num_replicas, share, holds))
     return plans
@@ -39,9 +41,9 @@ def _keys(spec: StageSpec) -> set[str]:
     return {"enforce_eager", *spec.settings} | ({"hold_for_backlog"} if spec.feeds else set())
 
 
-def _stage_configs(config: Config, model: Model) -> dict[str, StageConfig]:
+def _stage_configs(config: Config, specs: list[StageSpec]) -> dict[str, StageConfig]:
     """Each stage's own keys, over those of the top level that it has."""
-    keys, general = {spec.name: _keys(spec) for spec in model.stages}, config.given()
+    keys, general = {spec.name: _keys(spec) for spec in specs}, config.given()
     for key in sorted(general.keys() - set().union(*keys.values())):
         raise BadSetup(f"{key}: no stage of this model has this setting")
     for name, stage in config.stages.items():
@@ -50,9 +52,12 @@ def _stage_configs(config: Config, model: Model) -> dict[str, StageConfig]:
         for key in sorted(stage.given().keys() - keys[name]):
             raise BadSetup(f"stages.{name}.{key}: this stage has no such setting")
     configs = {}
-    for name, own in keys.items():
-        stage = config.stages.get(name, StageConfig())
-        configs[name] = stage.model_copy(update={key: general[key] for key in own & general.keys()} | stage.given())
+    for spec in specs:
+        stage = config.stages.get(spec.name, StageConfig())
+        if spec.cpu_only and stage.num_gpus:
+            raise BadSetup(f"stages.{spec.name}.num_gpus: this stage runs only on the CPU")
+        values = {key: general[key] for key in keys[spec.name] & general.keys()} | stage.given()
+        configs[spec.name] = stage.model_copy(update=values | ({"num_gpus": 0} if spec.cpu_only else {}))
     return configs
 
 

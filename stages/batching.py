@@ -16,6 +16,7 @@ from typing import Any
 from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.errors import BadRequest, StageLost
 from stages.messages import Backlog, Progress, Report
+from stages.metering import Meter
 
 PROGRESS_PERIOD_S = 0.25
 PASSING_RATIO = 2
@@ -31,7 +32,7 @@ class Ticket:
     send: Callable[[Any], None]
     go: threading.Event | None = None  # if given, the job does not start until it is set
     job: Job = field(default_factory=Job)
-    arrived: float = field(default_factory=time.monotonic)
+    meter: Meter = field(default_factory=lambda: Meter(time.monotonic()))
     started: float | None = None
     reported: float = 0.0
     patience: float = 0.0  # how much later work may still pass this job
@@ -192,6 +193,7 @@ class StepLoop:
         now = time.monotonic()
         for ticket in batch:
             job, finished = ticket.job, ticket.job.done >= ticket.job.total
+            ticket.meter.note(job.usage.output, now)
             if finished or now - ticket.reported >= PROGRESS_PERIOD_S:
                 ticket.reported = now
                 ticket.send(Progress(job.done, job.total))
@@ -201,8 +203,9 @@ class StepLoop:
             if finished:
                 started = ticket.started or now
                 self._remove(ticket)
-                memory = self.stage.peak_memory_mb()
-                ticket.send(Report(started - ticket.arrived, now - started, job.usage, memory, job.skipped))
+                memory, timing = self.stage.peak_memory_mb(), ticket.meter.timing(job.token_s)
+                queued_s = started - ticket.meter.arrived
+                ticket.send(Report(queued_s, now - started, job.usage, memory, job.skipped, timing))
 
     def _remove(self, ticket: Ticket) -> None:
         if ticket in self._line:

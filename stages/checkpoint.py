@@ -65,6 +65,13 @@ class Checkpoint:
             raise BadSetup(f"model: {name} in {self.source} is not a JSON object")
         return content
 
+    def fetch_weights(self, part: str) -> None:
+        try:
+            folder = self.path(part, weights=not self.dummy)
+        except Exception as error:  # as in `find`
+            raise BadSetup(f"model: the hub did not give {self.source}'s weights ({type(error).__name__})") from error
+        Checkpoint(str(folder), dummy=self.dummy).check_weights(ROOT)
+
     def check_weights(self, part: str) -> None:
         """Catches a local part whose weights are missing or cut short, before any replica starts."""
         if self.dummy or self.revision is not None:

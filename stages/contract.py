@@ -22,6 +22,7 @@ class Job:
     outputs: list[Any] = field(default_factory=list)  # deltas, or Futures of them; sent and cleared after each step
     usage: Usage = field(default_factory=Usage)
     skipped: list[list[int]] = field(default_factory=list)  # by guidance branch, the steps that a cache stood in for
+    token_s: float = 0.0  # the engine's own time per token, if it has measured one
     relayed: Any = None  # what names and rebuilds the job on a stage's other ranks
 
     @property
@@ -135,6 +136,7 @@ class StageSpec:
     blocks: int = 0  # of a denoiser
     feeds: Feeds | None = None
     cpu_only: bool = False
+    checkpoint: Checkpoint | None = None  # if it is not the model's own
 
 
 class Stages(Protocol):

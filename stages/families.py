@@ -4,13 +4,14 @@ A family is a module that imports no torch and has `NAME`, `recognises(checkpoin
 `describe(checkpoint)` and `OUTLINES`: by hub id, shipped folders of configs without weights.
 """
 
-from stages import causal_lm, glm_image
-from stages.checkpoint import Checkpoint
+from stages import causal_lm, glm_image, piper, qwen3_aligner, qwen3_tts, wav2vec2
+from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
 
-FAMILIES = (glm_image, causal_lm)
-DEMO_NAME = "stagegraph-demo"
+FAMILIES = (piper, glm_image, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
+ALIGNERS = ((piper, wav2vec2.DEFAULT), (qwen3_tts, qwen3_aligner.RELEASED))
+DEMO_NAME, VOICE_NAME = "stagegraph-demo", "piper"
 
 
 def open_model(name: str | None, *, dummy: bool = False) -> Model:
@@ -19,9 +20,17 @@ def open_model(name: str | None, *, dummy: bool = False) -> Model:
         name = str(glm_image.DEMO)
     elif dummy:
         name = next((str(family.OUTLINES[name]) for family in FAMILIES if name in family.OUTLINES), name)
-    checkpoint = Checkpoint.find(name, dummy=dummy)
+    checkpoint = piper.find(piper.DEFAULT if name == VOICE_NAME else name) or Checkpoint.find(name, dummy=dummy)
     for family in FAMILIES:
         if family.recognises(checkpoint):
             return family.describe(checkpoint)
     known = ", ".join(family.NAME for family in FAMILIES)
     raise BadSetup(f"model: {name!r} is not in the layout of a supported family ({known})")
+
+
+def open_default_aligner(voice: Model) -> Model:
+    """Fetches its weights too, so that a server can start without it if they cannot be had."""
+    name = next(aligner for family, aligner in ALIGNERS if family.recognises(voice.checkpoint))
+    aligner = open_model(name, dummy=voice.checkpoint.dummy)
+    aligner.checkpoint.fetch_weights(ROOT)
+    return aligner

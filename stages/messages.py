@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.metering import Timing
 from stages.sizes import Frame
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
@@ -85,6 +86,7 @@ class Report:
     usage: Usage
     peak_memory_mb: float
     skipped: Sequence[Sequence[int]] = ()  # as in the Job
+    timing: Timing = field(default_factory=Timing)
 
 
 @dataclass(frozen=True)

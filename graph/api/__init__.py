@@ -1,16 +1,22 @@
-"""The OpenAI-compatible API, over any driver."""
+"""The OpenAI-compatible API, over any links to the stages."""
+
+from collections.abc import Mapping
 
 from fastapi import FastAPI
 
-from graph.api import chat, errors, images, results, status
+from graph.api import chat, errors, images, results, speech, speech_socket, status, voices
+from graph.api.catalog import Catalog
+from graph.api.voice_store import VoiceStore
 from graph.config import Config
-from graph.driver import Driver
+from graph.driver import Link
+from graph.lineup import Lineup
 
 
-def create_app(driver: Driver, config: Config) -> FastAPI:
+def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config) -> FastAPI:
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None)
-    app.state.driver, app.state.config, app.state.results = driver, config, results.ResultStore()
+    app.state.catalog, app.state.config = Catalog(lineup, links), config
+    app.state.results, app.state.voices = results.ResultStore(), VoiceStore(config.voices_dir)
     errors.install(app)
-    for routes in (images, chat, results, status):
+    for routes in (images, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     return app

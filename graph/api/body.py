@@ -15,7 +15,7 @@ from stages.errors import BadRequest
 FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
 BRACKETED = re.compile(r"([^\[\]]+)(?:\[([^\[\]]+)\])?(\[\])?")  # name, name[], name[key], name[key][]
 REPEATABLE = ("image", "url")
-JSON_TEXT = ("extra_params", "extra_args", "sampling_params_list", "images", "lora")
+JSON_TEXT = ("extra_params", "extra_args", "sampling_params_list", "images", "lora", "speaker_embedding")
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
@@ -32,7 +32,7 @@ async def read_fields(request: Request) -> dict[str, Any]:
     # `curl -d` labels JSON as a form unless it is told otherwise.
     if request.headers.get("content-type", "").lower().startswith(FORM_TYPES) and not re.match(rb"\s*\{", body):
         return without_nulls(await _form(request, bytes(body)), "body")
-    return without_nulls(_json(body, "body"), "body")
+    return without_nulls(_json(body or b"{}", "body"), "body")
 
 
 def without_nulls(value: Any, field: str) -> dict[str, Any]:
@@ -67,7 +67,7 @@ async def _form(request: Request, body: bytes) -> dict[str, Any]:
         raise BadRequest("body", f"is not a valid form ({error})") from None
     fields: dict[str, Any] = {}
     for key, value in items:
-        if value == "" and key != "prompt":
+        if value == "" and key not in ("prompt", "input"):
             continue
         name, inner, listed = found.groups() if (found := BRACKETED.fullmatch(key)) else (key, None, None)
         holder, slot = (fields.setdefault(name, {}), inner) if inner else (fields, name)

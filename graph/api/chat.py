@@ -6,12 +6,13 @@ import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from graph.api import sse, text
 from graph.api.body import read_fields, without_nulls
 from graph.api.order import Order, take_order
+from graph.api.schema import Fields
 from graph.driver import Driver
 from stages.errors import BadRequest
 from stages.messages import Progress
@@ -19,13 +20,29 @@ from stages.messages import Progress
 router = APIRouter()
 
 
+class Abort(Fields):
+    index: int | None = None
+
+
 @router.post("/v1/chat/completions")
 async def completions(http: Request) -> Response:
-    driver: Driver = http.app.state.driver
     fields = await read_fields(http)
+    driver: Driver = http.app.state.catalog.find(fields.get("model"), "text", "images")
     if driver.model.text is not None:
-        return await text.answer(driver, driver.model.text, fields)
+        return await text.answer(http, driver, driver.model.text, fields)
     return await _draw(http, fields)
+
+
+@router.post("/v1/chat/completions/{name}/abort")
+async def abort(http: Request, name: str) -> dict[str, Any]:
+    """Ends the choice `index` of an answer in words that is being streamed, or else all of them."""
+    index = Abort.checked(await read_fields(http)).index
+    run = next((driver.runs[name] for driver in http.app.state.catalog.drivers if name in driver.runs), None)
+    if run is None or (index is not None and index not in run.folds):
+        raise HTTPException(404, "no such completion or choice is running")
+    for sample in (aborted := list(run.folds) if index is None else [index]):
+        run.abort(sample)
+    return {"id": name, "aborted": aborted}
 
 
 async def _draw(http: Request, fields: dict[str, Any]) -> Response:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, field_validator
 
 from graph.api.body import without_nulls
+from graph.api.schema import Fields, Seed
 from stages.contract import ImageTask
 from stages.errors import BadRequest
 
@@ -24,11 +25,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class ImageFields(BaseModel):
-    """None leaves the choice to the model."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class ImageFields(Fields):
     prompt: str = Field(max_length=MAX_PROMPT)
     model: str | None = None
     n: int = Field(1, ge=1, le=10)
@@ -38,7 +35,7 @@ class ImageFields(BaseModel):
     num_inference_steps: int | None = Field(None, ge=1, le=200)
     guidance_scale: float | None = Field(None, ge=0, le=20)
     true_cfg_scale: float | None = Field(None, ge=0, le=20)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    seed: Seed | None = None
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -52,14 +49,7 @@ class ImageFields(BaseModel):
     return_stage_metrics: bool = False
     event_format: Literal["openai", "vllm-omni"] = "openai"
     content_format: Literal["list", "string"] = "list"
-    extra_params: dict[str, Any] = {}
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("must not be a boolean")
-        return value
+    extra_params: dict[str, Any] = Field({})
 
     @field_validator("prompt")
     @classmethod
@@ -108,14 +98,7 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
                 values[ALIASES.get(name, name)] = value
             else:
                 ignored.append(prefix + name)
-    try:
-        fields = ImageFields.model_validate({**values, "extra_params": options})
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = first["msg"].removeprefix("Value error, ")
-        if first["type"] != "missing":
-            cause += f", got {_brief(first['input'])}"
-        raise BadRequest(str(first["loc"][0]), cause) from None
+    fields = ImageFields.checked({**values, "extra_params": options})
     if fields.guidance_scale is not None and fields.true_cfg_scale is not None:
         ignored.append("true_cfg_scale")
     if fields.quality not in (None, "lossless", "high", "auto"):
@@ -132,9 +115,3 @@ def _by_stage(stages: Any) -> dict[str, Any]:
         values = without_nulls(stage, "sampling_params_list").items()
         merged |= {name: value for name, value in values if index == 0 or name not in TOKEN_FIELDS}
     return merged
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, str) and len(value) > 40:
-        return f"{len(value)} characters"
-    return repr(value)[:40] if isinstance(value, str | int | float) else f"a {type(value).__name__}"

@@ -11,6 +11,7 @@ from fastapi import Request
 
 from graph.api.body import ignoring
 from graph.api.fields import ImageFields, parse
+from graph.api.metrics import by_stage, durations, stage_metrics
 from graph.api.uploads import load_sources
 from graph.driver import Driver, Event
 from stages.contract import ImageTask
@@ -18,21 +19,13 @@ from stages.errors import BadRequest
 from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling
 from stages.sizes import Size
 
-STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image")
-
-
-def is_served(name: str | None, driver: Driver) -> bool:
-    """Clients that were never told a model's name send none, or a stock one."""
-    return not name or name == driver.name or name.startswith(STOCK_NAMES)
-
 
 async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = ()) -> "Order":
-    driver: Driver = http.app.state.driver
-    if (task := driver.model.images) is None:
-        raise BadRequest("model", f"{driver.name!r} makes no pictures; use /v1/chat/completions")
+    driver: Driver = http.app.state.catalog.find(given.get("model"), "images")
+    task = driver.model.images
+    assert task is not None
     fields, ignored = parse(given, task)
-    if not is_served(fields.model, driver):
-        raise BadRequest("model", f"this server has only {driver.name!r}, got {fields.model!r}")
+    http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
     sources = await load_sources(pictures, task.sizes, http.app.state.config)
 
     if fields.size != "auto":
@@ -111,28 +104,14 @@ class Order:
     def metrics(self, sample: int | None = None) -> dict[str, Any]:
         """Times are for one picture: the one named, or the mean."""
         count = self.fields.n if sample is None else 1
-        by_stage = {stage: self._reported(sample, stage) for stage in self.driver.links}
-        seconds = {stage: sum(report.run_s for report in reports) / count for stage, reports in by_stage.items()}
-        durations = {stage: round(value, 4) for stage, value in seconds.items()}
-        durations["queue_wait_ms"] = round(1000 * sum(each.queued_s for each in self._reported(sample)) / count, 1)
-        peak = sum(max((report.peak_memory_mb for report in reports), default=0.0) for reports in by_stage.values())
-        metrics: dict[str, Any] = {"stage_durations": durations, "peak_memory_mb": round(peak, 1)}
+        reports = by_stage([event for event in self._reports if sample in (None, event.sample)], self.driver.stages)
+        metrics = durations(reports, count)
         skipped = [report.skipped for report in self._reported(sample) if report.skipped]
         metrics["skipped_steps"] = round(sum(len(set().union(*branches)) for branches in skipped) / count)
         if count == 1 and skipped:
             metrics["skipped_by_branch"] = skipped[0]
         if self.fields.return_stage_metrics:
-            metrics["stage_metrics"] = {
-                str(index): {
-                    "stage_id": index,
-                    "stage_name": stage,
-                    "stage_gen_time_ms": round(1000 * seconds[stage], 1),
-                    "num_tokens_in": sum(report.usage.text + report.usage.image for report in reports),
-                    "num_tokens_out": sum(report.usage.output for report in reports),
-                    "finish_reason": "stop",
-                }
-                for index, (stage, reports) in enumerate(by_stage.items())
-            }
+            metrics["stage_metrics"] = stage_metrics(reports, count)
         return metrics
 
     def _usage(self, sample: int | None) -> dict[str, Any]:
@@ -146,7 +125,5 @@ class Order:
             "peak_memory_mb": self.metrics(sample)["peak_memory_mb"],
         }
 
-    def _reported(self, sample: int | None, stage: str | None = None) -> list[Report]:
-        return [
-            event.item for event in self._reports if sample in (None, event.sample) and stage in (None, event.stage)
-        ]
+    def _reported(self, sample: int | None) -> list[Report]:
+        return [event.item for event in self._reports if sample in (None, event.sample)]

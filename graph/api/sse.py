@@ -1,13 +1,14 @@
-"""Server-sent events: a refusal still gets its own status, and a failure ends the stream with an error."""
+"""Streamed replies. A refusal still gets its own status, and a failure ends an event stream with an error."""
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from graph.api.errors import explain
+from graph.api.listener import paced
 
 DONE = "data: [DONE]\n\n"
 
@@ -21,27 +22,40 @@ def comment(payload: Mapping[str, Any]) -> str:
     return f": {json.dumps(payload)}\n\n"
 
 
-class EventStream(StreamingResponse):
-    def __init__(self, first: str, rest: AsyncGenerator[str, None], headers: Mapping[str, str]) -> None:
+class Stream(StreamingResponse):
+    """Bytes have no way to tell of a failure, so one breaks the connection off."""
+
+    def __init__(self, first: Any, rest: AsyncGenerator[Any, None], headers: Mapping[str, str]) -> None:
         self.rest = rest
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no", **headers}
-        super().__init__(self._lines(first), headers=headers, media_type="text/event-stream")
+        super().__init__(self._pieces(first), headers=headers)
 
     @classmethod
-    async def open(cls, lines: AsyncGenerator[str, None], headers: Mapping[str, str]) -> "EventStream":
-        """Waits for the first line, which comes as soon as the first stage has accepted the request."""
-        return cls(await anext(lines), lines, headers)
+    async def open(cls, pieces: AsyncGenerator[Any, None], headers: Mapping[str, str]) -> Self:
+        """Waits for the first piece, which comes no sooner than the first stage has accepted the request."""
+        return cls(await anext(pieces), pieces, headers)
 
-    async def _lines(self, first: str) -> AsyncIterator[str]:
+    async def _pieces(self, first: Any) -> AsyncIterator[Any]:
         yield first
-        try:
-            async for line in self.rest:
-                yield line
-        except Exception as error:
-            yield data({"type": "error", **explain(error)[1]})
+        async for piece in self.rest:
+            yield piece
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await super().__call__(scope, receive, send)
+            await super().__call__(scope, receive, paced(scope, send))
         finally:
             await self.rest.aclose()
+
+
+class EventStream(Stream):
+    media_type = "text/event-stream"
+
+    def failure(self, error: dict[str, Any]) -> str:
+        return data({"type": "error", "error": error})
+
+    async def _pieces(self, first: Any) -> AsyncIterator[Any]:
+        try:
+            async for line in super()._pieces(first):
+                yield line
+        except Exception as error:
+            yield self.failure(explain(error)[1]["error"])

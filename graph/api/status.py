@@ -1,49 +1,55 @@
 """`/health`, `/v1/models` and `/v1/stages`."""
 
+import asyncio
 import time
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import JSONResponse
 
-from graph.api.order import is_served
-from graph.driver import Driver
+from graph.driver import Driver, ReplicaState
+from stages.errors import BadRequest
 
 router = APIRouter()
 STARTED = int(time.time())
 
 
-def _driver(http: Request, model: str | None = None) -> Driver:
-    driver: Driver = http.app.state.driver
-    if not is_served(model, driver):
-        raise HTTPException(404, f"model: this server has only {driver.name!r}, got {model!r}")
-    return driver
+def _drivers(http: Request, model: str | None = None) -> list[Driver]:
+    try:
+        return list(http.app.state.catalog.named(model))
+    except BadRequest as error:
+        raise HTTPException(404, str(error)) from None
+
+
+async def _survey(drivers: list[Driver]) -> list[tuple[str, str, list[ReplicaState]]]:
+    """Each stage's model, name and replicas."""
+    surveys = zip(drivers, await asyncio.gather(*(driver.survey() for driver in drivers)), strict=True)
+    return [(driver.name, stage, replicas) for driver, survey in surveys for stage, replicas in survey.items()]
 
 
 @router.get("/health")
 async def health(http: Request, model: str | None = None) -> JSONResponse:
-    down = [stage for stage, replicas in (await _driver(http, model).survey()).items() if not replicas]
+    down = [stage for _, stage, replicas in await _survey(_drivers(http, model)) if not replicas]
     return JSONResponse({"status": "unhealthy", "stages": down}, 503) if down else JSONResponse({"status": "healthy"})
 
 
 @router.get("/v1/models")
 async def models(http: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [await model_card(http, _driver(http).name)]}
+    return {"object": "list", "data": [await model_card(http, driver.name) for driver in _drivers(http)]}
 
 
 @router.get("/v1/models/{model:path}")
 async def model_card(http: Request, model: str) -> dict[str, Any]:
-    driver = _driver(http, model)
+    driver = _drivers(http, model)[0]
     card = {"id": driver.name, "object": "model", "created": STARTED, "owned_by": "stagegraph"}
     return {**card, "root": driver.name, "permission": [], "description": driver.model.about}
 
 
 @router.get("/v1/stages")
 async def stages(http: Request) -> dict[str, Any]:
-    driver = _driver(http)
     rows = [
         {
-            "model": driver.name,
+            "model": model,
             "name": name,
             "running": sum(replica.running for replica in replicas),
             "queued": sum(replica.queued for replica in replicas),
@@ -53,6 +59,6 @@ async def stages(http: Request) -> dict[str, Any]:
                 for replica in replicas
             ],
         }
-        for name, replicas in (await driver.survey()).items()
+        for model, name, replicas in await _survey(_drivers(http))
     ]
     return {"data": rows}

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`, for a model that answers in words."""
+"""`/v1/chat/completions`, for a model that answers in words, which a voice may also speak."""
 
 import contextlib
 import dataclasses
@@ -8,36 +8,38 @@ import uuid
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from graph.api import sse
 from graph.api.body import ignoring
-from graph.api.order import is_served
+from graph.api.chat_audio import ChatVoice
+from graph.api.metrics import by_stage, durations, stage_metrics
 from graph.api.text_fields import TextFields, parse, read_turn
-from graph.driver import Driver, Event
+from graph.driver import Driver, Event, Flow
 from stages.contract import TextTask
 from stages.errors import BadRequest
-from stages.messages import Report, Sampling, Usage
-from stages.text_messages import TextDelta, TextRequest
+from stages.messages import Report, Sampling
+from stages.outputs import Modality, Output, View
+from stages.speech.flow import answer_aloud
+from stages.text_messages import TextRequest
 
 
-async def answer(driver: Driver, task: TextTask, given: Mapping[str, Any]) -> Response:
+async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[str, Any]) -> Response:
     fields, ignored = parse(given)
-    if not is_served(fields.model, driver):
-        raise BadRequest("model", f"this server has only {driver.name!r}, got {fields.model!r}")
-    headers = ignoring(ignored)
-    completion = Completion(driver, task, fields)
+    http.app.state.catalog.find(fields.model, "text")  # it may have come in extra_body
+    voice = await ChatVoice.asked_for(http.app.state, fields, ignored)
+    completion = Completion(driver, task, fields, voice)
     if fields.stream:
-        return await sse.EventStream.open(completion.chunks(), headers)
-    return JSONResponse(await completion.whole(), headers=headers)
+        return await sse.EventStream.open(completion.chunks(), ignoring(ignored))
+    return JSONResponse(await completion.whole(), headers=ignoring(ignored))
 
 
 class Completion:
     """A request for `n` answers: resolved once, then run for a whole reply or for a stream."""
 
-    def __init__(self, driver: Driver, task: TextTask, fields: TextFields) -> None:
-        self.driver, self.task, self.fields = driver, task, fields
+    def __init__(self, driver: Driver, task: TextTask, fields: TextFields, voice: ChatVoice | None) -> None:
+        self.driver, self.fields, self.voice = driver, fields, voice
         values = task.defaults | fields.model_dump(include=set(task.defaults), exclude_none=True)
         request = TextRequest(
             turns=tuple(map(read_turn, fields.messages)),
@@ -46,51 +48,69 @@ class Completion:
             max_tokens=fields.max_completion_tokens or fields.max_tokens,
             stop=tuple(filter(None, fields.stop)),
         )
-        self.samples = [dataclasses.replace(request, seed=request.seed + index) for index in range(fields.n)]
-        name, now = f"chatcmpl-{uuid.uuid4().hex}", int(time.time())
-        self.head = {"id": name, "created": now, "model": driver.name, "seed": request.seed}
-        self._usages: list[Usage] = []
+        self.samples: list[Any] = [dataclasses.replace(request, seed=request.seed + index) for index in range(fields.n)]
+        self.flow: Flow = task.flow
+        if voice:
+            self.flow, self.samples = answer_aloud, [(task, each, voice.request(each.seed)) for each in self.samples]
+        self.name = f"chatcmpl-{uuid.uuid4().hex}"
+        self.head = {"id": self.name, "created": int(time.time()), "model": driver.name, "seed": request.seed}
+        self._reports: list[Event] = []
+        self._written = [0] * fields.n
 
     async def whole(self) -> dict[str, Any]:
-        answers: list[list[TextDelta]] = [[] for _ in self.samples]
-        async for event in self._events():
-            if isinstance(event.item, TextDelta):
-                answers[event.sample].append(event.item)
-        choices = [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": "".join(delta.text for delta in deltas)},
-                "logprobs": None,
-                "finish_reason": deltas[-1].finish_reason,
-            }
-            for index, deltas in enumerate(answers)
-        ]
-        return {**self.head, "object": "chat.completion", "choices": choices, "usage": self._usage()}
+        finals: list[dict[Modality, Output]] = [{} for _ in self.samples]
+        async for event in self._events(View.FINAL_ONLY):
+            if isinstance(event.item, Output):
+                finals[event.sample][event.item.modality] = event.item
+        choices = []
+        for index, final in enumerate(finals):
+            message = {"role": "assistant", "content": final[Modality.TEXT].text}
+            choice = {"index": index, "message": message, "logprobs": None, "finish_reason": _reason(final)}
+            choices.append(await self.voice.added_to(choice, final) if self.voice else choice)
+        reply = {**self.head, "object": "chat.completion", "choices": choices}
+        return {**reply, "usage": self._usage(), "metrics": self._metrics()}
 
     async def chunks(self) -> AsyncGenerator[str, None]:
+        """A choice finishes once, when the last of its modalities does."""
         head = {**self.head, "object": "chat.completion.chunk", "modality": "text"}
 
-        def chunk(index: int, delta: dict[str, str], finish_reason: str | None = None) -> str:
-            return sse.data({**head, "choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}]})
+        def chunk(index: int, delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> str:
+            choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
+            return sse.data({**head, "choices": [choice], **more})
 
-        begun: set[int] = set()
-        async with contextlib.aclosing(self._events()) as events:
+        ended: dict[int, dict[Modality, Output]] = {}
+        awaited = {Modality.TEXT, *(self.voice.modalities if self.voice else ())}
+        async with contextlib.aclosing(self._events(View.DELTA)) as events:
             async for event in events:
-                if event.sample not in begun:  # its first event says that the stage has accepted it
-                    begun.add(event.sample)
+                if event.sample not in ended:  # its first event says that the stage has accepted it
+                    ended[event.sample] = {}
                     yield chunk(event.sample, {"role": "assistant", "content": ""})
-                if isinstance(delta := event.item, TextDelta) and (delta.text or delta.finish_reason):
-                    yield chunk(event.sample, {"content": delta.text}, delta.finish_reason)
-        if self.fields.stream_options.include_usage:
-            yield sse.data({**head, "choices": [], "usage": self._usage()})
+                if not isinstance(output := event.item, Output) or ended[event.sample].keys() == awaited:
+                    continue
+                if output.finish_reason == "abort":  # it repeats what has been sent
+                    ended[event.sample] = dict.fromkeys(awaited, output)
+                    yield chunk(event.sample, {}, "abort")
+                    continue
+                if output.finish_reason:
+                    ended[event.sample][output.modality] = output
+                reason = _reason(ended[event.sample]) if ended[event.sample].keys() == awaited else None
+                if output.modality == Modality.TEXT:
+                    if output.text or reason:
+                        yield chunk(event.sample, {"content": output.text}, reason)
+                elif self.voice and ((delta := await self.voice.delta(event.sample, output)) or reason):
+                    yield chunk(event.sample, delta, reason, modality=output.modality if delta else "text")
+        if self.fields.stream_options.include_usage or self.fields.return_stage_metrics:
+            yield sse.data({**head, "choices": [], "usage": self._usage(), "metrics": self._metrics()})
         yield sse.DONE
 
-    async def _events(self) -> AsyncGenerator[Event, None]:
+    async def _events(self, view: View) -> AsyncGenerator[Event, None]:
         try:
-            async with contextlib.aclosing(self.driver.run(self.task.flow, self.samples)) as events:
+            async with contextlib.aclosing(self.driver.run(self.flow, self.samples, view, self.name)) as events:
                 async for event in events:
                     if isinstance(event.item, Report):
-                        self._usages.append(event.item.usage)
+                        self._reports.append(event)
+                    elif isinstance(event.item, Output) and event.item.modality == Modality.TEXT:
+                        self._written[event.sample] = max(self._written[event.sample], len(event.item.all_tokens))
                     yield event
         except BadRequest as error:
             if error.field == "max_tokens" and self.fields.max_completion_tokens:
@@ -99,5 +119,15 @@ class Completion:
 
     def _usage(self) -> dict[str, int]:
         """The prompt counts once, however many answers it got."""
-        prompt, written = max(usage.text for usage in self._usages), sum(usage.output for usage in self._usages)
+        own = (event.item.usage.text for event in self._reports if event.stage in self.driver.stages)
+        prompt, written = max(own, default=0), sum(self._written)
         return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+
+    def _metrics(self) -> dict[str, Any]:
+        reports = by_stage(self._reports, self.driver.stages + (self.voice.speaker.driver.stages if self.voice else []))
+        more = {"stage_metrics": stage_metrics(reports, self.fields.n)} if self.fields.return_stage_metrics else {}
+        return {**durations(reports, self.fields.n), **more}
+
+
+def _reason(final: Mapping[Modality, Output]) -> str:
+    return "length" if any(output.finish_reason == "length" for output in final.values()) else "stop"

@@ -1,18 +1,19 @@
 """The fields of a chat request to a model that answers in words."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from graph.api.body import without_nulls
+from graph.api.schema import Fields, Seed
 from stages.errors import BadRequest
 from stages.text_messages import Turn
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # These would change the answer, and no engine here honours them. Each may still carry a value that asks for nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "audio", "web_search_options", "prompt", "lora", "logit_bias"), ()),
+    **dict.fromkeys(("tools", "functions", "web_search_options", "prompt", "lora", "logit_bias"), ()),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "documents"), ()),
     **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("chat_template", "chat_template_kwargs"), ()),
@@ -22,7 +23,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("include_stop_str_in_output", "add_special_tokens"), (False,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
@@ -33,15 +33,11 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class TextFields(BaseModel):
-    """None leaves the choice to the model."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class TextFields(Fields):
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=4096)
     model: str | None = None
     n: int = Field(1, ge=1, le=16)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    seed: Seed | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -50,6 +46,10 @@ class TextFields(BaseModel):
     stop: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=16)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_stage_metrics: bool = False
+    modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
+    audio: dict[str, Any] | None = None  # OpenAI's `format` and `voice`, and any other field of a speech request
+    voice: Any = None  # vLLM-Omni's place for it
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -78,18 +78,15 @@ def parse(given: Mapping[str, Any]) -> tuple[TextFields, list[str]]:
     values, ignored = {}, []
     for prefix, layer in layers.items():
         for name, value in layer.items():
-            if name in TextFields.model_fields:
+            if name == "speaker":
+                values["voice"] = value
+            elif name in TextFields.model_fields:
                 values[name] = value
             elif name not in REFUSED:
                 ignored.append(prefix + name)
             elif value not in ("", [], {}, *REFUSED[name]):
                 raise BadRequest(prefix + name, "would change the result, and this text model cannot honour it")
-    try:
-        return TextFields.model_validate(values), ignored
-    except ValidationError as error:
-        first = error.errors()[0]
-        got = f", got {first['input']!r:.40}" if isinstance(first["input"], str | int | float) else ""
-        raise BadRequest(str(first["loc"][0]), first["msg"] + got) from None
+    return TextFields.checked(values), ignored
 
 
 def read_turn(message: dict[str, Any]) -> Turn:

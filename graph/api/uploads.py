@@ -1,17 +1,15 @@
 """Turns the pictures that clients send into upright sRGB pixels, at the size that the model wants."""
 
 import asyncio
-import base64
 import contextlib
 import io
 from collections.abc import Sequence
 from typing import Any
 
-import aiohttp
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
-from yarl import URL
 
+from graph.api.media import bytes_of
 from graph.config import Config
 from stages.errors import BadRequest
 from stages.messages import Pixels
@@ -20,7 +18,6 @@ from stages.sizes import Size, Sizes
 MAX_SOURCES = 16
 MAX_PIXELS = 8192 * 8192
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-FETCH_TIMEOUT_S = 30
 
 
 async def load_sources(given: Sequence[Any], sizes: Sizes, config: Config) -> list[tuple[Size, Pixels]]:
@@ -29,49 +26,10 @@ async def load_sources(given: Sequence[Any], sizes: Sizes, config: Config) -> li
         raise BadRequest("image", f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
     sources: list[tuple[Size, Pixels]] = []
     for item in given:
-        sources.append(await asyncio.to_thread(_prepare, await _bytes_of(item, config), sizes))
+        sources.append(await asyncio.to_thread(_prepare, await bytes_of(item, "image", config), sizes))
         if sum(pixels.size // 3 for _, pixels in sources) > sizes.source_pixels:
             raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
     return sources
-
-
-async def _bytes_of(item: Any, config: Config) -> bytes:
-    while isinstance(item, dict) and (keys := item.keys() & {"image_url", "url", "image"}):
-        item = item[min(keys)]
-    if isinstance(item, bytes):
-        return item
-    if not isinstance(item, str):
-        raise BadRequest("image", "must be an uploaded file, a data URL or an object with image_url")
-    if "://" in item[:16]:
-        return await _fetch(item, config)
-    try:
-        return base64.b64decode(item.partition(",")[2] if item.startswith("data:") else item)
-    except ValueError:
-        raise BadRequest("image", "is not valid base64") from None
-
-
-async def _fetch(address: str, config: Config) -> bytes:
-    """Redirects are not followed: they could lead to a host that is not allowed."""
-    limit, data = config.max_body_mb * 2**20, bytearray()
-    try:
-        url = URL(address)
-        if url.scheme not in ("http", "https") or url.host not in [host.lower() for host in config.allowed_media_hosts]:
-            raise BadRequest("image", "this URL's host is not in allowed_media_hosts; send the file or a data URL")
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(FETCH_TIMEOUT_S)) as session,
-            session.get(url, allow_redirects=False) as reply,
-        ):
-            if reply.status != 200:
-                raise BadRequest("image", f"its URL answered with status {reply.status}")
-            async for chunk in reply.content.iter_any():
-                data += chunk
-                if len(data) > limit:
-                    raise BadRequest("image", f"the file at its URL may be at most {config.max_body_mb} MiB")
-    except BadRequest:
-        raise
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise BadRequest("image", f"its URL could not be fetched ({type(error).__name__})") from None
-    return bytes(data)
 
 
 def _prepare(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:

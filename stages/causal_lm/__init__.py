@@ -6,7 +6,8 @@ from pathlib import Path
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import TOKEN_SETTINGS, Model, Stages, StageSpec, TextTask
 from stages.errors import BadSetup
-from stages.text_messages import TextDelta, TextRequest
+from stages.outputs import Modality, Output
+from stages.text_messages import TextRequest
 
 NAME = "causal LM"
 OUTLINES: dict[str, Path] = {}
@@ -31,8 +32,9 @@ def describe(checkpoint: Checkpoint) -> Model:
     return Model(checkpoint, STAGES, text=TextTask(answer, defaults))
 
 
-def answer(request: TextRequest, stages: Stages) -> AsyncIterator[TextDelta]:
-    return stages.stream("lm", request)
+async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
+    async for delta in stages.stream("lm", request):
+        yield Output(Modality.TEXT, delta.text, delta.tokens, finish_reason=delta.finish_reason)
 
 
 def check_builtin(checkpoint: Checkpoint) -> None:

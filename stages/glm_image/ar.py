@@ -71,7 +71,7 @@ class PriorStage(TokenStage[PriorJob]):
                 f"and this server holds at most {self.capacity} (kv_cache_tokens)",
             )
         pictured = int((prompt == self.model.config.image_token_id).sum())
-        job.usage = Usage(len(prompt) - pictured, pictured, job.total)
+        job.usage = Usage(len(prompt) - pictured, pictured)
         return job
 
     def start(self, job: PriorJob) -> None:
@@ -85,6 +85,7 @@ class PriorStage(TokenStage[PriorJob]):
     def step(self, jobs: Sequence[PriorJob]) -> None:
         self.engine.decode(jobs)
         for job in jobs:
+            job.usage = Usage(job.usage.text, job.usage.image, job.done)
             if job.done == job.total:
                 job.outputs.append(PriorTokens(self.engine.generated(job), job.source_codes))
 

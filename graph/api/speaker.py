@@ -1,0 +1,128 @@
+"""A request for speech, whichever route it came by: resolved once, run, and accounted for."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+from starlette.datastructures import State
+
+from graph.api import sound
+from graph.api.media import bytes_of
+from graph.api.metrics import by_stage, durations, stage_metrics
+from graph.api.speech_fields import F, VoiceFields, parse
+from graph.driver import Driver, Event
+from stages.contract import SpeechTask
+from stages.errors import BadRequest
+from stages.messages import Report
+from stages.outputs import Modality, Output, View
+from stages.speech.flow import SpeechRequest, speak
+from stages.speech.messages import Reference, Sentence, Voicing
+
+STOCK_VOICES = (
+    *("default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+
+
+@dataclass
+class Speaker(Generic[F]):
+    driver: Driver
+    fields: F
+    request: SpeechRequest  # with no text yet
+    ignored: list[str]
+    reports: list[Event] = field(default_factory=list)  # of the latest text
+
+    async def outputs(
+        self, sentences: Sequence[Sentence] | AsyncIterable[Sentence], view: View
+    ) -> AsyncGenerator[Output, None]:
+        self.reports = []
+        request = dataclasses.replace(self.request, sentences=sentences)
+        async with contextlib.aclosing(self.driver.run(speak, [request], view)) as events:
+            async for event in events:
+                if isinstance(event.item, Report):
+                    self.reports.append(event)
+                elif isinstance(event.item, Output):
+                    yield event.item
+
+    def usage(self) -> dict[str, Any]:
+        usages = [event.item.usage for event in self.reports if event.stage == "talker"]
+        text, output = sum(usage.text for usage in usages), sum(usage.output for usage in usages)
+        counts = {"input_tokens": text, "output_tokens": output, "total_tokens": text + output}
+        return {**counts, "input_token_details": {"text_tokens": text}}
+
+    def metrics(self, reason: str) -> dict[str, Any]:
+        reports = by_stage(self.reports, self.driver.stages)
+        more = {"stage_metrics": stage_metrics(reports, reason=reason)} if self.fields.return_stage_metrics else {}
+        return {**durations(reports), **more}
+
+
+async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker[F]:
+    driver: Driver = state.catalog.find(given.get("model"), "speech")
+    task = driver.model.speech
+    assert task is not None
+    fields, ignored = parse(kind, given, task)
+    state.catalog.find(fields.model, "speech")  # it may have come in extra_body
+    if fields.task_type not in (None, task.variant or "CustomVoice"):
+        raise BadRequest("task_type", f"this model does only {task.variant or 'CustomVoice'}, got {fields.task_type}")
+    if fields.word_timestamps and driver.model.align is None:
+        raise BadRequest("word_timestamps", state.catalog.missing["align"])
+    voice, reference = await _find_voice(state, task, fields)
+    voicing = Voicing(
+        voice=voice,
+        language=fields.language,
+        instructions=fields.instructions,
+        reference=reference,
+        speed=fields.speed,
+        seed=secrets.randbits(32) if fields.seed is None else fields.seed,
+        max_tokens=fields.max_new_tokens,
+        options=fields.extra_params,
+    )
+    align = driver.model.align if fields.word_timestamps else None
+    request = SpeechRequest(task, voicing, rate=fields.sample_rate, align=align)
+    request.check([])
+    return Speaker(driver, fields, request, ignored)
+
+
+async def read_reference(
+    state: State, task: SpeechTask, field: str, audio: Any, text: str | None, embedding: list[float] | None
+) -> tuple[Reference, dict[str, Any]]:
+    """A voice to clone from a recording in `field` or from an embedding, and what is known of its file."""
+    if task.reference_rate is None:
+        raise BadRequest(field if embedding is None else "speaker_embedding", "this model cannot clone a voice")
+    if (audio is None) == (embedding is None):
+        raise BadRequest(field, "give either this or speaker_embedding")
+    if embedding is not None:
+        about = {"file_size": 4 * len(embedding), "mime_type": "application/x-embedding"}
+        return Reference(embedding=np.array(embedding, np.float32)), about
+    data = await bytes_of(audio, field, state.config)
+    wave, media_type = await asyncio.to_thread(sound.decode, data, task.reference_rate, field)
+    return Reference(wave, text), {"file_size": len(data), "mime_type": media_type}
+
+
+async def _find_voice(state: State, task: SpeechTask, fields: VoiceFields) -> tuple[str | None, Reference | None]:
+    """A recording in the request wins over a name."""
+    if (audio := fields.ref_audio or None) is not None or fields.speaker_embedding:
+        return None, (await read_reference(state, task, "ref_audio", audio, fields.ref_text, fields.speaker_embedding))[
+            0
+        ]
+    name = fields.voice.casefold()
+    if own := next((voice for voice in task.voices if voice.casefold() == name), None):
+        return own, None
+    if name in STOCK_VOICES:
+        return task.stock_voices.get(name) or next(iter(task.voices), None), None
+    if task.reference_rate and (stored := await asyncio.to_thread(state.voices.get, name, task.reference_rate)):
+        return None, dataclasses.replace(stored, text=fields.ref_text or stored.text)
+    some = ", ".join([*task.voices][:12]) or "none of its own"
+    raise BadRequest("voice", f"there is no voice {fields.voice!r}; the model has {some} (see /v1/audio/voices)")
+
+
+def words_of(output: Output, since_ms: int = 0) -> list[dict[str, Any]]:
+    return [
+        {"word": word, "start_ms": start - since_ms, "end_ms": end - since_ms}
+        for word, start, end in output.data[Modality.TIMESTAMPS].tolist()
+    ]

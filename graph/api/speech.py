@@ -1,0 +1,111 @@
+"""`/v1/audio/speech`: a whole file, a stream of bytes, or events."""
+
+import asyncio
+import base64
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+
+from graph.api import sound, sse
+from graph.api.body import ignoring, read_fields
+from graph.api.speaker import Speaker, hire, words_of
+from graph.api.speech_fields import VoiceFields, Words
+from stages.errors import BadRequest
+from stages.outputs import Modality, Output, View
+from stages.speech.flow import RATE
+from stages.speech.messages import Sentence
+
+MAX_HEADER = 4096
+router = APIRouter()
+
+
+class SpeechFields(VoiceFields):
+    input: Words
+    stream: bool = False
+    stream_format: Literal["audio", "sse"] | None = None
+
+
+class SpeechEvents(sse.EventStream):
+    def failure(self, error: dict[str, Any]) -> str:
+        error |= {"partial_audio": True, "action": "discard"}
+        return sse.data({"type": "speech.audio.error", "error": error}, named=True)
+
+
+DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": SpeechFields.model_json_schema()}}}}
+
+
+@router.post("/v1/audio/speech", openapi_extra=DOCUMENTED)
+async def speech(http: Request) -> Response:
+    speaker = await hire(http.app.state, SpeechFields, await read_fields(http))
+    fields, splitter = speaker.fields, speaker.request.splitter()
+    if not (sentences := splitter.feed(fields.input) + splitter.finish()):
+        raise BadRequest("input", "has nothing to say")
+    speaker.request.check(sentences)
+    headers = {
+        **ignoring(speaker.ignored),
+        "x-seed": str(speaker.request.voicing.seed),
+        "x-audio-sample-rate": str(fields.sample_rate),
+        "x-audio-channels": "1",
+    }
+    if fields.stream_format == "sse" or (fields.stream and not fields.stream_format):
+        return await SpeechEvents.open(_events(speaker, sentences), headers)
+    headers["content-type"] = sound.MEDIA_TYPES[fields.response_format]
+    if fields.response_format == "pcm" and fields.sample_rate != RATE:
+        headers["content-type"] += f";rate={fields.sample_rate};channels=1"
+    if not fields.stream_format:
+        return await _whole(speaker, sentences, headers)
+    if fields.word_timestamps:
+        raise BadRequest("word_timestamps", "a stream of bytes has no place for them; use stream_format sse")
+    return await sse.Stream.open(_bytes(speaker, sentences), headers)
+
+
+async def _whole(speaker: Speaker[SpeechFields], sentences: list[Sentence], headers: dict[str, str]) -> Response:
+    final = {output.modality: output async for output in speaker.outputs(sentences, View.FINAL_ONLY)}
+    audio, fields, usage = final[Modality.AUDIO], speaker.fields, speaker.usage()
+    headers |= {f"x-vllm-omni-{kind}-tokens": str(usage[f"{kind}_tokens"]) for kind in ("input", "output", "total")}
+    headers["x-audio-truncated"] = json.dumps(audio.finish_reason == "length")
+    headers["x-stage-durations"] = json.dumps(speaker.metrics("")["stage_durations"])
+    if fields.word_timestamps:
+        words = json.dumps(words_of(final[Modality.TIMESTAMPS]), separators=(",", ":"))
+        if len(words) <= MAX_HEADER:
+            headers["x-word-timestamps"] = words
+        else:
+            headers["x-word-timestamps-omitted"] = f"oversize; bytes={len(words)}; limit={MAX_HEADER}"
+    file = await asyncio.to_thread(sound.encode, audio.data[Modality.AUDIO], fields.response_format, fields.sample_rate)
+    return Response(file, headers=headers)
+
+
+async def _encoded(
+    speaker: Speaker[SpeechFields], sentences: list[Sentence]
+) -> AsyncGenerator[tuple[bytes, Output], None]:
+    """Each output, with what it adds to the file."""
+    encoder = sound.Encoder(speaker.fields.response_format, speaker.fields.sample_rate)
+    async with contextlib.aclosing(speaker.outputs(sentences, View.DELTA)) as outputs:
+        async for output in outputs:
+            yield await encoder.take(output), output
+
+
+async def _bytes(speaker: Speaker[SpeechFields], sentences: list[Sentence]) -> AsyncGenerator[bytes, None]:
+    async with contextlib.aclosing(_encoded(speaker, sentences)) as pieces:
+        async for piece, output in pieces:
+            if piece or output.finish_reason:
+                yield piece
+
+
+async def _events(speaker: Speaker[SpeechFields], sentences: list[Sentence]) -> AsyncGenerator[str, None]:
+    fields, reason = speaker.fields, "stop"
+    about = {"response_format": fields.response_format, "sample_rate": fields.sample_rate, "channels": 1}
+    async with contextlib.aclosing(_encoded(speaker, sentences)) as pieces:
+        async for piece, output in pieces:
+            reason = output.finish_reason or reason
+            if piece:
+                delta = {"type": "speech.audio.delta", "audio": base64.b64encode(piece).decode(), **about}
+                yield sse.data(delta, named=True)
+            elif output.modality == Modality.TIMESTAMPS and (words := words_of(output)):
+                yield sse.data({"type": "speech.timestamps", "words": words}, named=True)
+    done = {"type": "speech.audio.done", "usage": speaker.usage(), "metrics": speaker.metrics(reason)}
+    ending = {"seed": speaker.request.voicing.seed, "finish_reason": reason, "truncated": reason == "length"}
+    yield sse.data(done | ending, named=True)

@@ -1,0 +1,79 @@
+"""Keeps uploaded voices in a folder: one safetensors file each, with its card in the metadata."""
+
+import hashlib
+import json
+import logging
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from stages.errors import BadRequest
+from stages.speech.audio import resample
+from stages.speech.messages import Reference, Samples
+
+FORMAT_VERSION = 1
+MAX_VOICES = 1000
+log = logging.getLogger("ray.serve")
+
+
+class VoiceStore:
+    """Names match in any case. Every call reads the folder, so replicas that share it share their voices."""
+
+    def __init__(self, folder: Path | None) -> None:
+        data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+        self.folder = (folder or data / "stagegraph/voices").expanduser()
+
+    def cards(self) -> list[dict[str, Any]]:
+        cards = []
+        for path in self.folder.glob("*.safetensors"):
+            try:
+                with safe_open(path, "numpy") as file:
+                    cards.append(json.loads(file.metadata()["card"]))
+            except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+                log.warning("%s is not a voice, and is left out", path)
+        return sorted(cards, key=lambda card: (card["created_at"], card["name"]))
+
+    def get(self, name: str, rate: int) -> Reference | None:
+        try:
+            with safe_open(self._path(name), "numpy") as file:
+                about, names = file.metadata(), file.keys()
+                arrays = {key: file.get_tensor(key) for key in names}
+        except FileNotFoundError:
+            return None
+        if int(about["format_version"]) > FORMAT_VERSION:
+            raise BadRequest("voice", f"{name!r} was stored by a later version of this server")
+        wave = resample(Samples(arrays["wave"], int(about["rate"])), rate) if "wave" in arrays else None
+        return Reference(wave, json.loads(about["card"])["ref_text"], arrays.get("embedding"))
+
+    def put(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
+        """True if it replaced a voice of that name."""
+        path = self._path(card["name"])
+        if not (replaced := path.exists()) and len(list(self.folder.glob("*.safetensors"))) >= MAX_VOICES:
+            raise BadRequest("name", f"the server holds {MAX_VOICES} voices, its limit; delete one first")
+        arrays = {name: values for name in ("wave", "embedding") if (values := getattr(voice, name)) is not None}
+        about = {"format_version": str(FORMAT_VERSION), "rate": str(rate), "card": json.dumps(card)}
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self.folder / f"{uuid.uuid4().hex}.draft"
+        try:
+            with draft.open("wb") as file:
+                file.write(save(arrays, about))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return replaced
+
+    def delete(self, name: str) -> bool:
+        try:
+            self._path(name).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{hashlib.sha256(name.casefold().encode(errors='replace')).hexdigest()}.safetensors"

@@ -1,0 +1,67 @@
+"""`/v1/audio/voices` and `/v1/audio/models`."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from pydantic import Field
+
+from graph.api.body import read_fields
+from graph.api.schema import Fields
+from graph.api.speaker import STOCK_VOICES, read_reference
+from graph.api.speech_fields import Embedding, Words
+from stages.contract import SpeechTask
+from stages.errors import BadRequest
+from stages.speech.messages import Voicing
+
+router = APIRouter()
+
+
+class Upload(Fields):
+    name: str = Field(max_length=128, pattern=r"^\w([\w .-]*\w)?$")
+    consent: Words = Field(min_length=1)
+    audio_sample: Any = None
+    speaker_embedding: Embedding | None = None
+    ref_text: Words | None = None
+    speaker_description: Words | None = None
+
+
+def _task(http: Request) -> SpeechTask:
+    task: SpeechTask = http.app.state.catalog.find(http.query_params.get("model"), "speech").model.speech
+    return task
+
+
+@router.get("/v1/audio/models")
+async def models(http: Request) -> dict[str, Any]:
+    name = http.app.state.catalog.find(None, "speech").name
+    return {"models": [{"id": name, "name": name}]}
+
+
+@router.get("/v1/audio/voices")
+async def voices(http: Request) -> dict[str, Any]:
+    task = _task(http)
+    cards = await asyncio.to_thread(http.app.state.voices.cards) if task.reference_rate else []
+    return {"voices": [*task.voices, *(card["name"] for card in cards)], "uploaded_voices": cards}
+
+
+@router.post("/v1/audio/voices")
+async def upload(http: Request) -> dict[str, Any]:
+    """The reply has both vLLM-Omni's shape and OpenAI's."""
+    task, fields = _task(http), Upload.checked(await read_fields(http))
+    if fields.name.casefold() in (*STOCK_VOICES, *map(str.casefold, task.voices)):
+        raise BadRequest("name", f"{fields.name!r} is a built-in voice")
+    given = fields.audio_sample, fields.ref_text, fields.speaker_embedding
+    voice, about = await read_reference(http.app.state, task, "audio_sample", *given)
+    task.check(Voicing(reference=voice, options=task.defaults), [])
+    card = {**fields.model_dump(exclude={"audio_sample", "speaker_embedding"}), **about, "created_at": int(time.time())}
+    replaced = await asyncio.to_thread(http.app.state.voices.put, card, voice, task.reference_rate)
+    openai = {"id": fields.name, "object": "audio.voice", "name": fields.name, "type": "audio_sample"}
+    return {"success": True, "voice": card, "replaced": replaced, **openai, "created_at": card["created_at"]}
+
+
+@router.delete("/v1/audio/voices/{name}")
+async def delete(http: Request, name: str) -> dict[str, Any]:
+    if not await asyncio.to_thread(http.app.state.voices.delete, name):
+        raise HTTPException(404, f"name: there is no uploaded voice {name!r}")
+    return {"success": True, "message": f"voice {name!r} was deleted"}

@@ -1,0 +1,73 @@
+"""What a flow gives its caller, and the one place where deltas become cumulative and final-only views."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+
+class Modality(StrEnum):
+    TEXT = "text"
+    AUDIO = "audio"
+    IMAGE = "image"
+    LATENT = "latent"
+    TIMESTAMPS = "timestamps"
+
+
+class View(StrEnum):
+    DELTA = "delta"
+    CUMULATIVE = "cumulative"
+    FINAL_ONLY = "final_only"
+
+
+PLAYED_ONCE = (Modality.AUDIO, Modality.IMAGE, Modality.TIMESTAMPS)  # a delta view keeps none of these
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """A flow yields deltas. Each modality is a final output of its own, which finishes by itself."""
+
+    modality: Modality
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    data: Mapping[str, Any] = field(default_factory=dict)  # arrays by name; the main one has the modality's
+    meta: Mapping[str, Any] = field(default_factory=dict)  # of this chunk alone, and never joined
+    finish_reason: str | None = None
+    last: bool = True  # False if the finish is only a segment's, with more to come
+    all_tokens: tuple[int, ...] = ()  # so far; set in every view
+
+
+class Fold:
+    """One sample's output in one modality."""
+
+    def __init__(self, modality: Modality, view: View) -> None:
+        self.view, self.newest = view, Output(modality)
+        self.text = ""
+        self.tokens: tuple[int, ...] = ()
+        self.pieces: dict[str, list[Any]] = {}
+
+    def add(self, delta: Output) -> Output | None:
+        """What the view shows after this delta, if anything."""
+        self.text += delta.text
+        self.tokens += delta.tokens
+        self.newest = replace(delta, data={}, finish_reason=delta.finish_reason if delta.last else None)
+        for name, values in delta.data.items():
+            self.pieces.setdefault(name, []).append(values)
+        finished = self.newest.finish_reason is not None
+        if self.view != View.DELTA:
+            return self.whole() if finished or self.view == View.CUMULATIVE else None
+        data = {name: _join(name, kept) if finished else list(kept) for name, kept in self.pieces.items()}
+        for name in data.keys() & PLAYED_ONCE:
+            data[name] = self.pieces.pop(name)[0]
+        return replace(self.newest, data=data, all_tokens=self.tokens)
+
+    def whole(self) -> Output:
+        """All that the view has kept. Asking changes nothing."""
+        data = {name: _join(name, kept) for name, kept in self.pieces.items()}
+        return replace(self.newest, text=self.text, tokens=self.tokens, data=data, all_tokens=self.tokens)
+
+
+def _join(name: str, pieces: list[Any]) -> Any:
+    return np.concatenate(pieces, axis=-1 if name == Modality.AUDIO else 0)

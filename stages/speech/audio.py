@@ -1,0 +1,60 @@
+"""Changes the rate and tempo of audio as it streams."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.speech.messages import Samples, Wave
+
+
+class Converter:
+    """For one clip, whose rate its first chunk gives."""
+
+    def __init__(self, rate: int, tempo: float = 1.0) -> None:
+        self.rate, self.tempo = rate, tempo
+        self._graph: av.filter.Graph | None = None
+        self._fed = 0
+
+    def add(self, samples: Samples) -> Wave:
+        if not len(samples.wave) or (samples.rate, self.tempo) == (self.rate, 1):
+            return samples.wave
+        self._graph = self._graph or self._build(samples.rate)
+        frame = av.AudioFrame.from_ndarray(np.array(samples.wave, np.float32)[None], "flt", "mono")
+        frame.sample_rate, frame.pts = samples.rate, self._fed
+        self._fed += frame.samples
+        return self._push(frame)
+
+    def finish(self) -> Wave:
+        return self._push(None)
+
+    def _build(self, rate: int) -> av.filter.Graph:
+        graph = av.filter.Graph()
+        nodes = [graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate))]
+        if self.tempo != 1:  # one filter does well only from half to double
+            passes = 1 if 0.5 <= self.tempo <= 2 else 2
+            nodes += [graph.add("atempo", f"{self.tempo ** (1 / passes):.6f}") for _ in range(passes)]
+        nodes += [graph.add("aformat", f"sample_fmts=flt:sample_rates={self.rate}"), graph.add("abuffersink")]
+        graph.link_nodes(*nodes).configure()
+        return graph
+
+    def _push(self, frame: av.AudioFrame | None) -> Wave:
+        pieces = [np.empty(0, np.float32)]
+        if self._graph is not None:
+            self._graph.push(frame)
+            while True:
+                try:
+                    pieces.append(self._graph.pull().to_ndarray()[0])
+                except (av.BlockingIOError, av.EOFError):
+                    break
+        return np.concatenate(pieces)
+
+
+def resample(samples: Samples, rate: int) -> Wave:
+    converter = Converter(rate)
+    return np.concatenate([converter.add(samples), converter.finish()])
+
+
+def to_pcm(wave: Wave) -> NDArray[np.int16]:
+    return (np.nan_to_num(wave).clip(-1, 1) * 32767).round().astype("<i2")
