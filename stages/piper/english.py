@@ -14,7 +14,7 @@ LONGEST_ACRONYM = 5
 
 # Where the lexicon has no entry, or one made for a place that the word seldom has.
 SOUNDS = {
-    **{"i": "aɪ", "at": "æt", "it": "ɪt", "after": "ˈæftɚ", "our": "ˌaʊɚ", "had": "hæd", "live": "lˈɪv"},
+    **{"i": "aɪ", "had": "hæd", "live": "lˈɪv", "use": "jˈuːz", "down": "dˈaʊn"},
     **{"miz": "mˈɪz", "covid": "kˈoʊvɪd", "emoji": "ɪmˈoʊdʒi", "json": "dʒˈeɪsən", "ai": "ˌeɪˈaɪ"},
 }
 BEFORE_VOWEL = {"the": "ðɪ", "to": "tʊ"}
@@ -36,6 +36,7 @@ HOMOGRAPHS = {
 
 # From espeak's American to its British, in order.
 BRITISH_SOUNDS = {"of": "ɒv", "was": "wɒz", "from": "fɹɒm", "what": "wˌɒt", "what's": "wˌɒts", "your": "jɔːɹ"}
+BRITISH_SOUNDS |= {"one": "wˈɒn", "ones": "wˈɒnz", "once": "wˈɒns", "new": "njˈuː", "knew": "njˈuː", "news": "njˈuːz"}
 BRITISH_RULES = tuple(
     (re.compile(pattern), sounds)
     for pattern, sounds in (
@@ -69,8 +70,8 @@ def pronounce(words: Sequence[Word], lexicon: Lexicon, *, british: bool) -> list
             following = ""
         before, folded = fold(parts[place - 1][1]) if place else "", fold(part)
         vowel_follows = bool(VOWEL_FIRST.match(following))
-        acronym = part.isupper() and len(part) <= LONGEST_ACRONYM and not (folded in SOUNDS or lexicon.look_up(folded))
-        if acronym or _names_letter(part, words[index], place):
+        leads = index == 0 or bool(words[index - 1].pause)
+        if _names_letter(part, words[index], leads) or _is_initialism(part, lexicon):
             sounds = _spell(folded, lexicon)
         elif folded in HOMOGRAPHS and before in HOMOGRAPHS[folded][1].split():
             sounds = HOMOGRAPHS[folded][0]
@@ -82,10 +83,16 @@ def pronounce(words: Sequence[Word], lexicon: Lexicon, *, british: bool) -> list
     return [" ".join(sounds) for sounds in said]
 
 
-def _names_letter(part: str, word: Word, place: int) -> bool:
+def _names_letter(part: str, word: Word, leads: bool) -> bool:
     if part == word.spoken and part in ("A", "I"):
-        return part == "A" and place > 0
+        return part == "A" and not leads
     return bool(LETTER.fullmatch(part))
+
+
+def _is_initialism(part: str, lexicon: Lexicon) -> bool:
+    if (folded := fold(part)) in SOUNDS or lexicon.look_up(folded):
+        return False
+    return (part.isupper() and len(part) <= LONGEST_ACRONYM) or set(lexicon[folded]).isdisjoint(VOWELS)
 
 
 def _spell(letters: str, lexicon: Lexicon) -> str:

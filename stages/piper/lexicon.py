@@ -16,7 +16,7 @@ class Lexicon:
         folder = gruut_lang_en.get_lang_dir() / "espeak"
         with contextlib.closing(sqlite3.connect(f"{(folder / 'lexicon.db').as_uri()}?mode=ro", uri=True)) as database:
             query = "SELECT word, replace(phonemes, ' ', '') FROM word_phonemes WHERE pron_order = 0"
-            self.known: dict[str, str] = dict(database.execute(query))
+            self.known = {word: _standing_alone(word, sounds) for word, sounds in database.execute(query)}
         self.guesser = pycrfsuite.Tagger()
         self.guesser.open(str(folder / "g2p" / "model.crf"))
 
@@ -46,6 +46,15 @@ class Lexicon:
             rows.append({**row, "bias": 1.0, "begin": index == 0, "end": index == len(letters) - 1})
         sounds = "".join(base64.b64decode(tag).decode() for tag in self.guesser.tag(rows))
         return sounds.replace("|", "").replace("_", "")
+
+
+def _standing_alone(word: str, sounds: str) -> str:
+    """Some entries end as they would before the next word in the list, such as "can" with the sound of "ng"."""
+    if sounds.endswith("ŋ") and word.endswith(("n", "ne")):
+        return sounds[:-1] + "n"
+    if sounds.endswith("ɾ"):
+        return sounds[:-1] + "t"
+    return sounds[:-1] if sounds.endswith("ɚɹ") else sounds
 
 
 def with_s(sounds: str) -> str:
