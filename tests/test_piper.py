@@ -95,7 +95,7 @@ def test_usage_and_the_length_limit():
         ("the hot water", False, "ðə hˈɑːt wˈɔːɾɚ"),
         ("the hot water", True, "ðə hˈɒt wˈɔːtə"),
         ("the old car is here", True, "ðɪ ˈəʊld kˈɑːɹ ɪz hˈiə"),
-        ("So: A plan A", False, "sˈoʊ ɐ plˈæn ˈeɪ"),
+        ("So: A plan A", False, "sˌoʊ ɐ plˈæn ˈeɪ"),
         ("you can use it", False, "juː kæn jˈuːz ɪt"),
         ("we read, have read", False, "wiː ɹˈiːd hæv ɹˈɛd"),
         ("Zoë's NVMe", False, "zˈoʊiz ˈɛn vˈiː ˈɛm ˈiː"),

@@ -14,7 +14,7 @@ LONGEST_ACRONYM = 5
 
 # Where the lexicon has no entry, or one made for a place that the word seldom has.
 SOUNDS = {
-    **{"i": "aɪ", "had": "hæd", "live": "lˈɪv", "use": "jˈuːz", "down": "dˈaʊn"},
+    **{"i": "aɪ", "had": "hæd", "live": "lˈɪv", "use": "jˈuːz", "uses": "jˈuːzᵻz", "down": "dˈaʊn"},
     **{"miz": "mˈɪz", "covid": "kˈoʊvɪd", "emoji": "ɪmˈoʊdʒi", "json": "dʒˈeɪsən", "ai": "ˌeɪˈaɪ"},
 }
 BEFORE_VOWEL = {"the": "ðɪ", "to": "tʊ"}

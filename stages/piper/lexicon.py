@@ -54,6 +54,8 @@ def _standing_alone(word: str, sounds: str) -> str:
         return sounds[:-1] + "n"
     if sounds.endswith("ɾ"):
         return sounds[:-1] + "t"
+    if word.endswith("a") and sounds.endswith(("ɚ", "ɹ")):
+        return sounds.removesuffix("ɹ").replace("ɚ", "əɹ").removesuffix("ɹ")
     return sounds[:-1] if sounds.endswith("ɚɹ") else sounds
 
 

@@ -35,7 +35,8 @@ _UNSEEN = "[\x00-\x1f\x7f-\x9f\xad\u200b\u200d-\u200f\u202a-\u202e\u2060-\u206f\
 _UNSEEN += "\ufeff\ufffc\ufffd\U000e0000-\U000e01ef]"
 GAP = re.compile(rf"(?<=\w)(?:{_EMOJI}{_UNSEEN}?)++(?=\w)|\|")
 DECORATION = re.compile(
-    rf"{_EMOJI}|{_UNSEEN}|\[[x^]\d*\]|!?\[|[\]`\\]|~~|(?<!\d)\*+|\*+(?!\d)|(?<![^\W_])_+|_++(?![^\W_])"
+    rf"{_EMOJI}|{_UNSEEN}|\[[x^]\d*\]|(?<=[a-z.,])\[\d+\]|!?\[|[\]`\\]|~~"
+    r"|(?<!\d)\*+|\*+(?!\d)|(?<![^\W_])_+|_++(?![^\W_])"
 )
 LINE_MARKER = re.compile(r"#{1,6}|[-*+•–—]|[-=*_]{3,}|(?:```|~~~).*")
 ITEM_NUMBER = re.compile(r"\d{1,2}[.)]")
