@@ -63,7 +63,7 @@ def test_four_voices_at_once_equal_their_solo_runs_however_delivered(named):
 
 
 def test_each_field_reaches_the_talker(named):
-    changes = [{}, {"seed": 2}, {"speaker": "ryan"}, {"language": "de"}, {"instructions": "Softly."}, {"top_k": 2}]
+    changes = [{}, {"seed": 2}, {"speaker": "aiden"}, {"language": "de"}, {"instructions": "Softly."}, {"top_k": 2}]
     assert len({say(named, TEXT, **change).content for change in changes}) == len(changes)
     assert same(hear(named, TEXT, temperature=0), hear(named, TEXT, seed=2, extra_params={"temperature": 0}))
     assert len(hear(named, TEXT, speed=2)) == pytest.approx(len(hear(named, TEXT)) / 2, rel=0.1)
