@@ -42,8 +42,9 @@ def test_the_stages_equal_the_uncut_model(voice):
     np.testing.assert_allclose(speak(message)[0], uncut.run(None, feeds)[0].ravel(), atol=2e-5)
 
 
-def test_chunks_start_short_and_equal_whole_decoding(monkeypatch):
-    message = passage(TEXT, seed=3)
+@pytest.mark.parametrize("speed", [1, 1.1])
+def test_chunks_start_short_and_equal_whole_decoding(monkeypatch, speed):
+    message = passage(TEXT, seed=3, speed=speed)
     windows = run(stages()[0], message).outputs
     chunks = [chunk for window in windows for chunk in run(stages()[1], window).outputs]
     assert len(chunks) > len(windows) > 2

@@ -1,7 +1,7 @@
 """Cuts a voice's ONNX graph in three: encoder, flow and decoder.
 
 What lies between the first two, repeating each phoneme for its duration and adding noise, is left to the talker.
-That is how a voice comes to take a seed and an exact speed, and to tell its durations.
+That is how a voice comes to take a seed, to slow down exactly, and to tell its durations.
 """
 
 import math

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,13 @@ class Acoustics:
         self.flow_context, _ = graph.reach(graph.flow)
         self.decoder_context, self.hop = graph.reach(graph.decoder)
 
+    def latents(self, prior: NDArray[np.float32], places: NDArray[Any], speaker: int) -> NDArray[np.float32]:
+        """The flow's output at these rising places, which may lie between frames."""
+        around, _ = widen(range(int(places[0]), int(places[-1]) + 2), self.flow_context, prior.shape[1])
+        (frames,) = self.flow(speaker, prior=prior[:, around], mask=np.ones_like(prior[:1, around]))
+        known = np.arange(around.start, around.stop)
+        return np.array([np.interp(places, known, channel) for channel in frames], np.float32)
+
 
 @dataclass(kw_only=True, eq=False)
 class TalkJob(Job):
@@ -35,6 +43,16 @@ class TalkJob(Job):
     script: Script
     prior: NDArray[np.float32] = field(init=False)  # (channels, frames)
     times: NDArray[np.int32] = field(init=False)
+
+    @property
+    def stride(self) -> float:
+        """Frames of the prior for each frame that leaves."""
+        return max(self.passage.voicing.speed, 1)
+
+    @property
+    def length(self) -> int:
+        """In frames, before any limit."""
+        return int((self.prior.shape[1] - 1) / self.stride) + 1
 
 
 class Talker(OnnxStage[TalkJob]):
@@ -57,20 +75,22 @@ class Talker(OnnxStage[TalkJob]):
         durations, statistics = model.encoder(
             voice.speaker, input=ids, input_lengths=np.int64(len(ids)), scales=scales, noise=noise
         )
-        # The model rounds each duration up, so scaling them inside it would fall short of the speed asked for.
-        edges = np.ceil(np.append(0, durations.cumsum()) / voicing.speed).astype(np.int64)
+        # Slow speech holds each phoneme longer. Fast speech skims the flow's output instead, because
+        # most phonemes last a frame or two, and shortening them loses words.
+        edges = np.ceil(np.append(0, durations.cumsum()) / min(voicing.speed, 1)).astype(np.int64)
         mean, log_spread = np.split(statistics.repeat(np.diff(edges), axis=1), 2)
         spread = np.exp(log_spread) * _option(voicing, "noise_scale", voice.noise_scale)
         job.prior = mean + random.standard_normal(mean.shape, np.float32) * spread
-        job.total = int(min(edges[-1], voicing.max_tokens or edges[-1]))
-        job.times = (edges[job.script.spans].clip(0, job.total) * model.hop * 1000 // voice.rate).astype(np.int32)
+        job.total = min(job.length, voicing.max_tokens or job.length)
+        spans = np.minimum(edges[job.script.spans] / job.stride, job.total)
+        job.times = (spans * model.hop * 1000 / voice.rate).astype(np.int32)
 
     def step(self, jobs: Sequence[TalkJob]) -> None:
         for job in jobs:
             frames = range(job.done, min(job.done + (WINDOW if job.done else FIRST_WINDOW), job.total))
             job.outputs.append(self._window(job, frames))
             job.done, job.usage = frames.stop, Usage(text=len(job.script.ids), output=frames.stop)
-            if job.done == job.total < job.prior.shape[1]:
+            if job.done == job.total < job.length:
                 job.outputs.append(Truncated())
 
     def warm_up(self) -> None:
@@ -80,14 +100,13 @@ class Talker(OnnxStage[TalkJob]):
             self.step([job])
 
     def _window(self, job: TalkJob, frames: range) -> Window:
-        voice, length = self.voices[job.voice], job.prior.shape[1]
+        voice = self.voices[job.voice]
         model = self.models[voice.file]
-        around, inside = widen(frames, model.flow_context + model.decoder_context, length)
-        prior = job.prior[:, around]
-        (latents,) = model.flow(voice.speaker, prior=prior, mask=np.ones_like(prior[:1]))
-        around, inside = widen(inside, model.decoder_context, prior.shape[1])
-        first, silence = frames.start == 0, int(_silence_s(job.passage) * voice.rate) if frames.stop == length else 0
-        return Window(job.voice, latents[:, around], inside, first, silence, job.times if first else None)
+        around, inside = widen(frames, model.decoder_context, job.length)
+        latents = model.latents(job.prior, np.arange(around.start, around.stop) * job.stride, voice.speaker)
+        silence = int(_silence_s(job.passage) * voice.rate) if frames.stop == job.length else 0
+        first = frames.start == 0
+        return Window(job.voice, latents, inside, first, silence, job.times if first else None)
 
 
 def _option(voicing: Voicing, name: str, default: float) -> float:

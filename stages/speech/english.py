@@ -32,7 +32,7 @@ TRAILING = _table(
     a.m A M, p.m P M, al al, Tue Tuesday, Tues Tuesday, Thu Thursday, Thurs Thursday, Fri Friday"""
 ) | {short: month for short, month in MONTH_NAMES.items() if short != month}
 SHORTHAND = _table("w/ with, w/o without, and/or and or, 24/7 twenty four seven, N/A not applicable, OK okay, ok okay")
-SHORTHAND |= _table("C# C sharp, F# F sharp, 911 nine one one, 9/11 nine eleven")
+SHORTHAND |= _table("C# C sharp, F# F sharp, 911 nine one one, 9/11 nine eleven, 100s hundreds, 1000s thousands")
 ADDRESSES = {"St": "street", "Dr": "drive"}
 
 # After a number. The plural adds an s to the first word, unless it follows a slash.
