@@ -110,6 +110,8 @@ def test_timings_and_ignored_fields(client):
     durations = [metrics["stage_durations"][stage] for stage in ("ar", "dit", "vae")]
     assert 0 < min(durations) < sum(durations) < reply.elapsed.total_seconds()
     assert (metrics["stage_metrics"]["0"]["num_tokens_out"], metrics["skipped_steps"]) == (260, 0)
+    assert metrics["stage_metrics"]["0"]["vllm_tpot_ms"] > 0
+    assert len(metrics["stage_metrics"]["0"]["vllm_itls_ms"]) == 260 // 16  # a gap for each burst after the first
     assert reply.headers["x-ignored-fields"] == "style,a%0D%0Ab"
 
 

@@ -1,6 +1,7 @@
 """Decodes many sequences at once. All that a token needs stays on the device between bursts."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -42,6 +43,7 @@ class TokenJob(Job):
     sampling: Sampling
     seed: int
     start: int | None = None  # its first slot in the cache
+    began: float | None = None  # when its first pass did
 
     @property
     def length(self) -> int:
@@ -102,6 +104,13 @@ class TokenEngine:
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = BURST) -> None:
         """Runs up to `limit` passes, each adding a token or more to each job, and waits for the device once."""
+        began = time.monotonic()
+        self._decode(jobs, limit)
+        for job in jobs if limit > 1 else ():  # of single tokens, the step loop's own times are exact
+            job.began = job.began or began
+            job.token_s = (time.monotonic() - job.began) / job.done
+
+    def _decode(self, jobs: Sequence[TokenJob], limit: int) -> None:
         left = min(job.total - job.done for job in jobs)
         if len(jobs) == 1 and self.window > 1:
             self._seat([jobs[0]] * self.window, self.window)
