@@ -8,6 +8,7 @@ import pytest
 
 from stages.speech.messages import Word
 from stages.speech.sentences import LONGEST, LONGEST_FIRST, Splitter, read
+from stages.speech.words import MOST_PARTS
 
 SPOKEN = {
     "1863 2005 1900 2024 1905": "eighteen sixty three two thousand five nineteen hundred twenty twenty four "
@@ -150,6 +151,7 @@ def test_long_sentences_are_cut_at_natural_places():
 def test_monstrous_tokens_are_bounded(unit):
     sentences = read(unit * 5000)
     assert 0 < max(map(size, sentences)) <= LONGEST
+    assert max(len(word.spoken.split()) for sentence in sentences for word in sentence.words) <= MOST_PARTS
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,7 +8,7 @@ from typing import Any
 from stages.checkpoint import Checkpoint
 from stages.contract import Model, SpeechTask, Stages, StageSpec
 from stages.errors import BadRequest
-from stages.piper.files import DEFAULT, find
+from stages.piper.files import DEFAULT, find, model_files
 from stages.piper.voices import Voice, read_voices
 from stages.speech.letters import fold, script
 from stages.speech.messages import Passage, Voicing, Word
@@ -28,7 +28,7 @@ LOW_VOICES = ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse")  # of 
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    return any(file.endswith(".onnx.json") for file in checkpoint.files)
+    return bool(model_files(checkpoint))
 
 
 def describe(checkpoint: Checkpoint) -> Model:

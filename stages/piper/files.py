@@ -22,9 +22,13 @@ def find(name: str) -> Checkpoint | None:
     if checkpoint:
         from stages.piper.graph import Graph  # onnx is slow to import, and other families pass through here
 
-        for file in checkpoint.files[::2]:
+        for file in model_files(checkpoint):
             Graph(checkpoint.path(file))
     return checkpoint
+
+
+def model_files(checkpoint: Checkpoint) -> list[str]:
+    return [file for file in checkpoint.files if file.endswith(".onnx")]
 
 
 def _with_configs(models: list[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from stages.checkpoint import Checkpoint
 from stages.errors import BadSetup
-from stages.piper.files import VOICE_NAME
+from stages.piper.files import VOICE_NAME, model_files
 from stages.speech.letters import script
 
 
@@ -32,7 +32,7 @@ class Voice:
 def read_voices(checkpoint: Checkpoint) -> dict[str, Voice]:
     """By short name. The speakers of a voice that has several are named voice-speaker."""
     voices: dict[str, Voice] = {}
-    for file in checkpoint.files[::2]:
+    for file in model_files(checkpoint):
         config, stem = checkpoint.read(f"{file}.json"), Path(file).stem
         try:
             voice = _voice(file, config)
