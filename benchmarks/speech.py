@@ -2,9 +2,12 @@
 
 import argparse
 import asyncio
+import base64
 import contextlib
+import json
 import random
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +16,7 @@ import numpy as np
 
 from benchmarks.common import nvidia_smi, show
 from benchmarks.server import serving
+from stages.families import open_model
 
 BYTES_A_SECOND = 2 * 24_000
 SENTENCES = (
@@ -34,12 +38,21 @@ class Heard:
     took_s: float
 
 
+async def pieces(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    if reply.content_type != "text/event-stream":
+        async for piece in reply.content.iter_any():
+            yield piece
+    async for line in reply.content:
+        if line.startswith(b"data: ") and (audio := json.loads(line[6:]).get("audio")):
+            yield base64.b64decode(audio)
+
+
 async def listen(session: aiohttp.ClientSession, url: str, fields: dict[str, Any]) -> Heard:
     began, first, dry, audio = time.perf_counter(), None, 0.0, 0.0
     async with session.post(url, json={"stream_format": "audio", "response_format": "pcm", **fields}) as reply:
         if reply.status != 200:
             raise RuntimeError(await reply.text())
-        async for piece in reply.content.iter_any():
+        async for piece in pieces(reply):
             now = time.perf_counter() - began
             first = now if first is None else first
             dry, audio = max(dry, now - first - audio), audio + len(piece) / BYTES_A_SECOND
@@ -58,20 +71,39 @@ def report(name: str, heard: list[Heard]) -> None:
     )
 
 
+def piper_itself(texts: list[str]) -> list[Heard]:
+    """The makers' package with the default voice, in this process and on all cores. It gives whole sentences."""
+    from piper import PiperVoice
+
+    checkpoint, heard = open_model("piper").checkpoint, []
+    voice = PiperVoice.load(checkpoint.path(checkpoint.files[0]))
+    for text in ("Warm up.", *texts):
+        began, first, dry, audio = time.perf_counter(), 0.0, 0.0, 0.0
+        for sentence in voice.synthesize(text):
+            now = time.perf_counter() - began
+            first = first or now
+            dry, audio = max(dry, now - first - audio), audio + len(sentence.audio_float_array) / sentence.sample_rate
+        heard.append(Heard(first, dry, audio, time.perf_counter() - began))
+    return heard[1:]
+
+
 async def measure(base: str, args: argparse.Namespace) -> None:
     url, rng = f"{base}/v1/audio/speech", random.Random(0)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=2**20) as session:
 
-        async def say(text: str, after_s: float = 0) -> Heard:
+        async def say(text: str, after_s: float = 0, **more: Any) -> Heard:
             await asyncio.sleep(after_s)
             limit = {"max_new_tokens": args.frames} if args.frames else {}
-            return await listen(session, url, {"input": text, "seed": rng.getrandbits(31), **limit})
+            return await listen(session, url, {"input": text, "seed": rng.getrandbits(31), **limit, **more})
 
         report("first after start", [await say(SENTENCES[0])])
         report("one sentence", [await say(text) for text in SENTENCES * 5])
-        texts = (" ".join((SENTENCES * 20)[start:])[:4000] for start in range(args.long))
-        if args.long:
+        if texts := [" ".join((SENTENCES * 20)[start:])[:4000] for start in range(args.long)]:
             report("4,000 characters", [await say(text) for text in texts])
+            report("with word times", [await say(text, stream_format="sse", word_timestamps=True) for text in texts])
+        if args.peer:
+            report("piper-tts, one sentence", piper_itself([*SENTENCES * 5]))
+            report("piper-tts, 4,000 characters", piper_itself(texts))
         for rate in args.rates:  # arrivals at random times, whatever the server's pace
             starts = np.cumsum([rng.expovariate(rate) for _ in range(round(rate * args.seconds))])
             report(f"{rate:g} a second", await asyncio.gather(*(say(rng.choice(SENTENCES), at) for at in starts)))
@@ -85,6 +117,7 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="*", default=[], help="requests a second")
     parser.add_argument("--seconds", type=float, default=30, help="at each rate")
     parser.add_argument("--frames", type=int, help="where to cut a passage, since random weights do not stop")
+    parser.add_argument("--peer", action="store_true", help="time piper-tts too; it is in the espeak extra")
     args = parser.parse_args()
     show("machine", card=nvidia_smi("name") or "none")
     with contextlib.ExitStack() as stack:

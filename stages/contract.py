@@ -1,5 +1,7 @@
 """What a stage and a model are, and the messages that every model shares. Imports no torch."""
 
+import resource
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +77,7 @@ class Stage(ABC, Generic[J]):
         """Called after a failure. Raises if the stage can no longer serve."""
 
     def peak_memory_mb(self) -> float:
-        return 0.0
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Where a torch stage runs: its device and precision, its weights, and its compiled functions."""
 
 import logging
-import resource
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -61,7 +59,8 @@ class Runtime:
         if self.checkpoint.dummy:
             self._randomise(module)
             return self._place(module)
-        folder, found = self.checkpoint.path(part, weights=True), {}
+        folder = self.checkpoint.path(part, weights=True)
+        found: dict[str, Tensor] = {}
         shapes = {prefix + name: empty.shape for name, empty in module.state_dict().items()}
         for file in sorted(folder.glob("model*.safetensors")):
             with safe_open(file, "pt") as stored:
@@ -194,9 +193,7 @@ class TorchStage(Stage[J]):
             torch.cuda.empty_cache()
 
     def peak_memory_mb(self) -> float:
-        if self.runtime.gpu:
-            return torch.cuda.max_memory_reserved() / 2**20
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        return torch.cuda.max_memory_reserved() / 2**20 if self.runtime.gpu else super().peak_memory_mb()
 
 
 def fuse(*layers: nn.Linear) -> nn.Linear:

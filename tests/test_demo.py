@@ -25,6 +25,15 @@ def demo():
         yield client
 
 
+def test_it_speaks_too(demo):
+    reply = demo.post("/v1/audio/speech", json={"input": "Hello there.", "word_timestamps": True})
+    assert (reply.content[:4], reply.headers["x-word-timestamps"].count("start_ms")) == (b"RIFF", 2)
+    assert [(row["model"], row["name"]) for row in demo.get("/v1/stages").json()["data"]][2:] == [
+        ("stagegraph-demo", "vae"),
+        *(("piper", name) for name in ("talker", "code2wav", "aligner")),
+    ]
+
+
 def test_it_is_small():
     assert sum(file.stat().st_size for file in DEMO.rglob("*")) < 10 * 2**20
 

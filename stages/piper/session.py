@@ -1,7 +1,5 @@
 """Runs the parts of a voice in ONNX Runtime."""
 
-import resource
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +39,3 @@ class OnnxStage(Stage[J]):
         """By file, and one at a time, since each holds a whole voice."""
         for file in dict.fromkeys(voice.file for voice in self.voices.values()):
             yield file, Graph(self.checkpoint.path(file))
-
-    def peak_memory_mb(self) -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
