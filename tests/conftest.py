@@ -8,6 +8,12 @@ from tests import tiny
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
 
+def pytest_collection_modifyitems(items):
+    """The shared server slows its neighbours even when idle, so the files that need it go last."""
+    served = {item.path for item in items if "server" in item.fixturenames}
+    items.sort(key=lambda item: item.path in served)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")

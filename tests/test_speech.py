@@ -348,4 +348,4 @@ def test_one_choice_of_a_stream_can_be_aborted(api):
     assert ends == [(1, "abort"), (0, "length")]
     assert texts[0].startswith(texts[1])
     assert len(texts[1]) < len(texts[0])
-    assert api.post(f"{CHAT}/{first['id']}/abort").status_code == 404
+    assert api.post(f"{CHAT}/{first['id']}/abort", json={}).status_code == 404

@@ -357,6 +357,6 @@ def test_a_client_that_leaves_frees_the_stage(api):
     def running():
         return api.get("/v1/stages").json()["data"][0]["running"]
 
-    with api.stream("POST", CHAT, json={"messages": user("hi"), "max_tokens": 4000, "n": 16, "stream": True}):
+    with api.stream("POST", CHAT, json={"messages": user("hi"), "max_tokens": 3000, "n": 16, "stream": True}):
         until(lambda: running() == 16)
     until(lambda: running() == 0, timeout=5)

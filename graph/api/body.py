@@ -32,7 +32,7 @@ async def read_fields(request: Request) -> dict[str, Any]:
     # `curl -d` labels JSON as a form unless it is told otherwise.
     if request.headers.get("content-type", "").lower().startswith(FORM_TYPES) and not re.match(rb"\s*\{", body):
         return without_nulls(await _form(request, bytes(body)), "body")
-    return without_nulls(_json(body or b"{}", "body"), "body")
+    return without_nulls(_json(body, "body"), "body")
 
 
 def without_nulls(value: Any, field: str) -> dict[str, Any]:

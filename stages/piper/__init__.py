@@ -43,7 +43,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         defaults=dict(DEFAULTS),
         controls_speed=True,
     )
-    return Model(checkpoint, STAGES, speech=speech)
+    return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
 
 
 def talk(passage: Passage, stages: Stages) -> AsyncIterator[Any]:
