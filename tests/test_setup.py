@@ -145,7 +145,7 @@ def test_every_size_has_a_canvas_that_covers_it_and_every_source_fits():
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import graph; graph.app({'config': 'fast', 'num_gpus': '0'})", ["torch", "transformers"]),
+        ("import graph; graph.app({'config': 'fast', 'num_gpus': '0'})", ["torch", "transformers", "av"]),
         ("import stages.families, stages.glm_image.ar, stages.glm_image.dit, stages.ranks", ["ray", "graph"]),
     ],
 )

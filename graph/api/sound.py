@@ -1,11 +1,12 @@
 """Audio files: writes the formats that clients ask for, and reads the recordings that they send."""
 
 import asyncio
+import importlib
 import io
 import struct
+import threading
 from typing import Any, Literal
 
-import av
 import numpy as np
 
 from stages.errors import BadRequest
@@ -28,6 +29,11 @@ READABLE = "wav,mp3,flac,ogg,aac,mp4,webm,aiff"  # and no playlist, which FFmpeg
 RECORDING_S = (0.5, 60)
 
 
+def preload() -> None:
+    """FFmpeg is large, so only a server that speaks loads it, and ahead of its first listener."""
+    threading.Thread(target=importlib.import_module, args=("av",), daemon=True).start()
+
+
 class _Pipe:
     """A file that FFmpeg cannot seek in, so that what it has written is final."""
 
@@ -45,6 +51,8 @@ class Encoder:
         if kind == "wav":
             self._buffer.write(_wav_header(rate, None))
         elif kind in CODECS:
+            import av
+
             container, codec, bits = CODECS[kind]
             sink: Any = _Pipe(self._buffer) if streamed else self._buffer
             options = {"fflags": "+bitexact+flush_packets", "page_duration": "100000"}
@@ -56,6 +64,8 @@ class Encoder:
         if self._stream is None:
             self._buffer.write(to_pcm(wave).tobytes())
         elif len(wave):
+            import av
+
             frame = av.AudioFrame.from_ndarray(to_pcm(wave)[None], "s16", "mono")
             frame.sample_rate, frame.pts = self.rate, self._fed
             self._fed += len(wave)
@@ -98,6 +108,8 @@ def _wav_header(rate: int, size: int | None) -> bytes:
 
 def decode(data: bytes, rate: int, field: str) -> tuple[Wave, str]:
     """A recording as one channel at this rate, and its media type."""
+    import av
+
     (least, most), pieces, count = RECORDING_S, [np.empty(0, np.float32)], 0
     mixer = av.AudioResampler("fltp", rate=rate)
     try:

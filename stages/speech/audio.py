@@ -1,8 +1,9 @@
 """Changes the rate and tempo of audio as it streams."""
 
+import contextlib
 from fractions import Fraction
+from typing import Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,12 +15,14 @@ class Converter:
 
     def __init__(self, rate: int, tempo: float = 1.0) -> None:
         self.rate, self.tempo = rate, tempo
-        self._graph: av.filter.Graph | None = None
+        self._graph: Any = None
         self._fed = 0
 
     def add(self, samples: Samples) -> Wave:
         if not len(samples.wave) or (samples.rate, self.tempo) == (self.rate, 1):
             return samples.wave
+        import av
+
         self._graph = self._graph or self._build(samples.rate)
         frame = av.AudioFrame.from_ndarray(np.array(samples.wave, np.float32)[None], "flt", "mono")
         frame.sample_rate, frame.pts = samples.rate, self._fed
@@ -27,9 +30,11 @@ class Converter:
         return self._push(frame)
 
     def finish(self) -> Wave:
-        return self._push(None)
+        return self._push(None) if self._graph else np.empty(0, np.float32)
 
-    def _build(self, rate: int) -> av.filter.Graph:
+    def _build(self, rate: int) -> Any:
+        import av
+
         graph = av.filter.Graph()
         nodes = [graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate))]
         if self.tempo != 1:  # one filter does well only from half to double
@@ -39,15 +44,12 @@ class Converter:
         graph.link_nodes(*nodes).configure()
         return graph
 
-    def _push(self, frame: av.AudioFrame | None) -> Wave:
+    def _push(self, frame: Any) -> Wave:
         pieces = [np.empty(0, np.float32)]
-        if self._graph is not None:
-            self._graph.push(frame)
+        self._graph.push(frame)
+        with contextlib.suppress(BlockingIOError, EOFError):
             while True:
-                try:
-                    pieces.append(self._graph.pull().to_ndarray()[0])
-                except (av.BlockingIOError, av.EOFError):
-                    break
+                pieces.append(self._graph.pull().to_ndarray()[0])
         return np.concatenate(pieces)
 
 
