@@ -50,6 +50,8 @@ async def stream(socket: WebSocket) -> None:
         for ending in endings:
             if isinstance(ending, Closed) and ending.args:
                 await session.refuse(*ending.args)
+            elif isinstance(ending, Exception) and not isinstance(ending, Closed | WebSocketDisconnect):
+                await session.refuse(ending)
         await socket.close()
 
 
