@@ -1,12 +1,13 @@
 """Finds a checkpoint's files, in a folder or on the hub, without loading them."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from stages.errors import BadSetup
@@ -38,18 +39,23 @@ class Checkpoint:
             ) from error
         return cls(model, Path(snapshot).name, dummy)
 
+    @classmethod
+    def cached(cls, model: str) -> "Checkpoint | None":
+        """The copy of a one-part hub model that this machine has, found without asking the hub for a newer one."""
+        weights = try_to_load_from_cache(model, "model.safetensors")
+        return cls(model, Path(weights).parent.name) if isinstance(weights, str) else None
+
     def path(self, name: str, *, weights: bool = False) -> Path:
-        """A file or folder of the checkpoint. From the hub, only that part is fetched."""
+        """A file or folder of the checkpoint. From the hub, only that part's weights are fetched."""
         if self.revision is None:
             return Path(self.source, name)
         if name in self.files:
             return Path(hf_hub_download(self.source, name, revision=self.revision))
-        if name == ROOT:  # some repositories hold the same weights again, under another name
-            patterns = [*SMALL_FILES, "model*.safetensors"] if weights else list(SMALL_FILES)
-        else:
-            kinds = (*SMALL_FILES, "*.safetensors") if weights else SMALL_FILES
-            patterns = [name, *(f"{name}/{kind}" for kind in kinds)]
-        return Path(snapshot_download(self.source, revision=self.revision, allow_patterns=patterns), name)
+        folder = _small_files(self.source, self.revision)
+        if weights:  # at the root, some repositories hold the same weights again under another name
+            pattern = "model*.safetensors" if name == ROOT else f"{name}/*.safetensors"
+            snapshot_download(self.source, revision=self.revision, allow_patterns=[pattern])
+        return folder / name
 
     def read(self, name: str, *, required: bool = True) -> dict[str, Any]:
         """A JSON file of the checkpoint; empty if it is absent and not required."""
@@ -88,3 +94,8 @@ class Checkpoint:
                     pass
             except (OSError, SafetensorError) as error:
                 raise BadSetup(f"model: cannot read {file}: {error}") from error
+
+
+@functools.cache
+def _small_files(repository: str, revision: str) -> Path:
+    return Path(snapshot_download(repository, revision=revision, allow_patterns=list(SMALL_FILES)))

@@ -21,16 +21,22 @@ def open_model(name: str | None, *, dummy: bool = False) -> Model:
     elif dummy:
         name = next((str(family.OUTLINES[name]) for family in FAMILIES if name in family.OUTLINES), name)
     checkpoint = piper.find(piper.DEFAULT if name == VOICE_NAME else name) or Checkpoint.find(name, dummy=dummy)
-    for family in FAMILIES:
-        if family.recognises(checkpoint):
-            return family.describe(checkpoint)
-    known = ", ".join(family.NAME for family in FAMILIES)
-    raise BadSetup(f"model: {name!r} is not in the layout of a supported family ({known})")
+    return _describe(checkpoint, name)
 
 
 def open_default_aligner(voice: Model) -> Model:
     """Fetches its weights too, so that a server can start without it if they cannot be had."""
     name = next(aligner for family, aligner in ALIGNERS if family.recognises(voice.checkpoint))
+    if not voice.checkpoint.dummy and (cached := Checkpoint.cached(name)):
+        return _describe(cached, name)
     aligner = open_model(name, dummy=voice.checkpoint.dummy)
     aligner.checkpoint.fetch_weights(ROOT)
     return aligner
+
+
+def _describe(checkpoint: Checkpoint, name: str) -> Model:
+    for family in FAMILIES:
+        if family.recognises(checkpoint):
+            return family.describe(checkpoint)
+    known = ", ".join(family.NAME for family in FAMILIES)
+    raise BadSetup(f"model: {name!r} is not in the layout of a supported family ({known})")

@@ -1,6 +1,7 @@
 """Which speech stages a server gets, and what it says of those that it lacks."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -63,3 +64,15 @@ def test_a_bad_setup_names_its_key(tmp_path):
     ]:
         with pytest.raises(graph.StartRefused, match=words):
             graph.app(args)
+
+
+def test_a_second_start_does_not_wait_for_the_hub():
+    open_lineup(load_config({}))
+    check = (
+        "from graph.config import Config; from graph.lineup import open_lineup; from stages.checkpoint import ROOT;"
+        "print(open_lineup(Config()).models['piper'].stages[-1].checkpoint.path(ROOT, weights=True))"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        folder = subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, env=environment, timeout=60)
+    assert b"wav2vec2" in folder
