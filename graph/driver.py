@@ -97,7 +97,9 @@ class Run:
         async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
             async for output in outputs:
                 if isinstance(output, Output):
-                    output = folds.setdefault(output.modality, Fold(output.modality, self.view)).add(output)
+                    if output.modality not in folds:
+                        folds[output.modality] = Fold(output.modality, self.view)
+                    output = folds[output.modality].add(output)
                 if output is not None:
                     self.events.put_nowait(Event(sample, output))
                     await self.events.join()  # a slow reader holds up its own flow

@@ -96,6 +96,11 @@ class Checkpoint:
                 raise BadSetup(f"model: cannot read {file}: {error}") from error
 
 
+def overlaid(usual: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """The usual values, except where a config states its own. Null is not stated."""
+    return {name: value if stated.get(name) is None else stated[name] for name, value in usual.items()}
+
+
 @functools.cache
 def _small_files(repository: str, revision: str) -> Path:
     return Path(snapshot_download(repository, revision=revision, allow_patterns=list(SMALL_FILES)))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -39,6 +39,16 @@ def without_nulls(value: Any, field: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRequest(field, "must be a JSON object")
     return {key: item for key, item in value.items() if item is not None}
+
+
+def by_name(given: Iterable[tuple[str, Any]], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Each field under its own name, wherever it stood and whichever alias it had."""
+    fields: dict[str, Any] = {}
+    for name, value in given:
+        if aliases.get(name, name) in fields:
+            raise BadRequest(name, "is given twice, in two places or under two names")
+        fields[aliases.get(name, name)] = value
+    return fields
 
 
 def ignoring(fields: Sequence[str]) -> dict[str, str]:

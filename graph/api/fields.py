@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from graph.api.body import without_nulls
+from graph.api.body import by_name, without_nulls
 from graph.api.schema import Fields, Seed
 from stages.contract import ImageTask
 from stages.errors import BadRequest
@@ -76,11 +76,7 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
 
     `extra_params` wins over the general fields, and they win over `sampling_params_list`.
     """
-    general: dict[str, Any] = {}
-    for name, value in [*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()]:
-        if ALIASES.get(name, name) in general:
-            raise BadRequest(name, "is given twice, in two places or under two names")
-        general[ALIASES.get(name, name)] = value
+    general = by_name([*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()], ALIASES)
     general.pop("extra_body", None)
     extra = without_nulls(general.pop("extra_params", {}), "extra_params")
     options = {name: extra.pop(name) for name in task.options & extra.keys()}

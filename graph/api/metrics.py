@@ -8,11 +8,16 @@ from graph.driver import Event
 from stages.messages import Report
 
 
-def by_stage(events: Sequence[Event], stages: Sequence[str]) -> dict[str, list[Report]]:
-    return {stage: [event.item for event in events if event.stage == stage] for stage in stages}
+def summarise(
+    events: Sequence[Event], stages: Sequence[str], samples: int = 1, *, detailed: bool, reason: str = "stop"
+) -> dict[str, Any]:
+    """A reply's `metrics`, from the events that hold reports."""
+    reports = {stage: [event.item for event in events if event.stage == stage] for stage in stages}
+    more = {"stage_metrics": stage_metrics(reports, samples, reason)} if detailed else {}
+    return {**_durations(reports, samples), **more}
 
 
-def durations(reports: Mapping[str, Sequence[Report]], samples: int = 1) -> dict[str, Any]:
+def _durations(reports: Mapping[str, Sequence[Report]], samples: int) -> dict[str, Any]:
     """Times are the mean over the samples."""
     seconds = {stage: round(sum(each.run_s for each in own) / samples, 4) for stage, own in reports.items()}
     queued_ms = round(1000 * sum(each.queued_s for own in reports.values() for each in own) / samples, 1)

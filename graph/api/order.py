@@ -11,7 +11,7 @@ from fastapi import Request
 
 from graph.api.body import ignoring
 from graph.api.fields import ImageFields, parse
-from graph.api.metrics import by_stage, durations, stage_metrics
+from graph.api.metrics import summarise
 from graph.api.uploads import load_sources
 from graph.driver import Driver, Event
 from stages.contract import ImageTask
@@ -104,14 +104,12 @@ class Order:
     def metrics(self, sample: int | None = None) -> dict[str, Any]:
         """Times are for one picture: the one named, or the mean."""
         count = self.fields.n if sample is None else 1
-        reports = by_stage([event for event in self._reports if sample in (None, event.sample)], self.driver.stages)
-        metrics = durations(reports, count)
+        events = [event for event in self._reports if sample in (None, event.sample)]
+        metrics = summarise(events, self.driver.stages, count, detailed=self.fields.return_stage_metrics)
         skipped = [report.skipped for report in self._reported(sample) if report.skipped]
         metrics["skipped_steps"] = round(sum(len(set().union(*branches)) for branches in skipped) / count)
         if count == 1 and skipped:
             metrics["skipped_by_branch"] = skipped[0]
-        if self.fields.return_stage_metrics:
-            metrics["stage_metrics"] = stage_metrics(reports, count)
         return metrics
 
     def _usage(self, sample: int | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from starlette.datastructures import State
 
 from graph.api import sound
 from graph.api.media import bytes_of
-from graph.api.metrics import by_stage, durations, stage_metrics
+from graph.api.metrics import summarise
 from graph.api.speech_fields import F, VoiceFields, parse
 from graph.driver import Driver, Event
 from stages.contract import SpeechTask
@@ -56,9 +56,7 @@ class Speaker(Generic[F]):
         return {**counts, "input_token_details": {"text_tokens": text}}
 
     def metrics(self, reason: str) -> dict[str, Any]:
-        reports = by_stage(self.reports, self.driver.stages)
-        more = {"stage_metrics": stage_metrics(reports, reason=reason)} if self.fields.return_stage_metrics else {}
-        return {**durations(reports), **more}
+        return summarise(self.reports, self.driver.stages, detailed=self.fields.return_stage_metrics, reason=reason)
 
 
 async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker[F]:
@@ -107,9 +105,8 @@ async def read_reference(
 async def _find_voice(state: State, task: SpeechTask, fields: VoiceFields) -> tuple[str | None, Reference | None]:
     """A recording in the request wins over a name."""
     if (audio := fields.ref_audio or None) is not None or fields.speaker_embedding:
-        return None, (await read_reference(state, task, "ref_audio", audio, fields.ref_text, fields.speaker_embedding))[
-            0
-        ]
+        reference, _ = await read_reference(state, task, "ref_audio", audio, fields.ref_text, fields.speaker_embedding)
+        return None, reference
     name = fields.voice.casefold()
     if own := next((voice for voice in task.voices if voice.casefold() == name), None):
         return own, None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 
-from graph.api.body import without_nulls
+from graph.api.body import by_name, without_nulls
 from graph.api.schema import Fields, Seed
 from graph.api.sound import Format
 from stages.contract import SpeechTask
@@ -66,13 +66,9 @@ F = TypeVar("F", bound=VoiceFields)
 
 def parse(kind: type[F], given: Mapping[str, Any], task: SpeechTask) -> tuple[F, list[str]]:
     """The checked fields, and the names of those that were ignored. A model's option may stand at the top level."""
-    general: dict[str, Any] = {}
     nested = without_nulls(given.get("extra_body", {}), "extra_body")
-    for name, value in [*given.items(), *nested.items(), *_reference(given.get("references")).items()]:
-        if ALIASES.get(name, name) in general:
-            raise BadRequest(name, "is given twice, in two places or under two names")
-        if name not in ("extra_body", "references"):
-            general[ALIASES.get(name, name)] = value
+    items = [*given.items(), *nested.items(), *_reference(given.get("references")).items()]
+    general = by_name((item for item in items if item[0] not in ("extra_body", "references")), ALIASES)
     extra = without_nulls(general.pop("extra_params", {}), "extra_params")
     values, options, ignored = {}, dict(task.defaults), []
     for prefix, layer in (("", general), ("extra_params.", extra)):

@@ -206,7 +206,7 @@ class Unit:
     def __init__(self, session: Session, fields: SessionFields, index: int, start_ms: int) -> None:
         self.session, self.fields, self.start_ms = session, fields, start_ms
         self.head = {"utterance_index": session.utterances, "sentence_index": index}
-        self.encoder = sound.Encoder(fields.response_format, fields.sample_rate)
+        self.encoder = sound.Encoder(fields.response_format, fields.sample_rate) if fields.stream_audio else None
         self.held = [np.empty(0, np.float32)]
         self.words: list[dict[str, Any]] = []
         self.bytes = self.chunks = self.samples = self.sent_ms = 0
@@ -223,13 +223,13 @@ class Unit:
             self.words += words_of(output, self.start_ms)
             return
         self.samples += len(wave := output.data[Modality.AUDIO])
-        if self.fields.stream_audio:
+        if self.encoder:
             await self._audio(await asyncio.to_thread(self.encoder.add, wave))
         else:
             self.held.append(wave)
 
     async def finish(self) -> None:
-        if self.fields.stream_audio:
+        if self.encoder:
             await self._audio(self.encoder.finish())
         else:
             whole = np.concatenate(self.held), self.fields.response_format, self.fields.sample_rate

@@ -14,7 +14,7 @@ from fastapi.responses import JSONResponse
 from graph.api import sse
 from graph.api.body import ignoring
 from graph.api.chat_audio import ChatVoice
-from graph.api.metrics import by_stage, durations, stage_metrics
+from graph.api.metrics import summarise
 from graph.api.text_fields import TextFields, parse, read_turn
 from graph.driver import Driver, Event, Flow
 from stages.contract import TextTask
@@ -124,9 +124,8 @@ class Completion:
         return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
 
     def _metrics(self) -> dict[str, Any]:
-        reports = by_stage(self._reports, self.driver.stages + (self.voice.speaker.driver.stages if self.voice else []))
-        more = {"stage_metrics": stage_metrics(reports, self.fields.n)} if self.fields.return_stage_metrics else {}
-        return {**durations(reports, self.fields.n), **more}
+        stages = self.driver.stages + (self.voice.speaker.driver.stages if self.voice else [])
+        return summarise(self._reports, stages, self.fields.n, detailed=self.fields.return_stage_metrics)
 
 
 def _reason(final: Mapping[Modality, Output]) -> str:

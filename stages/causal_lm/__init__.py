@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from stages.checkpoint import ROOT, Checkpoint
+from stages.checkpoint import ROOT, Checkpoint, overlaid
 from stages.contract import TOKEN_SETTINGS, Model, Stages, StageSpec, TextTask
 from stages.errors import BadSetup
 from stages.outputs import Modality, Output
@@ -28,7 +28,7 @@ def describe(checkpoint: Checkpoint) -> Model:
     if not tokenizer.get("chat_template") and not checkpoint.path("chat_template.jinja").is_file():
         raise BadSetup(f"model: {checkpoint.source} has no chat template; use the model's chat or instruct variant")
     generation = checkpoint.read("generation_config.json", required=False)
-    defaults = {name: value if generation.get(name) is None else generation[name] for name, value in SAMPLING.items()}
+    defaults = overlaid(SAMPLING, generation)
     return Model(checkpoint, STAGES, text=TextTask(answer, defaults))
 
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from stages.checkpoint import Checkpoint
+from stages.checkpoint import Checkpoint, overlaid
 from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, TOKEN_SETTINGS, Feeds, ImageTask, Model, StageSpec
 from stages.errors import BadSetup
 from stages.glm_image.flow import check, denoising_cost, make_picture
@@ -25,7 +25,7 @@ def describe(checkpoint: Checkpoint) -> Model:
     _check_layout(checkpoint)
     card = checkpoint.read("stagegraph.json", required=False)
     generation = checkpoint.read("vision_language_encoder/generation_config.json", required=False)
-    sampling = {name: value if generation.get(name) is None else generation[name] for name, value in SAMPLING.items()}
+    sampling = overlaid(SAMPLING, generation)
     try:
         default = Size(*map(int, card.get("size", (1024, 1024))))
         trained = tuple(Size(*map(int, size)) for size in card.get("trained_sizes", ()))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stages.checkpoint import overlaid
 from stages.errors import BadRequest
 from stages.messages import Sampling
 from stages.qwen3_tts.card import REFERENCE_RATE, Card
@@ -33,7 +34,7 @@ MOST_EMBEDDED = 1e4  # real speaker embeddings stay far below; huge ones would o
 
 
 def defaults(card: Card, generation: dict[str, Any]) -> dict[str, Any]:
-    sampling = {name: value if generation.get(name) is None else generation[name] for name, value in SAMPLING.items()}
+    sampling = overlaid(SAMPLING, generation)
     modes = {"non_streaming_mode": not card.clones, "x_vector_only_mode": False}
     return sampling | modes | {"initial_codec_chunk_frames": 1}
 
