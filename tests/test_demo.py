@@ -52,7 +52,7 @@ def test_the_judge_accepts_the_scene_and_no_other():
         assert not judge.shows(picture, other)
 
 
-@pytest.mark.parametrize(("size", "count"), [("auto", 5), ("512x512", 1)])
+@pytest.mark.parametrize(("size", "count"), [("auto", 10), ("512x512", 2)])
 def test_it_draws_prompts_that_it_never_saw(demo, size, count):
     right = 0
     for seed, (scene, prompt) in enumerate(itertools.islice(judge.unseen(), count)):
