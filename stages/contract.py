@@ -12,6 +12,7 @@ from stages.flow.cache_config import CacheConfig
 from stages.messages import ImageRequest, Usage
 from stages.sizes import Sizes
 from stages.speech.messages import Passage, Voicing, Word
+from stages.video.messages import Sight, VideoLimits, VideoRequest
 
 
 @dataclass(kw_only=True, eq=False)
@@ -161,6 +162,9 @@ class ImageTask:
     defaults: dict[str, Any]  # by request field
     options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
     edit_notice: str | None = None
+    edit_defaults: dict[str, Any] = field(default_factory=dict)  # over `defaults`, when there are sources
+    takes: frozenset[str] = frozenset()  # of negative_prompt and flow_shift, which joins the options
+    guidance_fields: tuple[str, ...] = ("guidance_scale", "true_cfg_scale")  # the first one given counts
 
 
 @dataclass(frozen=True)
@@ -169,6 +173,20 @@ class TextTask:
 
     flow: Callable[[Any, Stages], AsyncIterator[Any]]  # writes one answer, as deltas
     defaults: dict[str, Any]  # by request field
+    sight: Sight | None = None  # None if it takes no pictures or videos
+    check: Callable[[Any], None] | None = None  # raises BadRequest for what this model cannot do
+    options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
+
+
+@dataclass(frozen=True)
+class VideoTask:
+    """How a model makes videos."""
+
+    flow: Callable[[VideoRequest, Stages], AsyncIterator[Any]]  # makes one, and yields it as a `Video`
+    check: Callable[[VideoRequest], None]  # raises BadRequest for what this model cannot do
+    limits: VideoLimits
+    defaults: dict[str, Any]  # by request field
+    options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
 
 
 @dataclass(frozen=True)
@@ -205,3 +223,4 @@ class Model:
     speech: SpeechTask | None = None
     align: AlignTask | None = None
     about: str | None = None
+    video: VideoTask | None = None

@@ -41,6 +41,7 @@ class ImageRequest:
     previews: int = 0
     lossless: bool = False  # no step cache
     options: dict[str, Any] = field(default_factory=dict)
+    negative_prompt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class DecodeRequest:
 class Picture:
     data: bytes
     preview: int | None = None
+    thought: str | None = None  # what a model that plans in words wrote before it drew
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """The messages that travel between the driver and a stage that answers in words."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from stages.messages import Sampling
+from stages.messages import Pixels, Sampling
+from stages.video.messages import Clip
 
 FinishReason = Literal["stop", "length"]
 
@@ -12,6 +13,7 @@ FinishReason = Literal["stop", "length"]
 class Turn:
     role: str  # system, user or assistant
     content: str
+    parts: tuple[str | Pixels | Clip, ...] = ()  # if it has pictures or videos: all of its content, in order
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class TextRequest:
     sampling: Sampling
     max_tokens: int | None = None  # None leaves it to the stage, which knows how much room the prompt leaves
     stop: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

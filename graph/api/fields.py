@@ -27,6 +27,8 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 
 class ImageFields(Fields):
     prompt: str = Field(max_length=MAX_PROMPT)
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    flow_shift: float | None = Field(None, gt=0, le=100)
     model: str | None = None
     n: int = Field(1, ge=1, le=10)
     size: str = "auto"
@@ -85,7 +87,7 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
     values, ignored = {}, []
     for prefix, layer in (("sampling_params_list.", by_stage), ("", general), ("extra_params.", extra)):
         for name, value in layer.items():
-            if name in REFUSED:
+            if name in REFUSED and name not in task.takes:
                 if value not in ("", [], {}, *REFUSED[name]):
                     raise BadRequest(
                         prefix + name, "would change the result, and this model and route cannot honour it"
@@ -95,8 +97,10 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
             else:
                 ignored.append(prefix + name)
     fields = ImageFields.checked({**values, "extra_params": options})
-    if fields.guidance_scale is not None and fields.true_cfg_scale is not None:
-        ignored.append("true_cfg_scale")
+    scales = [name for name in ("guidance_scale", "true_cfg_scale") if getattr(fields, name) is not None]
+    used = next((name for name in task.guidance_fields if name in scales), None)
+    ignored += [name for name in scales if name != used]
+    fields = fields.model_copy(update={"guidance_scale": used and getattr(fields, used)})
     if fields.quality not in (None, "lossless", "high", "auto"):
         ignored.append("quality")
     return fields, ignored

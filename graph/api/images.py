@@ -51,6 +51,8 @@ async def _answer(http: Request, order: Order, kind: str) -> Response:
             item = {"url": str(http.url_for("result", name=name))}
         else:
             item = {"b64_json": base64.b64encode(picture).decode()}
+        if index in order.thoughts:
+            item["revised_prompt"] = order.thoughts[index]
         data.append({**item, "seed": order.seed(index)})
     reply = {"created": order.created, "data": data, "output_format": fields.output_format, **order.summary()}
     return JSONResponse(reply, headers=order.headers)

@@ -32,9 +32,7 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
         size = Size(*map(int, fields.size.split("x")))
     else:
         size = task.sizes.like(sources[0][0]) if sources else task.sizes.default
-    values = {**task.defaults, **size._asdict()}
-    if fields.true_cfg_scale is not None:
-        values["guidance_scale"] = fields.true_cfg_scale
+    values = {**task.defaults, **(task.edit_defaults if sources else {}), **size._asdict()}
     values |= fields.model_dump(exclude_none=True)
     least, most = task.sizes.sides
     for name, side in (("width", fields.width), ("height", fields.height)):
@@ -46,12 +44,13 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
         steps=values["num_inference_steps"],
         guidance=values["guidance_scale"],
         seed=secrets.randbits(32) if fields.seed is None else fields.seed,
-        sampling=Sampling(values["temperature"], values["top_p"], max(values["top_k"], 0)),
+        sampling=Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0)),
         sources=tuple(pixels for _, pixels in sources),
         encoding=Encoding(fields.output_format, fields.output_compression),
         previews=fields.partial_images if fields.stream else 0,
         lossless=fields.quality == "lossless",
-        options=fields.extra_params,
+        options=fields.model_dump(include={"flow_shift"}, exclude_none=True) | fields.extra_params,
+        negative_prompt=fields.negative_prompt,
     )
     task.check(request)
     return Order(driver, task, fields, request, ignored)
@@ -66,6 +65,7 @@ class Order:
         self.media_type = f"image/{request.encoding.format}"
         self.headers = ignoring(ignored)
         self._reports: list[Event] = []
+        self.thoughts: dict[int, str] = {}  # by sample
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Progress, previews, and each finished picture."""
@@ -74,8 +74,10 @@ class Order:
             async for event in events:
                 if isinstance(event.item, Report):
                     self._reports.append(event)
-                else:
-                    yield event
+                    continue
+                if isinstance(event.item, Picture) and event.item.thought is not None:
+                    self.thoughts[event.sample] = event.item.thought
+                yield event
 
     async def pictures(self) -> list[bytes]:
         done = {event.sample: event.item.data async for event in self.events() if isinstance(event.item, Picture)}
@@ -99,6 +101,8 @@ class Order:
             notices.append(notice)
         if notices:
             summary["notice"] = " ".join(notices)
+        if (thought := self.thoughts.get(sample or 0)) is not None:
+            summary["cot_output"] = thought
         return {**summary, "metrics": self.metrics(sample), "usage": self._usage(sample)}
 
     def metrics(self, sample: int | None = None) -> dict[str, Any]:

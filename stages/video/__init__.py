@@ -1,0 +1,1 @@
+"""Videos as they come in and go out, for any model."""
