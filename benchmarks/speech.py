@@ -87,6 +87,21 @@ def piper_itself(texts: list[str]) -> list[Heard]:
     return heard[1:]
 
 
+async def profile(session: aiohttp.ClientSession, url: str, frames: int) -> None:
+    """Where a lone request's time goes: the median of each stage's own time, and of what is left."""
+    rows = []
+    for _ in range(15):
+        began = time.perf_counter()
+        async with session.post(
+            url, json={"input": SENTENCES[0], "max_new_tokens": frames, "response_format": "pcm"}
+        ) as reply:
+            await reply.read()
+        took, stages = time.perf_counter() - began, json.loads(reply.headers["x-stage-durations"])
+        rows.append([took, stages["talker"], stages["code2wav"], took - stages["talker"] - stages["code2wav"]])
+    names = ("whole", "talker", "code2wav", "outside")
+    show(f"{frames} frames, ms", **dict(zip(names, (1000 * np.median(rows, 0)).tolist(), strict=True)))
+
+
 async def measure(base: str, args: argparse.Namespace) -> None:
     url, rng = f"{base}/v1/audio/speech", random.Random(0)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=2**20) as session:
@@ -98,6 +113,8 @@ async def measure(base: str, args: argparse.Namespace) -> None:
 
         report("first after start", [await say(SENTENCES[0])])
         report("one sentence", [await say(text) for text in SENTENCES * 5])
+        for frames in (1, 16) if args.frames and not args.url else ():
+            await profile(session, url, frames)
         if texts := [" ".join((SENTENCES * 20)[start:])[:4000] for start in range(args.long)]:
             report("4,000 characters", [await say(text) for text in texts])
             report("with word times", [await say(text, stream_format="sse", word_timestamps=True) for text in texts])

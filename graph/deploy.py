@@ -1,5 +1,6 @@
 """Builds the Serve application: one deployment for each stage, and the ingress with the driver."""
 
+import gc
 import logging
 from typing import Any
 
@@ -16,14 +17,22 @@ from graph.replica import ServeLink, StageReplica
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
 COMMON: dict[str, Any] = {"max_ongoing_requests": 10_000, "logging_config": {"enable_access_log": False}}
+# For both ends of a realtime stage's calls: one event loop, and room for a recording to clone.
+REALTIME = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**28),
+}
 log = logging.getLogger("ray.serve")
 
 
 @serve.ingress()
 class Ingress:
     def __init__(self, config: Config, lineup: Lineup, handles: dict[str, DeploymentHandle]) -> None:
-        links = {name: ServeLink(handle) for name, handle in handles.items()}
+        specs = (spec for model in lineup.models.values() for spec in model.stages)
+        links = {spec.name: ServeLink(handles[spec.name], direct=spec.realtime) for spec in specs}
         self.api = create_app(lineup, links, config)
+        gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
@@ -42,12 +51,17 @@ def build(config: Config) -> serve.Application:
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
         fed = stages[each.spec.feeds.stage] if each.holds and each.spec.feeds else None
         stages = {each.spec.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
-    ingress = serve.deployment(name="ingress", ray_actor_options={"num_cpus": 0}, **COMMON)(Ingress)
-    return ingress.bind(config, lineup, stages)
+    actor = _actor(0, realtime=any(each.spec.realtime for each in plans))
+    return serve.deployment(name="ingress", ray_actor_options=actor, **COMMON)(Ingress).bind(config, lineup, stages)
+
+
+def _actor(gpus: float, *, realtime: bool) -> dict[str, Any]:
+    return {"num_cpus": 0, "num_gpus": gpus} | ({"runtime_env": {"env_vars": REALTIME}} if realtime else {})
 
 
 def _deployment(stage: Plan) -> serve.Deployment:
-    options = {"num_replicas": stage.replicas, "ray_actor_options": {"num_cpus": 0, "num_gpus": stage.share}, **COMMON}
+    actor = _actor(stage.share, realtime=stage.spec.realtime)
+    options = {"num_replicas": stage.replicas, "ray_actor_options": actor, **COMMON}
     if stage.options.ranks > 1:
         bundle = {"GPU": stage.share} if stage.share else {"CPU": 0.01}  # a bundle may not be empty
         options |= {"placement_group_bundles": [bundle] * stage.options.ranks, "health_check_period_s": 2}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import pkgutil
@@ -18,7 +19,7 @@ from graph.driver import ReplicaState
 from stages.batching import StepLoop, load_stage
 from stages.contract import Stage, StageOptions, StageSpec
 from stages.errors import BadRequest, StageLost
-from stages.messages import Backlog, Report
+from stages.messages import Backlog, Progress, Report
 from stages.pacing import Pacer
 
 STATUS_TIMEOUT_S = 3.0
@@ -66,6 +67,7 @@ class StageReplica:
         self.device = self.loop.stage.device_name
         if self.device != "cpu":
             self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
+        gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
         log.info("Stage %s is ready on %s", spec.name, self.device)
 
     async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
@@ -76,9 +78,12 @@ class StageReplica:
                     async for item in items:
                         if isinstance(item, Report):
                             self.pacer.lead_s = item.run_s
-                        yield item
+                        if not (self.spec.realtime and isinstance(item, Progress)):
+                            yield item
         except (BadRequest, StageLost) as refusal:  # sent as a value, since Serve would log it as a fault
             yield refusal
+        except Exception as error:  # its own class might import torch where it lands
+            raise RuntimeError(f"stage {self.spec.name} failed: {type(error).__name__}") from error
 
     async def state(self) -> ReplicaState:
         loop, node = self.loop, ray.get_runtime_context().get_node_id()
@@ -101,10 +106,11 @@ class StageReplica:
 
 
 class ServeLink:
-    """The driver's link to a stage that is a deployment."""
+    """The driver's link to a stage that is a deployment. A `direct` one uses gRPC, and not Ray's object store."""
 
-    def __init__(self, handle: DeploymentHandle) -> None:
-        self.handle, self.streaming = handle, handle.options(stream=True, method_name="submit")
+    def __init__(self, handle: DeploymentHandle, *, direct: bool = False) -> None:
+        self.handle = handle
+        self.streaming = handle.options(stream=True, method_name="submit", _by_reference=not direct)
 
     async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
         response: Any = self.streaming.remote(message)
@@ -117,7 +123,7 @@ class ServeLink:
             response.cancel()
             raise
         except RayTaskError as error:
-            raise RuntimeError(f"stage {self.handle.deployment_name} failed: {type(error.cause).__name__}") from error
+            raise RuntimeError(str(error.cause)) from error
         except RayActorError as error:
             raise StageLost(self.handle.deployment_name) from error
 

@@ -140,6 +140,7 @@ class StageSpec:
     feeds: Feeds | None = None
     cpu_only: bool = False
     checkpoint: Checkpoint | None = None  # if it is not the model's own
+    realtime: bool = False  # a listener waits for each of its many small messages; it sends no Progress
 
 
 class Stages(Protocol):

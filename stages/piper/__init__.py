@@ -18,8 +18,8 @@ __all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
 NAME = "Piper"
 OUTLINES: dict[str, Path] = {}
 STAGES = (
-    StageSpec("talker", "stages.piper.talker:Talker", 0.1, cpu_only=True),
-    StageSpec("code2wav", "stages.piper.decoder:Decoder", 0.01, cpu_only=True),
+    StageSpec("talker", "stages.piper.talker:Talker", 0.1, cpu_only=True, realtime=True),
+    StageSpec("code2wav", "stages.piper.decoder:Decoder", 0.01, cpu_only=True, realtime=True),
 )
 SENTENCE_SILENCE_S = 0.2
 DEFAULTS = {"noise_scale": None, "noise_w": None, "sentence_silence": SENTENCE_SILENCE_S}  # None: as the voice has it

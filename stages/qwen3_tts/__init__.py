@@ -17,8 +17,8 @@ OUTLINES = {
     for variant in ("CustomVoice", "VoiceDesign", "Base")
 }
 STAGES = (
-    StageSpec("talker", "stages.qwen3_tts.talker:TalkerStage", 10, ("max_num_seqs", "kv_cache_tokens")),
-    StageSpec("code2wav", "stages.qwen3_tts.code2wav:Code2WavStage", 2),
+    StageSpec("talker", "stages.qwen3_tts.talker:TalkerStage", 10, ("max_num_seqs", "kv_cache_tokens"), realtime=True),
+    StageSpec("code2wav", "stages.qwen3_tts.code2wav:Code2WavStage", 2, realtime=True),
 )
 STOCK_VOICES = {
     **dict.fromkeys(("alloy", "coral", "nova"), "vivian"),
