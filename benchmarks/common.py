@@ -30,9 +30,9 @@ def load_stages(settings: Sequence[str], *names: str) -> list[Any]:
     return [load_stage(plans[name].spec, plans[name].options) for name in names]
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, model: str = RELEASED) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", default=RELEASED, help="only its configs are read; the weights are random")
+    parser.add_argument("--model", default=model, help="only its configs are read; the weights are random")
     parser.add_argument("--side", type=int, default=1024)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="arguments as for the server")
     return parser

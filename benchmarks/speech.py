@@ -87,19 +87,19 @@ def piper_itself(texts: list[str]) -> list[Heard]:
     return heard[1:]
 
 
-async def profile(session: aiohttp.ClientSession, url: str, frames: int) -> None:
-    """Where a lone request's time goes: the median of each stage's own time, and of what is left."""
-    rows = []
-    for _ in range(15):
+async def profile(session: aiohttp.ClientSession, url: str, name: str, pause_s: float = 0) -> None:
+    """Where the time goes in requests for one frame: the medians of the stages' own times, and of what is left."""
+    rows, body = [], {"input": SENTENCES[0], "max_new_tokens": 1, "response_format": "pcm"}
+    for _ in range(20):
+        await asyncio.sleep(pause_s)
         began = time.perf_counter()
-        async with session.post(
-            url, json={"input": SENTENCES[0], "max_new_tokens": frames, "response_format": "pcm"}
-        ) as reply:
+        async with session.post(url, json=body) as reply:
             await reply.read()
-        took, stages = time.perf_counter() - began, json.loads(reply.headers["x-stage-durations"])
-        rows.append([took, stages["talker"], stages["code2wav"], took - stages["talker"] - stages["code2wav"]])
-    names = ("whole", "talker", "code2wav", "outside")
-    show(f"{frames} frames, ms", **dict(zip(names, (1000 * np.median(rows, 0)).tolist(), strict=True)))
+        took, stages = 1000 * (time.perf_counter() - began), json.loads(reply.headers["x-stage-durations"])
+        parts = [1000 * stages["talker"], 1000 * stages["code2wav"], stages["queue_wait_ms"]]
+        rows.append([took, *parts, took - sum(parts)])
+    names = ("whole", "talker", "code2wav", "queued", "outside")
+    show(f"one frame {name}, ms", **dict(zip(names, np.median(rows, 0).tolist(), strict=True)))
 
 
 async def measure(base: str, args: argparse.Namespace) -> None:
@@ -113,8 +113,8 @@ async def measure(base: str, args: argparse.Namespace) -> None:
 
         report("first after start", [await say(SENTENCES[0])])
         report("one sentence", [await say(text) for text in SENTENCES * 5])
-        for frames in (1, 16) if args.frames and not args.url else ():
-            await profile(session, url, frames)
+        if args.profile:
+            await profile(session, url, "alone")
         if texts := [" ".join((SENTENCES * 20)[start:])[:4000] for start in range(args.long)]:
             report("4,000 characters", [await say(text) for text in texts])
             report("with word times", [await say(text, stream_format="sse", word_timestamps=True) for text in texts])
@@ -123,7 +123,10 @@ async def measure(base: str, args: argparse.Namespace) -> None:
             report("piper-tts, 4,000 characters", piper_itself(texts))
         for rate in args.rates:  # arrivals at random times, whatever the server's pace
             starts = np.cumsum([rng.expovariate(rate) for _ in range(round(rate * args.seconds))])
-            report(f"{rate:g} a second", await asyncio.gather(*(say(rng.choice(SENTENCES), at) for at in starts)))
+            load = asyncio.gather(*(say(rng.choice(SENTENCES), at) for at in starts))
+            if args.profile:
+                await profile(session, url, f"at {rate:g} a second", args.seconds / 25)
+            report(f"{rate:g} a second", await load)
 
 
 def main() -> None:
@@ -134,6 +137,7 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="*", default=[], help="requests a second")
     parser.add_argument("--seconds", type=float, default=30, help="at each rate")
     parser.add_argument("--frames", type=int, help="where to cut a passage, since random weights do not stop")
+    parser.add_argument("--profile", action="store_true", help="for a model that speaks in frames")
     parser.add_argument("--peer", action="store_true", help="time piper-tts too; it is in the espeak extra")
     args = parser.parse_args()
     show("machine", card=nvidia_smi("name") or "none")

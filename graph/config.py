@@ -2,12 +2,13 @@
 
 import difflib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from stages.errors import BadSetup
 from stages.flow.cache_config import CacheConfig
@@ -76,6 +77,10 @@ class Config(Settings):
     num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts this machine's
     allowed_media_hosts: Names = ()
     max_body_mb: int = Field(default=64, ge=1)
+    loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = {}
+    admin_key: SecretStr | None = None  # with none, weights cannot be updated
+    weights_dir: Path | None = None  # from which an update may name files
+    weights_store: Path | None = None  # in which the server keeps its copy of updates; None is the temporary folder
     stages: dict[str, StageConfig] = {}
 
 
@@ -84,6 +89,7 @@ def load_config(args: Mapping[str, Any]) -> Config:
     values = dict(args)
     if (name := values.pop("config", None)) is not None:
         values = {**_read(str(name)), **values}
+    values["admin_key"] = str(values.get("admin_key") or os.environ.get("STAGEGRAPH_ADMIN_KEY", "")) or None
     try:
         return Config.model_validate(values)
     except ValidationError as error:

@@ -28,10 +28,9 @@ log = logging.getLogger("ray.serve")
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, config: Config, lineup: Lineup, handles: dict[str, DeploymentHandle]) -> None:
-        specs = (spec for model in lineup.models.values() for spec in model.stages)
-        links = {spec.name: ServeLink(handles[spec.name], direct=spec.realtime) for spec in specs}
-        self.api = create_app(lineup, links, config)
+    def __init__(self, config: Config, lineup: Lineup, plans: list[Plan], handles: dict[str, DeploymentHandle]) -> None:
+        links = {each.spec.name: ServeLink(handles[each.spec.name], direct=each.spec.realtime) for each in plans}
+        self.api = create_app(lineup, links, config, plans)
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -52,7 +51,8 @@ def build(config: Config) -> serve.Application:
         fed = stages[each.spec.feeds.stage] if each.holds and each.spec.feeds else None
         stages = {each.spec.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
     actor = _actor(0, realtime=any(each.spec.realtime for each in plans))
-    return serve.deployment(name="ingress", ray_actor_options=actor, **COMMON)(Ingress).bind(config, lineup, stages)
+    ingress = serve.deployment(name="ingress", ray_actor_options=actor, **COMMON)(Ingress)
+    return ingress.bind(config, lineup, plans, stages)
 
 
 def _actor(gpus: float, *, realtime: bool) -> dict[str, Any]:

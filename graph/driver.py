@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from stages.contract import Model, Stages
-from stages.messages import Backlog, Progress, Report
+from stages.messages import Backlog, Command, Progress, Report
 from stages.outputs import Fold, Modality, Output, View
 from stages.streams import closing
 
@@ -30,6 +30,9 @@ class ReplicaState:
 class Link(Protocol):
     def submit(self, message: Any) -> AsyncGenerator[Any, None]:
         """As `StepLoop.submit`, on one of the stage's replicas."""
+
+    async def command(self, command: Command) -> list[Any]:
+        """The answer of each replica that lived to give one."""
 
     async def replicas(self) -> list[ReplicaState]:
         """Those that can serve now."""

@@ -1,12 +1,18 @@
 """Turns the configuration into one checked plan for each stage, before anything is deployed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+from safetensors import SafetensorError
 
 from graph.config import Config, StageConfig
 from graph.placement import count_gpus, place
 from stages.ar.choice import check_options
 from stages.contract import Model, StageOptions, StageSpec
 from stages.errors import BadSetup
+from stages.weights.names import Scaling, lora_file
+from stages.weights.store import fresh_folder
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Plan:
 
 
 def plan(config: Config, *models: Model) -> list[Plan]:
+    tuning = _tuning(config, models)
     specs = [replace(spec, checkpoint=spec.checkpoint or model.checkpoint) for model in models for spec in model.stages]
     configs = _stage_configs(config, specs)
     shares = place(specs, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
@@ -31,10 +38,29 @@ def plan(config: Config, *models: Model) -> list[Plan]:
         holds = given.pop("hold_for_backlog", shared)
         if given.get("quantization") == "none":
             del given["quantization"]
-        options = StageOptions(spec.checkpoint, gpu=share > 0, **given)
+        options = StageOptions(spec.checkpoint, gpu=share > 0, **given, **(tuning if spec.trainable else {}))
         _check(spec, options)
         plans.append(Plan(spec, options, stage.num_replicas, share, holds))
     return plans
+
+
+def _tuning(config: Config, models: Sequence[Model]) -> dict[str, Any]:
+    """The options of a stage whose weights can change."""
+    if not any(spec.trainable for model in models for spec in model.stages):
+        for key in (key for key in ("loras", "weights_dir", "weights_store") if getattr(config, key)):
+            raise BadSetup(f"{key}: no stage of this model takes LoRAs or weight updates")
+        return {}
+    for key in ("weights_dir", "weights_store"):
+        if (folder := getattr(config, key)) and not (config.admin_key and folder.expanduser().is_dir()):
+            raise BadSetup(f"{key}: {folder} must be a folder, and admin_key must be set")
+    loras = {name: lora_file(path.expanduser().resolve()) for name, path in config.loras.items()}
+    for name, file in loras.items():
+        try:
+            Scaling.stored_with(file)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise BadSetup(f"loras.{name}: cannot use {file}: {error}") from None
+    store = fresh_folder(config.weights_store) if config.admin_key else None
+    return {"loras": {name: str(file) for name, file in loras.items()}, "store": store}
 
 
 def _keys(spec: StageSpec) -> set[str]:

@@ -19,7 +19,7 @@ from graph.driver import ReplicaState
 from stages.batching import StepLoop, load_stage
 from stages.contract import Stage, StageOptions, StageSpec
 from stages.errors import BadRequest, StageLost
-from stages.messages import Backlog, Progress, Report
+from stages.messages import Backlog, Command, Progress, Report
 from stages.pacing import Pacer
 
 STATUS_TIMEOUT_S = 3.0
@@ -82,8 +82,16 @@ class StageReplica:
                             yield item
         except (BadRequest, StageLost) as refusal:  # sent as a value, since Serve would log it as a fault
             yield refusal
-        except Exception as error:  # its own class might import torch where it lands
-            raise RuntimeError(f"stage {self.spec.name} failed: {type(error).__name__}") from error
+        except Exception as error:
+            raise self._plain(error) from error
+
+    async def command(self, command: Command) -> Any:
+        try:
+            return (await self.loop.command(command))[0]
+        except StageLost as loss:
+            return loss
+        except Exception as error:
+            raise self._plain(error) from error
 
     async def state(self) -> ReplicaState:
         loop, node = self.loop, ray.get_runtime_context().get_node_id()
@@ -92,6 +100,10 @@ class StageReplica:
 
     async def check_health(self) -> None:
         self.loop.check_health()
+
+    def _plain(self, error: Exception) -> RuntimeError:
+        """The error's own class might import torch where it lands."""
+        return RuntimeError(f"stage {self.spec.name} failed: {type(error).__name__}")
 
     async def _backlogs(self) -> list[Backlog]:
         return [state.backlog for state in await self.fed.replicas()] if self.fed else []
@@ -126,6 +138,13 @@ class ServeLink:
             raise RuntimeError(str(error.cause)) from error
         except RayActorError as error:
             raise StageLost(self.handle.deployment_name) from error
+
+    async def command(self, command: Command) -> list[Any]:
+        answers = await self.handle.broadcast("command", command).results_async(return_exceptions=True)
+        answers = [answer for answer in answers if not isinstance(answer, RayActorError | StageLost)]
+        for error in (answer for answer in answers if isinstance(answer, Exception)):
+            raise RuntimeError(str(getattr(error, "cause", error))) from error
+        return answers
 
     async def replicas(self) -> list[ReplicaState]:
         try:

@@ -15,7 +15,7 @@ from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.errors import BadRequest, StageLost
-from stages.messages import Backlog, Progress, Report
+from stages.messages import Backlog, Command, Progress, Report, Usage
 from stages.metering import Meter
 
 PROGRESS_PERIOD_S = 0.25
@@ -96,6 +96,10 @@ class StepLoop:
         finally:
             ticket.abandoned = True
 
+    async def command(self, command: Command) -> list[Any]:
+        """The stage's answer, in a list as from a stage with one replica."""
+        return [item async for item in self.submit(command) if not isinstance(item, Report)]
+
     def load(self) -> tuple[int, int]:
         """How many calls are running, and how many are queued."""
         line = list(self._line)
@@ -149,6 +153,10 @@ class StepLoop:
             if ticket is None:
                 return False
             with self._failing([ticket]):
+                if isinstance(ticket.message, Command):
+                    ticket.send(self.stage.obey(ticket.message))
+                    ticket.send(Report(0, 0, Usage(), 0))
+                    continue
                 ticket.job = self.stage.open(ticket.message)
                 enqueue(self._line, ticket)
                 ticket.send(Progress(0, ticket.job.total))
@@ -179,6 +187,8 @@ class StepLoop:
         has_room = True  # once one job must wait for room, later ones may not take it
         for ticket in ready:
             if len(batch) == self.stage.max_batch:
+                break
+            if batch and not self.stage.joins([each.job for each in batch], ticket.job):
                 break
             if ticket.started is not None:
                 batch.append(ticket)

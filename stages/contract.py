@@ -9,7 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from stages.checkpoint import Checkpoint
 from stages.flow.cache_config import CacheConfig
-from stages.messages import ImageRequest, Usage
+from stages.messages import Command, ImageRequest, Usage
+from stages.rollouts import RolloutRequest
 from stages.sizes import Sizes
 from stages.speech.messages import Passage, Voicing, Word
 from stages.video.messages import Sight, VideoLimits, VideoRequest
@@ -51,6 +52,10 @@ class Stage(ABC, Generic[J]):
         """Whether the job can start now. True for any opened job when no other has started."""
         return True
 
+    def joins(self, batch: Sequence[J], job: J) -> bool:
+        """Whether the job may share a step with those ahead of it. If not, it and all behind it wait."""
+        return True
+
     def start(self, job: J) -> None:
         """Claims the job's device memory and does the work that precedes its steps."""
 
@@ -70,6 +75,10 @@ class Stage(ABC, Generic[J]):
 
     def rest(self) -> None:
         """Called when the stage has nothing to run."""
+
+    def obey(self, command: Command) -> Any:
+        """Carries out an operator's command, between two steps."""
+        raise NotImplementedError(f"{type(self).__name__} takes no commands")
 
     def close(self) -> None:
         """Ends any processes that the stage started."""
@@ -101,6 +110,8 @@ class StageOptions:
     vae_use_tiling: bool = False
     cfg_parallel_size: int = 1
     ulysses_degree: int = 1
+    loras: dict[str, str] = field(default_factory=dict)  # paths, by the names that requests may give
+    store: str | None = None  # the folder of committed weight updates, if the server takes any
 
     @property
     def ranks(self) -> int:
@@ -140,6 +151,7 @@ class StageSpec:
     feeds: Feeds | None = None
     cpu_only: bool = False
     checkpoint: Checkpoint | None = None  # if it is not the model's own
+    trainable: bool = False  # it takes weight updates and LoRAs, and all of its model's stages can sleep
     realtime: bool = False  # a listener waits for each of its many small messages; it sends no Progress
 
 
@@ -166,6 +178,14 @@ class ImageTask:
     edit_defaults: dict[str, Any] = field(default_factory=dict)  # over `defaults`, when there are sources
     takes: frozenset[str] = frozenset()  # of negative_prompt and flow_shift, which joins the options
     guidance_fields: tuple[str, ...] = ("guidance_scale", "true_cfg_scale")  # the first one given counts
+
+
+@dataclass(frozen=True)
+class RolloutTask:
+    """How an image model gives a trainer the tensors behind its pictures."""
+
+    flow: Callable[[RolloutRequest, Stages], AsyncIterator[Any]]  # yields one `Rollout`
+    check: Callable[[RolloutRequest], None]  # raises BadRequest for tensors or sizes that do not fit this model
 
 
 @dataclass(frozen=True)
@@ -225,3 +245,4 @@ class Model:
     align: AlignTask | None = None
     about: str | None = None
     video: VideoTask | None = None
+    rollouts: RolloutTask | None = None

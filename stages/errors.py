@@ -16,5 +16,13 @@ class BadSetup(ValueError):
     """The operator must change the configuration or the checkpoint. The message is one line."""
 
 
+class Conflict(RuntimeError):
+    """The request is sound, but not in the server's present state."""
+
+
+class Unavailable(RuntimeError):
+    """The same request may work later."""
+
+
 class StageLost(RuntimeError):
     """The replica that held the request died. The argument is its stage's name."""

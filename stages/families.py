@@ -4,12 +4,12 @@ A family is a module that imports no torch and has `NAME`, `recognises(checkpoin
 `describe(checkpoint)` and `OUTLINES`: by hub id, shipped folders of configs without weights.
 """
 
-from stages import causal_lm, glm_image, piper, qwen3_aligner, qwen3_tts, wav2vec2
+from stages import causal_lm, glm_image, piper, qwen3_aligner, qwen3_tts, qwen_image, wav2vec2
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
 
-FAMILIES = (piper, glm_image, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
+FAMILIES = (piper, glm_image, qwen3_tts, qwen3_aligner, wav2vec2, qwen_image, causal_lm)
 ALIGNERS = ((piper, wav2vec2.DEFAULT), (qwen3_tts, qwen3_aligner.RELEASED))
 DEMO_NAME, VOICE_NAME = "stagegraph-demo", "piper"
 

@@ -21,8 +21,22 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """What a request runs on, from its first step to its last."""
+
+    version: int = 0
+    manifest: str | None = None  # that version's file in the store; None for the checkpoint as it is
+    lora: str | None = None  # a registered name
+    lora_scale: float = 1.0
+
+
+class Command:
+    """A message for every replica of a stage, which passes the jobs in line."""
+
+
+@dataclass(frozen=True)
 class Encoding:
-    format: str = "png"
+    format: str = "png"  # "raw" is the pixels' own bytes
     quality: int = 100  # jpeg and webp
 
 
@@ -42,6 +56,7 @@ class ImageRequest:
     lossless: bool = False  # no step cache
     options: dict[str, Any] = field(default_factory=dict)
     negative_prompt: str | None = None
+    weights: Weights = field(default_factory=Weights)
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,7 @@ class Picture:
     data: bytes
     preview: int | None = None
     thought: str | None = None  # what a model that plans in words wrote before it drew
+    notice: str | None = None
 
 
 @dataclass(frozen=True)

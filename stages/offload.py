@@ -18,6 +18,14 @@ LOCKS = Path(tempfile.gettempdir())
 TURN_S = 8.0  # a swap takes under a second, so swapping stays under a tenth of the time
 
 
+def _pin(host: Tensor, owner: object) -> None:
+    """In place: torch's pinned allocator would round the size up to a power of two."""
+    if len(host):
+        cudart = torch.cuda.cudart()
+        torch.cuda.check_error(cudart.cudaHostRegister(host.data_ptr(), len(host), 0))
+        weakref.finalize(owner, cudart.cudaHostUnregister, host.data_ptr()).atexit = False
+
+
 class Bundle:
     """Tensors moved into one buffer on the device, whose memory comes and goes.
 
@@ -43,11 +51,14 @@ class Bundle:
         self.drop()
 
     def pin(self) -> None:
-        """In place: torch's pinned allocator would round the size up to a power of two."""
-        if self.buffer.is_cuda and len(self.host):
-            cudart = torch.cuda.cudart()
-            torch.cuda.check_error(cudart.cudaHostRegister(self.host.data_ptr(), len(self.host), 0))
-            weakref.finalize(self, cudart.cudaHostUnregister, self.host.data_ptr()).atexit = False
+        if self.buffer.is_cuda:
+            _pin(self.host, self)
+
+    def twin(self, tensor: Tensor) -> Tensor | None:
+        """The host's copy of a tensor, if it is one of these."""
+        if tensor.untyped_storage() is not self.buffer.untyped_storage():
+            return None
+        return self.host.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def fetch(self, stream: torch.cuda.Stream | None = None) -> None:
         """With a stream, the copy runs beside the work queued after this call. `wait` before using it."""
@@ -70,6 +81,30 @@ class Bundle:
     def drop(self) -> None:
         self.wait()
         self.buffer.untyped_storage().resize_(0)
+
+
+class Berth:
+    """Host memory for tensors that live on a GPU and may change there. It is kept, since pinning it is slow."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        storages = {id(storage): storage for tensor in tensors if (storage := tensor.untyped_storage()).nbytes()}
+        sizes = [storage.nbytes() for storage in storages.values()]
+        host = torch.empty(sum(sizes), dtype=torch.uint8)
+        _pin(host, self)
+        self.pairs = list(zip(storages.values(), host.split(sizes), strict=True))
+
+    def leave(self) -> None:
+        for storage, host in self.pairs:
+            if storage.nbytes():
+                host.copy_(host.new_empty(0, device=storage.device).set_(storage))
+                storage.resize_(0)
+
+    def come_back(self) -> None:
+        """If the card runs out of memory halfway, this can be called again."""
+        for storage, host in self.pairs:
+            if not storage.nbytes():
+                storage.resize_(len(host))
+                host.new_empty(0, device=storage.device).set_(storage).copy_(host)
 
 
 class Conveyor:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from stages.batching import load_stage
 from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.errors import StageLost
+from stages.messages import Command
 
 LOADING = timedelta(hours=2)  # the longest that one rank waits for another, which may be downloading weights
 IDLE = timedelta(days=3650)
@@ -41,6 +42,8 @@ def follow(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str
                 stage.start(jobs[key])
             case "step", keys:
                 stage.step([jobs[key] for key in keys])
+            case "obey", order:
+                stage.obey(order)
             case "release", key:
                 stage.release(jobs.pop(key))
 
@@ -62,6 +65,13 @@ class Leader(Stage[Job]):
 
     def has_room(self, job: Job) -> bool:
         return self.stage.has_room(job)
+
+    def joins(self, batch: Sequence[Job], job: Job) -> bool:
+        return self.stage.joins(batch, job)
+
+    def obey(self, command: Command) -> Any:
+        with self._together("obey", command):
+            return self.stage.obey(command)
 
     def start(self, job: Job) -> None:
         with self._together("start", *job.relayed):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stages.contract import StageOptions
-from stages.offload import Bundle, Conveyor, Turn
+from stages.offload import Berth, Bundle, Conveyor, Turn
 
 
 def _tensors(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
@@ -28,6 +28,8 @@ class Residence:
         self._rare: Bundle | None = None
         self._conveyor: Conveyor | None = None
         self._turn: Turn | None = None
+        self._berth: Berth | None = None
+        self.asleep = False
         if options.enable_cpu_offload:
             self._turn = Turn(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu")
 
@@ -94,6 +96,29 @@ class Residence:
             self._conveyor.keep([])
         self._hand_back()
         self._turn.give()
+
+    def sleep(self, *modules: nn.Module) -> None:
+        """Takes all weights off the card, until `rouse`."""
+        self.asleep = True
+        self.vacate()
+        if self._conveyor:
+            self._conveyor.keep([])
+        if self.device.type == "cuda":
+            self._berth = self._berth or Berth(_tensors(modules).values())
+            self._berth.leave()
+        self._hand_back()
+
+    def rouse(self) -> None:
+        if self.asleep and self._berth:
+            self._berth.come_back()
+            self.moves += 1
+        self.asleep = False
+
+    def copies(self, tensor: Tensor) -> list[Tensor]:
+        """Every place that holds this weight now, which a change must reach."""
+        bundles = [*self._bundles, *(self._conveyor.blocks if self._conveyor else ())]
+        twins = [twin for bundle in bundles if (twin := bundle.twin(tensor)) is not None]
+        return twins + [tensor] * bool(tensor.untyped_storage().nbytes())
 
     def _hand_back(self) -> None:
         """Gives freed memory to the other stages on the card."""

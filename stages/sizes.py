@@ -1,8 +1,9 @@
 """Which sizes a model takes, and how any of them is fitted to the grid that it draws on."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stages.errors import BadRequest
 
@@ -50,6 +51,13 @@ class Sizes:
         """An edit's default size: its first source's, scaled into the limits."""
         scale = _scale_into(source, self.sides)
         return Size(*(round(side * scale) for side in source))
+
+    def given(self, options: Mapping[str, Any]) -> "Sizes":
+        """These sizes under a request's model options."""
+        return self
+
+    def for_edit(self, sources: Sequence[Size]) -> Size:
+        return self.like(sources[0])
 
     def for_source(self, source: Size) -> Size:
         """The one size at which every stage sees a source."""

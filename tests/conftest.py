@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.server import serving
 from tests import tiny
+from training.tiny_qwen import build_pipeline
 
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
@@ -24,6 +25,15 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(checkpoint):
     return tiny.Reference(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """diffusers' pipeline for a tiny Qwen-Image, and in `folder` what it saved."""
+    pipeline = build_pipeline()
+    pipeline.folder = tmp_path_factory.mktemp("qwen")
+    pipeline.save_pretrained(pipeline.folder)
+    return pipeline
 
 
 @pytest.fixture(scope="session")

@@ -110,7 +110,7 @@ def serving_here(**args):
         links[each.spec.name] = LocalLink(lambda each=each: load_stage(each.spec, each.options))
         links[each.spec.name].ready.result()
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(lineup, links, config), log_level="critical"))
+        server = uvicorn.Server(uvicorn.Config(create_app(lineup, links, config, plans), log_level="critical"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         until(lambda: server.started)

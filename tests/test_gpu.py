@@ -1,8 +1,12 @@
 """The GPU path against the plain one. Skipped where there is no GPU."""
 
+import random
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from benchmarks.accuracy import worst_ratio
 from stages.ar.cache import KVCache, Shape
@@ -12,12 +16,17 @@ from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.families import open_model
 from stages.glm_image.flow import ar2diffusion
+from stages.messages import Weights
 from stages.quantize import Linear8
 from stages.runtime import Runtime
+from stages.weights.commands import Sleep, Wake
+from stages.weights.store import Manifest, Store
 from tests import test_text as text
-from tests.chain import Chain, request
+from tests.chain import Chain, request, run_together
 from tests.helpers import distance
+from tests.qwen_chain import denoiser, message
 from tests.tiny import photo
+from tests.trainer_side import lora, nudged, seeded
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -103,3 +112,32 @@ def test_a_text_model_scores_as_on_the_cpu(tmp_path, options):
         stage.rest()
     exact = plain.engine.logits[0]
     assert (fast.engine.logits[0].cpu() - exact).norm() < 0.08 * exact.norm()
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}, {"enable_layerwise_offload": True}], ids=str)
+def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, options):
+    torch.compiler.reset()
+    fast, plain = (denoiser(qwen, gpu=gpu, store=str(tmp_path), **options) for gpu in (True, False))
+    store, tensors = Store(tmp_path), nudged(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
+    save_file(tensors, tmp_path / "update")
+    entries = store.take_in(tmp_path / "update", fast.tuner.names, "")
+    adapter = {name: entries.pop(name) for name in list(entries) if ":" in name}
+    updated = Weights(1, store.write(Manifest(weights=entries, lora=adapter)).name)
+    results = []
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for weights in (Weights(), updated, updated):
+            asked = [message(1, 96, 32, lengths=(9, 30)), message(2, 320, 416, steps=2, lengths=(5,))]
+            noise = [torch.randn(count, 64, generator=seeded(0)).numpy() for count in (12, 520)]
+            asked = [
+                replace(each, request=replace(each.request, weights=weights), latents=start)
+                for each, start in zip(asked, noise, strict=True)
+            ]
+            for job, each in zip(run_together(fast, asked, random.Random(0)), asked, strict=True):
+                exact = plain.run_alone(each)[0].values
+                assert np.linalg.norm(job.outputs[0].values - exact) < 0.06 * np.linalg.norm(exact)
+            results.append(job.outputs[0].values)
+            fast.obey(Sleep())
+            assert not any(weight.untyped_storage().nbytes() for weight in fast.dit.model.parameters())
+            fast.obey(Wake())
+    assert np.linalg.norm(results[0] - results[1]) > 0.1 * np.linalg.norm(results[0])
+    assert np.array_equal(results[1], results[2])

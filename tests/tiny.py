@@ -6,7 +6,7 @@ from diffusers import GlmImagePipeline
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from training.checkpoint import MARKERS, build_pipeline
+from training.checkpoint import MARKERS, build_pipeline, stir
 
 CODES = 96
 
@@ -32,17 +32,6 @@ def save_checkpoint(folder):
     for part in (pipeline.vision_language_encoder, pipeline.text_encoder, pipeline.transformer, pipeline.vae):
         stir(part)
     pipeline.save_pretrained(folder)
-
-
-@torch.no_grad()
-def stir(model):
-    """Fresh biases are 0, norms 1 and weights tiny, which hides most mistakes."""
-    for module in model.modules():
-        for weight in module.parameters(recurse=False):
-            if weight.ndim == 1:
-                weight.add_(0.2 * torch.randn_like(weight))
-            else:
-                weight.normal_(std=1 if isinstance(module, torch.nn.Embedding) else weight[0].numel() ** -0.5)
 
 
 class Reference:

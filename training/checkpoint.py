@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, GlmImagePipeline, GlmImageTransformer2DModel
 from tokenizers import Tokenizer
 from transformers import (
@@ -89,3 +90,14 @@ def build_pipeline(
             use_dynamic_shifting=True, time_shift_type="linear", base_shift=0.25, max_shift=0.75
         ),
     )
+
+
+@torch.no_grad()
+def stir(model: torch.nn.Module) -> None:
+    """Fresh biases are 0, norms 1 and weights tiny, which hides most mistakes."""
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if weight.ndim == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+            else:
+                weight.normal_(std=1 if isinstance(module, torch.nn.Embedding) else weight[0].numel() ** -0.5)

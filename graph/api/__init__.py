@@ -1,18 +1,19 @@
 """The OpenAI-compatible API, over any links to the stages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fastapi import FastAPI
 
-from graph.api import chat, errors, images, results, sound, speech, speech_socket, status, voices
+from graph.api import admin, chat, errors, images, results, rollouts, sound, speech, speech_socket, status, voices
 from graph.api.catalog import Catalog
 from graph.api.voice_store import VoiceStore
 from graph.config import Config
 from graph.driver import Link
 from graph.lineup import Lineup
+from graph.plan import Plan
 
 
-def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config) -> FastAPI:
+def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans: Sequence[Plan] = ()) -> FastAPI:
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None)
     app.state.catalog, app.state.config = Catalog(lineup, links), config
     app.state.results, app.state.voices = results.ResultStore(), VoiceStore(config.voices_dir)
@@ -21,4 +22,6 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config) -> Fas
     errors.install(app)
     for routes in (images, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
+    admin.install(app, plans)
+    app.include_router(rollouts.router)
     return app

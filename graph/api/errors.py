@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from stages.errors import BadRequest, StageLost
+from stages.errors import BadRequest, Conflict, StageLost, Unavailable
 
 log = logging.getLogger("ray.serve")
 
@@ -24,6 +24,8 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 400, "body: the client left before sending all of it"
     elif isinstance(error, StageLost):
         status, message = 503, f"a replica of stage {error} stopped during the request; try again"
+    elif isinstance(error, Conflict | Unavailable):
+        status, message = 409 if isinstance(error, Conflict) else 503, str(error)
     else:
         log.error("A request failed", exc_info=error)
         status, message = 500, f"the request failed with {type(error).__name__}; the server's log has the details"

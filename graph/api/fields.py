@@ -13,6 +13,7 @@ from stages.errors import BadRequest
 
 MAX_PROMPT = 32_000
 ALIASES = {"num_outputs_per_prompt": "n", "cfg_scale": "true_cfg_scale", "extra_args": "extra_params"}
+LORA_ALIASES = {"lora_name": "name", "adapter": "name", "lora_scale": "scale"}
 TOKEN_FIELDS = ("temperature", "top_p", "top_k")
 # These would change the picture, and no stage can honour them. Each may still carry a value that asks for nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
@@ -25,10 +26,16 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Lora(Fields):
+    name: str
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
 class ImageFields(Fields):
     prompt: str = Field(max_length=MAX_PROMPT)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
     flow_shift: float | None = Field(None, gt=0, le=100)
+    lora: Lora | None = None
     model: str | None = None
     n: int = Field(1, ge=1, le=10)
     size: str = "auto"
@@ -60,6 +67,16 @@ class ImageFields(Fields):
             raise ValueError("must not be empty")
         return prompt
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _by_name(cls, lora: Any) -> Any:
+        """A path in it is never opened."""
+        if isinstance(lora, dict) and lora:
+            lora = by_name(without_nulls(lora, "lora").items(), LORA_ALIASES)
+            if "name" not in lora:
+                raise ValueError("must have the name of a LoRA that this server has registered")
+        return {"name": lora} if lora and isinstance(lora, str) else lora or None
+
     @field_validator("size")
     @classmethod
     def _is_a_size(cls, size: str) -> str:
@@ -81,7 +98,8 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
     general = by_name([*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()], ALIASES)
     general.pop("extra_body", None)
     extra = without_nulls(general.pop("extra_params", {}), "extra_params")
-    options = {name: extra.pop(name) for name in task.options & extra.keys()}
+    options = {name: general.pop(name) for name in (task.options & general.keys()) - ImageFields.model_fields.keys()}
+    options |= {name: extra.pop(name) for name in task.options & extra.keys()}
     by_stage = _by_stage(general.pop("sampling_params_list", []))
 
     values, ignored = {}, []
@@ -104,6 +122,11 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
     if fields.quality not in (None, "lossless", "high", "auto"):
         ignored.append("quality")
     return fields, ignored
+
+
+def pop_pictures(fields: dict[str, Any]) -> list[Any]:
+    given = [fields.pop(name, []) for name in ("image", "images", "url")]
+    return [picture for each in given for picture in (each if isinstance(each, list) else [each])]
 
 
 def _by_stage(stages: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 
 from graph.api import sse
 from graph.api.body import read_fields
-from graph.api.fields import ImageFields
+from graph.api.fields import ImageFields, pop_pictures
 from graph.api.order import Order, take_order
 from stages.errors import BadRequest
 from stages.messages import Progress
@@ -28,11 +28,8 @@ async def generations(http: Request) -> Response:
 
 @router.post("/v1/images/edits", openapi_extra=DOCUMENTED)
 async def edits(http: Request) -> Response:
-    fields, pictures = await read_fields(http), []
-    for name in ("image", "images", "url"):
-        given = fields.pop(name, [])
-        pictures += given if isinstance(given, list) else [given]
-    if not pictures:
+    fields = await read_fields(http)
+    if not (pictures := pop_pictures(fields)):
         raise BadRequest("image", "an edit needs at least one picture")
     return await _answer(http, await take_order(http, fields, pictures), "image_edit")
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from fastapi import Request
@@ -13,10 +13,11 @@ from graph.api.body import ignoring
 from graph.api.fields import ImageFields, parse
 from graph.api.metrics import summarise
 from graph.api.uploads import load_sources
-from graph.driver import Driver, Event
+from graph.driver import Driver, Event, Flow
+from graph.keeper import Keeper
 from stages.contract import ImageTask
 from stages.errors import BadRequest
-from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling
+from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling, Weights
 from stages.sizes import Size
 
 
@@ -31,7 +32,11 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
     if fields.size != "auto":
         size = Size(*map(int, fields.size.split("x")))
     else:
-        size = task.sizes.like(sources[0][0]) if sources else task.sizes.default
+        size = (
+            task.sizes.given(fields.extra_params).for_edit([own for own, _ in sources])
+            if sources
+            else task.sizes.default
+        )
     values = {**task.defaults, **(task.edit_defaults if sources else {}), **size._asdict()}
     values |= fields.model_dump(exclude_none=True)
     least, most = task.sizes.sides
@@ -53,30 +58,60 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
         negative_prompt=fields.negative_prompt,
     )
     task.check(request)
-    return Order(driver, task, fields, request, ignored)
+    keeper: Keeper | None = http.app.state.keepers.get(driver.name)
+    if keeper and fields.lora and fields.lora.name not in keeper.options.loras:
+        known = ", ".join(keeper.options.loras) or "none"
+        raise BadRequest("lora", f"{fields.lora.name!r} is not registered; this server has {known}")
+    return Order(driver, task, fields, request, ignored, keeper)
 
 
 class Order:
     def __init__(
-        self, driver: Driver, task: ImageTask, fields: ImageFields, request: ImageRequest, ignored: list[str]
+        self,
+        driver: Driver,
+        task: ImageTask,
+        fields: ImageFields,
+        request: ImageRequest,
+        ignored: list[str],
+        keeper: Keeper | None = None,
     ) -> None:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
+        self.keeper, self.notices = keeper, list[str]()
         self.created = int(time.time())
         self.media_type = f"image/{request.encoding.format}"
-        self.headers = ignoring(ignored)
+        self.ignored, self.headers = ignored, ignoring(ignored)
         self._reports: list[Event] = []
         self.thoughts: dict[int, str] = {}  # by sample
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Progress, previews, and each finished picture."""
-        samples = [dataclasses.replace(self.request, seed=self.seed(index)) for index in range(self.fields.n)]
-        async with contextlib.aclosing(self.driver.run(self.task.flow, samples)) as events:
+        async with self.pinned():
+            samples = [dataclasses.replace(self.request, seed=self.seed(index)) for index in range(self.fields.n)]
+            async with contextlib.aclosing(self.run(self.task.flow, samples)) as events:
+                async for event in events:
+                    yield event
+
+    @contextlib.asynccontextmanager
+    async def pinned(self) -> AsyncIterator[None]:
+        """Names the current weights in `request`, and keeps them current to the end of the block."""
+        async with self.keeper.using() if self.keeper else contextlib.nullcontext(Weights()) as weights:
+            if lora := self.fields.lora:
+                weights = dataclasses.replace(weights, lora=lora.name, lora_scale=lora.scale)
+            if self.keeper:
+                self.headers["x-weights-version"] = str(weights.version)
+            self.request = dataclasses.replace(self.request, weights=weights)
+            yield
+
+    async def run(self, flow: Flow, samples: Sequence[Any]) -> AsyncGenerator[Event, None]:
+        async with contextlib.aclosing(self.driver.run(flow, samples)) as events:
             async for event in events:
                 if isinstance(event.item, Report):
                     self._reports.append(event)
                     continue
                 if isinstance(event.item, Picture) and event.item.thought is not None:
                     self.thoughts[event.sample] = event.item.thought
+                if (notice := getattr(event.item, "notice", None)) and notice not in self.notices:
+                    self.notices.append(notice)
                 yield event
 
     async def pictures(self) -> list[bytes]:
@@ -92,8 +127,10 @@ class Order:
 
     def summary(self, sample: int | None = None) -> dict[str, Any]:
         """What every reply says of how its pictures, or one of them, were made."""
-        frame, notices = self.request.frame, []
+        frame, notices = self.request.frame, list(self.notices)
         summary = {"model": self.driver.name, "seed": self.seed(sample or 0), "size": str(frame.size)}
+        if self.keeper:
+            summary["weights_version"] = self.request.weights.version
         if frame.scaled:
             summary["rendered_size"] = str(frame.canvas)
             notices.append(f"Drawn at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}.")

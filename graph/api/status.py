@@ -29,7 +29,9 @@ async def _survey(drivers: list[Driver]) -> list[tuple[str, str, list[ReplicaSta
 
 @router.get("/health")
 async def health(http: Request, model: str | None = None) -> JSONResponse:
-    down = [stage for _, stage, replicas in await _survey(_drivers(http, model)) if not replicas]
+    asleep = [name for name, keeper in http.app.state.keepers.items() if keeper.asleep]
+    stages = await _survey(_drivers(http, model))
+    down = [stage for name, stage, replicas in stages if not replicas or name in asleep]
     return JSONResponse({"status": "unhealthy", "stages": down}, 503) if down else JSONResponse({"status": "healthy"})
 
 

@@ -32,6 +32,8 @@ def framed(image: Image.Image, frame: Frame) -> Image.Image:
 
 def finished(image: Image.Image, request: DecodeRequest) -> Picture:
     buffer, encoding = io.BytesIO(), request.encoding
+    if encoding.format == "raw":
+        return Picture(framed(image, request.frame).tobytes())
     # PNG at the default level takes several times as long, for a file about a tenth smaller.
     framed(image, request.frame).save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
     return Picture(buffer.getvalue(), request.latents.preview)

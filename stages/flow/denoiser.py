@@ -12,6 +12,7 @@ from torch import Tensor
 from stages.contract import Job, StageOptions
 from stages.flow.blocks import Lane, RunBlocks
 from stages.flow.mesh import Mesh
+from stages.flow.sde import Walk
 from stages.messages import Latents
 from stages.runtime import TorchStage
 
@@ -26,6 +27,7 @@ class FlowJob(Job):
     lanes: Sequence[Lane] = ()  # this rank's branches
     cache: Any = None  # its StepCache, from the first step on
     skips: list[tuple[int, int]] = field(default_factory=list)  # (branch, step)
+    walk: Walk | None = None  # if some steps are random
 
 
 F = TypeVar("F", bound=FlowJob)
@@ -37,7 +39,7 @@ def preview_steps(previews: int, steps: int) -> list[int]:
 
 
 class Denoiser(TorchStage[F]):
-    """Takes one job a step: a large denoiser fills the GPU with one picture and gains nothing from more."""
+    """Takes one job a step unless a family says otherwise: one large picture fills the GPU."""
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
@@ -50,6 +52,9 @@ class Denoiser(TorchStage[F]):
     def velocity(self, job: F) -> Tensor:
         """The guided velocity at the job's current step, in float32, the same on every rank."""
 
+    def velocities(self, jobs: Sequence[F]) -> Sequence[Tensor]:
+        return [self.velocity(job) for job in jobs]
+
     def through_blocks(self, job: F, states: list[Tensor], run: RunBlocks, count: int) -> list[Tensor]:
         """The states of the job's lanes after all `count` blocks, less any that the cache can stand in for."""
         if self.cache_config is None or job.lossless:
@@ -59,18 +64,22 @@ class Denoiser(TorchStage[F]):
         job.skips += [(lane.branch, job.done) for lane, skip in zip(job.lanes, skips, strict=True) if skip]
         return states
 
-    def noise(self, seed: int, shape: Sequence[int]) -> Tensor:
-        """Drawn on the CPU in the model's precision, as diffusers draws it."""
-        generator = torch.Generator("cpu").manual_seed(seed)
-        return torch.randn(shape, generator=generator, dtype=self.runtime.dtype).to(self.runtime.device, torch.float32)
+    def noise(self, seed: int | torch.Generator, shape: Sequence[int]) -> Tensor:
+        """Drawn in the model's precision, as diffusers draws it; from a seed, on the CPU."""
+        generator = torch.Generator("cpu").manual_seed(seed) if isinstance(seed, int) else seed
+        drawn = torch.randn(shape, generator=generator, dtype=self.runtime.dtype, device=generator.device)
+        return drawn.to(self.runtime.device, torch.float32)
 
     def step(self, jobs: Sequence[F]) -> None:
-        for job in jobs:
-            velocity = self.velocity(job)
+        for job, velocity in zip(jobs, self.velocities(jobs), strict=True):
             sigma, after = job.sigmas[job.done : job.done + 2]
-            job.latents = job.latents + (after - sigma) * velocity
+            if job.walk and job.walk.covers(job.done):
+                job.latents = job.walk.step(job.latents, velocity, job.done)
+            else:
+                job.latents = job.latents + (after - sigma) * velocity
             job.done += 1
             if job.done == job.total:
+                job.outputs += [job.walk.trajectory()] if job.walk else []
                 job.outputs.append(Latents(job.latents.cpu().numpy()))
                 job.skipped = self._skipped(job)
             elif job.done in (shown := preview_steps(job.previews, job.total)):

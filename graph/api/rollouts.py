@@ -1,0 +1,73 @@
+"""`/v1/rollouts`: pictures with the tensors that made them, as one safetensors file."""
+
+import asyncio
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from fastapi import APIRouter, Request, Response
+
+from graph.api.body import ignoring, read_fields
+from graph.api.fields import pop_pictures
+from graph.api.order import Order, take_order
+from graph.api.rollout_fields import NEGATIVE, PROMPT, RolloutFields, read_prompts, split
+from stages.errors import BadRequest
+from stages.rollouts import Rollout, RolloutRequest
+
+SDE_FIELDS = {"noise_level", "sde_type", "sde_window_size", "sde_window_range", "logprobs"}
+ENCODING_FIELDS = {"response_format", "output_format", "output_compression", "partial_images", "progress"}
+router = APIRouter()
+DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": RolloutFields.model_json_schema()}}}}
+
+
+@router.post("/v1/rollouts", openapi_extra=DOCUMENTED)
+async def rollouts(http: Request) -> Response:
+    own, general = await asyncio.to_thread(split, await read_fields(http))
+    fields, driver = RolloutFields.checked(own), http.app.state.catalog.find(general.get("model"), "images")
+    if (task := driver.model.rollouts) is None:
+        raise BadRequest("model", f"{driver.name!r} gives no rollouts")
+    prompts, negatives = [await asyncio.to_thread(read_prompts, own, names) for names in (PROMPT, NEGATIVE)]
+    if not prompts:
+        raise BadRequest("prompt", "is required, or prompt_token_ids, or prompt_embeds")
+    if len(negatives) not in (0, 1, len(prompts)):
+        name = next(name for name in NEGATIVE if name in own)
+        raise BadRequest(name, f"must be one for all, or one for each of the {len(prompts)} prompts")
+
+    pictures, first = pop_pictures(general), fields.seed if isinstance(fields.seed, int) else None
+    order = await take_order(http, {**general, "prompt": "-", "seed": first}, pictures)
+    if order.fields.stream:
+        raise BadRequest("stream", "a rollout comes whole")
+    if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):
+        raise BadRequest("sigmas", "must have one value for each of num_inference_steps")
+    order.request = dataclasses.replace(order.request, steps=len(fields.sigmas or ()) or order.request.steps)
+    sde, rows = fields.sde(order.request.steps), fields.rows(len(prompts), order.request.seed, own.get("latents"))
+    if sde and sde.logprobs:
+        _refuse_lossy(order)
+    request = RolloutRequest(order.request, prompts, negatives, rows, fields.sigmas, fields.generator_device, sde)
+    task.check(request)
+
+    async with order.pinned():
+        events = order.run(task.flow, [dataclasses.replace(request, image=order.request)])
+        [rollout] = [event.item async for event in events if isinstance(event.item, Rollout)]
+    # A seed past 2**63 - 1 is the same to torch as its negative twin.
+    seeds = np.array([row.seed % 2**64 for row in rows], np.uint64).view(np.int64)
+    summary = order.summary() | {"algorithm": fields.algorithm, "seed": rows[0].seed}
+    unused = sorted(general.keys() & ENCODING_FIELDS | (set() if sde else own.keys() & SDE_FIELDS))
+    headers = order.headers | ignoring([*order.ignored, *unused]) | {"x-seed": str(rows[0].seed)}
+    body = await asyncio.to_thread(_save, rollout.tensors | {"seeds": seeds}, summary)
+    return Response(body, media_type="application/octet-stream", headers=headers)
+
+
+def _refuse_lossy(order: Order) -> None:
+    """A trainer recomputes log-probabilities with the whole model, and would not get these."""
+    if order.keeper and order.keeper.options.quantization:
+        raise BadRequest("logprobs", "cannot go with this server's quantization")
+    if order.keeper and order.keeper.options.cache and not order.request.lossless:
+        raise BadRequest("logprobs", 'cannot go with this server\'s step cache; send quality: "lossless"')
+
+
+def _save(tensors: dict[str, Any], summary: dict[str, Any]) -> bytes:
+    metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in summary.items()}
+    return safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}, metadata)

@@ -1,0 +1,126 @@
+"""A trainer's side of rollouts and weight updates."""
+
+import base64
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import httpx
+import safetensors.torch
+from torch import Tensor
+
+
+class ServerError(RuntimeError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status}: {message}")
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Each tensor is on the CPU, with a row for each output."""
+
+    weights_version: int
+    metadata: dict[str, str]
+    seeds: Tensor
+    image: Tensor  # (rows, 3, height, width), uint8
+    latents_clean: Tensor  # (rows, patches, channels), float32, packed and normalised
+    prompt_embeds: Tensor
+    prompt_embeds_mask: Tensor
+    negative_prompt_embeds: Tensor | None = None  # None without guidance
+    negative_prompt_embeds_mask: Tensor | None = None
+    condition_image_latents: Tensor | None = None  # of an edit
+    trajectory_latents: Tensor | None = None  # (rows, window + 1, patches, channels)
+    trajectory_timesteps: Tensor | None = None  # (rows, window), from 0 to 1000
+    trajectory_log_probs: Tensor | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        metadata = json.loads(body[8 : 8 + int.from_bytes(body[:8], "little")])["__metadata__"]
+        known = {field.name for field in dataclasses.fields(cls)}
+        tensors = {name: values for name, values in safetensors.torch.load(body).items() if name in known}
+        return cls(int(metadata.get("weights_version", 0)), metadata, **tensors)
+
+
+class Client:
+    def __init__(self, url: str = "http://localhost:8000", *, admin_key: str | None = None) -> None:
+        headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=30))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.http.close()
+
+    def rollouts(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        *,
+        algorithm: Literal["dpo", "flow_grpo"] = "dpo",
+        n: int = 1,
+        **fields: Any,
+    ) -> Rollouts:
+        """`fields` are those of the route. Ids, embeddings, masks and latents may be tensors."""
+        given = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+        listed = {name: given.pop(name).tolist() for name in given.keys() & {"seed", "sigmas"}}
+        body = {name: listed.get(name, value) for name, value in fields.items() if name not in given}
+        if given:
+            body["tensors"] = base64.b64encode(_saved(given)).decode()
+        body |= {"prompt": prompt, "algorithm": algorithm, "n": n}
+        return Rollouts.parse(self._send("POST", "/v1/rollouts", json=body).content)
+
+    def update_weights(
+        self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], *, bucket_mb: float = 256, **settings: Any
+    ) -> int:
+        """Uploads any of the denoiser's weights, or a whole LoRA, and gives the new version.
+
+        `settings` are the commit's: `lora_alpha`, `peft_config` and `remove_lora`.
+        """
+        path, count = f"/v1/weights/updates/{self._send('POST', '/v1/weights/updates').json()['id']}", 0
+        try:
+            for bucket in _buckets(tensors.items() if isinstance(tensors, Mapping) else tensors, bucket_mb * 2**20):
+                self._send("PUT", f"{path}/buckets/{count}", content=_saved(bucket))
+                count += 1
+            return int(self._send("POST", f"{path}/commit", json={"buckets": count, **settings}).json()["version"])
+        except BaseException:
+            with contextlib.suppress(httpx.HTTPError):
+                self.http.delete(path, timeout=10)
+            raise
+
+    def load_weights(self, *files: str, **settings: Any) -> int:
+        """As `update_weights`, from files or folders within the server's `weights_dir`."""
+        return int(self._send("POST", "/v1/weights", json={"files": files, **settings}).json()["version"])
+
+    def sleep(self) -> None:
+        """Returns once the requests in flight have ended and the weights have left the GPU."""
+        self._send("POST", "/v1/sleep")
+
+    def wake(self) -> None:
+        self._send("POST", "/v1/wake")
+
+    def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
+        reply = self.http.request(method, path, **content)
+        if reply.is_error:
+            ours = reply.headers.get("content-type") == "application/json"
+            raise ServerError(reply.status_code, reply.json()["error"]["message"] if ours else reply.text)
+        return reply
+
+
+def _buckets(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, values in tensors:
+        if bucket and size + values.nbytes > limit:
+            yield bucket
+            bucket, size = {}, 0
+        # Copied at once, since a sharded trainer may gather its next tensor into the same memory.
+        bucket[name], size = values.detach().to("cpu", copy=True), size + values.nbytes
+    yield bucket
+
+
+def _saved(tensors: Mapping[str, Tensor]) -> bytes:
+    return safetensors.torch.save({name: each.detach().cpu().contiguous().clone() for name, each in tensors.items()})

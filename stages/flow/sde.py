@@ -1,0 +1,56 @@
+"""Flow-GRPO's random steps, with the log-probability of each."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stages.rollouts import Sde, Trajectory
+
+
+def transition(sde: Sde, sigmas: list[float], index: int) -> tuple[float, float, float]:
+    """A step's mean, as the factors of the latents and of the velocity, and its standard deviation."""
+    now, after, level = sigmas[index], sigmas[index + 1], sde.noise_level
+    change = after - now
+    if sde.kind == "cps":
+        kept = after * abs(math.cos(level * math.pi / 2))
+        return 1 - after + kept, (1 - now) * kept - now * (1 - after), after * math.sin(level * math.pi / 2)
+    variance = level**2 if sde.kind == "dance_sde" else level**2 * now / (1 - (sigmas[1] if now == 1 else now))
+    pull = variance * change / (2 * now)
+    return 1 + pull, change + pull * (1 - now), math.sqrt(-variance * change)
+
+
+class Walk:
+    """One row's way through its window. It draws from the generator in the order that verl-omni does."""
+
+    def __init__(self, sde: Sde, sigmas: Tensor, timesteps: Tensor, generator: torch.Generator) -> None:
+        self.sde, self.sigmas, self.generator = sde, sigmas.tolist(), generator
+        self.window = range(len(timesteps) - 1)
+        if sde.size is not None:
+            latest = sde.span[1] - sde.size
+            first = int(torch.randint(sde.span[0], latest + 1, (1,), generator=generator, device=generator.device))
+            self.window = range(first, first + sde.size)
+        self.timesteps = timesteps[self.window.start : self.window.stop]
+        self.latents: list[Tensor] = []
+        self.log_probs: list[Tensor] = []
+
+    def covers(self, index: int) -> bool:
+        return index in self.window
+
+    def step(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
+        for _ in range(1 if self.latents else 1 + index):  # each step before the window has had its draw too
+            noise = torch.randn(latents.shape, generator=self.generator, device=self.generator.device)
+        own, along, deviation = transition(self.sde, self.sigmas, index)
+        mean = own * latents + along * velocity
+        moved = mean + deviation * noise.to(mean.device)
+        self.latents += [moved] if self.latents else [latents, moved]
+        if self.sde.logprobs:
+            log_prob = -(moved - mean).square().mean()
+            if self.sde.kind != "cps":
+                log_prob = log_prob / (2 * deviation**2) - math.log(deviation * math.sqrt(2 * math.pi))
+            self.log_probs.append(log_prob)
+        return moved
+
+    def trajectory(self) -> Trajectory:
+        log_probs = torch.stack(self.log_probs).cpu().numpy() if self.sde.logprobs else None
+        return Trajectory(torch.cat(self.latents).cpu().numpy(), self.timesteps.numpy(), log_probs)

@@ -1,0 +1,69 @@
+"""What a trainer asks of an image model, and what comes back. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.messages import ImageRequest
+
+Floats = NDArray[np.float32]
+Prompt = str | NDArray[Any]  # text; token ids (length,) with the template applied; or embeddings (length, width)
+
+
+@dataclass(frozen=True)
+class Sde:
+    """Which steps are random, and how."""
+
+    kind: Literal["sde", "cps", "dance_sde"]
+    noise_level: float
+    size: int | None  # of the window; None is every step but the last
+    span: tuple[int, int]  # the steps that a window of that size must lie within
+    logprobs: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    prompt: int  # its place among the request's prompts
+    seed: int
+    latents: Floats | None = None  # to start from
+
+
+@dataclass(frozen=True, eq=False)
+class RolloutRequest:
+    image: ImageRequest  # what all rows share; its prompts and seed are not used
+    prompts: Sequence[Prompt]
+    negatives: Sequence[Prompt]  # none, one for all, or one for each
+    rows: Sequence[Row]
+    sigmas: Sequence[float] | None = None  # before the scheduler shifts them
+    generator_device: str = "cpu"
+    sde: Sde | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    latents: Floats  # (window + 1, ...)
+    timesteps: Floats  # (window,), from 0 to 1000
+    log_probs: Floats | None  # (window,)
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    tensors: dict[str, NDArray[Any]]  # a row for each output
+    notice: str | None = None
+
+
+def padded(name: str, rows: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Embeddings of any lengths as one tensor with zeros on the right, and its mask."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    values = np.zeros((*mask.shape, rows[0].shape[1]), rows[0].dtype)
+    values[mask] = np.concatenate(rows)
+    return {name: values, f"{name}_mask": mask.astype(np.int64)}
+
+
+def stacked(trajectories: Sequence[Trajectory]) -> dict[str, NDArray[Any]]:
+    names = [name for name, values in vars(trajectories[0]).items() if values is not None]
+    return {f"trajectory_{name}": np.stack([getattr(each, name) for each in trajectories]) for name in names}

@@ -1,0 +1,1 @@
+"""Weight updates and LoRAs, for any denoiser."""

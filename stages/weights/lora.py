@@ -1,0 +1,100 @@
+"""LoRAs as products beside the weights. Merging would round a trainer's small changes away, and cannot be undone."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from stages.errors import BadRequest, BadSetup
+from stages.runtime import Runtime
+from stages.weights.names import Names, Scaling, check_pairs, lora_file
+
+Pair = tuple[Tensor, Tensor]  # (rank, inputs) and (rank, outputs), with the scale in the second
+Adapter = Mapping[str, Pair]  # by layer
+RANK_STEP = 8  # matrix units want aligned rows
+
+
+def adapted(x: Tensor, layer: nn.Module, pair: Pair | None) -> Tensor:
+    y: Tensor = layer(x)
+    return y if pair is None else y + (x @ pair[0].T) @ pair[1]
+
+
+def pair_up(tensors: Mapping[str, Tensor], scaling: Scaling) -> Adapter:
+    """From tensors under the names that `Names.resolve` gives."""
+    pairs = {}
+    for layer in {name.partition(":")[0] for name in tensors}:
+        down, up, alpha = tensors[f"{layer}:down"], tensors[f"{layer}:up"], tensors.get(f"{layer}:alpha")
+        factor = (scaling if alpha is None else replace(scaling, lora_alpha=float(alpha))).factor(len(down))
+        pairs[layer] = down, (up.T.float() * factor).to(up.dtype).contiguous()
+    return pairs
+
+
+def load_adapter(name: str, path: str, names: Names) -> Adapter:
+    file = lora_file(Path(path))
+    try:
+        stored = load_file(file)
+        tensors = {names.resolve(given, values.shape): values.clone() for given, values in stored.items()}
+        if dense := [each for each in tensors if ":" not in each]:
+            raise BadRequest(dense[0], "is a whole weight, and no part of a LoRA")
+        if broken := [given for given, values in stored.items() if not values.float().isfinite().all()]:
+            raise BadRequest(broken[0], "has values that are NaN or infinite")
+        check_pairs({each: values.shape for each, values in tensors.items()})
+        return pair_up(tensors, Scaling.stored_with(file))
+    except BadRequest as error:
+        raise BadSetup(f"loras.{name}: {error}") from None
+
+
+class Mixture:
+    """Some adapters, each with a scale, as one on the device.
+
+    A compiled layer takes its pair from `pairs`, and has one even if no adapter touches it, so that all adapters
+    share one compilation. The other layers get theirs through hooks.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[Adapter, float]],
+        compiled: Mapping[str, Sequence[str]],
+        names: Names,
+        runtime: Runtime,
+    ) -> None:
+        def gather(layers: Sequence[str]) -> Pair:
+            sizes = [names.shapes[f"{layer}.weight"] for layer in layers]
+            found = [
+                (adapter[layer], scale, sum(size[0] for size in sizes[:index]))
+                for index, layer in enumerate(layers)
+                for adapter, scale in parts
+                if layer in adapter
+            ]
+            rank = max(1, -(-sum(len(pair[0]) for pair, _, _ in found) // RANK_STEP)) * RANK_STEP
+            widths, row = (sizes[0][1], sum(size[0] for size in sizes)), 0
+            down, up = (torch.zeros(rank, width, dtype=runtime.dtype, device=runtime.device) for width in widths)
+            for (own_down, own_up), scale, column in found:
+                down[row : row + len(own_down)] = own_down
+                up[row : row + len(own_up), column : column + own_up.shape[1]] = own_up.to(up.device) * scale
+                row += len(own_down)
+            for half in (down, up) if runtime.tuned else ():
+                torch._dynamo.maybe_mark_dynamic(half, 0)
+            return down, up
+
+        self.pairs = {name: gather(layers) for name, layers in compiled.items()}
+        others = {layer for adapter, _ in parts for layer in adapter}.difference(*compiled.values())
+        self._hooked = {layer: gather([layer]) for layer in others}
+        self._hooks: list[Any] = []
+
+    def attach(self, model: nn.Module) -> None:
+        for layer, pair in self._hooked.items():
+            self._hooks.append(model.get_submodule(layer).register_forward_hook(functools.partial(_add, pair)))
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+def _add(pair: Pair, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + (inputs[0] @ pair[0].T) @ pair[1]
