@@ -9,8 +9,8 @@ from stages.qwen_image.flow import DenoiseRequest
 from tests.chain import request
 
 
-def denoiser(qwen, **options):
-    model = open_model(str(qwen.folder))
+def denoiser(folder, **options):
+    model = open_model(str(folder))
     return load_stage(model.stages[1], StageOptions(model.checkpoint, **options))
 
 

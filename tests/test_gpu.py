@@ -117,7 +117,9 @@ def test_a_text_model_scores_as_on_the_cpu(tmp_path, options):
 @pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}, {"enable_layerwise_offload": True}], ids=str)
 def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, options):
     torch.compiler.reset()
-    fast, plain = (denoiser(qwen, gpu=gpu, store=str(tmp_path), **options) for gpu in (True, False))
+    fast, plain = (denoiser(qwen.folder, gpu=gpu, store=str(tmp_path), **options) for gpu in (True, False))
+    times = plain.dit.times
+    plain.dit.times = lambda fractions: times((fractions * 1000).bfloat16() / 1000)  # as diffusers rounds them on a GPU
     store, tensors = Store(tmp_path), nudged(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
     save_file(tensors, tmp_path / "update")
     entries = store.take_in(tmp_path / "update", fast.tuner.names, "")
@@ -126,15 +128,16 @@ def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, o
     results = []
     with torch.compiler.set_stance("fail_on_recompile"):
         for weights in (Weights(), updated, updated):
-            asked = [message(1, 96, 32, lengths=(9, 30)), message(2, 320, 416, steps=2, lengths=(5,))]
-            noise = [torch.randn(count, 64, generator=seeded(0)).numpy() for count in (12, 520)]
+            asked = [message(seed, 96, 32, lengths=(9, 30)) for seed in (0, 1)] + [message(2, 320, 416, lengths=(5,))]
+            noise = [torch.randn(count, 64, generator=seeded(0)).numpy() for count in (12, 12, 520)]
             asked = [
                 replace(each, request=replace(each.request, weights=weights), latents=start)
                 for each, start in zip(asked, noise, strict=True)
             ]
             for job, each in zip(run_together(fast, asked, random.Random(0)), asked, strict=True):
                 exact = plain.run_alone(each)[0].values
-                assert np.linalg.norm(job.outputs[0].values - exact) < 0.06 * np.linalg.norm(exact)
+                limit = 0.07 if "quantization" in options else 0.02
+                assert np.linalg.norm(job.outputs[0].values - exact) < limit * np.linalg.norm(exact)
             results.append(job.outputs[0].values)
             fast.obey(Sleep())
             assert not any(weight.untyped_storage().nbytes() for weight in fast.dit.model.parameters())

@@ -110,7 +110,7 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
 
 
 def test_rows_of_a_batch_equal_their_solo_runs(qwen):
-    stage, rng = denoiser(qwen), random.Random(0)
+    stage, rng = denoiser(qwen.folder), random.Random(0)
     messages = [
         message(
             seed,
@@ -122,13 +122,14 @@ def test_rows_of_a_batch_equal_their_solo_runs(qwen):
         )
         for seed in range(8)
     ]
+    messages += [message(seed) for seed in range(3)]  # alike, so that they share attention's call
     for job, each in zip(run_together(stage, messages, rng), messages, strict=True):
         for ours, solo in zip(job.outputs, stage.run_alone(each), strict=True):
             torch.testing.assert_close(vars(ours), vars(solo), atol=1e-4, rtol=0)
 
 
 def test_only_small_jobs_on_the_same_weights_share_a_step(qwen):
-    stage, small = denoiser(qwen), message(0, 512, 512)
+    stage, small = denoiser(qwen.folder), message(0, 512, 512)
     other = dataclasses.replace(small.request, weights=dataclasses.replace(small.request.weights, lora="a"))
     jobs = [stage.open(each) for each in (small, message(0, 1024, 1024), dataclasses.replace(small, request=other))]
     assert [stage.joins(jobs[:1], job) for job in jobs] == [True, False, False]
@@ -146,9 +147,9 @@ def test_only_small_jobs_on_the_same_weights_share_a_step(qwen):
     ids=lambda each: str(each)[:36],
 )
 def test_speed_ups_stay_near_the_exact_latents(qwen, options, least, most):
-    stage, asked = denoiser(qwen, **options), message(0, steps=20)
+    stage, asked = denoiser(qwen.folder, **options), message(0, steps=20)
     assert stage.wake()
-    [job], exact = run_together(stage, [asked], random.Random(0)), denoiser(qwen).run_alone(asked)[0].values
+    [job], exact = run_together(stage, [asked], random.Random(0)), denoiser(qwen.folder).run_alone(asked)[0].values
     stage.rest()
     assert least <= np.linalg.norm(job.outputs[0].values - exact) / np.linalg.norm(exact) <= most
     assert [bool(steps) for steps in job.skipped] == ["cache_config" in options] * 2

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from benchmarks.server import serving
 from tests.chain import Chain, cached, request
 from tests.helpers import GENERATIONS, QUICK, distance, draw, edit, pictures, saved, stages, until
+from tests.qwen_chain import denoiser, message
 from tests.tiny import photo
 
 CACHE = cached(residual_diff_threshold=0.5, max_warmup_steps=2, enable_taylorseer=True)
@@ -30,24 +31,31 @@ REQUESTS = [
 MESHES = {2: [(2, 1), (1, 2)], 4: [(2, 2), (1, 4)]}
 
 
-def draw_all(folder, rank, count, store, results):
+def qwen_latents(qwen, **ranks):
+    stage, source = denoiser(qwen, **ranks, **CACHE), np.ones((3, 1, 64), np.float32)
+    messages = [message(0, 16, 16, lengths=(2, 50), steps=12), message(1, 80, 48, lengths=(6,), sources=[source])]
+    return [stage.run_alone(each)[0].values for each in messages]
+
+
+def draw_all(folder, qwen, rank, count, store, results):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # loopback
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
     for teams, degree in MESHES[count]:
         chain = Chain(folder, cfg_parallel_size=teams, ulysses_degree=degree, **CACHE)
-        drawn = [chain.draw(message).copy() for message in REQUESTS]
+        drawn = [chain.draw(each).copy() for each in REQUESTS]
+        latents = qwen_latents(qwen, cfg_parallel_size=teams, ulysses_degree=degree)
         if rank == 0:
-            results.put(drawn)
+            results.put((drawn, latents))
 
 
 @pytest.mark.parametrize("count", MESHES)
-def test_ranks_draw_the_single_rank_picture(checkpoint, tmp_path, count):
+def test_ranks_draw_the_single_rank_picture(checkpoint, qwen, tmp_path, count):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "stages.glm_image.ar", "stages.glm_image.dit", "stages.flow.step_cache"])
     results, alone = context.Queue(), Chain(checkpoint, **CACHE)
     ranks = [
-        context.Process(target=draw_all, args=(checkpoint, rank, count, tmp_path / "store", results))
+        context.Process(target=draw_all, args=(checkpoint, qwen.folder, rank, count, tmp_path / "store", results))
         for rank in range(count)
     ]
     try:
@@ -55,7 +63,9 @@ def test_ranks_draw_the_single_rank_picture(checkpoint, tmp_path, count):
             process.start()
         expected = list(map(alone.draw, REQUESTS))
         for _ in MESHES[count]:
-            assert max(map(distance, results.get(timeout=180), expected)) <= 1
+            drawn, latents = results.get(timeout=180)
+            assert max(map(distance, drawn, expected)) <= 1
+            torch.testing.assert_close(latents, qwen_latents(qwen.folder), atol=1e-4, rtol=0)
     finally:
         for process in ranks:
             process.kill()

@@ -45,6 +45,7 @@ class Denoiser(TorchStage[F]):
         super().__init__(options)
         self.mesh = Mesh(options.cfg_parallel_size, options.ulysses_degree)
         self.cache_config = options.cache
+        self._last_step: Any = torch.cuda.Event() if self.runtime.gpu else None
         if self.cache_config:  # importing cache-dit takes seconds
             self.new_cache = importlib.import_module("stages.flow.step_cache").StepCache
 
@@ -85,7 +86,9 @@ class Denoiser(TorchStage[F]):
             elif job.done in (shown := preview_steps(job.previews, job.total)):
                 estimate = job.latents - after * velocity
                 job.outputs.append(Latents(estimate.cpu().numpy(), shown.index(job.done)))
-        self.runtime.wait()  # or the host would queue steps that a cancellation cannot take back
+        if self.runtime.gpu:  # one step ahead keeps the GPU busy; more would be work that a cancellation cannot stop
+            self._last_step.synchronize()
+            self._last_step.record()
 
     def _skipped(self, job: F) -> list[list[int]]:
         marks = torch.zeros(job.branches, job.total)

@@ -24,14 +24,16 @@ from stages.qwen_image.transformer import Rows, Transformer
 from stages.sizes import Frame, Size
 from stages.weights.commands import Adopt, Describe, Sleep, Wake
 
-BATCH_TOKENS = 9000  # about one 1024x1024 picture with guidance, which fills a GPU; more would only make all rows late
+SMALL_TOKENS = 4500  # a larger job fills a GPU, and company would only make it late
+BATCH_TOKENS = 18_000
+BATCH_STEPS = 400  # each holds 4.4 MB of modulations
 
 
 @dataclass(kw_only=True, eq=False)
 class DenoiseJob(FlowJob):
     message: DenoiseRequest
     lanes: Sequence[Rows] = ()  # branch 0 is the conditional one
-    fractions: Tensor = field(init=False)  # each step's time as the model is told it
+    times: Sequence[Tensor] = ()  # as the transformer gives them
     sources: list[Tensor] = field(default_factory=list)
 
 
@@ -59,10 +61,12 @@ class DenoiseStage(Denoiser[DenoiseJob]):
     def joins(self, batch: Sequence[DenoiseJob], job: DenoiseJob) -> bool:
         """A job with a step cache runs its own choice of blocks, and so alone."""
         alike = job.message.request.weights == batch[0].message.request.weights and job.lossless and batch[0].lossless
-        return alike and sum(each.step_cost for each in (*batch, job)) <= BATCH_TOKENS
+        tokens, steps = [each.step_cost for each in (*batch, job)], sum(each.total for each in (*batch, job))
+        return alike and max(tokens) <= SMALL_TOKENS and sum(tokens) <= BATCH_TOKENS and steps <= BATCH_STEPS
 
     def start(self, job: DenoiseJob) -> None:
         message, runtime = job.message, self.runtime
+        self.tuner.adopt(message.request.weights)
         columns, rows = (side // PATCH for side in message.request.frame.canvas)
         generator = torch.Generator(message.generator_device).manual_seed(message.request.seed)
         if message.latents is None:
@@ -72,7 +76,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             job.latents = runtime.tensor(message.latents)[None]
         timesteps, job.sigmas = self.schedule(message.sigmas, job.total, rows * columns)
         # diffusers rounds a timestep before it divides, and a trainer that recomputes a step rounds after.
-        job.fractions = (timesteps / 1000 if message.sde else timesteps.to(runtime.dtype) / 1000).float()
+        job.times = self.dit.times((timesteps if message.sde else timesteps.to(runtime.dtype)) / 1000)
         job.walk = Walk(message.sde, job.sigmas, timesteps, generator) if message.sde else None
         job.sources = [runtime.tensor(source).flatten(0, 1) for source in message.sources]
         grids = [(rows, columns), *(source.shape[:2] for source in message.sources)]
@@ -86,11 +90,14 @@ class DenoiseStage(Denoiser[DenoiseJob]):
 
     def velocities(self, jobs: Sequence[DenoiseJob]) -> list[Tensor]:
         self.tuner.adopt(jobs[0].message.request.weights)
-        dit, lanes = self.dit, [lane for job in jobs for lane in job.lanes]
-        times = dit.times([job.fractions[job.done] for job in jobs])
+        dit, rows = self.dit, [(jobs[0], -1), *((job, job.done) for job in jobs)]
+        times, modulations = (torch.stack([job.times[kind][step] for job, step in rows]) for kind in range(2))
         owners = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
-        states = [state for job in jobs for state in dit.enter(torch.cat([job.latents[0], *job.sources]), job.lanes)]
-        run, count = functools.partial(dit.run, times=times, owners=owners), len(dit.blocks)
+        entered = [(job.lanes, dit.enter(torch.cat([job.latents[0], *job.sources]), job.lanes)) for job in jobs]
+        # By branch, so that the rows of one prompt lie side by side and share their attention's call.
+        both = sorted((pair for each in entered for pair in zip(*each, strict=True)), key=lambda pair: pair[0].branch)
+        lanes, states = [lane for lane, _ in both], [state for _, state in both]
+        run, count = functools.partial(dit.run, modulations=modulations, owners=owners), len(dit.blocks)
         states = run(states, lanes, range(count)) if len(jobs) > 1 else self.through_blocks(jobs[0], states, run, count)
         found = [job.latents.new_zeros(job.branches, *job.latents.shape[1:]) for job in jobs]
         for state, lane in zip(states, lanes, strict=True):
@@ -111,7 +118,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return scheduler.timesteps, scheduler.sigmas
 
     def release(self, job: DenoiseJob) -> None:
-        job.lanes, job.cache, job.walk = (), None, None
+        job.lanes, job.times, job.cache, job.walk = (), (), None, None
 
     def obey(self, command: Command) -> Any:
         match command:

@@ -4,17 +4,21 @@ A block has one set of weights for text and one for patches. All lanes' text lie
 in another, so each product runs once. Attention runs within each lane: no padding, and so no mask.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from stages.flow.blocks import Lane, linear_gelu
-from stages.flow.mesh import Mesh
+from stages.flow.mesh import FASTEST_FIRST, Mesh
 from stages.runtime import Runtime, fuse
 from stages.weights.lora import Pair, adapted
 from stages.weights.names import Names
@@ -34,7 +38,7 @@ class Rows(Lane):
 
     embedding: Tensor
     rotary: Tensor  # (this rank's tokens, 2, head_dim)
-    clean: Tensor  # for this rank's patches: whether they are modulated as at time 0
+    timed: Tensor  # for this rank's tokens: False for those that are modulated as at time 0
 
 
 class Side(nn.Module):
@@ -43,6 +47,8 @@ class Side(nn.Module):
     def __init__(self, model: nn.Module, layers: Sequence[str], others: Sequence[str]) -> None:
         super().__init__()
         self.layers = layers
+        self.norm_q: Any
+        self.norm_k: Any
         self.qkv, self.out, self.wide, self.narrow = map(model.get_submodule, layers)
         self.norm_q, self.norm_k, self.modulation = map(model.get_submodule, others)
 
@@ -51,25 +57,18 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + scale) + shift
 
 
-def before_attention(
-    x: Tensor, times: Tensor, places: Tensor, rotary: Tensor, modulation: Tensor, q: Tensor, k: Tensor, v: Tensor,
-    side: Any, pair: Pair | None,
-) -> None:  # fmt: skip
-    """Writes these tokens' queries, keys and values into their `places`. `times` picks each one's modulation."""
-    qkv = adapted(modulate(x, modulation[times, 0], modulation[times, 1]), side.qkv, pair)
-    own_q, own_k, own_v = qkv.unflatten(1, (3, *q.shape[1:])).unbind(1)
+def before_attention(x: Tensor, times: Tensor, modulation: Tensor, side: Any, pair: Pair | None) -> Tensor:
+    """`times` picks each token's row of the modulation."""
+    return adapted(modulate(x, modulation[times, 0], modulation[times, 1]), side.qkv, pair)
+
+
+def place(qkv: Tensor, places: Tensor, rotary: Tensor, gains: list[Tensor], into: list[Tensor], eps: float) -> None:
+    """Normalises and turns one side's queries and keys, and writes them and its values among the other side's."""
+    *turning, into[2][places] = qkv.unflatten(1, (3, *into[0].shape[1:])).unbind(1)
     cos, sin = rotary.split(1, dim=1)
-
-    def turn(y: Tensor, norm: Any) -> Tensor:
-        y = y.float()
-        scale, weight = torch.rsqrt(y.square().mean(-1, keepdim=True) + EPS), norm.weight
-        return (((y * weight) * cos + _swap(y * weight) * sin) * scale).to(x.dtype)
-
-    q[places], k[places], v[places] = turn(own_q, side.norm_q), turn(own_k, side.norm_k), own_v
-
-
-def _swap(y: Tensor) -> Tensor:
-    return y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    for y, gain, target in zip(turning, gains, into, strict=False):
+        y = F.rms_norm(y, y.shape[-1:], gain, eps)
+        target[places] = (y * cos + y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin).to(y.dtype)
 
 
 def after_attention(
@@ -80,6 +79,30 @@ def after_attention(
     y = modulate(x, shift, scale)
     y = linear_gelu(y, side.wide) if pairs[1] is None else F.gelu(adapted(y, side.wide, pairs[1]), approximate="tanh")
     return x + adapted(y, side.narrow, pairs[2]) * feed_gate
+
+
+def _attentions(lanes: Sequence[Rows], qkv: Sequence[Tensor], mixed: Sequence[Tensor]) -> list[Callable[[], None]]:
+    """Calls that fill each side's `mixed`: one for each run of lanes that have the same lengths."""
+
+    def attend(lane: Rows, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
+        if lane.mesh.degree > 1:
+            out = lane.mesh.attend(q[0], k[0], v[0], lane.texts + lane.patches)[None]
+        else:
+            q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+            out = F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+        patches.copy_(out[:, lane.text :])
+        text.copy_(out[:, : lane.text])
+
+    alike = itertools.groupby(lanes, lambda lane: (lane.texts, lane.patches, lane.mesh.degree > 1 and id(lane)))
+    runs = [list(run) for _, run in alike]
+
+    def cut(values: Tensor, length: Callable[[Rows], int]) -> list[Tensor]:
+        pieces = values.split([len(run) * length(run[0]) for run in runs])
+        return [x.view(len(run), length(run[0]), *qkv[0].shape[1:]) for x, run in zip(pieces, runs, strict=True)]
+
+    inputs = [cut(each, lambda lane: len(lane.rotary)) for each in qkv]
+    outputs = cut(mixed[0], lambda lane: len(lane.rotary) - lane.text), cut(mixed[1], lambda lane: lane.text)
+    return [functools.partial(attend, run[0], *rest) for run, *rest in zip(runs, *inputs, *outputs, strict=True)]
 
 
 class Transformer:
@@ -99,7 +122,9 @@ class Transformer:
                 sides.append(Side(model, layers, [*(f"{block}.attn.{n}" for n in norms), f"{block}.{modulation}"]))
         runtime.weights.settle(model.transformer_blocks)
         self.tuner = Tuner(model, names, compiled, "transformer", runtime)
-        self._before = runtime.compile(before_attention, rows=8)
+        self._before = runtime.compile(before_attention, rows=3)
+        tiles = runtime.tuned and runtime.gpu and model.config.attention_head_dim.bit_count() == 1
+        self._place = pkgutil.resolve_name("stages.qwen_image.kernel:place") if tiles else place
         self._after = runtime.compile(after_attention, rows=4)
 
     def rows(self, branch: int, embedding: Tensor, grids: Sequence[Sequence[int]], mesh: Mesh) -> Rows:
@@ -110,24 +135,37 @@ class Transformer:
         turns = torch.cat([texts, patches])[lane.mine]
         cos, sin = turns.real.repeat_interleave(2, 1), torch.stack([-turns.imag, turns.imag], 2).flatten(1)
         noisy = grids[0][0] * grids[0][1] if self.model.config.zero_cond_t else lane.patches
-        clean = torch.arange(-lane.texts, lane.patches, device=device)[lane.mine][lane.text :] >= noisy
-        return Rows(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), clean=clean)
+        timed = torch.arange(-lane.texts, lane.patches, device=device)[lane.mine] < noisy
+        embedding = self.model.txt_in(self.model.txt_norm(embedding))
+        return Rows(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), timed=timed)
 
-    def times(self, fractions: Sequence[Tensor]) -> Tensor:
-        """The conditioning for time 0, then for each of these."""
-        given = torch.stack([torch.zeros(()), *fractions]).to(self.runtime.device, self.runtime.dtype)
-        times: Tensor = self.model.time_text_embed(given, given)
-        return times
+    def times(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
+        """For each step, and last for time 0: its conditioning, and its modulations (blocks, sides, 6, width).
+
+        A third of the weights make the modulations, so they are read once for all steps.
+        """
+        given = F.pad(fractions, (0, 1)).to(self.runtime.device, self.runtime.dtype)
+        times = self.model.time_text_embed(given, given)
+        modulations = times.new_empty(len(times), len(self.blocks), len(SIDES), 6, times.shape[1])
+        for index, sides in enumerate(self.blocks):
+            self.runtime.weights.bring(index)
+            for number, side in enumerate(sides):
+                modulations[:, index, number] = side.modulation(times).unflatten(1, (6, -1))
+        return times, modulations
 
     def enter(self, patches: Tensor, lanes: Sequence[Rows]) -> list[Tensor]:
-        model = self.model
-        patches = model.img_in(patches.to(self.runtime.dtype))
-        return [torch.cat([model.txt_in(model.txt_norm(lane.embedding)), patches])[lane.mine] for lane in lanes]
+        patches = self.model.img_in(patches.to(self.runtime.dtype))
+        return [torch.cat([lane.embedding, patches])[lane.mine] for lane in lanes]
 
     def run(
-        self, states: Sequence[Tensor], lanes: Sequence[Rows], blocks: range, times: Tensor, owners: dict[int, int]
+        self,
+        states: Sequence[Tensor],
+        lanes: Sequence[Rows],
+        blocks: range,
+        modulations: Tensor,
+        owners: dict[int, int],
     ) -> list[Tensor]:
-        """Runs these blocks. `owners` has each lane's row of `times`, by its id."""
+        """Runs these blocks. `owners` has each lane's row of `modulations`, by its id. Row 0 is for time 0."""
         if not lanes or not blocks:
             return list(states)
 
@@ -137,21 +175,23 @@ class Transformer:
 
         sizes, config = [len(state) for state in states], self.model.config
         xs, rotaries = by_side(states), by_side([lane.rotary for lane in lanes])
-        places = by_side(torch.arange(sum(sizes), device=times.device).split(sizes))
-        rows = by_side([F.pad(~lane.clean, (lane.text, 0), value=True) * owners[id(lane)] for lane in lanes])
-        q, k, v = (times.new_empty(sum(sizes), config.num_attention_heads, config.attention_head_dim) for _ in range(3))
-        attends = [functools.partial(lane.mesh.attend, length=lane.texts + lane.patches) for lane in lanes]
-        pieces = list(zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True))
-        for index in blocks:
-            self.runtime.weights.bring(index)
-            sides = self.blocks[index]
-            modulations = [side.modulation(times).view(len(times), 6, -1) for side in sides]
-            pairs = [[self.tuner.pairs.get(layer) for layer in side.layers] for side in sides]
-            for i, side in enumerate(sides):
-                self._before(xs[i], rows[i], places[i], rotaries[i], modulations[i], q, k, v, side, pairs[i][0])
-            mixed = by_side([attend(*piece).flatten(1) for attend, piece in zip(attends, pieces, strict=True)])
-            for i, side in enumerate(sides):
-                xs[i] = self._after(xs[i], rows[i], mixed[i], modulations[i], side, pairs[i][1:])
+        places = by_side(torch.arange(sum(sizes), device=modulations.device).split(sizes))
+        times = by_side([lane.timed * owners[id(lane)] for lane in lanes])
+        qkv = [xs[0].new_empty(sum(sizes), config.num_attention_heads, config.attention_head_dim) for _ in range(3)]
+        mixed = [torch.empty_like(x) for x in xs]
+        attentions = _attentions(lanes, qkv, mixed)
+        with sdpa_kernel(FASTEST_FIRST, set_priority=True) if self.runtime.gpu else contextlib.nullcontext():
+            for index in blocks:
+                self.runtime.weights.bring(index)
+                sides, own = self.blocks[index], modulations[:, index].unbind(1)
+                pairs = [[self.tuner.pairs.get(layer) for layer in side.layers] for side in sides]
+                for i, side in enumerate(sides):
+                    projected = self._before(xs[i], times[i], own[i], side, pairs[i][0])
+                    self._place(projected, places[i], rotaries[i], [side.norm_q.weight, side.norm_k.weight], qkv, EPS)
+                for attend in attentions:
+                    attend()
+                for i, side in enumerate(sides):
+                    xs[i] = self._after(xs[i], times[i], mixed[i], own[i], side, pairs[i][1:])
         joined = xs[0].new_empty(sum(sizes), xs[0].shape[1])
         joined[places[0]], joined[places[1]] = xs
         return list(joined.split(sizes))

@@ -1,0 +1,97 @@
+"""Online DPO against a running server, on a CPU: a tiny, untrained Qwen-Image learns to draw the colour it is told.
+
+python -m examples.online_dpo make /tmp/tiny
+STAGEGRAPH_ADMIN_KEY=secret serve run graph:app model=/tmp/tiny &
+STAGEGRAPH_ADMIN_KEY=secret python -m examples.online_dpo train /tmp/tiny --plot reward.png
+"""
+
+import argparse
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import QwenImageTransformer2DModel
+from torch import Tensor
+
+from stagegraph.client import Client, Rollouts
+from training.tiny_qwen import build_pipeline
+
+PROMPTS = ("red", "green", "blue")
+ROWS, SIDE, STEPS = 8, 32, 4  # for each prompt
+BETA, RATE, PASSES = 2.0, 2e-3, 8
+
+
+def rewards(images: Tensor) -> Tensor:
+    """(prompts, rows): by how much the colour that was asked for exceeds the other two, from -1 to 1."""
+    colours = images.float().mean((2, 3)).view(len(PROMPTS), ROWS, 3) / 255
+    return (colours * (1.5 * torch.eye(3) - 0.5)[:, None]).sum(-1)
+
+
+def dpo_loss(policy: Any, reference: Any, rollouts: Rollouts, scores: Tensor) -> Tensor:
+    """Of each two pictures for a prompt, the better should become easier to denoise than the worse."""
+    clean, grid = rollouts.latents_clean, [[(1, SIDE // 16, SIDE // 16)]]
+    sigma = torch.rand(len(PROMPTS)).repeat_interleave(ROWS)
+    noise = torch.randn(len(PROMPTS), *clean.shape[1:]).repeat_interleave(ROWS, 0)
+    noisy = torch.lerp(clean, noise, sigma[:, None, None])
+
+    def error(model: Any) -> Tensor:
+        velocity = model(noisy, rollouts.prompt_embeds, rollouts.prompt_embeds_mask, sigma, grid).sample
+        return (velocity - (noise - clean)).square().mean((1, 2)).view_as(scores)
+
+    gain = error(reference) - error(policy)
+    better = scores[:, :, None] > scores[:, None]
+    return -F.logsigmoid(BETA * (gain[:, :, None] - gain[:, None]))[better].mean()
+
+
+def train(client: Client, folder: str, rounds: int) -> Iterator[float]:
+    """Each round's mean reward, for pictures from the server."""
+    torch.manual_seed(0)
+    policy = QwenImageTransformer2DModel.from_pretrained(folder, subfolder="transformer")
+    optimizer = torch.optim.Adam(policy.parameters(), RATE)
+    for index in range(rounds):
+        version = client.update_weights(policy.state_dict())
+        fields = {"size": f"{SIDE}x{SIDE}", "num_inference_steps": STEPS, "seed": 1000 * index}
+        rollouts = client.rollouts(PROMPTS, n=ROWS, **fields)  # type: ignore[arg-type]
+        assert rollouts.weights_version == version
+        scores, reference = rewards(rollouts.image), copy.deepcopy(policy).requires_grad_(False)
+        yield float(scores.mean())
+        for _ in range(PASSES):
+            optimizer.zero_grad()
+            dpo_loss(policy, reference, rollouts, scores).backward()
+            optimizer.step()
+
+
+def plot(means: list[float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6, 3), layout="constrained")
+    figure.add_subplot(xlabel="weight updates", ylabel="mean reward").plot(means)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=("make", "train"))
+    parser.add_argument("folder", help="of the checkpoint")
+    parser.add_argument("--url", default="http://localhost:8000")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--plot", help="a file to draw the rewards in; needs matplotlib")
+    args = parser.parse_args()
+    if args.action == "make":
+        build_pipeline().save_pretrained(args.folder)
+        return
+    torch.set_num_threads(1)  # the model is tiny, and the server needs the other cores
+    means = []
+    with Client(args.url, admin_key=os.environ.get("STAGEGRAPH_ADMIN_KEY")) as client:
+        for mean in train(client, args.folder, args.rounds):
+            means.append(mean)
+            print(f"round {len(means)}: mean reward {mean:.3f}", flush=True)
+    if args.plot:
+        plot(means, args.plot)
+
+
+if __name__ == "__main__":
+    main()
