@@ -21,7 +21,11 @@ from training.tiny_qwen import build_pipeline
 
 PROMPTS = ("red", "green", "blue")
 ROWS, SIDE, STEPS = 8, 32, 4  # for each prompt
-BETA, RATE, PASSES = 2.0, 2e-3, 8
+BETA, RATE, PASSES = 0.3, 2e-3, 8
+
+
+def make(folder: str) -> None:
+    build_pipeline(num_layers=1, num_attention_heads=6).save_pretrained(folder)
 
 
 def rewards(images: Tensor) -> Tensor:
@@ -77,11 +81,11 @@ def main() -> None:
     parser.add_argument("action", choices=("make", "train"))
     parser.add_argument("folder", help="of the checkpoint")
     parser.add_argument("--url", default="http://localhost:8000")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--plot", help="a file to draw the rewards in; needs matplotlib")
     args = parser.parse_args()
     if args.action == "make":
-        build_pipeline().save_pretrained(args.folder)
+        make(args.folder)
         return
     torch.set_num_threads(1)  # the model is tiny, and the server needs the other cores
     means = []
