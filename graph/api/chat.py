@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`: a model that answers with pictures is served here, one that answers in words by `text`."""
+"""`/v1/chat/completions`: an answer with pictures is served here, and one in words by `text`."""
 
 import base64
 import contextlib
@@ -14,10 +14,15 @@ from graph.api.body import read_fields, without_nulls
 from graph.api.order import Order, take_order
 from graph.api.schema import Fields
 from graph.driver import Driver
+from stages.contract import Model
 from stages.errors import BadRequest
 from stages.messages import Progress
 
 router = APIRouter()
+PICTURE_FIELDS = {
+    *("size", "width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale", "cfg_scale", "flow_shift"),
+    *("negative_prompt", "num_outputs_per_prompt", "num_frames", "output_format", "partial_images", "content_format"),
+}
 
 
 class Abort(Fields):
@@ -28,7 +33,7 @@ class Abort(Fields):
 async def completions(http: Request) -> Response:
     fields = await read_fields(http)
     driver: Driver = http.app.state.catalog.find(fields.get("model"), "text", "images")
-    if driver.model.text is not None:
+    if not _wants_a_picture(fields, driver.model) and driver.model.text is not None:
         return await text.answer(http, driver, driver.model.text, fields)
     return await _draw(http, fields)
 
@@ -43,6 +48,29 @@ async def abort(http: Request, name: str) -> dict[str, Any]:
     for sample in (aborted := list(run.folds) if index is None else [index]):
         run.abort(sample)
     return {"id": name, "aborted": aborted}
+
+
+def _wants_a_picture(fields: dict[str, Any], model: Model) -> bool:
+    """`modalities` decides. Without it, a request wants a picture if it has a field that only pictures take."""
+    general = without_nulls(fields.get("extra_body", {}), "extra_body") | fields
+    modalities = general.get("modalities")
+    if model.video and isinstance(modalities, list) and "video" in modalities:
+        raise BadRequest("modalities", "chat does not answer with a video; use /v1/videos")
+    if model.text is None or model.images is None:
+        return model.text is None
+    if isinstance(modalities, list) and "image" in modalities and "audio" in modalities:
+        raise BadRequest("modalities", "an answer has a picture or speech, but not both")
+    if modalities is not None:
+        return isinstance(modalities, list) and "image" in modalities
+    by_stage = general.get("sampling_params_list")
+    layers = (
+        general,
+        general.get("extra_params"),
+        general.get("extra_args"),
+        *(by_stage if isinstance(by_stage, list) else ()),
+    )
+    given = {name for layer in layers if isinstance(layer, dict) for name, value in layer.items() if value is not None}
+    return not given.isdisjoint((PICTURE_FIELDS | model.images.options) - model.text.options)
 
 
 async def _draw(http: Request, fields: dict[str, Any]) -> Response:

@@ -1,5 +1,6 @@
 """The bytes of a file in a request: an upload, base64, a data URL, or a URL whose host the operator allows."""
 
+import asyncio
 import base64
 from typing import Any
 
@@ -13,7 +14,7 @@ FETCH_TIMEOUT_S = 30
 
 
 async def bytes_of(item: Any, field: str, config: Config) -> bytes:
-    while isinstance(item, dict) and (keys := item.keys() & {"image_url", "url", "image"}):
+    while isinstance(item, dict) and (keys := item.keys() & {"image_url", "video_url", "url", "image"}):
         item = item[min(keys)]
     if isinstance(item, bytes):
         return item
@@ -22,9 +23,14 @@ async def bytes_of(item: Any, field: str, config: Config) -> bytes:
     if "://" in item[:16]:
         return await _fetch(item, field, config)
     try:
-        return base64.b64decode(item.partition(",")[2] if item.startswith("data:") else item)
+        return await asyncio.to_thread(_from_base64, item)
     except ValueError:
         raise BadRequest(field, "is not valid base64") from None
+
+
+def _from_base64(text: str) -> bytes:
+    """A browser's recording has a comma in its media type, as in `video/webm;codecs=vp8,opus`."""
+    return base64.b64decode(text.rpartition(",")[2] if text.startswith("data:") else text)
 
 
 async def _fetch(address: str, field: str, config: Config) -> bytes:

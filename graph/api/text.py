@@ -5,7 +5,7 @@ import dataclasses
 import secrets
 import time
 import uuid
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
 
 from fastapi import Request, Response
@@ -15,21 +15,23 @@ from graph.api import sse
 from graph.api.body import ignoring
 from graph.api.chat_audio import ChatVoice
 from graph.api.metrics import summarise
-from graph.api.text_fields import TextFields, parse, read_turn
+from graph.api.text_fields import TextFields, parse
+from graph.api.turns import read_turns
 from graph.driver import Driver, Event, Flow
 from stages.contract import TextTask
 from stages.errors import BadRequest
 from stages.messages import Report, Sampling
 from stages.outputs import Modality, Output, View
 from stages.speech.flow import answer_aloud
-from stages.text_messages import TextRequest
+from stages.text_messages import TextRequest, Turn
 
 
 async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[str, Any]) -> Response:
-    fields, ignored = parse(given)
+    fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "text")  # it may have come in extra_body
     voice = await ChatVoice.asked_for(http.app.state, fields, ignored)
-    completion = Completion(driver, task, fields, voice)
+    turns = await read_turns(fields.messages, task.sight, http.app.state.config)
+    completion = Completion(driver, task, fields, turns, voice)
     if fields.stream:
         return await sse.EventStream.open(completion.chunks(), ignoring(ignored))
     return JSONResponse(await completion.whole(), headers=ignoring(ignored))
@@ -38,16 +40,22 @@ async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[s
 class Completion:
     """A request for `n` answers: resolved once, then run for a whole reply or for a stream."""
 
-    def __init__(self, driver: Driver, task: TextTask, fields: TextFields, voice: ChatVoice | None) -> None:
+    def __init__(
+        self, driver: Driver, task: TextTask, fields: TextFields, turns: tuple[Turn, ...], voice: ChatVoice | None
+    ) -> None:
         self.driver, self.fields, self.voice = driver, fields, voice
         values = task.defaults | fields.model_dump(include=set(task.defaults), exclude_none=True)
         request = TextRequest(
-            turns=tuple(map(read_turn, fields.messages)),
+            turns=turns,
             seed=secrets.randbits(32) if fields.seed is None else fields.seed,
             sampling=Sampling(values["temperature"], values["top_p"], max(values["top_k"], 0)),
             max_tokens=fields.max_completion_tokens or fields.max_tokens,
             stop=tuple(filter(None, fields.stop)),
+            options=fields.extra_params,
         )
+        if task.check:
+            with self._in_clients_names():
+                task.check(request)
         self.samples: list[Any] = [dataclasses.replace(request, seed=request.seed + index) for index in range(fields.n)]
         self.flow: Flow = task.flow
         if voice:
@@ -104,7 +112,7 @@ class Completion:
         yield sse.DONE
 
     async def _events(self, view: View) -> AsyncGenerator[Event, None]:
-        try:
+        with self._in_clients_names():
             async with contextlib.aclosing(self.driver.run(self.flow, self.samples, view, self.name)) as events:
                 async for event in events:
                     if isinstance(event.item, Report):
@@ -112,6 +120,11 @@ class Completion:
                     elif isinstance(event.item, Output) and event.item.modality == Modality.TEXT:
                         self._written[event.sample] = max(self._written[event.sample], len(event.item.all_tokens))
                     yield event
+
+    @contextlib.contextmanager
+    def _in_clients_names(self) -> Iterator[None]:
+        try:
+            yield
         except BadRequest as error:
             if error.field == "max_tokens" and self.fields.max_completion_tokens:
                 raise BadRequest("max_completion_tokens", error.cause) from None
@@ -119,8 +132,8 @@ class Completion:
 
     def _usage(self) -> dict[str, int]:
         """The prompt counts once, however many answers it got."""
-        own = (event.item.usage.text for event in self._reports if event.stage in self.driver.stages)
-        prompt, written = max(own, default=0), sum(self._written)
+        own = (event.item.usage for event in self._reports if event.stage in self.driver.stages)
+        prompt, written = max((usage.text + usage.image for usage in own), default=0), sum(self._written)
         return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
 
     def _metrics(self) -> dict[str, Any]:

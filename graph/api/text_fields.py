@@ -7,10 +7,9 @@ from pydantic import BaseModel, Field, field_validator
 
 from graph.api.body import without_nulls
 from graph.api.schema import Fields, Seed
+from stages.contract import TextTask
 from stages.errors import BadRequest
-from stages.text_messages import Turn
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # These would change the answer, and no engine here honours them. Each may still carry a value that asks for nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "web_search_options", "prompt", "lora", "logit_bias"), ()),
@@ -27,6 +26,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
 }
+REFUSED_WITH_SIGHT = REFUSED | dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ())
 
 
 class StreamOptions(BaseModel):
@@ -50,6 +50,7 @@ class TextFields(Fields):
     modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
     audio: dict[str, Any] | None = None  # OpenAI's `format` and `voice`, and any other field of a speech request
     voice: Any = None  # vLLM-Omni's place for it
+    extra_params: dict[str, Any] = Field({})  # once parsed, only the model's options
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -57,7 +58,7 @@ class TextFields(Fields):
         return [stop] if isinstance(stop, str) else stop
 
 
-def parse(given: Mapping[str, Any]) -> tuple[TextFields, list[str]]:
+def parse(given: Mapping[str, Any], task: TextTask) -> tuple[TextFields, list[str]]:
     """The checked fields, and the names of those that were ignored.
 
     `extra_params` wins over the general fields, and they win over `sampling_params_list`.
@@ -75,34 +76,18 @@ def parse(given: Mapping[str, Any]) -> tuple[TextFields, list[str]]:
         "": general,
         **{f"{name}.": without_nulls(general.pop(name, {}), name) for name in ("extra_args", "extra_params")},
     }
-    values, ignored = {}, []
+    values, options, ignored = {}, {}, []
+    refused = REFUSED_WITH_SIGHT if task.sight else REFUSED
     for prefix, layer in layers.items():
         for name, value in layer.items():
-            if name == "speaker":
+            if name in task.options and prefix.startswith("extra_"):
+                options[name] = value
+            elif name == "speaker":
                 values["voice"] = value
             elif name in TextFields.model_fields:
                 values[name] = value
-            elif name not in REFUSED:
+            elif name not in refused:
                 ignored.append(prefix + name)
-            elif value not in ("", [], {}, *REFUSED[name]):
+            elif value not in ("", [], {}, *refused[name]):
                 raise BadRequest(prefix + name, "would change the result, and this text model cannot honour it")
-    return TextFields.checked(values), ignored
-
-
-def read_turn(message: dict[str, Any]) -> Turn:
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or role not in ROLES:
-        raise BadRequest("messages", f"a role must be one of {', '.join(ROLES)}, got {role!r:.40}")
-    if message.get("tool_calls") or message.get("function_call"):
-        raise BadRequest("messages", "may not hold tool calls")
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        match part:
-            case str(text) | {"text": str(text)}:
-                texts.append(text)
-            case _:
-                raise BadRequest("messages", "this model reads only text, so content must be a string or text parts")
-    try:
-        return Turn(ROLES[role], "\n".join(texts).encode().decode())
-    except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes
-        raise BadRequest("messages", "must be valid Unicode") from None
+    return TextFields.checked({**values, "extra_params": options}), ignored

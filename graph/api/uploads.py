@@ -1,9 +1,10 @@
-"""Turns the pictures that clients send into upright sRGB pixels, at the size that the model wants."""
+"""Turns the pictures and videos that clients send into upright sRGB pixels, at the size that the model wants."""
 
 import asyncio
 import contextlib
 import io
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,14 @@ from graph.config import Config
 from stages.errors import BadRequest
 from stages.messages import Pixels
 from stages.sizes import Size, Sizes
+from stages.video.messages import Clip, ClipLimits
+from stages.video.reading import read_clip
 
 MAX_SOURCES = 16
 MAX_PIXELS = 8192 * 8192
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+STILL_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")  # pictures in a video's container
+VIDEO_READERS = ThreadPoolExecutor(4, "video-reader")  # bounds their memory, and leaves the other threads free
 
 
 async def load_sources(given: Sequence[Any], sizes: Sizes, config: Config) -> list[tuple[Size, Pixels]]:
@@ -30,6 +35,20 @@ async def load_sources(given: Sequence[Any], sizes: Sizes, config: Config) -> li
         if sum(pixels.size // 3 for _, pixels in sources) > sizes.source_pixels:
             raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
     return sources
+
+
+async def load_clip(data: bytes, limits: ClipLimits) -> tuple[Size, Clip]:
+    """The video's own size, and what the model keeps of it."""
+    return await asyncio.wrap_future(VIDEO_READERS.submit(read_clip, data, limits))
+
+
+def is_picture(data: bytes) -> bool:
+    """Whether a file begins as a picture does, even one that `load_sources` will refuse."""
+    try:
+        Image.open(io.BytesIO(data), formats=FORMATS)
+    except Exception as error:
+        return not isinstance(error, Image.UnidentifiedImageError) or data[4:12] in STILL_BRANDS
+    return True
 
 
 def _prepare(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:
