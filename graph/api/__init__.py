@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from fastapi import FastAPI
 
-from graph.api import chat, errors, images, results, sound, speech, speech_socket, status, voices
+from graph.api import chat, errors, images, results, sound, speech, speech_socket, status, videos, voices
 from graph.api.catalog import Catalog
+from graph.api.video_jobs import VideoJobs
+from graph.api.video_store import VideoStore
 from graph.api.voice_store import VoiceStore
 from graph.config import Config
 from graph.driver import Link
@@ -16,9 +18,11 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config) -> Fas
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None)
     app.state.catalog, app.state.config = Catalog(lineup, links), config
     app.state.results, app.state.voices = results.ResultStore(), VoiceStore(config.voices_dir)
+    app.state.videos = VideoStore()
+    app.state.video_jobs = VideoJobs(app.state.videos)
     if "speech" not in lineup.missing:
         sound.preload()
     errors.install(app)
-    for routes in (images, chat, speech, speech_socket, voices, results, status):
+    for routes in (images, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     return app

@@ -14,8 +14,12 @@ from stages.errors import BadRequest
 
 FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
 BRACKETED = re.compile(r"([^\[\]]+)(?:\[([^\[\]]+)\])?(\[\])?")  # name, name[], name[key], name[key][]
-REPEATABLE = ("image", "url")
-JSON_TEXT = ("extra_params", "extra_args", "sampling_params_list", "images", "lora", "speaker_embedding")
+REPEATABLE = ("image", "url", "input_references")
+JSON_TEXT = (
+    *("extra_params", "extra_args", "sampling_params_list", "video_params"),
+    *("images", "lora", "speaker_embedding"),
+)
+SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?(e[-+]?[0-9]{1,2})?", re.I | re.A)
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
@@ -32,7 +36,7 @@ async def read_fields(request: Request) -> dict[str, Any]:
     # `curl -d` labels JSON as a form unless it is told otherwise.
     if request.headers.get("content-type", "").lower().startswith(FORM_TYPES) and not re.match(rb"\s*\{", body):
         return without_nulls(await _form(request, bytes(body)), "body")
-    return without_nulls(_json(body, "body"), "body")
+    return without_nulls(from_json(body, "body"), "body")
 
 
 def without_nulls(value: Any, field: str) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def ignoring(fields: Sequence[str]) -> dict[str, str]:
     return {"x-ignored-fields": names[:2000]} if names else {}
 
 
-def _json(text: str | bytes | bytearray, field: str) -> Any:
+def from_json(text: str | bytes | bytearray, field: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -84,10 +88,10 @@ async def _form(request: Request, body: bytes) -> dict[str, Any]:
         listed = listed or key in REPEATABLE
         if not isinstance(holder, dict) or (slot in holder and not (listed and isinstance(holder[slot], list))):
             raise BadRequest(name, "is given twice")
-        if name in JSON_TEXT and inner and isinstance(value, str) and re.fullmatch(r"-?\d{1,20}", value):
-            value = int(value)  # a model option has no schema here to say that it is a number
+        if name in JSON_TEXT and inner and isinstance(value, str) and SCALAR.fullmatch(value):
+            value = json.loads(value.lower())  # a model option has no schema here to say that it is not text
         if listed:
             holder.setdefault(slot, []).append(value)
         else:
-            holder[slot] = _json(value, key) if key in JSON_TEXT else value
+            holder[slot] = from_json(value, key) if key in JSON_TEXT else value
     return fields

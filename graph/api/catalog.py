@@ -7,8 +7,13 @@ from graph.driver import Driver, Link
 from graph.lineup import Lineup
 from stages.errors import BadRequest
 
-STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-tts", "gpt-audio")
-ROUTES = {"images": "/v1/images/generations", "text": "/v1/chat/completions", "speech": "/v1/audio/speech"}
+STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image", "sora-", "tts-1", "gpt-4o-mini-tts", "gpt-audio")
+ROUTES = {
+    "images": "/v1/images/generations",
+    "video": "/v1/videos",
+    "text": "/v1/chat/completions",
+    "speech": "/v1/audio/speech",
+}
 
 
 class Catalog:
@@ -35,5 +40,6 @@ class Catalog:
         for driver in drivers:
             if any(getattr(driver.model, task) for task in tasks):
                 return driver
-        route = next(route for task, route in ROUTES.items() if getattr(drivers[0].model, task))
-        raise BadRequest("model", f"{drivers[0].name!r} makes no {tasks[0].replace('images', 'pictures')}; use {route}")
+        routes = " or ".join(route for task, route in ROUTES.items() if getattr(drivers[0].model, task))
+        wanted = tasks[0].replace("images", "pictures")
+        raise BadRequest("model", f"{drivers[0].name!r} makes no {wanted}; use {routes}")

@@ -1,0 +1,150 @@
+"""A request for a video, whether it waits for it or not: resolved once, run, and accounted for."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from starlette.datastructures import State
+
+from graph.api.body import ignoring
+from graph.api.media import bytes_of
+from graph.api.metrics import summarise
+from graph.api.uploads import is_picture, load_clip, load_sources
+from graph.api.video_fields import MAX_FPS, SOURCES, VideoFields, parse
+from graph.api.video_store import new_id
+from graph.driver import Driver, Event
+from stages.contract import VideoTask
+from stages.errors import BadRequest
+from stages.messages import Pixels, Progress, Report
+from stages.sizes import Size, Sizes
+from stages.video.messages import Clip, Video, VideoLimits, VideoRequest
+
+MAIN_SHARE = 90  # of the progress, for the steps of the heaviest stage
+
+
+async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
+    driver: Driver = state.catalog.find(given.get("model"), "video")
+    task = driver.model.video
+    assert task is not None
+    fields, reference, ignored = parse(given, task)
+    state.catalog.find(fields.model, "video")  # it may have come in extra_body
+    own, source, made_from = await _load(state, *reference, task.limits) if reference else (None, None, None)
+
+    clip = source if isinstance(source, Clip) else None
+    pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
+    values = task.defaults | pace | fields.model_dump(exclude_none=True)
+    scales = (fields.guidance_scale, fields.true_cfg_scale, values["guidance_scale"])
+    request = VideoRequest(
+        prompt=fields.prompt,
+        frame=task.limits.sizes.frame(_size(fields, task.limits.sizes, own)),
+        frames=_frames(fields, values["fps"], task, clip),
+        fps=values["fps"],
+        steps=values["num_inference_steps"],
+        guidance=next(scale for scale in scales if scale is not None),
+        seed=secrets.randbits(32) if fields.seed is None else fields.seed,
+        first_frame=None if isinstance(source, Clip) else source,
+        source=clip,
+        lossless=fields.quality == "lossless",
+        options=fields.model_dump(include={"flow_shift"}, exclude_none=True) | fields.extra_params,
+    )
+    task.check(request)
+    return VideoOrder(driver, task, fields, request, ignored, made_from)
+
+
+async def _load(state: State, field: str, item: Any, limits: VideoLimits) -> tuple[Size, Pixels | Clip, str | None]:
+    """The source's own size, what the model gets of it, and its id if it is a job's video."""
+    name = str(item["id"]) if isinstance(item, dict) and "id" in item else None
+    try:
+        data = await state.videos.read(name) if name is not None else await bytes_of(item, field, state.config)
+        if data is None:
+            raise BadRequest(field, f"no completed video has the id {name!r:.80}")
+        if SOURCES[field] == "image" or (SOURCES[field] is None and is_picture(data)):
+            return *(await load_sources([data], limits.sizes, state.config))[0], name
+        return *await load_clip(data, limits.clips), name
+    except BadRequest as error:
+        raise BadRequest(field, error.cause) from None
+
+
+def _size(fields: VideoFields, sizes: Sizes, source: Size | None) -> Size:
+    """Browsers play H.264 only in 4:2:0, which has no odd sides."""
+    if fields.size:
+        size, names = Size(*map(int, fields.size.split("x"))), ("size", "size")
+    else:
+        usual = Size(*(side + side % 2 for side in (sizes.like(source) if source else sizes.default)))
+        size = usual._replace(**fields.model_dump(include={"width", "height"}, exclude_none=True))
+        names = ("width", "height")
+    least, most = sizes.sides
+    for name, side in zip(names, size, strict=True):
+        if side % 2 or not least <= side <= most:
+            raise BadRequest(name, f"each side must be even, and from {least} to {most} pixels, got {size}")
+    return size
+
+
+def _frames(fields: VideoFields, fps: float, task: VideoTask, clip: Clip | None) -> int:
+    name, most = "num_frames" if fields.num_frames else "seconds", task.limits.frames
+    asked = fields.num_frames or (max(1, round(fields.seconds * fps)) if fields.seconds else None)
+    if clip:
+        kept = len(clip.frames)
+        if asked and abs(asked - kept) >= (1 if fields.num_frames else fps):
+            raise BadRequest(name, f"an edit is as long as its source: {kept} frames, or {kept / fps:.2f} seconds")
+        return kept
+    if asked and asked > most:
+        limit = f"{most} frames, or {most / fps:.2f} seconds at {fps:g} fps"
+        raise BadRequest(name, f"a video may have at most {limit}, got {asked} frames")
+    return asked or int(task.defaults["num_frames"])
+
+
+class VideoOrder:
+    video: Video  # once it has run
+
+    def __init__(
+        self,
+        driver: Driver,
+        task: VideoTask,
+        fields: VideoFields,
+        request: VideoRequest,
+        ignored: list[str],
+        made_from: str | None,
+    ) -> None:
+        self.driver, self.task, self.fields, self.request = driver, task, fields, request
+        self.headers = ignoring(ignored)
+        self.record: dict[str, Any] = {
+            **{"id": new_id(), "object": "video", "status": "queued", "progress": 0, "error": None},
+            **{"model": driver.name, "prompt": request.prompt, "seed": request.seed, "media_type": "video/mp4"},
+            **{"created_at": int(time.time()), "completed_at": None, "expires_at": None},
+            **{"remixed_from_video_id": made_from, "file_name": None, "inference_time_s": None},
+            **{"stage_durations": {}, "peak_memory_mb": 0.0, "metrics": None},
+            **_shape(request.frame.size, request.frames, request.fps, fields.seconds),
+        }
+
+    async def run(self) -> AsyncGenerator[None, None]:
+        """Makes the video, and yields each time that the record has news of its progress."""
+        began, reports = time.monotonic(), list[Event]()
+        main = max(self.driver.model.stages, key=lambda spec: spec.weight).name
+        async with contextlib.aclosing(self.driver.run(self.task.flow, [self.request])) as events:
+            async for event in events:
+                if isinstance(event.item, Report):
+                    reports.append(event)
+                elif isinstance(event.item, Video):
+                    self.video = event.item
+                elif isinstance(event.item, Progress) and event.item.done:
+                    later = any(report.stage == main for report in reports)
+                    start, end = (0, MAIN_SHARE) if event.stage == main else (MAIN_SHARE, 99) if later else (0, 0)
+                    percent = start + (end - start) * event.item.done // event.item.total
+                    self.record |= {"status": "in_progress", "progress": max(self.record["progress"], percent)}
+                    yield
+        metrics = summarise(reports, self.driver.stages, detailed=self.fields.return_stage_metrics)
+        self.record |= {
+            **{"status": "completed", "progress": 100, "file_name": f"{self.record['id']}.mp4", "metrics": metrics},
+            **{name: metrics[name] for name in ("stage_durations", "peak_memory_mb")},
+            **_shape(self.video.size, self.video.frames, self.video.fps, self.fields.seconds),
+            "inference_time_s": round(time.monotonic() - began, 3),
+        }
+
+
+def _shape(size: Size, frames: int, fps: float, seconds: float | None) -> dict[str, Any]:
+    """Clients take `seconds` for a whole number in a string."""
+    whole = str(max(1, round(seconds or frames / fps)))
+    return {"size": str(size), "num_frames": frames, "fps": fps, "seconds": whole, "duration_s": round(frames / fps, 3)}
