@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,12 @@ class Checkpoint:
             snapshot_download(self.source, revision=self.revision, allow_patterns=[pattern])
         return folder / name
 
+    def file(self, name: str) -> Path:
+        """One file of weights. From the hub, nothing else is fetched with it."""
+        if self.revision is None:
+            return Path(self.source, name)
+        return Path(hf_hub_download(self.source, name, revision=self.revision))
+
     def read(self, name: str, *, required: bool = True) -> dict[str, Any]:
         """A JSON file of the checkpoint; empty if it is absent and not required."""
         try:
@@ -89,11 +96,22 @@ class Checkpoint:
         if not files:
             raise BadSetup(f"model: {folder} has no .safetensors file (for random weights, set load_format: dummy)")
         for file in sorted(files):
-            try:
-                with safe_open(file, "numpy"):
-                    pass
-            except (OSError, SafetensorError) as error:
-                raise BadSetup(f"model: cannot read {file}: {error}") from error
+            _check_file(file)
+
+    def check_files(self, *names: str) -> None:
+        """As `check_weights`, for single files."""
+        for name in () if self.dummy or self.revision is not None else names:
+            if not self.file(name).is_file():
+                raise BadSetup(f"model: {self.source} has no {name} (for random weights, set load_format: dummy)")
+            _check_file(self.file(name))
+
+
+def _check_file(file: Path) -> None:
+    try:
+        with zipfile.ZipFile(file) if file.suffix == ".pth" else safe_open(file, "numpy"):
+            pass
+    except (OSError, SafetensorError, zipfile.BadZipFile) as error:
+        raise BadSetup(f"model: cannot read {file}: {error}") from error
 
 
 def overlaid(usual: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:

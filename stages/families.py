@@ -4,12 +4,12 @@ A family is a module that imports no torch and has `NAME`, `recognises(checkpoin
 `describe(checkpoint)` and `OUTLINES`: by hub id, shipped folders of configs without weights.
 """
 
-from stages import causal_lm, glm_image, piper, qwen3_aligner, qwen3_tts, wav2vec2
+from stages import bagel, causal_lm, glm_image, lance, piper, qwen3_aligner, qwen3_tts, wav2vec2
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
 
-FAMILIES = (piper, glm_image, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
+FAMILIES = (piper, glm_image, bagel, lance, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
 ALIGNERS = ((piper, wav2vec2.DEFAULT), (qwen3_tts, qwen3_aligner.RELEASED))
 DEMO_NAME, VOICE_NAME = "stagegraph-demo", "piper"
 
@@ -20,8 +20,8 @@ def open_model(name: str | None, *, dummy: bool = False) -> Model:
         name = str(glm_image.DEMO)
     elif dummy:
         name = next((str(family.OUTLINES[name]) for family in FAMILIES if name in family.OUTLINES), name)
-    checkpoint = piper.find(piper.DEFAULT if name == VOICE_NAME else name) or Checkpoint.find(name, dummy=dummy)
-    return _describe(checkpoint, name)
+    checkpoint = piper.find(piper.DEFAULT if name == VOICE_NAME else name) or lance.find(name, dummy=dummy)
+    return _describe(checkpoint or Checkpoint.find(name, dummy=dummy), name)
 
 
 def open_default_aligner(voice: Model) -> Model:

@@ -1,13 +1,16 @@
 """Where a torch stage runs: its device and precision, its weights, and its compiled functions."""
 
+import functools
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -17,6 +20,12 @@ from stages.quantize import Linear8
 from stages.residence import Residence
 
 log = logging.getLogger(__name__)
+Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Mapped into memory, so that only the tensors that are used are read."""
+    return torch.load(file, "cpu", weights_only=True, mmap=True) if file.suffix == ".pth" else load_file(file)
 
 
 class Runtime:
@@ -54,20 +63,34 @@ class Runtime:
 
     def assemble(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
         """As `load`, for a module that no library loads. Its weights are those whose names follow `prefix`."""
+        folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
+        return self._fill(build, folder, lambda: sorted(folder.glob("model*.safetensors")), [("^", prefix)])
+
+    def adopt(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
+        """As `assemble`, from one file in its authors' layout. `renames` turn the module's names into the file's."""
+        return self._fill(build, self.checkpoint.path(file), lambda: [self.checkpoint.file(file)], renames)
+
+    def _fill(
+        self, build: Callable[[], nn.Module], place: Path, files: Callable[[], list[Path]], renames: Renames
+    ) -> nn.Module:
         with init_empty_weights(include_buffers=False):
             module = build()
         if self.checkpoint.dummy:
             self._randomise(module)
             return self._place(module)
-        folder = self.checkpoint.path(part, weights=True)
-        found: dict[str, Tensor] = {}
-        shapes = {prefix + name: empty.shape for name, empty in module.state_dict().items()}
-        for file in sorted(folder.glob("model*.safetensors")):
-            with safe_open(file, "pt") as stored:
-                found |= {name: stored.get_tensor(name).to(self.dtype) for name in shapes.keys() & stored.keys()}
-        if wrong := [name for name, shape in shapes.items() if name not in found or found[name].shape != shape]:
-            raise BadSetup(f"model: {folder} lacks {len(wrong)} weights at its config's sizes, such as {wrong[0]}")
-        module.load_state_dict({name.removeprefix(prefix): values for name, values in found.items()}, assign=True)
+        stored = {name: values for file in files() for name, values in read_weights(file).items()}
+        found, wrong = {}, []
+        for name, empty in module.state_dict().items():
+            theirs = functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, name)
+            # Axes of size one may differ: a linear layer is a convolution with a kernel of one.
+            if theirs in stored and stored[theirs].squeeze().shape == empty.squeeze().shape:
+                device = "cpu" if self.weights.deferred else self.device
+                found[name] = stored[theirs].to(device, self.dtype).reshape(empty.shape)
+            else:
+                wrong.append(theirs)
+        if wrong:
+            raise BadSetup(f"model: {place} lacks {len(wrong)} weights at its config's sizes, such as {wrong[0]}")
+        module.load_state_dict(found, assign=True)
         return self._place(module)
 
     def _place(self, module: nn.Module) -> nn.Module:

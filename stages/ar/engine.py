@@ -90,17 +90,20 @@ class TokenEngine:
     def has_room(self, job: TokenJob) -> bool:
         return self.cache.find(job.length) is not None
 
-    def prefill(self, job: TokenJob) -> None:
-        """Caches all of the prompt but its last token, which the first decode step takes."""
+    def admit(self, job: TokenJob) -> slice:
+        """Claims the job's range. Returns the slots to prefill: all of the prompt but the token that decoding takes."""
         start = job.start = self.cache.claim(job.length)
         last, end, upload = start + len(job.prompt) - 1, start + job.length, self.runtime.tensor
         self.tokens[start : last + 1] = upload(job.prompt)
         self.keys[last : end - 1] = upload(random_keys(job.seed % 2**64, job.total))
         self.cache.rotary[start:end] = self.model.rotary(upload(job.positions))
-        if last > start:
-            self.model.hidden(
-                self.tokens[start:last], functools.partial(self.cache.prefill, start=start), project_prompt
-            )
+        return slice(start, last)
+
+    def prefill(self, job: TokenJob) -> None:
+        slots = self.admit(job)
+        if slots.stop > slots.start:
+            attend = functools.partial(self.cache.prefill, start=slots.start)
+            self.model.hidden(self.tokens[slots], attend, project_prompt)
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = BURST) -> None:
         """Runs up to `limit` passes, each adding a token or more to each job, and waits for the device once."""

@@ -1,5 +1,6 @@
 """A Llama-style model, as the built-in engine runs it: transformers' weights in a leaner pass."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,17 +18,23 @@ def norm_heads(qkv: Tensor, attention: Any, shape: Shape) -> Tensor:
     return torch.cat([norm(q, attention.q_norm), norm(k, attention.k_norm), v], 1).flatten(1)
 
 
+def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, products: bool = False) -> None:
+    """Joins the projections that share an input, in the model's tree so that they move with it."""
+    for layer in layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
+        mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
+        names = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
+        runtime.quantize(layer, *names, products=products)
+
+
 class LlamaDecoder:
-    def __init__(self, model: Any, runtime: Runtime) -> None:
+    def __init__(self, model: Any, runtime: Runtime, *, products: bool = False) -> None:
         self.body, self.head = model.model, model.lm_head
         layers, config = self.body.layers, model.config
         width = layers[0].self_attn.head_dim
         self.shape = Shape(len(layers), config.num_attention_heads, config.num_key_value_heads, width, width)
-        for layer in layers:  # in the model's tree, so that they move with it
-            attention, mlp = layer.self_attn, layer.mlp
-            attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
-            mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
-            runtime.quantize(layer, "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
+        fuse_layers(layers, runtime, products=products)
         self.norms = [*(layer.input_layernorm for layer in layers), self.body.norm]
 
     def rotary(self, positions: Tensor) -> Tensor:

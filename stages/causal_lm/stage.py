@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jinja2 import TemplateError
+from numpy.typing import NDArray
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from stages.ar.engine import TokenJob
@@ -29,6 +30,32 @@ class ChatJob(TokenJob):
     transcript: Transcript
     read: int = 0  # tokens that the transcript has been given
 
+    def delta(self, generated: NDArray[np.int64], ends: Container[int | None]) -> TextDelta:
+        """Takes the new tokens one by one, since a burst may run past the answer's end."""
+        tokens: list[int] = []
+        ended = False
+        for token in generated[self.read :].tolist():
+            tokens.append(token)
+            if not (ended := token in ends):
+                self.transcript.add(token)
+            if ended or self.transcript.stopped:
+                self.total = self.done = self.read + len(tokens)
+                break
+        self.read, self.usage = self.done, dataclasses.replace(self.usage, output=self.done)
+        text = self.transcript.take(final=self.done == self.total)
+        reason: FinishReason = "stop" if ended or self.transcript.stopped else "length"
+        return TextDelta(text, tuple(tokens), reason if self.done == self.total else None)
+
+
+def answer_length(prompt: int, context: int, asked: int | None, usual: int) -> int:
+    """How many tokens may follow a prompt of this many."""
+    room = context - prompt
+    if room < 1:
+        raise BadRequest("messages", f"take {prompt} tokens, and with the answer must fit in {context}")
+    if asked is not None and asked > room:
+        raise BadRequest("max_tokens", f"may be at most {room}, as messages take {prompt} of {context}; got {asked}")
+    return min(room, usual) if asked is None else asked
+
 
 class ChatStage(TokenStage[ChatJob]):
     def __init__(self, options: StageOptions) -> None:
@@ -50,14 +77,7 @@ class ChatStage(TokenStage[ChatJob]):
     def open(self, message: TextRequest) -> ChatJob:
         self.check_sampling(message.sampling)
         prompt = self._tokenise(message.turns)
-        room = self.context - len(prompt)
-        if room < 1:
-            raise BadRequest("messages", f"take {len(prompt)} tokens, and with the answer must fit in {self.context}")
-        total = min(room, DEFAULT_MAX_TOKENS) if message.max_tokens is None else message.max_tokens
-        if total > room:
-            raise BadRequest(
-                "max_tokens", f"may be at most {room}, as messages take {len(prompt)} of {self.context}; got {total}"
-            )
+        total = answer_length(len(prompt), self.context, message.max_tokens, DEFAULT_MAX_TOKENS)
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return ChatJob(
             prompt=np.array(prompt, np.int64),
@@ -66,13 +86,14 @@ class ChatStage(TokenStage[ChatJob]):
             sampling=message.sampling,
             seed=message.seed,
             transcript=Transcript(decode, message.stop),
+            usage=Usage(text=len(prompt)),
         )
 
     def step(self, jobs: Sequence[ChatJob]) -> None:
         self.engine.decode(jobs, GPU_BURST if self.runtime.gpu else 1)
         for job in jobs:
             if job.done > job.read:
-                job.outputs.append(self._read(job))
+                job.outputs.append(job.delta(self.engine.generated(job), self.ends))
 
     def rehearse(self) -> None:
         super().rehearse()
@@ -89,19 +110,3 @@ class ChatStage(TokenStage[ChatJob]):
         if not (prompt := self.tokenizer.encode(text, add_special_tokens=False, verbose=False)):
             raise BadRequest("messages", "come out of the model's chat template empty")
         return list(prompt)
-
-    def _read(self, job: ChatJob) -> TextDelta:
-        """Takes the job's new tokens one by one, since a burst may run past the answer's end."""
-        tokens: list[int] = []
-        ended = False
-        for token in self.engine.generated(job)[job.read :].tolist():
-            tokens.append(token)
-            if not (ended := token in self.ends):
-                job.transcript.add(token)
-            if ended or job.transcript.stopped:
-                job.total = job.done = job.read + len(tokens)
-                break
-        job.read, job.usage = job.done, Usage(text=len(job.prompt), output=job.done)
-        text = job.transcript.take(final=job.done == job.total)
-        reason: FinishReason = "stop" if ended or job.transcript.stopped else "length"
-        return TextDelta(text, tuple(tokens), reason if job.done == job.total else None)

@@ -1,6 +1,6 @@
 """Skips a denoiser's middle blocks where cache-dit says so, with a state for each request and branch."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,14 @@ def mask_for(config: CacheConfig, steps: int) -> list[int] | None:
 
 
 class BranchCache(CachedContextManager):
-    def __init__(self, config: CacheConfig, steps: int, mesh: Mesh) -> None:
+    def __init__(self, config: CacheConfig, steps: int, mesh: Mesh, first: int = 0) -> None:
+        """`first` is the step at which the branch joins, so that all branches follow one mask."""
         super().__init__()
-        self.mesh = mesh
+        self.mesh, mask = mesh, mask_for(config, steps)
         own = {name for name in CacheConfig.model_fields if "taylorseer" in name or name.startswith(("scm_", "num_"))}
         settings = DBCacheConfig(
             **config.model_dump(exclude=own),
-            steps_computation_mask=mask_for(config, steps),
+            steps_computation_mask=mask and [1, *mask[first + 1 :]],
             steps_computation_policy=config.scm_steps_policy,
             enable_separate_cfg=False,
         )
@@ -62,25 +63,42 @@ class BranchCache(CachedContextManager):
         return bool(threshold >= 1 or change < threshold * size)
 
 
+def cached_step(
+    config: CacheConfig, caches: Sequence[BranchCache], lanes: Sequence[Lane], states: list[Tensor], count: int
+) -> Generator[tuple[list[Tensor], Sequence[Any], range], list[Tensor], tuple[list[Tensor], list[bool]]]:
+    """One step through `count` blocks. Yields the arguments of each `RunBlocks` call, and is sent its result.
+
+    Returns the new states, and which branches skipped the middle blocks.
+    """
+    first, last = config.Fn_compute_blocks, count - config.Bn_compute_blocks
+    entered, states = states, (yield states, lanes, range(first))
+    skips = [
+        cache.can_skip(after[lane.text :] - before[lane.text :])
+        for cache, lane, before, after in zip(caches, lanes, entered, states, strict=True)
+    ]
+    busy = [index for index, skip in enumerate(skips) if not skip]
+    computed = iter((yield [states[i] for i in busy], [lanes[i] for i in busy], range(first, last)))
+    for index, (cache, state) in enumerate(zip(caches, states, strict=True)):
+        if skips[index]:
+            states[index] = state + cache.get_Bn_buffer()
+        else:
+            states[index] = next(computed)
+            cache.set_Bn_buffer(states[index] - state)
+    return (yield states, lanes, range(last, count)), skips
+
+
 class StepCache:
     def __init__(self, config: CacheConfig, steps: int, lanes: Sequence[Lane], mesh: Mesh) -> None:
         self.config, self.lanes = config, lanes
         self.caches = [BranchCache(config, steps, mesh) for _ in lanes]
 
     def run(self, run: RunBlocks, states: list[Tensor], count: int) -> tuple[list[Tensor], list[bool]]:
-        """One step through `count` blocks: the new states, and which branches skipped the middle ones."""
-        first, last = self.config.Fn_compute_blocks, count - self.config.Bn_compute_blocks
-        entered, states = states, run(states, self.lanes, range(first))
-        skips = [
-            cache.can_skip(after[lane.text :] - before[lane.text :])
-            for cache, lane, before, after in zip(self.caches, self.lanes, entered, states, strict=True)
-        ]
-        busy = [index for index, skip in enumerate(skips) if not skip]
-        computed = iter(run([states[i] for i in busy], [self.lanes[i] for i in busy], range(first, last)))
-        for index, (cache, state) in enumerate(zip(self.caches, states, strict=True)):
-            if skips[index]:
-                states[index] = state + cache.get_Bn_buffer()
-            else:
-                states[index] = next(computed)
-                cache.set_Bn_buffer(states[index] - state)
-        return run(states, self.lanes, range(last, count)), skips
+        """As `cached_step`, with no pause between its calls."""
+        step = cached_step(self.config, self.caches, self.lanes, states, count)
+        call = next(step)
+        while True:
+            result = run(*call)
+            try:
+                call = step.send(result)
+            except StopIteration as end:
+                return end.value[0], end.value[1]

@@ -1,0 +1,150 @@
+"""A request's way through Lance's stages, with the authors' chat template."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from stages.contract import Stages
+from stages.errors import BadRequest
+from stages.lance import sizes
+from stages.lance.options import DrawOptions, TextOptions
+from stages.messages import ImageRequest, Latents, Picture
+from stages.mot.flow import content_of, grid_of, pictures
+from stages.mot.messages import Draw, Encode, Frames, Part, Visual, Write
+from stages.outputs import Modality, Output
+from stages.sizes import Frame
+from stages.text_messages import TextRequest, Turn
+from stages.video.messages import Clip, Video, VideoRequest
+
+SCRIPT_NAMES = {"validation_num_timesteps": "num_timesteps", "validation_timestep_shift": "timestep_shift"}
+OPEN, CLOSE = "<|im_start|>{}\n", "<|im_end|>\n"
+# The authors' system texts.
+MAKE = {
+    "image": "Describe the image by detailing the color, quantity, text, shape, size, texture, "
+    "spatial relationships of the objects and background:",
+    "video": "Describe the video by detailing the color, quantity, visible text, shape, size, texture, "
+    "spatial relationships and motion/camera movements of the objects and background:",
+}
+EDIT = (
+    "Describe the key features of the input {0} (color, shape, size, texture, objects, background), "
+    "then explain how the user’s text instruction should alter or modify the {0}. Generate a new {0} that meets "
+    "the user’s requirements while maintaining consistency with the original input where appropriate."
+)
+LOOK, WATCH = (
+    "Look at the image carefully and answer the question.",
+    "Watch the video carefully and answer the question.",
+)
+CHAT = "You are a helpful assistant."
+
+
+@dataclass(frozen=True)
+class DecodeVideo:
+    latents: Latents
+    frame: Frame
+    fps: float
+
+
+@dataclass(frozen=True)
+class Flows:
+    """By the names of the stages for pictures and for videos, which are the same if one set of weights is served."""
+
+    still: str
+    moving: str
+
+    async def make_picture(self, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+        draw = await _draw(request, "image", request.sources[0][None] if request.sources else None, 1, stages)
+        async for picture in pictures(
+            self.still, dataclasses.replace(draw, previews=request.previews), request, stages
+        ):
+            yield picture
+
+    async def make_video(self, request: VideoRequest, stages: Stages) -> AsyncIterator[Video]:
+        draw = await _draw(request, "video", request.source.frames if request.source else None, request.frames, stages)
+        if request.first_frame is not None:
+            first = await asyncio.to_thread(sizes.fitted, request.first_frame[None], request.frame.canvas)
+            draw = dataclasses.replace(draw, first_frame=await stages.call("vae", Encode(first)))
+        yield await stages.call("vae", DecodeVideo(await stages.call(self.moving, draw), request.frame, request.fps))
+
+    async def answer(self, request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
+        options = TextOptions.read(request.options)
+        moving = any(isinstance(part, Clip) for turn in request.turns for part in turn.parts)
+        parts = await asyncio.to_thread(_conversation, request.turns, options, moving)
+        write = Write(parts, request.seed, request.sampling, options.max_length or request.max_tokens, request.stop)
+        said = held = ""  # the authors strip their answers, so white space waits for what follows it
+        async for delta in stages.stream(self.moving if moving else self.still, write):
+            text = held + delta.text if said else delta.text.lstrip()
+            new = text.rstrip()
+            said, held = said or new, text[len(new) :]
+            yield Output(Modality.TEXT, new, delta.tokens, finish_reason=delta.finish_reason)
+
+
+async def _draw(
+    request: ImageRequest | VideoRequest, kind: str, source: Frames | None, frames: int, stages: Stages
+) -> Draw:
+    options, canvas = draw_options(request), request.frame.canvas
+    system = MAKE[kind] if source is None else EDIT.format(kind)
+    before: list[Part] = [OPEN.format("system") + system + CLOSE + OPEN.format("user")]
+    if source is not None:
+        seen, whole = await asyncio.gather(
+            asyncio.to_thread(sizes.for_tower, source, options.sides(moving=kind == "video")[1]),
+            asyncio.to_thread(sizes.fitted, source, canvas),
+        )
+        before.append(Visual(seen, await stages.call("vae", Encode(whole))))
+    return Draw(
+        before=tuple(before),
+        prompt=request.prompt,
+        after=CLOSE + OPEN.format("assistant"),
+        grid=grid_of(canvas, (frames - 1) // sizes.STRIDE + 1),
+        steps=options.num_timesteps,
+        guidance=options,
+        seed=request.seed,
+        lossless=request.lossless,
+    )
+
+
+def _conversation(turns: tuple[Turn, ...], options: TextOptions, moving: bool) -> tuple[Part, ...]:
+    if turns[0].role != "system":
+        turns = (Turn("system", WATCH if moving else LOOK if any(turn.parts for turn in turns) else CHAT), *turns)
+    parts: list[Part] = []
+    text = ""
+    for turn in turns:
+        text += OPEN.format(turn.role)
+        for part in content_of(turn):
+            if isinstance(part, str):
+                text += part
+                continue
+            frames, side = part.frames if isinstance(part, Clip) else part[None], options.sides(moving=moving)[1]
+            parts, text = [*parts, text, Visual(sizes.for_tower(frames, side))], ""
+        text += CLOSE
+    return (*parts, text + OPEN.format("assistant"))
+
+
+def draw_options(request: ImageRequest | VideoRequest) -> DrawOptions:
+    given = {SCRIPT_NAMES.get(name, name): value for name, value in request.options.items()}
+    shift = given.get("flow_shift", 3.5)
+    try:
+        return DrawOptions.read(
+            given, cfg_text_scale=request.guidance, num_timesteps=request.steps, timestep_shift=shift
+        )
+    except BadRequest as error:
+        sent = {f"extra_params.{SCRIPT_NAMES.get(name, name)}": f"extra_params.{name}" for name in request.options}
+        raise BadRequest(sent.get(str(error.field), error.field), error.cause) from None
+
+
+def check_picture(request: ImageRequest) -> None:
+    if len(request.sources) > 1:
+        raise BadRequest("image", f"this model edits 1 picture at a time, got {len(request.sources)}")
+    if not request.sources:
+        sizes.VIDEOS.frame(request.frame.size)  # which has no exception for the widest bucket
+    draw_options(request)
+
+
+def check_video(request: VideoRequest) -> None:
+    if request.first_frame is not None and request.frames <= sizes.STRIDE:
+        raise BadRequest("num_frames", f"must be at least {sizes.STRIDE + 1} with a first frame, got {request.frames}")
+    draw_options(request)
+
+
+def check_answer(request: TextRequest) -> None:
+    TextOptions.read(request.options)

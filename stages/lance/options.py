@@ -1,0 +1,41 @@
+"""Lance's options, with the defaults of its authors' script. Imports no torch."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from stages.mot.options import MAX_STEPS, Guidance, Options
+
+# The side of a square with the area that a source is given: for the VAE, and for the vision tower.
+RESOLUTIONS = {
+    **{"image_256res": (256, 224), "image_512res": (512, 448), "image_768res": (768, 672)},
+    **{"video_192p": (256, 224), "video_360p": (480, 476), "video_480p": (640, 616)},
+}
+
+
+class SourceOptions(Options):
+    resolution: str | None = None
+
+    @field_validator("resolution")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        if name is not None and name not in RESOLUTIONS:
+            raise ValueError(f"must be one of {', '.join(RESOLUTIONS)}")
+        return name
+
+    def sides(self, *, moving: bool) -> tuple[int, int]:
+        return RESOLUTIONS[self.resolution or ("video_480p" if moving else "image_768res")]
+
+
+class TextOptions(SourceOptions):
+    max_length: int | None = Field(None, ge=1, le=8192)
+
+
+class DrawOptions(SourceOptions, Guidance):
+    cfg_renorm_type: Literal["global", "channel", "none"] = "global"
+    num_timesteps: int = Field(ge=1, le=MAX_STEPS)
+
+    @field_validator("cfg_renorm_type", mode="before")
+    @classmethod
+    def _any_spelling(cls, kind: Any) -> Any:
+        return "none" if isinstance(kind, str) and kind.lower() in ("", "none", "null") else kind

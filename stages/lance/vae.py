@@ -1,0 +1,90 @@
+"""Lance's VAE stage. Videos go through it a latent frame a step, each with a frame cache of its own."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, patchify, unpatchify
+from torch import Tensor
+
+from stages.contract import StageOptions
+from stages.lance.flow import DecodeVideo
+from stages.lance.sizes import STRIDE
+from stages.lance.wan import DEVIATION, MEAN, load_vae
+from stages.messages import DecodeRequest, Encoding, Latents
+from stages.mot import CELL
+from stages.mot.coder import Coder, PiecesJob, posterior
+from stages.mot.messages import Encode, Frames, Posterior
+from stages.mot.passes import one_off_attention
+from stages.sizes import Frame, Size
+from stages.video.messages import Video
+from stages.video.mp4 import Mp4Writer
+
+
+def frame_cache(half: Any) -> list[Any]:
+    return [None for module in half.modules() if isinstance(module, WanCausalConv3d)]
+
+
+class VaeStage(Coder):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.model = load_vae(self.runtime)
+        self.mean, self.deviation = self.runtime.tensor([MEAN, DEVIATION])[..., None, None, None]
+        self.writer = ThreadPoolExecutor(1)  # so that the next piece decodes meanwhile
+
+    def open_pieces(self, message: Encode | DecodeVideo) -> PiecesJob:
+        if isinstance(message, Encode):
+            total, cost = (len(message.frames) - 1) // STRIDE + 1, message.frames[0].size / CELL
+            return PiecesJob(request=message, pieces=self._encode(message.frames), total=total, step_cost=cost)
+        values = message.latents.values
+        return PiecesJob(
+            request=message, pieces=self._film(message), total=len(values) + 1, step_cost=STRIDE * values[0].size
+        )
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return next(self.decode_pieces(latents))
+
+    def decode_pieces(self, latents: Tensor) -> Iterator[Tensor]:
+        """For each latent frame, its frames as (frames, 3, height, width)."""
+        cache = frame_cache(self.model.decoder)
+        spread = (latents.permute(3, 0, 1, 2) * self.deviation + self.mean).to(self.runtime.dtype).contiguous()
+        for index, piece in enumerate(self.model.post_quant_conv(spread[None]).split(1, 2)):
+            with one_off_attention(piece):
+                packed = self.model.decoder(piece, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
+            yield unpatchify(packed, 2)[0].transpose(0, 1)
+
+    def rehearse(self) -> None:
+        for side in (768, 512) if self.runtime.gpu else (32,):
+            latents, size = np.zeros((1, side // CELL, side // CELL, len(MEAN)), np.float32), Size(side, side)
+            self.run_alone(DecodeRequest(Latents(latents), Frame(size, size), Encoding()))
+
+    def _encode(self, frames: Frames) -> Iterator[Posterior | None]:
+        cache, pieces = frame_cache(self.model.encoder), list[Tensor]()
+        for last in range(0, len(frames), STRIDE):
+            if pieces:
+                yield None
+            with one_off_attention(pixels := self.signed(frames[max(0, last + 1 - STRIDE) : last + 1])):
+                pieces.append(self.model.encoder(patchify(pixels[None], 2), feat_cache=cache, feat_idx=[0]))
+        mean, log_variance = self.model.quant_conv(torch.cat(pieces, 2))[0].float().chunk(2)
+        yield posterior(
+            (mean - self.mean) / self.deviation, (log_variance / 2).exp()
+        )  # the authors scale only the mean
+
+    def _film(self, message: DecodeVideo) -> Iterator[Future[Video] | None]:
+        (size, canvas), values = (message.frame.size, message.frame.canvas), message.latents.values
+        left, top = (canvas.width - size.width) // 2, (canvas.height - size.height) // 2
+        file, added = Mp4Writer(size, message.fps), None
+        for piece in self.decode_pieces(self.runtime.tensor(values)):
+            if not piece.isfinite().all():
+                raise FloatingPointError("the model gave frames with values that are not finite")
+            kept = piece[:, :, top : top + size.height, left : left + size.width].float().clamp(-1, 1)
+            pixels = ((kept * 0.5 + 0.5) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+            if added:
+                added.result()
+            added = self.writer.submit(file.add, pixels)
+            yield None
+        assert added is not None
+        added.result()
+        yield self.writer.submit(lambda: Video(file.finish(), size, (len(values) - 1) * STRIDE + 1, message.fps))

@@ -1,0 +1,45 @@
+"""A VAE's stage that decodes pictures, and also works on sources and videos a piece at a time."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from stages.flow.decoder import DecodeJob, PictureDecoder
+from stages.messages import DecodeRequest
+from stages.mot.messages import Frames, Posterior
+
+
+@dataclass(kw_only=True, eq=False)
+class PiecesJob(DecodeJob):
+    request: Any
+    pieces: Iterator[Any]  # one item a step; the last is the output
+
+
+class Coder(PictureDecoder):
+    @abstractmethod
+    def open_pieces(self, message: Any) -> PiecesJob:
+        """The job for any message but a picture's."""
+
+    def open(self, message: Any) -> DecodeJob:
+        return super().open(message) if isinstance(message, DecodeRequest) else self.open_pieces(message)
+
+    def step(self, jobs: Sequence[DecodeJob]) -> None:
+        (job,) = jobs
+        if not isinstance(job, PiecesJob):
+            return super().step(jobs)
+        result = next(job.pieces)
+        self.runtime.wait()
+        job.done += 1
+        if job.done == job.total:
+            job.outputs.append(result)
+
+    def signed(self, frames: Frames) -> Tensor:
+        """As (3, frames, height, width), in [-1, 1]."""
+        return (self.runtime.tensor(frames).permute(3, 0, 1, 2) / 255 * 2 - 1).to(self.runtime.dtype).contiguous()
+
+
+def posterior(mean: Tensor, deviation: Tensor) -> Posterior:
+    return Posterior(mean.float().cpu().numpy(), deviation.float().cpu().numpy())

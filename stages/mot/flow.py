@@ -1,0 +1,42 @@
+"""What the flows of both families share. Imports no torch."""
+
+from collections.abc import AsyncIterator
+
+import numpy as np
+from PIL import Image
+
+from stages.contract import Stages
+from stages.messages import DecodeRequest, ImageRequest, Picture, Pixels
+from stages.mot import CELL
+from stages.mot.messages import Draw, Grid
+from stages.sizes import Size
+from stages.text_messages import Turn
+from stages.video.messages import Clip
+
+MAX_SOURCE_PIXELS = 8192 * 8192  # of a request's pictures together, as they come
+
+
+def size_of(pixels: Pixels) -> Size:
+    return Size(pixels.shape[-2], pixels.shape[-3])
+
+
+def resized(pixels: Pixels, size: Size) -> Pixels:
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+
+
+def grid_of(canvas: Size, frames: int = 1) -> Grid:
+    return frames, canvas.height // CELL, canvas.width // CELL
+
+
+def content_of(turn: Turn) -> tuple[str | Pixels | Clip, ...]:
+    """Clients often put the question before its pictures, and the models were trained with it after them."""
+    first, *rest = turn.parts or (turn.content,)
+    if isinstance(first, str) and not any(isinstance(part, str) for part in rest):
+        return (*rest, first)
+    return (first, *rest)
+
+
+async def pictures(stage: str, draw: Draw, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+    """The previews, then the picture."""
+    async for latents in stages.stream(stage, draw):
+        yield await stages.call("vae", DecodeRequest(latents, request.frame, request.encoding))

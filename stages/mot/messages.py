@@ -1,0 +1,65 @@
+"""What travels between a flow, the decoder's stage and the VAE's. Imports no torch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.messages import Sampling
+from stages.mot.options import Guidance
+
+Frames = NDArray[np.uint8]  # (frames, height, width, 3); a picture is one frame
+Grid = tuple[int, int, int]  # frames, rows and columns of tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Encode:
+    """Asks the VAE for a `Posterior`."""
+
+    frames: Frames
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """The decoder's stage samples it, because one generator draws all of a request's noise."""
+
+    mean: NDArray[np.float32]  # (channels, frames, height, width), normalised
+    deviation: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Visual:
+    """A picture or a video in the context."""
+
+    frames: Frames  # at the vision tower's size
+    posterior: Posterior | None = None  # if it is to be edited
+
+
+Part = str | Visual
+
+
+@dataclass(frozen=True)
+class Write:
+    """Asks for `TextDelta`s."""
+
+    parts: tuple[Part, ...]
+    seed: int
+    sampling: Sampling
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Asks for `Latents`, as (frames, rows, columns, values of a token)."""
+
+    before: tuple[Part, ...]
+    prompt: str  # what guidance pulls toward
+    after: str | None
+    grid: Grid
+    steps: int
+    guidance: Guidance
+    seed: int
+    first_frame: Posterior | None = None  # held clean while the others are denoised
+    previews: int = 0
+    lossless: bool = False

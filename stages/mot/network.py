@@ -1,0 +1,78 @@
+"""The decoder's weights. Each of its two copies is a Qwen3 stack with Qwen2's biases, so transformers holds them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3Model
+
+from stages.ar.layers import norm
+from stages.causal_lm.decoder import LlamaDecoder, fuse_layers
+from stages.mot import CONFIG_SIZES
+from stages.runtime import Runtime
+
+TIME_WIDTH = 256
+RENAMES = (
+    (r"^(latent\.(norm|layers\.\d+\.(self_attn\.)?\w+))\.", r"\1_moe_gen."),
+    (r"^latent\.", "language_model.model."),
+    (r"^plain\.", "language_model."),
+    (r"^time\.", "time_embedder.mlp."),
+)
+
+
+class Weights(nn.Module):
+    def __init__(self, stated: dict[str, Any], channels: int) -> None:
+        super().__init__()
+        sizes, width = {name: stated[name] for name in CONFIG_SIZES}, stated["hidden_size"]
+        head_dim = width // stated["num_attention_heads"]
+        config = Qwen3Config(**sizes, head_dim=head_dim, attention_bias=True, tie_word_embeddings=False)
+        self.plain, self.latent = Qwen3ForCausalLM(config), Qwen3Model(config)
+        self.latent.embed_tokens = None
+        for layer in (*self.plain.model.layers, *self.latent.layers):
+            layer.self_attn.o_proj.bias = None
+        self.vae2llm, self.llm2vae = nn.Linear(channels, width), nn.Linear(width, channels)
+        self.time = nn.Sequential(nn.Linear(TIME_WIDTH, width), nn.SiLU(), nn.Linear(width, width))
+
+
+class Network(LlamaDecoder):
+    """To the token engine it is the plain copy alone. Only latent tokens take the other."""
+
+    def __init__(self, runtime: Runtime, file: str, config: dict[str, Any], channels: int, words: int | None) -> None:
+        """A latent token has `channels` values. Only the first `words` ids can be written."""
+        self.weights = runtime.adopt(lambda: Weights(config, channels), file, RENAMES)
+        super().__init__(self.weights.plain, runtime, products=True)
+        fuse_layers(self.weights.latent.layers, runtime, products=True)
+        self.head.weight.data = self.head.weight[:words]
+        self.head.out_features = len(self.head.weight)
+        half = self.shape.head_dim // 2
+        sections = (config.get("rope_scaling") or {}).get("mrope_section", [half])
+        self.axes = runtime.tensor([axis for axis, count in enumerate(sections) for _ in range(count)])
+        self.rates = (1 / config["rope_theta"] ** (torch.arange(half) / half)).to(runtime.device)
+        self.runtime = runtime
+
+    def rotary(self, positions: Tensor) -> Tensor:
+        angles = (positions[self.axes].T * self.rates).repeat(1, 2)
+        return torch.stack([angles.cos(), angles.sin()], 1)
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        states: Tensor = self.body.embed_tokens(self.runtime.tensor(ids))
+        return states
+
+    def times(self, times: Tensor) -> Tensor:
+        """What is added to a latent token at each of these times, which run from 1 to 0."""
+        half = TIME_WIDTH // 2
+        angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
+        waves = torch.cat([angles.cos(), angles.sin()], 1)
+        states: Tensor = self.weights.time(waves.to(self.runtime.device, self.runtime.dtype))
+        return states
+
+    def enter(self, latents: Tensor) -> Tensor:
+        states: Tensor = self.weights.vae2llm(latents.to(self.runtime.dtype))
+        return states
+
+    def leave(self, states: Tensor) -> Tensor:
+        """The velocity of these latent tokens, in float32."""
+        velocity: Tensor = self.weights.llm2vae(norm(states, self.weights.latent.norm))
+        return velocity.float()

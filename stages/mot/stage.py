@@ -1,0 +1,180 @@
+"""The decoder's stage. Answers are decoded as one batch, pictures one at a time, and the two share the device."""
+
+import collections
+import functools
+import logging
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Qwen2Tokenizer
+
+from stages.ar.engine import TokenEngine
+from stages.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length
+from stages.causal_lm.transcript import Transcript
+from stages.contract import Job, StageOptions
+from stages.errors import BadRequest
+from stages.messages import Sampling
+from stages.mot.context import Block, Context, Eyes, Reader, usage_of
+from stages.mot.drawing import Canvas, Drawing
+from stages.mot.messages import Draw, Part, Posterior, Visual, Write
+from stages.mot.network import Network
+from stages.mot.options import Guidance
+from stages.mot.passes import Work
+from stages.runtime import TorchStage
+
+MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+MAX_PROMPT_TOKENS = 8192  # of a picture or a video
+TOKEN_COST = 64  # of writing one token, in latent tokens that pass through the decoder
+AHEAD = 2  # pieces of a picture that a GPU may have yet to run; they hide the host's work
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True, eq=False)
+class WriteJob(ChatJob):
+    context: Context
+    work: Iterator[None] | None = None  # the prefill, while it lasts
+
+
+@dataclass(kw_only=True, eq=False)
+class DrawJob(Job):
+    drawing: Drawing
+    work: Iterator[None] | None = None
+
+
+def sampled(posterior: Posterior, noise: Tensor) -> Tensor:
+    return torch.tensor(posterior.mean) + torch.tensor(posterior.deviation) * noise
+
+
+class MotStage(TorchStage[WriteJob | DrawJob]):
+    """A family calls `equip` when it is built, and says how its messages become blocks."""
+
+    usual_tokens: int  # of an answer
+
+    def __init__(self, options: StageOptions, folder: str) -> None:
+        super().__init__(options)
+        self.max_batch = options.max_num_seqs
+        self.config = options.checkpoint.read(f"{folder}/llm_config.json")
+        self.tokenizer = Qwen2Tokenizer.from_pretrained(options.checkpoint.path(folder))
+        self.tokenizer.add_tokens([mark for mark in MARKS if mark not in self.tokenizer.get_added_vocab()])
+        self.opening, self.closing, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
+        self.ends = {self.closing}
+        self._lead_s = 0.0  # of answers over pictures, in time on the device since both have had work
+        self._queued: collections.deque[Any] = collections.deque()
+
+    def equip(self, network: Network, eyes: Eyes) -> None:
+        self.runtime.weights.settle()
+        self.reader, capacity = Reader(network, eyes), self.runtime.options.kv_cache_tokens
+        self.engine = TokenEngine(network, self.runtime, max_rows=self.max_batch, capacity=capacity)
+
+    @abstractmethod
+    def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
+        """What is prefilled, and the one token that decoding starts from."""
+
+    @abstractmethod
+    def lay_out_picture(self, message: Draw) -> Canvas:
+        """Its branches and its noise."""
+
+    def tokenise(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def open(self, message: Write | Draw) -> WriteJob | DrawJob:
+        return self._open_answer(message) if isinstance(message, Write) else self._open_picture(message)
+
+    def has_room(self, job: WriteJob | DrawJob) -> bool:
+        return isinstance(job, DrawJob) or self.engine.has_room(job)
+
+    def start(self, job: WriteJob | DrawJob) -> None:
+        job.work = job.drawing.run(job) if isinstance(job, DrawJob) else self._prefill(job, self.engine.admit(job))
+
+    def step(self, jobs: Sequence[WriteJob | DrawJob]) -> None:
+        """While there are both answers and pictures, each kind gets half of the time."""
+        answers = [job for job in jobs if isinstance(job, WriteJob)]
+        pictures = [job for job in jobs if isinstance(job, DrawJob)]
+        began, shared = time.monotonic(), bool(answers and pictures)
+        if writing := bool(answers) and (not pictures or self._lead_s <= 0):
+            self._write(answers)
+        else:
+            self._advance(pictures[0])
+        if self.runtime.gpu:  # or the host would queue work that a cancellation cannot take back
+            self._queued.append(torch.cuda.current_stream().record_event())
+            while len(self._queued) > (0 if answers else AHEAD):
+                self._queued.popleft().synchronize()
+        self._lead_s = self._lead_s + (time.monotonic() - began) * (1 if writing else -1) if shared else 0.0
+
+    def release(self, job: WriteJob | DrawJob) -> None:
+        job.work = None
+        if isinstance(job, WriteJob):
+            self.engine.free(job)
+
+    def rehearse(self) -> None:
+        # The first shape seen is the one that kernels are tuned for. On a GPU, the second takes the graphs' path.
+        guidance = Guidance(cfg_text_scale=4, timestep_shift=3)
+        for side in (64, 32) if self.runtime.gpu else (2,):
+            self.run_alone(Draw(("a",), "warm " * side**2 if side == 64 else "b", "c", (1, side, side), 1, guidance, 0))
+        if self.runtime.tuned and self.runtime.gpu:
+            self.engine.capture()
+        parts: tuple[Part, ...] = ("a", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "b c")
+        self.run_alone(Write(parts, 0, Sampling(1.0), max_tokens=2))
+
+    def _open_answer(self, message: Write) -> WriteJob:
+        capacity = self.engine.cache.capacity
+        if (
+            count := sum(len(part) for part in message.parts if isinstance(part, str))
+        ) > CHARACTERS_PER_TOKEN * capacity:
+            raise BadRequest("messages", f"have {count} characters, far too many for {capacity} tokens")
+        context, first = self.lay_out_answer(message)
+        usage = usage_of((*context, first))
+        total = answer_length(usage.text + usage.image, capacity, message.max_tokens, self.usual_tokens)
+        decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        return WriteJob(
+            context=context,
+            prompt=np.full(usage.text + usage.image, first.ids[0], np.int64),  # the engine reads only the last
+            positions=np.hstack([*(block.positions for block in context), first.positions + np.arange(total + 1)]),
+            total=total,
+            step_cost=TOKEN_COST,
+            sampling=message.sampling,
+            seed=message.seed,
+            transcript=Transcript(decode, message.stop),
+            usage=usage,
+        )
+
+    def _open_picture(self, message: Draw) -> DrawJob:
+        if (count := len(self.tokenise(message.prompt))) > MAX_PROMPT_TOKENS:
+            raise BadRequest("prompt", f"may have at most {MAX_PROMPT_TOKENS} tokens, got {count}")
+        drawing = Drawing(message, self.lay_out_picture(message), self.reader, self.runtime.options.cache)
+        cost = len(drawing.distinct) * math.prod(message.grid)
+        return DrawJob(
+            drawing=drawing, total=message.steps, step_cost=cost, usage=usage_of(drawing.branches[0].context)
+        )
+
+    def _prefill(self, job: WriteJob, slots: slice) -> Work[None]:
+        (context,) = yield from self.reader.read([job.context])
+        self.engine.cache.entries[:, :, slots] = context.transpose(1, 2)
+
+    def _write(self, jobs: Sequence[WriteJob]) -> None:
+        if reading := [job for job in jobs if job.work]:
+            self._advance(min(reading, key=lambda job: len(job.prompt)))
+        if ready := [job for job in jobs if not job.work and job.done < job.total]:
+            self.engine.decode(ready, GPU_BURST if self.runtime.gpu else 1)
+            for job in ready:
+                job.outputs.append(job.delta(self.engine.generated(job), self.ends))
+
+    def _advance(self, job: WriteJob | DrawJob) -> None:
+        """Runs the job's work up to its next pause. A failure is its own, and not that of the jobs that only wait."""
+        assert job.work is not None
+        try:
+            if next(job.work, False) is False:
+                job.work = None
+        except Exception as error:
+            log.exception("%s failed on one request", type(self).__name__)
+            error.__cause__ = error.__context__ = None
+            job.outputs.append(error.with_traceback(None))
+            job.done, job.work = job.total, None
+            self.recover()
