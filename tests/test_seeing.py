@@ -47,6 +47,8 @@ def test_options_reach_the_model_and_are_checked_before_any_work(http):
     reply = ask(http, QUESTION, extra_params={"shift": 2, "top_k": 3, "other": 1})
     assert (ASKED[-1].options, ASKED[-1].sampling.top_k) == ({"shift": 2}, 3)
     assert reply.headers["x-ignored-fields"] == "extra_params.other"
+    ask(http, QUESTION, shift=3)
+    assert ASKED[-1].options == {"shift": 3}
     before = Worker.opened
     assert refused(ask(http, QUESTION, extra_body={"extra_args": {"shift": 0}}, stream=True)) == "extra_params.shift"
     assert refused(ask(http, VIDEO, media_io_kwargs={"video": {"num_frames": 2}})) == "media_io_kwargs"

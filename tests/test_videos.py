@@ -32,6 +32,7 @@ def served():
 def http(served):
     Worker.go.clear()
     yield served
+    Worker.go.set()
     for job in served.get(VIDEOS, params={"limit": 100}).json()["data"]:
         served.delete(f"{VIDEOS}/{job['id']}")
 
@@ -173,10 +174,11 @@ def test_sync_answers_with_the_file_in_any_encoding(http):
     replies = [
         http.post(SYNC, json=fields | {"extra_params": options, "lora": None}),
         http.post(SYNC, data=form),
+        http.post(SYNC, data=fields | options),
         http.post(SYNC, files={name: (None, str(value)) for name, value in form.items()}),
         http.post(SYNC, data=fields | {f"extra_params[{name}]": value for name, value in options.items()}),
     ]
-    for reply, request in zip(replies, ASKED[-4:], strict=True):
+    for reply, request in zip(replies, ASKED[-5:], strict=True):
         assert (request.steps, request.guidance, request.seed, request.options) == (
             3,
             0,

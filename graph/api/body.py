@@ -68,6 +68,11 @@ def from_json(text: str | bytes | bytearray, field: str) -> Any:
         raise BadRequest(field, f"is not valid JSON ({error})") from None
 
 
+def scalar(value: Any) -> Any:
+    """A form has only text, and a model option has no schema here to say that it is a number or a boolean."""
+    return json.loads(value.lower()) if isinstance(value, str) and SCALAR.fullmatch(value) else value
+
+
 async def _form(request: Request, body: bytes) -> dict[str, Any]:
     async def replay() -> Message:
         return {"type": "http.request", "body": body}
@@ -88,8 +93,8 @@ async def _form(request: Request, body: bytes) -> dict[str, Any]:
         listed = listed or key in REPEATABLE
         if not isinstance(holder, dict) or (slot in holder and not (listed and isinstance(holder[slot], list))):
             raise BadRequest(name, "is given twice")
-        if name in JSON_TEXT and inner and isinstance(value, str) and SCALAR.fullmatch(value):
-            value = json.loads(value.lower())  # a model option has no schema here to say that it is not text
+        if name in JSON_TEXT and inner:
+            value = scalar(value)
         if listed:
             holder.setdefault(slot, []).append(value)
         else:

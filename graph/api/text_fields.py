@@ -80,12 +80,12 @@ def parse(given: Mapping[str, Any], task: TextTask) -> tuple[TextFields, list[st
     refused = REFUSED_WITH_SIGHT if task.sight else REFUSED
     for prefix, layer in layers.items():
         for name, value in layer.items():
-            if name in task.options and prefix.startswith("extra_"):
-                options[name] = value
-            elif name == "speaker":
+            if name == "speaker":
                 values["voice"] = value
             elif name in TextFields.model_fields:
                 values[name] = value
+            elif name in task.options:
+                options[name] = value
             elif name not in refused:
                 ignored.append(prefix + name)
             elif value not in ("", [], {}, *refused[name]):

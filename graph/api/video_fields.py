@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from graph.api import fields as image_fields
-from graph.api.body import by_name, from_json, without_nulls
+from graph.api.body import by_name, from_json, scalar, without_nulls
 from graph.api.schema import Fields, Seed
 from stages.contract import VideoTask
 from stages.errors import BadRequest
@@ -74,17 +74,18 @@ def parse(given: Mapping[str, Any], task: VideoTask) -> tuple[VideoFields, tuple
     general = by_name([*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()], ALIASES)
     general.pop("extra_body", None)
     extra = without_nulls(general.pop("extra_params", {}), "extra_params")
-    options = {name: extra.pop(name) for name in task.options & extra.keys()}
     block = without_nulls(general.pop("video_params", {}), "video_params")
     sources = [(name, item) for name in SOURCES for item in _listed(general.pop(name, []), name)]
     if len(sources) > 1:
         raise BadRequest(sources[1][0], f"a video is made from one picture or one video, got {len(sources)} sources")
 
-    values, ignored = {}, []
+    values, options, ignored = {}, {}, []
     for prefix, layer in (("video_params.", block), ("", general), ("extra_params.", extra)):
         for name, value in layer.items():
             if name in VideoFields.model_fields:
                 values[name] = value
+            elif name in task.options:
+                options[name] = [*map(scalar, value)] if isinstance(value, list) else scalar(value)
             elif name not in REFUSED:
                 ignored.append(prefix + name)
             elif value not in ("", [], {}, *REFUSED[name]):

@@ -36,9 +36,10 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
     values = task.defaults | pace | fields.model_dump(exclude_none=True)
     scales = (fields.guidance_scale, fields.true_cfg_scale, values["guidance_scale"])
+    sizes = getattr(task.limits.sizes, "given", lambda _: task.limits.sizes)(fields.extra_params)
     request = VideoRequest(
         prompt=fields.prompt,
-        frame=task.limits.sizes.frame(_size(fields, task.limits.sizes, own)),
+        frame=sizes.frame(_size(fields, sizes, own)),
         frames=_frames(fields, values["fps"], task, clip),
         fps=values["fps"],
         steps=values["num_inference_steps"],

@@ -70,7 +70,6 @@ async def sync(http: Request) -> Response:
         pass
     record = order.record
     headers = {
-        "x-request-id": record["id"],
         "x-model": quote(record["model"], safe="/:@+ ").strip(),
         "x-stage-durations": json.dumps(record["stage_durations"]),
         **{f"x-{name}".replace("_", "-"): str(record[name]) for name in ("seed", "inference_time_s", "peak_memory_mb")},
