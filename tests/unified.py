@@ -69,8 +69,6 @@ class Local:
         outputs = self.stages[stage].run_alone(message)
         self.stages[stage].rest()
         for output in outputs:
-            if isinstance(output, Exception):
-                raise output
             if isinstance(output, Latents):
                 self.latents = output.values
             yield output

@@ -8,7 +8,7 @@ from stages.bagel.options import EDITING, PictureOptions, TextOptions
 from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Picture, Pixels
-from stages.mot.flow import content_of, grid_of, pictures, resized, size_of
+from stages.mot.flow import check_prompt, content_of, grid_of, pictures, resized, size_of
 from stages.mot.messages import Draw, Encode, Part, Visual, Write
 from stages.outputs import Modality, Output
 from stages.text_messages import TextRequest
@@ -38,7 +38,10 @@ async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[P
     if options.think:
         tokens = (options.max_think_token_n or THOUGHT_TOKENS) - 1
         plan = Write((*before, request.prompt), request.seed, options.sampling(request.sampling), tokens)
-        thought = "".join([delta.text async for delta in stages.stream("mot", plan)])
+        try:
+            thought = "".join([delta.text async for delta in stages.stream("mot", plan)])
+        except BadRequest as error:  # which names chat's fields
+            raise BadRequest("extra_params.think", f"the prompt and its plan do not fit ({error})") from None
     draw = Draw(
         before=tuple(before),
         prompt=request.prompt,
@@ -87,6 +90,7 @@ def check_picture(request: ImageRequest) -> None:
         raise BadRequest("num_inference_steps", "must be at least 2, as BAGEL counts the ends of its schedule")
     if len(request.sources) > MAX_SOURCES:
         raise BadRequest("image", f"this model takes at most {MAX_SOURCES} pictures, got {len(request.sources)}")
+    check_prompt(request.prompt)
     picture_options(request)
 
 

@@ -10,7 +10,7 @@ from stages.errors import BadRequest
 from stages.lance import sizes
 from stages.lance.options import DrawOptions, TextOptions
 from stages.messages import ImageRequest, Latents, Picture
-from stages.mot.flow import content_of, grid_of, pictures
+from stages.mot.flow import check_prompt, content_of, grid_of, pictures
 from stages.mot.messages import Draw, Encode, Frames, Part, Visual, Write
 from stages.outputs import Modality, Output
 from stages.sizes import Frame
@@ -137,12 +137,14 @@ def check_picture(request: ImageRequest) -> None:
         raise BadRequest("image", f"this model edits 1 picture at a time, got {len(request.sources)}")
     if not request.sources:
         sizes.VIDEOS.frame(request.frame.size)  # which has no exception for the widest bucket
+    check_prompt(request.prompt)
     draw_options(request)
 
 
 def check_video(request: VideoRequest) -> None:
     if request.first_frame is not None and request.frames <= sizes.STRIDE:
         raise BadRequest("num_frames", f"must be at least {sizes.STRIDE + 1} with a first frame, got {request.frames}")
+    check_prompt(request.prompt)
     draw_options(request)
 
 

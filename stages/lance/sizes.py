@@ -41,9 +41,11 @@ def bucket(source: Size, side: int) -> Size:
 
 
 def fitted(frames: Frames, size: Size) -> Frames:
-    """The largest centre of that shape, at that size."""
+    """The largest centre of that shape, at that size. It is rounded as torchvision's RandomResizedCrop rounds."""
     (width, height), aspect = size_of(frames), size.width / size.height
-    kept = Size(round(height * aspect), height) if width / height > aspect else Size(width, round(width / aspect))
+    kept = Size(round(math.sqrt(width * height * aspect)), round(math.sqrt(width * height / aspect)))
+    if kept.width > width or kept.height > height:
+        kept = Size(round(height * aspect), height) if width / height > aspect else Size(width, round(width / aspect))
     kept = Size(*(max(1, side) for side in kept))
     left, top = (width - kept.width) // 2, (height - kept.height) // 2
     return np.stack([resized(frame[top : top + kept.height, left : left + kept.width], size) for frame in frames])

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from stages.contract import Stages
+from stages.errors import BadRequest
 from stages.messages import DecodeRequest, ImageRequest, Picture, Pixels
 from stages.mot import CELL
 from stages.mot.messages import Draw, Grid
@@ -14,6 +15,12 @@ from stages.text_messages import Turn
 from stages.video.messages import Clip
 
 MAX_SOURCE_PIXELS = 8192 * 8192  # of a request's pictures together, as they come
+MAX_PROMPT_BYTES = 16_384
+
+
+def check_prompt(prompt: str) -> None:
+    if (count := len(prompt.encode())) > MAX_PROMPT_BYTES:
+        raise BadRequest("prompt", f"may have at most {MAX_PROMPT_BYTES} bytes, got {count}")
 
 
 def size_of(pixels: Pixels) -> Size:

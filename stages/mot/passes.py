@@ -73,11 +73,11 @@ def attend(q: Tensor, memory: Tensor, *, causal: bool, repeated: bool) -> Tensor
     if causal and len(memory) > len(q):  # is_causal would align to the top left
         mask = q.new_ones(len(q), len(memory), dtype=torch.bool).tril(len(memory) - len(q))
         memory = memory.repeat_interleave(q.shape[1] // memory.shape[2], 2)  # or the kernels that take a mask refuse
-    k, v = memory.permute(1, 2, 0, 3).split(1)
     planned = q.is_cuda and repeated and len(q) >= LARGE
     with sdpa_kernel(FASTEST_FIRST, set_priority=True) if planned else one_off_attention(q):
+        q, k, v = (each[None].transpose(1, 2) for each in (q, *memory.unbind(1)))
         mixed = F.scaled_dot_product_attention(
-            q[None].transpose(1, 2), k, v, mask, is_causal=causal and mask is None, enable_gqa=mask is None
+            q, k, v, mask, is_causal=causal and mask is None, enable_gqa=mask is None
         )
     return mixed[0].transpose(0, 1).flatten(1)
 
@@ -90,6 +90,7 @@ class Stream:
     def __init__(self, layers: Any, states: Sequence[Tensor], rotaries: Sequence[Tensor]) -> None:
         self.layers, self.sizes = layers, [len(state) for state in states]
         self.x, self.rotary = torch.cat(list(states)), torch.cat(list(rotaries))
+        self._entered = self.x  # made on one CUDA stream and read on another, so it must not be freed early
 
 
 class Passes:

@@ -30,7 +30,6 @@ from stages.mot.passes import Work
 from stages.runtime import TorchStage
 
 MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
-MAX_PROMPT_TOKENS = 8192  # of a picture or a video
 TOKEN_COST = 64  # of writing one token, in latent tokens that pass through the decoder
 AHEAD = 2  # pieces of a picture that a GPU may have yet to run; they hide the host's work
 log = logging.getLogger(__name__)
@@ -99,9 +98,9 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         pictures = [job for job in jobs if isinstance(job, DrawJob)]
         began, shared = time.monotonic(), bool(answers and pictures)
         if writing := bool(answers) and (not pictures or self._lead_s <= 0):
-            self._write(answers)
+            self._write(answers, alone=len(jobs) == 1)
         else:
-            self._advance(pictures[0])
+            self._advance(pictures[0], alone=len(jobs) == 1)
         if self.runtime.gpu:  # or the host would queue work that a cancellation cannot take back
             self._queued.append(torch.cuda.current_stream().record_event())
             while len(self._queued) > (0 if answers else AHEAD):
@@ -114,10 +113,10 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             self.engine.free(job)
 
     def rehearse(self) -> None:
-        # The first shape seen is the one that kernels are tuned for. On a GPU, the second takes the graphs' path.
+        # Kernels are tuned for the first shape seen: here a long prompt. The smaller picture takes the graphs' path.
         guidance = Guidance(cfg_text_scale=4, timestep_shift=3)
-        for side in (64, 32) if self.runtime.gpu else (2,):
-            self.run_alone(Draw(("a",), "warm " * side**2 if side == 64 else "b", "c", (1, side, side), 1, guidance, 0))
+        for digits, side in ((4096, 64), (8, 32)) if self.runtime.gpu else ((2, 2),):
+            self.run_alone(Draw(("a",), "7" * digits, "b c", (1, side, side), 1, guidance, 0))
         if self.runtime.tuned and self.runtime.gpu:
             self.engine.capture()
         parts: tuple[Part, ...] = ("a", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "b c")
@@ -146,8 +145,6 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         )
 
     def _open_picture(self, message: Draw) -> DrawJob:
-        if (count := len(self.tokenise(message.prompt))) > MAX_PROMPT_TOKENS:
-            raise BadRequest("prompt", f"may have at most {MAX_PROMPT_TOKENS} tokens, got {count}")
         drawing = Drawing(message, self.lay_out_picture(message), self.reader, self.runtime.options.cache)
         cost = len(drawing.distinct) * math.prod(message.grid)
         return DrawJob(
@@ -158,21 +155,23 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         (context,) = yield from self.reader.read([job.context])
         self.engine.cache.entries[:, :, slots] = context.transpose(1, 2)
 
-    def _write(self, jobs: Sequence[WriteJob]) -> None:
+    def _write(self, jobs: Sequence[WriteJob], *, alone: bool) -> None:
         if reading := [job for job in jobs if job.work]:
-            self._advance(min(reading, key=lambda job: len(job.prompt)))
+            self._advance(min(reading, key=lambda job: len(job.prompt)), alone=alone)
         if ready := [job for job in jobs if not job.work and job.done < job.total]:
             self.engine.decode(ready, GPU_BURST if self.runtime.gpu else 1)
             for job in ready:
                 job.outputs.append(job.delta(self.engine.generated(job), self.ends))
 
-    def _advance(self, job: WriteJob | DrawJob) -> None:
-        """Runs the job's work up to its next pause. A failure is its own, and not that of the jobs that only wait."""
+    def _advance(self, job: WriteJob | DrawJob, *, alone: bool) -> None:
+        """Runs the job's work up to its next pause. In company a failure is sent, as raising would end the batch."""
         assert job.work is not None
         try:
             if next(job.work, False) is False:
                 job.work = None
         except Exception as error:
+            if alone:
+                raise
             log.exception("%s failed on one request", type(self).__name__)
             error.__cause__ = error.__context__ = None
             job.outputs.append(error.with_traceback(None))
