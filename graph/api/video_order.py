@@ -34,7 +34,7 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
 
     clip = source if isinstance(source, Clip) else None
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
-    values = task.defaults | pace | fields.model_dump(exclude_none=True)
+    values: dict[str, Any] = task.defaults | pace | fields.model_dump(exclude_none=True)
     scales = (fields.guidance_scale, fields.true_cfg_scale, values["guidance_scale"])
     sizes = getattr(task.limits.sizes, "given", lambda _: task.limits.sizes)(fields.extra_params)
     request = VideoRequest(
