@@ -104,7 +104,7 @@ class Worker(Stage):
     def step(self, jobs):
         (job,) = jobs
         if job.message[0] == "fail":
-            raise OSError("a secret of the server")
+            raise RuntimeError("a secret of the server")
         if job.message[0] == "hold" and job.done == job.total // 2 and not self.go.is_set():
             time.sleep(0.01)
         else:

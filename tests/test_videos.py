@@ -127,7 +127,7 @@ def test_progress_is_true_and_deleting_stops_the_work(http):
 def test_a_failed_job_says_so_with_status_200(http, sdk):
     job = sdk.create_and_poll(prompt="fail", poll_interval_ms=20)
     assert (job.status, job.error.code, job.expires_at > time.time()) == ("failed", "500", True)
-    assert "OSError" in job.error.message
+    assert "RuntimeError" in job.error.message
     assert "secret" not in job.error.message
     assert http.get(f"{VIDEOS}/{job.id}/content").status_code == 422
     assert http.post(SYNC, json={"prompt": "fail"}).status_code == 500
