@@ -93,6 +93,12 @@ class Local:
         self.thought = picture.thought
         return np.asarray(Image.open(io.BytesIO(picture.data)))
 
+    def redraw(self, golden):
+        """A golden case of a picture."""
+        settings, source = dict(golden.settings), getattr(golden, "input_image", None)
+        height, width = settings.pop("image_shapes", [settings.get(f"video_{side}") for side in ("height", "width")])
+        return self.draw(golden.prompt, width and (width, height), source, seed=golden.seed, **settings)
+
     def ask(self, *parts, max_tokens=16, **options):
         """The answer's tokens and text."""
         request = TextRequest((Turn("user", "", parts),), 0, GREEDY, max_tokens, options=options)

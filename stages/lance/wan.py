@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
+from torch import Tensor
 
 from stages.lance import VAE
 from stages.runtime import Renames, Runtime, read_weights
@@ -36,6 +39,16 @@ RENAMES: Renames = (
 )
 
 
+class StillAware(WanCausalConv3d):
+    """Before a first frame there are only zeros, so a picture needs one of the kernel's three slices."""
+
+    def forward(self, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
+        if cache_x is None and x.shape[2] == 1:
+            return F.conv2d(x[:, :, 0], self.weight[:, :, -1], self.bias, padding=1)[:, :, None]
+        convolved: Tensor = super().forward(x, cache_x)
+        return convolved
+
+
 def load_vae(runtime: Runtime) -> Any:
     """No config states its widths, so they are read from the weights, if there are any."""
     checkpoint, widths = runtime.checkpoint, {"base_dim": 160, "decoder_base_dim": 256}
@@ -44,4 +57,8 @@ def load_vae(runtime: Runtime) -> Any:
         names = {"base_dim": "encoder.conv1.weight", "decoder_base_dim": "decoder.head.0.gamma"}
         widths |= {key: len(stored[name]) for key, name in names.items() if name in stored}
     fixed = {"z_dim": len(MEAN), "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
-    return runtime.adopt(lambda: AutoencoderKLWan(**widths, **fixed, scale_factor_spatial=16), VAE, RENAMES)
+    model = runtime.adopt(lambda: AutoencoderKLWan(**widths, **fixed, scale_factor_spatial=16), VAE, RENAMES)
+    for module in model.modules():
+        if isinstance(module, WanCausalConv3d) and module.kernel_size == (3, 3, 3):
+            module.__class__ = StillAware
+    return model

@@ -119,7 +119,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             self.run_alone(Draw(("a",), "7" * digits, "b c", (1, side, side), 1, guidance, 0))
         if self.runtime.tuned and self.runtime.gpu:
             self.engine.capture()
-        parts: tuple[Part, ...] = ("a", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "b c")
+        parts: tuple[Part, ...] = ("77", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "777")
         self.run_alone(Write(parts, 0, Sampling(1.0), max_tokens=2))
 
     def _open_answer(self, message: Write) -> WriteJob:
