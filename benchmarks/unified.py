@@ -55,7 +55,7 @@ class Rows:
 
     def small_picture(self, steps: int) -> dict[str, Any]:
         """A prompt of a new length must record its CUDA graphs, so the two cases are timed apart."""
-        fields = {"num_inference_steps": steps, "quality": "lossless"}
+        fields: dict[str, Any] = {"num_inference_steps": steps, "quality": "lossless"}
         self.draw(512, **fields)
         new = [self.draw(512, PROMPT + " 7" * (count + 1), **fields) for count in range(self.args.repeats)]
         again = [self.draw(512, seed=seed, **fields) for seed in range(self.args.repeats)]

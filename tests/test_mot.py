@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
+import itertools
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,8 +80,7 @@ def test_an_answer_a_picture_and_a_video_together_equal_their_solo_runs(http):
     assert all(b"ftyp" in video[:8] for video in alone[3:])
 
 
-def test_any_order_of_pieces_gives_the_solo_results(monkeypatch):
-    monkeypatch.setattr(passes, "PIECE", 1)  # a pause after each block
+def test_any_order_of_pieces_gives_the_solo_results():
     lance = Local(LANCE / "Lance_3B_Video", **cached(max_warmup_steps=1, residual_diff_threshold=2))
     stage = lance.stages["mot_video"]
     messages = [drawing(1), writing(2), drawing(3, (3, 2, 2), 6), writing(4, 9), drawing(5, lossless=True)]
@@ -98,25 +98,28 @@ def test_a_long_video_does_not_hold_up_a_short_answer(http):
     until(lambda: http.links["mot_video"].load() == (0, 0))
 
 
-def test_an_answer_ends_within_one_step_of_a_large_picture(http, monkeypatch):
-    monkeypatch.setattr(passes, "PIECE", 1)
-    real = passes.Passes._mix
-    monkeypatch.setattr(passes.Passes, "_mix", lambda self, *args: (time.sleep(0.1 * args[3]), real(self, *args)))
+def test_a_pass_pauses_between_blocks_and_takes_turns_with_a_long_answer(http, monkeypatch):
     stage = http.links["mot"].stage
-    picture, answer = jobs = [stage.open(drawing()), stage.open(writing())]
+    picture, answer = jobs = [stage.open(drawing()), stage.open(writing(1, 500))]
     for job in jobs:
         stage.start(job)
-    while answer.done < answer.total:
+    turns, real = [], passes.Passes._project
+    monkeypatch.setattr(passes.Passes, "_project", lambda *args: (turns.append(args[1]), real(*args))[1])
+    monkeypatch.setattr("stages.mot.stage.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    while picture.done < picture.total:
+        turns.clear()
         stage.step(jobs)
+        assert len(set(turns)) < 3  # the last block of one pass, and the first of the next
     for job in jobs:
         stage.release(job)
-    assert picture.done == 0
+    assert 0 < answer.done < 3 * picture.total  # about a token for each block
 
 
 def test_a_failure_ends_only_its_own_request(http, monkeypatch):
     stage = http.links["mot"].stage
     alone = result(stage.run_alone(writing(1, 30)))
     monkeypatch.setattr(Drawing, "velocity", lambda *_: 1 / 0)
+    monkeypatch.setattr(stage, "_lead_s", 60)  # so the picture goes first
     picture, answer = jobs = [stage.open(drawing()), stage.open(writing(1, 30))]
     for job in jobs:
         stage.start(job)

@@ -36,6 +36,11 @@ class Coder(PictureDecoder):
         if job.done == job.total:
             job.outputs.append(result)
 
+    def release(self, job: DecodeJob) -> None:
+        if isinstance(job, PiecesJob):
+            job.pieces = iter(())
+            self.recover()  # gigabytes of workspace go back to the stages that share the card
+
     def signed(self, frames: Frames) -> Tensor:
         """As (3, frames, height, width), in [-1, 1]."""
         return (self.runtime.tensor(frames).permute(3, 0, 1, 2) / 255 * 2 - 1).to(self.runtime.dtype).contiguous()

@@ -24,7 +24,7 @@ from stages.mot.network import Network
 from stages.mot.replays import Replays
 
 LARGE = 4096  # latent tokens from which a lane keeps a GPU busy without a graph, and repays cuDNN's planning
-PIECE = 150_000  # tokens times blocks between two pauses
+PIECE = 150_000  # tokens times blocks between two pauses on a GPU; a CPU pauses after each block
 GRAPH_PIECE = 6  # blocks in one graph; the first runs while the next is recorded
 
 T = TypeVar("T")
@@ -143,7 +143,7 @@ class Passes:
             for copy, layers in enumerate(self.copies)
             if any(len(each[copy]) for each in halves)
         ]
-        piece = piece or max(1, PIECE // sum(map(len, states)))
+        piece = piece or max(1, PIECE * states[0].is_cuda // sum(map(len, states)))
         for count, block in enumerate(blocks):
             if count and count % piece == 0:
                 yield

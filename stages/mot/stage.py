@@ -31,6 +31,8 @@ from stages.runtime import TorchStage
 
 MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 TOKEN_COST = 64  # of writing one token, in latent tokens that pass through the decoder
+MANY_TOKENS = 16_384
+HEAD_START_S = 0.5  # of answers over pictures, so that a short one is written at once
 AHEAD = 2  # pieces of a picture that a GPU may have yet to run; they hide the host's work
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         self.tokenizer.add_tokens([mark for mark in MARKS if mark not in self.tokenizer.get_added_vocab()])
         self.opening, self.closing, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
         self.ends = {self.closing}
-        self._lead_s = 0.0  # of answers over pictures, in time on the device since both have had work
+        self._lead_s = -HEAD_START_S  # the answers' time on the device less the pictures', since both had work
         self._queued: collections.deque[Any] = collections.deque()
 
     def equip(self, network: Network, eyes: Eyes) -> None:
@@ -105,12 +107,17 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             self._queued.append(torch.cuda.current_stream().record_event())
             while len(self._queued) > (0 if answers else AHEAD):
                 self._queued.popleft().synchronize()
-        self._lead_s = self._lead_s + (time.monotonic() - began) * (1 if writing else -1) if shared else 0.0
+        spent_s = time.monotonic() - began
+        self._lead_s = self._lead_s + (spent_s if writing else -spent_s) if shared else -HEAD_START_S
 
     def release(self, job: WriteJob | DrawJob) -> None:
         job.work = None
         if isinstance(job, WriteJob):
             self.engine.free(job)
+        else:
+            job.drawing.caches.clear()
+        if job.step_cost + job.usage.image > MANY_TOKENS:
+            self.recover()  # gigabytes of workspace go back to the stages that share the card
 
     def rehearse(self) -> None:
         # Kernels are tuned for the first shape seen: here a long prompt. The smaller picture takes the graphs' path.
@@ -124,9 +131,8 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
 
     def _open_answer(self, message: Write) -> WriteJob:
         capacity = self.engine.cache.capacity
-        if (
-            count := sum(len(part) for part in message.parts if isinstance(part, str))
-        ) > CHARACTERS_PER_TOKEN * capacity:
+        count = sum(len(part) for part in message.parts if isinstance(part, str))
+        if count > CHARACTERS_PER_TOKEN * capacity:
             raise BadRequest("messages", f"have {count} characters, far too many for {capacity} tokens")
         context, first = self.lay_out_answer(message)
         usage = usage_of((*context, first))
