@@ -87,6 +87,8 @@ def ours(args: argparse.Namespace, client: Client, folder: Path) -> Rollouts:
     window = {"noise_level": SDE.noise_level, "sde_window_size": SDE.size}
     walked: Rollouts = roll("rollouts, flow_grpo", algorithm="flow_grpo", **window)
     show("memory", used_gb=used_gb())
+    if args.no_updates:
+        return walked
     show(f"LoRA of rank {RANK}", seconds=timed(client.load_weights, "lora.safetensors")[0])
     roll("rollouts, with that LoRA")
     gigabytes = sum(file.stat().st_size for file in (folder / "whole").iterdir()) / 1e9
@@ -139,12 +141,14 @@ def main() -> None:
     parser = arguments(__doc__, "Qwen/Qwen-Image")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--folder", default="/dev/shm", help="for the updates' files and the server's store")
+    parser.add_argument("--no-updates", action="store_true")
     parser.add_argument("--no-stock", action="store_true")
     args = parser.parse_args()
     checkpoint = open_model(args.model, dummy=True).checkpoint
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
-        writing = stack.enter_context(ThreadPoolExecutor()).submit(write_updates, checkpoint, folder)
+        pool = stack.enter_context(ThreadPoolExecutor())
+        writing = pool.submit(lambda: args.no_updates or write_updates(checkpoint, folder))
         settings = "admin_key=benchmark", f"weights_dir={folder}", f"weights_store={folder}"
         server = stack.enter_context(serving(*settings_of(args), *settings))
         writing.result()

@@ -43,7 +43,7 @@ def _clean(text: str) -> str:
 def install(app: FastAPI) -> None:
     async def reply(_: Request, error: Exception) -> JSONResponse:
         status, body = explain(error)
-        return JSONResponse(body, status, {"x-should-retry": "true" if status == 503 else "false"})
+        return JSONResponse(body, status, {"x-should-retry": "true" if status in (429, 503) else "false"})
 
     for kind in (BadRequest, HTTPException, ClientDisconnect, RuntimeError, Exception):
         app.add_exception_handler(kind, reply)
