@@ -148,10 +148,10 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
         pool = stack.enter_context(ThreadPoolExecutor())
-        writing = pool.submit(lambda: args.no_updates or write_updates(checkpoint, folder))
+        writing = pool.map(write_updates, [checkpoint] * (not args.no_updates), [folder])
         settings = "admin_key=benchmark", f"weights_dir={folder}", f"weights_store={folder}"
         server = stack.enter_context(serving(*settings_of(args), *settings))
-        writing.result()
+        list(writing)
         show("start", card=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=args.set)
         try:
             walked = ours(args, stack.enter_context(Client(server.url, admin_key="benchmark")), folder)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from examples import online_dpo
 from stagegraph.client import Client, ServerError
 from stagegraph.verl import diffusion_outputs
 from tests.helpers import distance
@@ -198,3 +199,10 @@ def test_lossy_servers_give_no_log_probabilities(qwen, setting):
         assert trainer.rollouts("a cat", algorithm="flow_grpo", logprobs=False, **SMALL).trajectory_log_probs is None
         reply = api.post(ROLLOUTS, json={"prompt": "a cat", **SMALL, **GRPO, "quality": "lossless"})
         assert reply.status_code == (400 if "quantization" in setting else 200)
+
+
+def test_the_example_learns(tmp_path):
+    online_dpo.make(tmp_path)
+    with serving_here(model=str(tmp_path), admin_key="k") as api, Client(str(api.base_url), admin_key="k") as trainer:
+        means = list(online_dpo.train(trainer, tmp_path, 16))
+    assert sum(means[-3:]) / 3 > sum(means[:3]) / 3 + 0.02
