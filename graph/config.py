@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
+from graph.scaling_config import ClusterKeys, ScalingKeys
+from graph.service_config import ServiceKeys
 from stages.errors import BadSetup
 from stages.flow.cache_config import CacheConfig
 
@@ -37,6 +39,7 @@ class Settings(Strict):
     """Keys for one stage or, at the top level, for every stage that has them. None is not given."""
 
     enforce_eager: bool | None = None
+    step_timeout_s: float | None = Field(default=None, gt=0)
     engine: Literal["builtin", "vllm"] | None = None
     max_num_seqs: int | None = Field(default=None, ge=1, le=512)
     kv_cache_tokens: int | None = Field(default=None, ge=1)
@@ -56,8 +59,7 @@ class Settings(Strict):
         return {name: value for name in Settings.model_fields if (value := getattr(self, name)) is not None}
 
 
-class StageConfig(Settings):
-    num_replicas: int = Field(default=1, ge=1)
+class StageConfig(Settings, ScalingKeys):
     num_gpus: float | None = Field(
         default=None, ge=0, le=1
     )  # for each replica and rank; None leaves it to the placement
@@ -67,21 +69,40 @@ class StageConfig(Settings):
         return (self.cfg_parallel_size or 1) * (self.ulysses_degree or 1)
 
 
-class Config(Settings):
+class ModelConfig(Settings):
+    """One model, with any voice beside it."""
+
     model: Name | None = None
     served_model_name: Name | None = None
     speech_model: Name | None = None  # None is the default voice if no model is named; "none" is none
     aligner: Name | None = None  # None is the speech model's usual one; "none" is none
-    voices_dir: Path | None = None  # for uploaded voices; None is the user's data folder
     load_format: Literal["auto", "dummy"] = "auto"
+    loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = {}
+    stages: dict[str, StageConfig] = {}
+
+
+class Config(ModelConfig, ClusterKeys, ServiceKeys):
+    models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = ()  # beside `model`, or in its place
+    voices_dir: Path | None = None  # for uploaded voices; None is the user's data folder
     num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts this machine's
     allowed_media_hosts: Names = ()
     max_body_mb: int = Field(default=64, ge=1)
-    loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = {}
+    max_wait_s: float = Field(default=600, gt=0)  # of work ahead, past which a request is refused
+    max_requests: int = Field(default=1024, ge=1)  # of one model on one ingress, running or waiting
+    deadline_s: float | None = Field(default=None, gt=0)
+    max_retries: int = Field(default=2, ge=0, le=10)
     admin_key: SecretStr | None = None  # with none, weights cannot be updated
     weights_dir: Path | None = None  # from which an update may name files
     weights_store: Path | None = None  # in which the server keeps its copy of updates; None is the temporary folder
-    stages: dict[str, StageConfig] = {}
+
+    @property
+    def sections(self) -> list[ModelConfig]:
+        """Those of `models` take the top level's `load_format` unless they have their own."""
+        usual = {"load_format": self.load_format}
+        listed = [
+            each if "load_format" in each.model_fields_set else each.model_copy(update=usual) for each in self.models
+        ]
+        return listed if listed and self.model is None else [self, *listed]
 
 
 def load_config(args: Mapping[str, Any]) -> Config:

@@ -12,7 +12,7 @@ from graph.api import create_app
 from graph.config import Config
 from graph.lineup import Lineup, open_lineup
 from graph.placement import in_words
-from graph.plan import Plan, plan
+from graph.plan import Plan, plan_lineup
 from graph.replica import ServeLink, StageReplica
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
@@ -29,7 +29,7 @@ log = logging.getLogger("ray.serve")
 @serve.ingress()
 class Ingress:
     def __init__(self, config: Config, lineup: Lineup, plans: list[Plan], handles: dict[str, DeploymentHandle]) -> None:
-        links = {each.spec.name: ServeLink(handles[each.spec.name], direct=each.spec.realtime) for each in plans}
+        links = {each.name: ServeLink(handles[each.name], direct=each.spec.realtime) for each in plans}
         self.api = create_app(lineup, links, config, plans)
         gc.freeze()
 
@@ -37,19 +37,19 @@ class Ingress:
         return self.api
 
 
-def build(config: Config) -> serve.Application:
-    lineup = open_lineup(config)
-    plans = plan(config, *lineup.models.values())
+def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
+    lineup = lineup or open_lineup(config)
+    plans = plan_lineup(config, lineup)
     for name, model in lineup.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in lineup.missing.items():
         log.info("No %s: %s", "speech" if task == "speech" else "word times", why)
-    places = (f"{each.spec.name} on {in_words(each.share, each.options.ranks)}" for each in plans)
+    places = (f"{each.name} on {in_words(each.share, each.options.ranks)}" for each in plans)
     log.info("Placement: %s", ", ".join(places))
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
-        fed = stages[each.spec.feeds.stage] if each.holds and each.spec.feeds else None
-        stages = {each.spec.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
+        fed = stages[lineup.deployment(each.model, each.spec.feeds.stage)] if each.holds and each.spec.feeds else None
+        stages = {each.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
     actor = _actor(0, realtime=any(each.spec.realtime for each in plans))
     ingress = serve.deployment(name="ingress", ray_actor_options=actor, **COMMON)(Ingress)
     return ingress.bind(config, lineup, plans, stages)
@@ -65,5 +65,5 @@ def _deployment(stage: Plan) -> serve.Deployment:
     if stage.options.ranks > 1:
         bundle = {"GPU": stage.share} if stage.share else {"CPU": 0.01}  # a bundle may not be empty
         options |= {"placement_group_bundles": [bundle] * stage.options.ranks, "health_check_period_s": 2}
-    deployment: serve.Deployment = serve.deployment(name=stage.spec.name, **options)(StageReplica)
+    deployment: serve.Deployment = serve.deployment(name=stage.name, **options)(StageReplica)
     return deployment

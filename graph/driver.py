@@ -131,7 +131,13 @@ class Driver:
         return [spec.name for spec in self.model.stages]
 
     async def run(
-        self, flow: Flow, samples: Sequence[Any], view: View = View.DELTA, name: str | None = None
+        self,
+        flow: Flow,
+        samples: Sequence[Any],
+        view: View = View.DELTA,
+        name: str | None = None,
+        *,
+        admit: bool = True,
     ) -> AsyncGenerator[Event, None]:
         """The first failure, or closing the stream, stops all samples."""
         run = Run(self, name or uuid.uuid4().hex, flow, samples, view)

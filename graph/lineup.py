@@ -1,21 +1,49 @@
-"""Decides which models a server has: the main one, and beside it a voice with its aligner."""
+"""Decides which models a server has: those of each section of its config, and beside them any voices."""
 
 import dataclasses
 from dataclasses import dataclass, field
 
-from graph.config import Config
+from graph.config import Config, ModelConfig, Settings
 from stages.contract import Model
 from stages.errors import BadSetup
 from stages.families import DEMO_NAME, VOICE_NAME, open_default_aligner, open_model
+
+SHARED_KEYS = {*Settings.model_fields, "load_format"}
 
 
 @dataclass(frozen=True)
 class Lineup:
     models: dict[str, Model]  # by served name; the main one first
     missing: dict[str, str] = field(default_factory=dict)  # why a task of `Model`, such as speech, is not served
+    sections: dict[str, int] = field(default_factory=dict)  # each model's place in `Config.sections`, if not the first
+
+    def deployment(self, model: str, stage: str) -> str:
+        """A name for the stage that no other on the server has."""
+        return f"model{self.sections[model] + 1}_{stage}" if self.sections.get(model) else stage
 
 
 def open_lineup(config: Config) -> Lineup:
+    if config.sections[0] is not config:
+        for key in sorted(config.model_fields_set & (ModelConfig.model_fields.keys() - SHARED_KEYS)):
+            raise BadSetup(
+                f"{key}: belongs to one model; set it in an entry of models, or name a model at the top level"
+            )
+    whole, reasons = Lineup({}), dict[str, str]()
+    for index, section in enumerate(config.sections):
+        if section.model is None and section is not config:
+            raise BadSetup("models: each entry needs a model")
+        part = _open_section(section)
+        for name in part.models.keys() & whole.models.keys():
+            raise BadSetup(f"models: two are served as {name!r}; give one a served_model_name")
+        whole.models.update(part.models)
+        whole.sections.update(dict.fromkeys(part.models, index))
+        reasons = part.missing | reasons
+    if any(model.speech for model in whole.models.values()):
+        reasons.pop("speech", None)
+    return dataclasses.replace(whole, missing=reasons)
+
+
+def _open_section(config: ModelConfig) -> Lineup:
     """A default that cannot be fetched is left out. What the operator named must be there."""
     dummy = config.load_format == "dummy"
     main = open_model(config.model, dummy=dummy)

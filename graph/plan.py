@@ -1,12 +1,13 @@
 """Turns the configuration into one checked plan for each stage, before anything is deployed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from safetensors import SafetensorError
 
-from graph.config import Config, StageConfig
+from graph.config import Config, ModelConfig, StageConfig
+from graph.lineup import Lineup
 from graph.placement import count_gpus, place
 from stages.ar.choice import check_options
 from stages.contract import Model, StageOptions, StageSpec
@@ -22,38 +23,57 @@ class Plan:
     replicas: int
     share: float  # of a GPU, for each rank
     holds: bool  # new work, while the stage that it feeds has a backlog
+    name: str  # of its deployment
+    model: str  # as it is served
+    config: StageConfig = field(compare=False)
 
 
 def plan(config: Config, *models: Model) -> list[Plan]:
-    tuning = _tuning(config, models)
-    specs = [replace(spec, checkpoint=spec.checkpoint or model.checkpoint) for model in models for spec in model.stages]
-    configs = _stage_configs(config, specs)
-    shares = place(specs, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
+    return plan_lineup(config, Lineup({str(index): model for index, model in enumerate(models)}))
+
+
+def plan_lineup(config: Config, lineup: Lineup) -> list[Plan]:
+    owners = {
+        lineup.deployment(name, spec.name): (name, spec) for name, m in lineup.models.items() for spec in m.stages
+    }
+    _refuse_unused(config, [spec for _, spec in owners.values()], ("weights_dir", "weights_store"))
+    configs, tunings = dict[str, StageConfig](), dict[str, dict[str, Any]]()
+    for index, section in enumerate(config.sections):
+        specs = {key: spec for key, (name, spec) in owners.items() if lineup.sections.get(name, 0) == index}
+        configs |= _stage_configs(config, section, specs)
+        tunings |= {key: _tuning(config, section) for key, spec in specs.items() if spec.trainable}
+    renamed = [replace(spec, name=key) for key, (_, spec) in owners.items()]
+    shares = place(renamed, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
     plans = []
-    for spec in specs:
-        assert spec.checkpoint is not None
-        stage, share = configs[spec.name], shares[spec.name]
+    for key, (name, spec) in owners.items():
+        stage, share, checkpoint = configs[key], shares[key], spec.checkpoint or lineup.models[name].checkpoint
         given = stage.given()
-        shared = spec.feeds is not None and 0 < share < 1 and 0 < shares[spec.feeds.stage] < 1
+        shared = spec.feeds is not None and 0 < share < 1 and 0 < shares[lineup.deployment(name, spec.feeds.stage)] < 1
         holds = given.pop("hold_for_backlog", shared)
         if given.get("quantization") == "none":
             del given["quantization"]
-        options = StageOptions(spec.checkpoint, gpu=share > 0, **given, **(tuning if spec.trainable else {}))
+        options = StageOptions(checkpoint, gpu=share > 0, **given, **tunings.get(key, {}))
         _check(spec, options)
-        plans.append(Plan(spec, options, stage.num_replicas, share, holds))
+        plans.append(
+            Plan(replace(spec, checkpoint=checkpoint), options, stage.num_replicas, share, holds, key, name, stage)
+        )
     return plans
 
 
-def _tuning(config: Config, models: Sequence[Model]) -> dict[str, Any]:
-    """The options of a stage whose weights can change."""
-    if not any(spec.trainable for model in models for spec in model.stages):
-        for key in (key for key in ("loras", "weights_dir", "weights_store") if getattr(config, key)):
+def _refuse_unused(config: ModelConfig, specs: Collection[StageSpec], tuning_keys: Sequence[str]) -> None:
+    for key in sorted(config.given().keys() - set().union(*map(_keys, specs))):
+        raise BadSetup(f"{key}: no stage of this model has this setting")
+    for key in tuning_keys:
+        if getattr(config, key) and not any(spec.trainable for spec in specs):
             raise BadSetup(f"{key}: no stage of this model takes LoRAs or weight updates")
-        return {}
+
+
+def _tuning(config: Config, section: ModelConfig) -> dict[str, Any]:
+    """The options of a stage whose weights can change."""
     for key in ("weights_dir", "weights_store"):
         if (folder := getattr(config, key)) and not (config.admin_key and folder.expanduser().is_dir()):
             raise BadSetup(f"{key}: {folder} must be a folder, and admin_key must be set")
-    loras = {name: lora_file(path.expanduser().resolve()) for name, path in config.loras.items()}
+    loras = {name: lora_file(path.expanduser().resolve()) for name, path in section.loras.items()}
     for name, file in loras.items():
         try:
             Scaling.stored_with(file)
@@ -64,26 +84,26 @@ def _tuning(config: Config, models: Sequence[Model]) -> dict[str, Any]:
 
 
 def _keys(spec: StageSpec) -> set[str]:
-    return {"enforce_eager", *spec.settings} | ({"hold_for_backlog"} if spec.feeds else set())
+    return {"enforce_eager", "step_timeout_s", *spec.settings} | ({"hold_for_backlog"} if spec.feeds else set())
 
 
-def _stage_configs(config: Config, specs: list[StageSpec]) -> dict[str, StageConfig]:
-    """Each stage's own keys, over those of the top level that it has."""
-    keys, general = {spec.name: _keys(spec) for spec in specs}, config.given()
-    for key in sorted(general.keys() - set().union(*keys.values())):
-        raise BadSetup(f"{key}: no stage of this model has this setting")
-    for name, stage in config.stages.items():
+def _stage_configs(config: Config, section: ModelConfig, specs: Mapping[str, StageSpec]) -> dict[str, StageConfig]:
+    """Each stage's own keys, over those of its model and then of the top level that it has."""
+    own = ModelConfig(loras=section.loras) if section is config else section  # the top level's may be for another model
+    _refuse_unused(own, specs.values(), ("loras",))
+    keys, general = {spec.name: _keys(spec) for spec in specs.values()}, config.given() | section.given()
+    for name, stage in section.stages.items():
         if name not in keys:
             raise BadSetup(f"stages.{name}: this model has no such stage; its stages are {', '.join(keys)}")
         for key in sorted(stage.given().keys() - keys[name]):
             raise BadSetup(f"stages.{name}.{key}: this stage has no such setting")
     configs = {}
-    for spec in specs:
-        stage = config.stages.get(spec.name, StageConfig())
+    for deployment, spec in specs.items():
+        stage = section.stages.get(spec.name, StageConfig())
         if spec.cpu_only and stage.num_gpus:
             raise BadSetup(f"stages.{spec.name}.num_gpus: this stage runs only on the CPU")
         values = {key: general[key] for key in keys[spec.name] & general.keys()} | stage.given()
-        configs[spec.name] = stage.model_copy(update=values | ({"num_gpus": 0} if spec.cpu_only else {}))
+        configs[deployment] = stage.model_copy(update=values | ({"num_gpus": 0} if spec.cpu_only else {}))
     return configs
 
 

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import socket
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -18,7 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from graph.driver import ReplicaState
 from stages.batching import StepLoop, load_stage
 from stages.contract import Stage, StageOptions, StageSpec
-from stages.errors import BadRequest, StageLost
+from stages.errors import TOLD, StageLost
 from stages.messages import Backlog, Command, Progress, Report
 from stages.pacing import Pacer
 
@@ -59,7 +60,7 @@ class StageReplica:
     async def __init__(self, spec: StageSpec, options: StageOptions, fed: DeploymentHandle | None) -> None:  # type: ignore[misc]
         _set_threads(options)
         build, ranks = _start_ranks(spec, options) if options.ranks > 1 else (lambda: load_stage(spec, options), [])
-        self.spec, self.loop = spec, StepLoop(build)
+        self.spec, self.loop = spec, StepLoop(build, options.step_timeout_s)
         self.watchers = [asyncio.create_task(self._watch(rank)) for rank in ranks]
         await asyncio.wrap_future(self.loop.ready)
         self.fed = fed and ServeLink(fed)
@@ -67,6 +68,7 @@ class StageReplica:
         self.device = self.loop.stage.device_name
         if self.device != "cpu":
             self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
+        self.loop.stopped.add_done_callback(self._die)
         gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
         log.info("Stage %s is ready on %s", spec.name, self.device)
 
@@ -80,7 +82,7 @@ class StageReplica:
                             self.pacer.lead_s = item.run_s
                         if not (self.spec.realtime and isinstance(item, Progress)):
                             yield item
-        except (BadRequest, StageLost) as refusal:  # sent as a value, since Serve would log it as a fault
+        except TOLD as refusal:  # sent as a value, since Serve would log it as a fault
             yield refusal
         except Exception as error:
             raise self._plain(error) from error
@@ -100,6 +102,11 @@ class StageReplica:
 
     async def check_health(self) -> None:
         self.loop.check_health()
+
+    def _die(self, stopped: "Future[BaseException]") -> None:
+        """Until a replica is dead, Serve keeps sending it calls, and among them the retries of its own."""
+        log.error("Stage %s can no longer serve: %r", self.spec.name, stopped.result())
+        os._exit(1)
 
     def _plain(self, error: Exception) -> RuntimeError:
         """The error's own class might import torch where it lands."""
@@ -128,7 +135,7 @@ class ServeLink:
         response: Any = self.streaming.remote(message)
         try:
             async for item in response:
-                if isinstance(item, BadRequest | StageLost):
+                if isinstance(item, TOLD):
                     raise item
                 yield item
         except (asyncio.CancelledError, GeneratorExit):

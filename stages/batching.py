@@ -4,23 +4,25 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import pkgutil
 import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass, field
 from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
-from stages.errors import BadRequest, StageLost
+from stages.errors import BadRequest, Crowded, OutOfMemory, StageLost, is_out_of_memory
 from stages.messages import Backlog, Command, Progress, Report, Usage
 from stages.metering import Meter
 
 PROGRESS_PERIOD_S = 0.25
 PASSING_RATIO = 2
 RETRY_S = 0.005  # while there is work that may not run yet
+SHRUNK_S = 300  # for which batches stay small after memory has run out
 log = logging.getLogger(__name__)
 
 
@@ -63,14 +65,20 @@ class StepLoop:
 
     stage: Stage[Any]
 
-    def __init__(self, build: Callable[[], Stage[Any]]) -> None:
+    def __init__(self, build: Callable[[], Stage[Any]], step_timeout_s: float | None = None) -> None:
         self.ready: Future[None] = Future()
+        self.stopped: Future[BaseException] = Future()  # why it can serve no more
+        self.on_step: Callable[[int, float], None] | None = None  # told each step's batch size and seconds
+        self._busy_since = math.inf
+        self._fitting, self._shrunk_at = math.inf, 0.0  # the most jobs to step at once, since memory ran out
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._line: list[Ticket] = []
         self._fault: BaseException | None = None
         self._spent_s = self._work_done = 0.0  # both fade with each step
         self._thread = threading.Thread(target=self._run, args=(build,), name="step-loop", daemon=True)
         self._thread.start()
+        if step_timeout_s:
+            threading.Thread(target=self._watch, args=(step_timeout_s,), name="watchdog", daemon=True).start()
 
     async def submit(self, message: Any, go: threading.Event | None = None) -> AsyncGenerator[Any, None]:
         """Yields Progress and the stage's outputs, then a Report. Closing it stops the work."""
@@ -121,6 +129,8 @@ class StepLoop:
         self._fault = fault
         with contextlib.suppress(InvalidStateError):
             self.ready.set_exception(fault)
+        with contextlib.suppress(InvalidStateError):
+            self.stopped.set_result(fault)
         for ticket in self._line + [ticket for ticket in self._waiting(0) if ticket]:
             ticket.send(fault)
 
@@ -140,6 +150,12 @@ class StepLoop:
             self.fail(RuntimeError("the stage was closed"))
         except BaseException as error:
             self.fail(error)
+
+    def _watch(self, timeout_s: float) -> None:
+        while not wait([self.stopped], min(timeout_s / 4, 5)).done:
+            if time.monotonic() - self._busy_since > timeout_s:
+                log.error("%s is stuck: a step has taken over %g s", type(self.stage).__name__, timeout_s)
+                self.fail(StageLost(type(self.stage).__name__))
 
     def _waiting(self, timeout_s: float | None) -> Iterator[Ticket | None]:
         with contextlib.suppress(queue.Empty):
@@ -177,16 +193,20 @@ class StepLoop:
                 jobs = [ticket.job for ticket in batch]
                 began, before = time.monotonic(), sum(job.remaining for job in jobs)
                 self.stage.step(jobs)
+                if self.on_step:
+                    self.on_step(len(jobs), time.monotonic() - began)
                 self._spent_s = 0.95 * self._spent_s + time.monotonic() - began
                 self._work_done = 0.95 * self._work_done + before - sum(job.remaining for job in jobs)
                 self._deliver(batch)
         return bool(batch)
 
     def _fill_batch(self, ready: Sequence[Ticket]) -> list[Ticket]:
+        if time.monotonic() - self._shrunk_at > SHRUNK_S:
+            self._fitting = math.inf
         batch: list[Ticket] = []
         has_room = True  # once one job must wait for room, later ones may not take it
         for ticket in ready:
-            if len(batch) == self.stage.max_batch:
+            if len(batch) >= min(self.stage.max_batch, self._fitting):
                 break
             if batch and not self.stage.joins([each.job for each in batch], ticket.job):
                 break
@@ -226,15 +246,31 @@ class StepLoop:
 
     @contextlib.contextmanager
     def _failing(self, tickets: Sequence[Ticket]) -> Iterator[None]:
-        """An error inside ends these calls and no others."""
+        """An error inside ends these calls and no others. If memory ran out in company, they may be sent again."""
+        self._busy_since, failure = time.monotonic(), None
         try:
             yield
         except Exception as error:
             if not isinstance(error, BadRequest):
                 log.exception("%s failed on %d request(s)", type(self.stage).__name__, len(tickets))
             error.__cause__ = error.__context__ = None
-            for ticket in tickets:
-                ticket.send(error.with_traceback(None))
-                self._remove(ticket)
-            if not isinstance(error, BadRequest):
+            failure = error.with_traceback(None)
+        finally:
+            self._busy_since = math.inf
+        if failure is None:
+            return
+        if is_out_of_memory(failure):
+            started = sum(ticket.started is not None for ticket in self._line)
+            self._fitting, self._shrunk_at = max(1, min(started, self._fitting) // 2), time.monotonic()
+            failure = Crowded() if started > 1 else OutOfMemory()
+        for ticket in tickets:
+            self._remove(ticket)
+        try:
+            if not isinstance(failure, BadRequest):
                 self.stage.recover()
+        except Exception:
+            failure = StageLost(type(self.stage).__name__)
+            raise
+        finally:
+            for ticket in tickets:
+                ticket.send(failure)

@@ -97,6 +97,7 @@ class StageOptions:
     checkpoint: Checkpoint
     gpu: bool = False
     enforce_eager: bool = False
+    step_timeout_s: float = 1800  # after which a stage counts as stuck
     max_num_seqs: int = 32
     kv_cache_tokens: int = 49152  # a full batch at 1024x1024, with prompts of 256 tokens
     engine: str = "builtin"  # or "vllm"

@@ -24,5 +24,31 @@ class Unavailable(RuntimeError):
     """The same request may work later."""
 
 
+class Overloaded(RuntimeError):
+    """The argument is the seconds after which to try again."""
+
+
+class PastDeadline(RuntimeError):
+    """The argument is the seconds that the request had."""
+
+
+class OutOfMemory(RuntimeError):
+    """The request does not fit on its stage's device even alone."""
+
+
+class Crowded(RuntimeError):
+    """A batch did not fit. The stage now takes fewer at once, so its calls can be made again."""
+
+
 class StageLost(RuntimeError):
     """The replica that held the request died. The argument is its stage's name."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU, and only a message on a CPU."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
+# A stage sends these on as they are. Of any other error, only its name leaves the replica.
+TOLD = (BadRequest, StageLost, Crowded, OutOfMemory)

@@ -18,7 +18,7 @@ from graph.api import create_app
 from graph.config import load_config
 from graph.driver import ReplicaState
 from graph.lineup import open_lineup
-from graph.plan import plan
+from graph.plan import plan_lineup
 from stages.batching import StepLoop, load_stage
 from tests.helpers import events, until
 
@@ -104,11 +104,11 @@ class LocalLink(StepLoop):
 def serving_here(**args):
     config = load_config({"num_gpus": 0, **args})
     lineup = open_lineup(config)
-    plans = plan(config, *lineup.models.values())
+    plans = plan_lineup(config, lineup)
     links = {}
     for each in plans:  # one at a time, since loading a model changes torch's defaults for a moment
-        links[each.spec.name] = LocalLink(lambda each=each: load_stage(each.spec, each.options))
-        links[each.spec.name].ready.result()
+        links[each.name] = LocalLink(lambda each=each: load_stage(each.spec, each.options))
+        links[each.name].ready.result()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(uvicorn.Config(create_app(lineup, links, config, plans), log_level="critical"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

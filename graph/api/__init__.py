@@ -5,16 +5,20 @@ from collections.abc import Mapping, Sequence
 from fastapi import FastAPI
 
 from graph.api import (
+    access,
     admin,
     chat,
     errors,
     images,
+    limits,
+    playground,
     results,
     rollouts,
     sound,
     speech,
     speech_socket,
     status,
+    telemetry,
     videos,
     voices,
 )
@@ -30,7 +34,7 @@ from graph.plan import Plan
 
 def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans: Sequence[Plan] = ()) -> FastAPI:
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None)
-    app.state.catalog, app.state.config = Catalog(lineup, links), config
+    app.state.catalog, app.state.config, app.state.plans = Catalog(lineup, links), config, plans
     app.state.results, app.state.voices = results.ResultStore(), VoiceStore(config.voices_dir)
     app.state.videos = VideoStore()
     app.state.video_jobs = VideoJobs(app.state.videos)
@@ -40,4 +44,6 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     admin.install(app, plans)
+    for part in (playground, limits, access, telemetry):  # of their middleware, the last sees a request first
+        part.install(app)
     return app

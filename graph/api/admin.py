@@ -21,9 +21,9 @@ router = APIRouter()
 
 
 def install(app: FastAPI, plans: Sequence[Plan]) -> None:
-    options = {each.spec.name: each.options for each in plans if each.spec.trainable}
-    owners = [(driver, stage) for driver in app.state.catalog.drivers for stage in driver.stages if stage in options]
-    app.state.keepers = {driver.name: Keeper(driver, stage, options[stage]) for driver, stage in owners}
+    drivers = {driver.name: driver for driver in app.state.catalog.drivers}
+    trainable = [each for each in plans if each.spec.trainable]
+    app.state.keepers = {each.model: Keeper(drivers[each.model], each.spec.name, each.options) for each in trainable}
     app.state.updates = Updates()
     app.include_router(router)
 

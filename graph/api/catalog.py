@@ -18,7 +18,12 @@ ROUTES = {
 
 class Catalog:
     def __init__(self, lineup: Lineup, links: Mapping[str, Link]) -> None:
-        self.drivers = [Driver(name, model, links) for name, model in lineup.models.items()]
+        own = {
+            name: {spec.name: links[lineup.deployment(name, spec.name)] for spec in model.stages}
+            for name, model in lineup.models.items()
+        }
+        voice = next((own[name] for name, model in lineup.models.items() if model.speech), {})  # that chat speaks with
+        self.drivers = [Driver(name, model, voice | own[name]) for name, model in lineup.models.items()]
         self.missing = lineup.missing
 
     def named(self, name: Any) -> list[Driver]:

@@ -1,0 +1,7 @@
+"""API keys."""
+
+from fastapi import FastAPI
+
+
+def install(app: FastAPI) -> None:
+    pass

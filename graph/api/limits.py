@@ -1,0 +1,7 @@
+"""Deadlines, and refusals under overload."""
+
+from fastapi import FastAPI
+
+
+def install(app: FastAPI) -> None:
+    pass

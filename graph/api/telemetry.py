@@ -1,0 +1,7 @@
+"""Request ids and `/metrics`."""
+
+from fastapi import FastAPI
+
+
+def install(app: FastAPI) -> None:
+    pass
