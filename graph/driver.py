@@ -3,17 +3,23 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from graph.admission import Admission
+from graph.calls import Calls, Event, Retries
 from stages.contract import Model, Stages
-from stages.messages import Backlog, Command, Progress, Report
+from stages.errors import PastDeadline
+from stages.messages import Backlog, Command
 from stages.outputs import Fold, Modality, Output, View
 from stages.streams import closing
 
 Flow = Callable[[Any, Stages], AsyncIterator[Any]]
+DEADLINE = ContextVar[float | None]("deadline", default=None)  # by the event loop's clock
 
 
 @dataclass(frozen=True)
@@ -38,38 +44,6 @@ class Link(Protocol):
         """Those that can serve now."""
 
 
-@dataclass(frozen=True)
-class Event:
-    sample: int
-    item: Any  # an output of the flow, or a stage's Progress or Report
-    stage: str | None = None  # set for the last two
-
-
-class Calls:
-    """One sample's `Stages`. Progress and reports go past the flow, straight to the request's stream."""
-
-    def __init__(self, links: Mapping[str, Link], sample: int, emit: Callable[[Event], None]) -> None:
-        self.links, self.sample, self.emit = links, sample, emit
-        self._open: set[AsyncGenerator[Any, None]] = set()
-
-    async def stream(self, stage: str, message: Any) -> AsyncIterator[Any]:
-        self._open.add(items := self.links[stage].submit(message))
-        async for item in items:
-            if isinstance(item, Progress | Report):
-                self.emit(Event(self.sample, item, stage))
-            else:
-                yield item
-        self._open.discard(items)
-
-    async def call(self, stage: str, message: Any) -> Any:
-        return [item async for item in self.stream(stage, message)][-1]
-
-    async def aclose(self) -> None:
-        """Stops every stage that still works for this sample."""
-        while self._open:
-            await self._open.pop().aclose()
-
-
 class Run:
     """A request in flight. It is listed in its driver's `runs` while it has a sample left."""
 
@@ -82,6 +56,16 @@ class Run:
         for task in self.tasks:
             task.add_done_callback(self._ended)
         driver.runs[name] = self
+
+    async def next_event(self, deadline: float | None) -> Event | asyncio.Task[None]:
+        """A task says that its sample has ended."""
+        try:
+            async with asyncio.timeout_at(deadline):
+                event = await self.events.get()
+        except TimeoutError:
+            raise PastDeadline from None
+        self.events.task_done()
+        return event
 
     def parting(self, sample: int) -> list[Output]:
         """What an abort would leave the sample's unfinished outputs with. Asking changes nothing."""
@@ -96,7 +80,7 @@ class Run:
         self._drop(sample)
 
     async def _run(self, flow: Flow, sample: int, request: Any) -> None:
-        calls, folds = Calls(self.driver.links, sample, self.events.put_nowait), self.folds[sample]
+        calls, folds = Calls(self.driver.links, sample, self.events.put_nowait, self.driver.retries), self.folds[sample]
         async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
             async for output in outputs:
                 if isinstance(output, Output):
@@ -125,6 +109,10 @@ class Driver:
     model: Model
     links: Mapping[str, Link]  # to all the server's stages, since a flow may join two models
     runs: dict[str, Run] = field(default_factory=dict)
+    retries: Retries = field(default_factory=Retries)
+    max_requests: float = math.inf
+    max_wait_s: float = math.inf
+    admissions: dict[type, Admission] = field(default_factory=dict)
 
     @property
     def stages(self) -> list[str]:
@@ -139,16 +127,20 @@ class Driver:
         *,
         admit: bool = True,
     ) -> AsyncGenerator[Event, None]:
-        """The first failure, or closing the stream, stops all samples."""
-        run = Run(self, name or uuid.uuid4().hex, flow, samples, view)
+        """The first failure, or closing the stream, stops all samples. Without `admit`, no load refuses it."""
+        kind = type(samples[0])  # a long video says nothing of how long a question will wait
+        admission = self.admissions.setdefault(kind, Admission(self.max_requests, self.max_wait_s))
+        if admit:
+            admission.check()
+        deadline, run = DEADLINE.get(), Run(self, name or uuid.uuid4().hex, flow, samples, view)
         try:
-            for _ in run.tasks:
-                while isinstance(event := await run.events.get(), Event):
-                    run.events.task_done()
-                    yield event
-                run.events.task_done()
-                if event not in run.aborted:
-                    event.result()
+            with admission.holding(len(samples)):
+                for _ in run.tasks:
+                    while isinstance(event := await run.next_event(deadline), Event):
+                        yield event
+                    if event not in run.aborted:
+                        event.result()
+                        admission.finish()
         finally:
             for task in run.tasks:
                 task.cancel()

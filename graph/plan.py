@@ -73,6 +73,8 @@ def _tuning(config: Config, section: ModelConfig) -> dict[str, Any]:
     for key in ("weights_dir", "weights_store"):
         if (folder := getattr(config, key)) and not (config.admin_key and folder.expanduser().is_dir()):
             raise BadSetup(f"{key}: {folder} must be a folder, and admin_key must be set")
+    if config.admin_key and config.ingress_replicas > 1:
+        raise BadSetup("admin_key: one ingress decides which weights requests run on, so ingress_replicas must be 1")
     loras = {name: lora_file(path.expanduser().resolve()) for name, path in section.loras.items()}
     for name, file in loras.items():
         try:

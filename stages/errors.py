@@ -29,7 +29,7 @@ class Overloaded(RuntimeError):
 
 
 class PastDeadline(RuntimeError):
-    """The argument is the seconds that the request had."""
+    """The request has had the time that it was given."""
 
 
 class OutOfMemory(RuntimeError):
@@ -42,6 +42,10 @@ class Crowded(RuntimeError):
 
 class StageLost(RuntimeError):
     """The replica that held the request died. The argument is its stage's name."""
+
+
+class GivenUp(RuntimeError):
+    """Every try of a call has lost its replica. The arguments are the stage's name and how many there were."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

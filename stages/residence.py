@@ -76,6 +76,7 @@ class Residence:
 
     def claim(self) -> bool:
         """Whether the weights are on the device. They cannot be while another stage has the card."""
+        self.rouse()  # work that reaches a sleeping stage comes from an ingress that has restarted
         if self._turn is None:
             return True
         if self._turn.is_over():

@@ -34,7 +34,7 @@ from graph.plan import Plan
 
 def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans: Sequence[Plan] = ()) -> FastAPI:
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None)
-    app.state.catalog, app.state.config, app.state.plans = Catalog(lineup, links), config, plans
+    app.state.catalog, app.state.config, app.state.plans = Catalog(lineup, links, config), config, plans
     app.state.results, app.state.voices = results.ResultStore(), VoiceStore(config.voices_dir)
     app.state.videos = VideoStore()
     app.state.video_jobs = VideoJobs(app.state.videos)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from graph.calls import Retries
+from graph.config import Config
 from graph.driver import Driver, Link
 from graph.lineup import Lineup
 from stages.errors import BadRequest
@@ -17,13 +19,19 @@ ROUTES = {
 
 
 class Catalog:
-    def __init__(self, lineup: Lineup, links: Mapping[str, Link]) -> None:
+    def __init__(self, lineup: Lineup, links: Mapping[str, Link], config: Config | None = None) -> None:
         own = {
             name: {spec.name: links[lineup.deployment(name, spec.name)] for spec in model.stages}
             for name, model in lineup.models.items()
         }
         voice = next((own[name] for name, model in lineup.models.items() if model.speech), {})  # that chat speaks with
-        self.drivers = [Driver(name, model, voice | own[name]) for name, model in lineup.models.items()]
+        config = config or Config()
+        self.drivers = [
+            Driver(
+                name, model, voice | own[name], {}, Retries(config.max_retries), config.max_requests, config.max_wait_s
+            )
+            for name, model in lineup.models.items()
+        ]
         self.missing = lineup.missing
 
     def named(self, name: Any) -> list[Driver]:

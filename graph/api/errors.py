@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from stages.errors import BadRequest, Conflict, StageLost, Unavailable
+from stages.errors import BadRequest, Conflict, GivenUp, OutOfMemory, Overloaded, PastDeadline, StageLost, Unavailable
 
 log = logging.getLogger("ray.serve")
 
@@ -24,12 +24,20 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 400, "body: the client left before sending all of it"
     elif isinstance(error, StageLost):
         status, message = 503, f"a replica of stage {error} stopped during the request; try again"
+    elif isinstance(error, GivenUp):
+        status, message = 500, "stage {} lost its replica in all {} tries; this request may be why".format(*error.args)
+    elif isinstance(error, OutOfMemory):
+        status, message = 500, "a stage ran out of memory on this request alone; ask for less"
+    elif isinstance(error, Overloaded):
+        status, message = 429, f"the server has too much work; try again in {error} s"
+    elif isinstance(error, PastDeadline):
+        status, message = 504, "the request's deadline has passed"
     elif isinstance(error, Conflict | Unavailable):
         status, message = 409 if isinstance(error, Conflict) else 503, str(error)
     else:
         log.error("A request failed", exc_info=error)
         status, message = 500, f"the request failed with {type(error).__name__}; the server's log has the details"
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return status, {
         "error": {"message": _clean(message), "type": kind, "param": field and _clean(field), "code": status}
     }
@@ -43,7 +51,10 @@ def _clean(text: str) -> str:
 def install(app: FastAPI) -> None:
     async def reply(_: Request, error: Exception) -> JSONResponse:
         status, body = explain(error)
-        return JSONResponse(body, status, {"x-should-retry": "true" if status in (429, 503) else "false"})
+        headers = {"x-should-retry": "false", **(getattr(error, "headers", None) or {})}
+        if status in (429, 503):
+            headers |= {"x-should-retry": "true", "retry-after": str(error) if isinstance(error, Overloaded) else "5"}
+        return JSONResponse(body, status, headers)
 
     for kind in (BadRequest, HTTPException, ClientDisconnect, RuntimeError, Exception):
         app.add_exception_handler(kind, reply)

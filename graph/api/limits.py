@@ -1,7 +1,41 @@
-"""Deadlines, and refusals under overload."""
+"""Gives each request its deadline: the server's, or an earlier one from the header `x-request-timeout`."""
+
+import asyncio
+import math
 
 from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from graph.api.errors import explain
+from graph.driver import DEADLINE
+from stages.errors import BadRequest
+
+HEADER = "x-request-timeout"
 
 
 def install(app: FastAPI) -> None:
-    pass
+    app.add_middleware(Deadlines, most_s=app.state.config.deadline_s or math.inf)
+
+
+class Deadlines:
+    def __init__(self, app: ASGIApp, most_s: float) -> None:
+        self.app, self.most_s = app, most_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        try:
+            seconds = float(Headers(scope=scope).get(HEADER, "inf"))
+        except ValueError:
+            seconds = 0
+        if not seconds > 0:
+            status, body = explain(BadRequest(HEADER, "must be a number of seconds above 0"))
+            return await JSONResponse(body, status)(scope, receive, send)
+        seconds = min(seconds, self.most_s)
+        token = DEADLINE.set(asyncio.get_running_loop().time() + seconds if seconds < 1e9 else None)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            DEADLINE.reset(token)
