@@ -74,6 +74,7 @@ def test_ranks_draw_the_single_rank_picture(checkpoint, qwen, tmp_path, count):
 def test_served_ranks_agree_and_come_back_after_one_dies(checkpoint, client):
     cache = 'cache_config={"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"}'
     arguments = "num_gpus=0", "ulysses_degree=2", "cache_backend=cache_dit", cache, "hold_for_backlog=true"
+    arguments += ("max_retries=0",)
     fields = {"prompt": '"odd"', "num_inference_steps": 8, "quality": "lossless"}
     with serving(f"model={checkpoint}", *arguments) as server, httpx.Client(base_url=server.url, timeout=180) as split:
         expected, source = draw(client, **fields), saved(photo(96, 64))

@@ -156,13 +156,13 @@ def test_stages_overlap_and_a_short_request_passes_a_long_one(client):
     until(lambda: not load(client, "dit"))
 
 
-def test_a_dead_replica_fails_its_request_and_comes_back(client):
-    before = draw(client)
+def test_a_request_outlives_its_replica(client):
+    fields = QUICK | {"size": "512x512", "num_inference_steps": 60}
+    before = pictures(client.post(GENERATIONS, json=fields))[0]
     with ThreadPoolExecutor() as pool:
-        doomed = pool.submit(client.post, GENERATIONS, json=QUICK | SLOW["dit"] | {"n": 1})
+        struck = pool.submit(client.post, GENERATIONS, json=fields)
         until(lambda: stages(client)["dit"]["running"])
         os.kill(stages(client)["dit"]["replicas"][0]["pid"], signal.SIGKILL)
-        assert (doomed.result().status_code, doomed.result().headers["x-should-retry"]) == (503, "true")
-    assert client.get("/health").json() == {"status": "unhealthy", "stages": ["dit"]}
-    until(lambda: client.get("/health").status_code == 200, timeout=180)
-    assert distance(pictures(client.post(GENERATIONS, json=QUICK))[0], before) == 0
+        assert client.get("/health").json() == {"status": "unhealthy", "stages": ["dit"]}
+        assert distance(pictures(struck.result())[0], before) == 0
+    assert client.get("/health").status_code == 200
