@@ -17,6 +17,7 @@ import httpx
 ROOT = Path(__file__).parents[1]
 # `serve run` has no option for the port, but it joins a Serve instance that is already up.
 SERVE_ON_PORT = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"  # a background job inherits it ignored
     "from ray import serve; from ray.serve import scripts; serve.start(http_options={'port': %d}); scripts.cli()"
 )
 

@@ -1,4 +1,4 @@
-"""Online DPO against a running server, on a CPU: a tiny, untrained Qwen-Image learns to draw the colour it is told.
+"""Online DPO against a running server, on a CPU: a tiny Qwen-Image learns to draw redder pictures.
 
 python -m examples.online_dpo make /tmp/tiny
 STAGEGRAPH_ADMIN_KEY=secret serve run graph:app model=/tmp/tiny &
@@ -19,33 +19,46 @@ from torch import Tensor
 from stagegraph.client import Client, Rollouts
 from training.tiny_qwen import build_pipeline
 
-PROMPTS = ("red", "green", "blue")
+PROMPTS = ("a rose", "a sunset", "a brick wall")
 ROWS, SIDE, STEPS = 8, 32, 4  # for each prompt
-BETA, RATE, PASSES = 0.3, 2e-3, 8
+BETA, RATE, PASSES = 20, 1e-3, 4
+
+
+def errors(model: Any, clean: Tensor, noise: Tensor, sigma: Tensor, text: Tensor, mask: Tensor) -> Tensor:
+    """The flow-matching loss of each row."""
+    noisy, grid = torch.lerp(clean, noise, sigma[:, None, None]), [[(1, SIDE // 16, SIDE // 16)]]
+    velocity: Tensor = model(noisy, text, mask, sigma, grid).sample
+    return (velocity - (noise - clean)).square().mean((1, 2))
 
 
 def make(folder: str) -> None:
-    build_pipeline(num_layers=1, num_attention_heads=6).save_pretrained(folder)
+    """DPO only shifts what a model already draws, so this one first learns plain tints, whatever the prompt."""
+    pipeline = build_pipeline(num_layers=1, num_attention_heads=6)
+    optimizer = torch.optim.Adam(pipeline.transformer.parameters(), 3e-3)
+    with torch.no_grad():
+        text, mask = pipeline.encode_prompt([prompt for prompt in PROMPTS for _ in range(ROWS)])
+    for _ in range(300):
+        tints = torch.randn(len(text), 1, 16).repeat_interleave(4, 2).expand(-1, (SIDE // 16) ** 2, -1)
+        optimizer.zero_grad()
+        errors(
+            pipeline.transformer, tints, torch.randn_like(tints), torch.rand(len(text)), text, mask
+        ).mean().backward()
+        optimizer.step()
+    pipeline.save_pretrained(folder)
 
 
 def rewards(images: Tensor) -> Tensor:
-    """(prompts, rows): by how much the colour that was asked for exceeds the other two, from -1 to 1."""
+    """(prompts, rows): by how much red exceeds green and blue, from -1 to 1."""
     colours = images.float().mean((2, 3)).view(len(PROMPTS), ROWS, 3) / 255
-    return (colours * (1.5 * torch.eye(3) - 0.5)[:, None]).sum(-1)
+    return colours @ torch.tensor([1, -0.5, -0.5])
 
 
 def dpo_loss(policy: Any, reference: Any, rollouts: Rollouts, scores: Tensor) -> Tensor:
     """Of each two pictures for a prompt, the better should become easier to denoise than the worse."""
-    clean, grid = rollouts.latents_clean, [[(1, SIDE // 16, SIDE // 16)]]
     sigma = torch.rand(len(PROMPTS)).repeat_interleave(ROWS)
-    noise = torch.randn(len(PROMPTS), *clean.shape[1:]).repeat_interleave(ROWS, 0)
-    noisy = torch.lerp(clean, noise, sigma[:, None, None])
-
-    def error(model: Any) -> Tensor:
-        velocity = model(noisy, rollouts.prompt_embeds, rollouts.prompt_embeds_mask, sigma, grid).sample
-        return (velocity - (noise - clean)).square().mean((1, 2)).view_as(scores)
-
-    gain = error(reference) - error(policy)
+    noise = torch.randn(len(PROMPTS), *rollouts.latents_clean.shape[1:]).repeat_interleave(ROWS, 0)
+    given = rollouts.latents_clean, noise, sigma, rollouts.prompt_embeds, rollouts.prompt_embeds_mask
+    gain = (errors(reference, *given) - errors(policy, *given)).view_as(scores)
     better = scores[:, :, None] > scores[:, None]
     return -F.logsigmoid(BETA * (gain[:, :, None] - gain[:, None]))[better].mean()
 

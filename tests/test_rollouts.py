@@ -204,5 +204,5 @@ def test_lossy_servers_give_no_log_probabilities(qwen, setting):
 def test_the_example_learns(tmp_path):
     online_dpo.make(tmp_path)
     with serving_here(model=str(tmp_path), admin_key="k") as api, Client(str(api.base_url), admin_key="k") as trainer:
-        means = list(online_dpo.train(trainer, tmp_path, 16))
+        means = list(online_dpo.train(trainer, tmp_path, 10))
     assert sum(means[-3:]) / 3 > sum(means[:3]) / 3 + 0.02
