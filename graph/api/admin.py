@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from pydantic import ConfigDict, Field
 
+from graph.api.access import bearer
 from graph.api.body import read_fields
 from graph.api.schema import Fields
 from graph.api.updates import Update, Updates
@@ -31,8 +32,7 @@ def install(app: FastAPI, plans: Sequence[Plan]) -> None:
 async def _admitted(http: Request) -> None:
     if (key := http.app.state.config.admin_key) is None:
         raise HTTPException(404, "this route is off; start the server with STAGEGRAPH_ADMIN_KEY set")
-    scheme, _, given = http.headers.get("authorization", "").partition(" ")
-    if not (secrets.compare_digest(given.encode("latin-1"), key.get_secret_value().encode()) and scheme == "Bearer"):
+    if not secrets.compare_digest(bearer(http.headers), key.get_secret_value().encode()):
         raise HTTPException(401, "this route needs the admin key, as Authorization: Bearer KEY")
 
 

@@ -35,8 +35,13 @@ async def read_fields(request: Request) -> dict[str, Any]:
             raise too_large
     # `curl -d` labels JSON as a form unless it is told otherwise.
     if request.headers.get("content-type", "").lower().startswith(FORM_TYPES) and not re.match(rb"\s*\{", body):
-        return without_nulls(await _form(request, bytes(body)), "body")
-    return without_nulls(from_json(body, "body"), "body")
+        fields = without_nulls(await _form(request, bytes(body)), "body")
+    else:
+        fields = without_nulls(from_json(body, "body"), "body")
+    for nested in map(fields.get, ("extra_body", "extra_params", "extra_args")):  # routes pick the model first
+        if "model" not in fields and isinstance(nested, dict) and nested.get("model") is not None:
+            fields["model"] = nested.pop("model")
+    return fields
 
 
 def without_nulls(value: Any, field: str) -> dict[str, Any]:

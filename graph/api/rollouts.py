@@ -25,9 +25,8 @@ DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": Rollout
 @router.post("/v1/rollouts", openapi_extra=DOCUMENTED)
 async def rollouts(http: Request) -> Response:
     own, general = await asyncio.to_thread(split, await read_fields(http))
-    fields, driver = RolloutFields.checked(own), http.app.state.catalog.find(general.get("model"), "images")
-    if (task := driver.model.rollouts) is None:
-        raise BadRequest("model", f"{driver.name!r} gives no rollouts")
+    fields, driver = RolloutFields.checked(own), http.app.state.catalog.find(general.get("model"), "rollouts")
+    task = driver.model.rollouts
     prompts, negatives = [await asyncio.to_thread(read_prompts, own, names) for names in (PROMPT, NEGATIVE)]
     if not prompts:
         raise BadRequest("prompt", "is required, or prompt_token_ids, or prompt_embeds")
@@ -36,7 +35,7 @@ async def rollouts(http: Request) -> Response:
         raise BadRequest(name, f"must be one for all, or one for each of the {len(prompts)} prompts")
 
     pictures, first = pop_pictures(general), fields.seed if isinstance(fields.seed, int) else None
-    order = await take_order(http, {**general, "prompt": "-", "seed": first}, pictures)
+    order = await take_order(http, {**general, "model": driver.name, "prompt": "-", "seed": first}, pictures)
     if order.fields.stream:
         raise BadRequest("stream", "a rollout comes whole")
     if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):

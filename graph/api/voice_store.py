@@ -11,6 +11,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from graph.api.access import OWNER
+from graph.service_config import data_folder
 from stages.errors import BadRequest
 from stages.speech.audio import resample
 from stages.speech.messages import Reference, Samples
@@ -21,15 +23,22 @@ log = logging.getLogger("ray.serve")
 
 
 class VoiceStore:
-    """Names match in any case. Every call reads the folder, so replicas that share it share their voices."""
+    """Names match in any case. Every call reads the folder, so replicas that share it share their voices.
+
+    Each API key has a folder within it. All keys may speak with the voices at the top, and none may change them.
+    """
 
     def __init__(self, folder: Path | None) -> None:
-        data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
-        self.folder = (folder or data / "stagegraph/voices").expanduser()
+        self.shared = (folder or data_folder() / "voices").expanduser()
+
+    @property
+    def folder(self) -> Path:
+        return self.shared / OWNER.get()
 
     def cards(self) -> list[dict[str, Any]]:
         cards = []
-        for path in self.folder.glob("*.safetensors"):
+        paths = {path.name: path for folder in (self.shared, self.folder) for path in folder.glob("*.safetensors")}
+        for path in paths.values():
             try:
                 with safe_open(path, "numpy") as file:
                     cards.append(json.loads(file.metadata()["card"]))
@@ -38,8 +47,9 @@ class VoiceStore:
         return sorted(cards, key=lambda card: (card["created_at"], card["name"]))
 
     def get(self, name: str, rate: int) -> Reference | None:
+        own = self._path(name)
         try:
-            with safe_open(self._path(name), "numpy") as file:
+            with safe_open(own if own.exists() else self.shared / own.name, "numpy") as file:
                 about, names = file.metadata(), file.keys()
                 arrays = {key: file.get_tensor(key) for key in names}
         except FileNotFoundError:
