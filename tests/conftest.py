@@ -15,6 +15,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path in served)
 
 
+def _own_data_folder(tmp_path_factory):
+    """Jobs and voices go neither to the user's folder nor to another test file's servers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(folder := tmp_path_factory.mktemp("data")))
+        patch.delenv("STAGEGRAPH_DATABASE", raising=False)
+        patch.delenv("STAGEGRAPH_API_KEYS", raising=False)
+        yield folder
+
+
+session_data = pytest.fixture(_own_data_folder, scope="session", autouse=True, name="session_data")
+data_home = pytest.fixture(_own_data_folder, scope="module", autouse=True, name="data_home")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")

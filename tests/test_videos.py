@@ -3,16 +3,14 @@
 import dataclasses
 import io
 import json
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
 from PIL import Image
 
-from graph.api import video_jobs, video_store
+from graph.api import video_store
 from tests.filming import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, numbers, standing_in, video_url, watched
 from tests.helpers import CHAT, GENERATIONS, data_url, saved, stages, until
 from tests.listening import refused
@@ -145,19 +143,19 @@ def test_listing_pages_even_while_its_jobs_are_deleted(http, sdk):
         assert refused(http.get(VIDEOS, params={name: value})) == name
 
 
-def test_results_expire_with_their_files(http, monkeypatch):
+def test_results_expire_with_their_files(http, monkeypatch, data_home):
     kept = once(http, begin(http), status="completed")
-    (folder,) = {path.parent for path in Path(tempfile.gettempdir()).glob(f"*/{kept['file_name']}")}
+    (file,) = data_home.rglob(f"{kept['id']}*")
     monkeypatch.setattr(video_store, "LIFETIME_S", 0)
     url = begin(http)
     until(lambda: http.get(url).status_code == 404, 10)
     assert [job["id"] for job in http.get(VIDEOS).json()["data"]] == [kept["id"]]
-    assert [path.name for path in folder.iterdir()] == [kept["file_name"]]
+    until(lambda: list(file.parent.iterdir()) == [file], 10)
 
 
 def test_unfinished_jobs_are_bounded(http, monkeypatch):
-    monkeypatch.setattr(video_jobs, "MAX_UNFINISHED", 2)
-    monkeypatch.setattr(video_jobs, "MAX_SOURCE_GIB", 60_000 / 2**30)
+    monkeypatch.setattr(video_store, "MAX_UNFINISHED", 2)
+    monkeypatch.setattr(video_store, "MAX_SOURCE_GIB", 1.5 * len(FILM) / 2**30)
     first = begin(http, "hold", video=video_url(FILM))
     assert http.post(VIDEOS, json={"prompt": "hold", "video": video_url(FILM)}).status_code == 429
     begin(http, "hold")

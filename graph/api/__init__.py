@@ -1,6 +1,8 @@
 """The OpenAI-compatible API, over any links to the stages."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from fastapi import FastAPI
 
@@ -23,6 +25,7 @@ from graph.api import (
     voices,
 )
 from graph.api.catalog import Catalog
+from graph.api.storage import Storage
 from graph.api.video_jobs import VideoJobs
 from graph.api.video_store import VideoStore
 from graph.api.voice_store import VoiceStore
@@ -33,11 +36,10 @@ from graph.plan import Plan
 
 
 def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans: Sequence[Plan] = ()) -> FastAPI:
-    app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None)
+    app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_living)
     app.state.catalog, app.state.config, app.state.plans = Catalog(lineup, links, config), config, plans
-    app.state.results, app.state.voices = results.ResultStore(), VoiceStore(config.voices_dir)
-    app.state.videos = VideoStore()
-    app.state.video_jobs = VideoJobs(app.state.videos)
+    app.state.storage, app.state.voices = Storage(config, lineup), VoiceStore(config.voices_dir)
+    app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
     if "speech" not in lineup.missing:
         sound.preload()
     errors.install(app)
@@ -47,3 +49,15 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     for part in (playground, limits, access, telemetry):  # of their middleware, the last sees a request first
         part.install(app)
     return app
+
+
+@contextlib.asynccontextmanager
+async def _living(app: FastAPI) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(app.state.video_jobs.work()), asyncio.create_task(app.state.storage.keep_tidy())]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        app.state.storage.close()

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from graph.api import sse
+from graph.api import results, sse
 from graph.api.body import read_fields
 from graph.api.fields import ImageFields, pop_pictures
 from graph.api.order import Order, take_order
@@ -44,8 +44,7 @@ async def _answer(http: Request, order: Order, kind: str) -> Response:
     data = []
     for index, picture in enumerate(pictures):
         if fields.response_format == "url":
-            name = await http.app.state.results.put(picture, fields.output_format)
-            item = {"url": str(http.url_for("result", name=name))}
+            item = {"url": await results.keep(http, picture, fields.output_format)}
         else:
             item = {"b64_json": base64.b64encode(picture).decode()}
         if index in order.thoughts:

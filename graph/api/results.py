@@ -1,43 +1,37 @@
-"""Keeps the pictures of `response_format: url` for an hour, in a temporary folder."""
+"""Keeps the pictures of `response_format: url` for an hour. Their names cannot be guessed, so they need no key."""
 
-import asyncio
+import re
 import secrets
-import tempfile
-import time
-from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Request
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, HTTPException, Request, Response
 
 LIFETIME_S = 3600
+NAME = re.compile(r"[\w-]{32}\.(png|jpeg|webp|gif)", re.ASCII)
 router = APIRouter()
 
 
-class ResultStore:
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="stagegraph-")
-        self._expiry: dict[str, float] = {}  # by file name, oldest first
-
-    async def put(self, content: bytes, extension: str) -> str:
-        self._sweep()
-        name = f"{secrets.token_urlsafe(24)}.{extension}"
-        await asyncio.to_thread(Path(self._folder.name, name).write_bytes, content)
-        self._expiry[name] = time.monotonic() + LIFETIME_S
-        return name
-
-    def get(self, name: str) -> Path | None:
-        self._sweep()
-        return Path(self._folder.name, name) if name in self._expiry else None
-
-    def _sweep(self) -> None:
-        while self._expiry and self._expiry[oldest := next(iter(self._expiry))] <= time.monotonic():
-            del self._expiry[oldest]
-            Path(self._folder.name, oldest).unlink(missing_ok=True)
+async def keep(http: Request, picture: bytes, extension: str) -> str:
+    """The picture's URL."""
+    name = f"{secrets.token_urlsafe(24)}.{extension}"
+    await http.app.state.storage.use(lambda store: store.put_result(name, picture, LIFETIME_S))
+    return str(http.url_for("result", name=name))
 
 
 @router.get("/v1/images/content/{name}")
-async def result(http: Request, name: str) -> FileResponse:
-    path = http.app.state.results.get(name)
-    if path is None:
+async def result(http: Request, name: str) -> Response:
+    if not (named := NAME.fullmatch(name)) or not (data := await http.app.state.storage.use(lambda s: s.result(name))):
         raise HTTPException(404, "no such picture; a URL lasts an hour")
-    return FileResponse(path, media_type=f"image/{path.suffix[1:]}")
+    return download(http, data, f"image/{named[1]}", name)
+
+
+def download(http: Request, data: bytes, media_type: str, name: str) -> Response:
+    """Players ask for one range at a time. Any other request gets the whole, as HTTP allows."""
+    headers = {"accept-ranges": "bytes", "content-disposition": f'inline; filename="{name}"', "etag": f'"{name}"'}
+    asked = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", http.headers.get("range", ""))
+    if not asked or not any(asked.groups()):
+        return Response(data, 200, headers, media_type)
+    size, (first, last) = len(data), asked.groups()
+    start, end = (int(first), min(int(last or size) + 1, size)) if first else (max(size - int(last), 0), size)
+    if start >= end:
+        raise HTTPException(416, f"range: the file has {size} bytes", {"content-range": f"bytes */{size}"})
+    return Response(data[start:end], 206, headers | {"content-range": f"bytes {start}-{end - 1}/{size}"}, media_type)

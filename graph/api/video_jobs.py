@@ -1,59 +1,122 @@
-"""Runs video jobs apart from the requests that began them, and keeps their records up to date."""
+"""Runs stored video jobs. Every ingress takes them from the store, and keeps a lease on each while it lives."""
 
 import asyncio
 import contextlib
-import contextvars
+import logging
 import time
+from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi import HTTPException
+from starlette.datastructures import State
 
 from graph.api import video_store
 from graph.api.errors import explain
-from graph.api.video_order import VideoOrder
-from graph.api.video_store import Record, VideoStore
+from graph.api.storage import Full, Storage
+from graph.api.video_order import take_order
+from graph.api.video_store import Record
+from stages.errors import StageLost, Unavailable
 
-# A job holds no connection, so nothing else would bound these.
-MAX_UNFINISHED = 1000
-MAX_SOURCE_GIB = 4
+MAX_TRIES = 4
+LONE_AFTER = 2  # tries. Then a job runs alone, so that one that kills its server takes no other down with it
+POLL_S = 1.0  # for what other replicas have added or deleted
+REST_S = 0.05  # between turns, however much news there is
+WAIT_FOR_ROOM_S = 30
+log = logging.getLogger("ray.serve")
+
+
+@dataclass
+class Attempt:
+    job: Any  # its row, as it was claimed
+    record: Record
+    task: asyncio.Task[None] = field(init=False)
 
 
 class VideoJobs:
-    def __init__(self, store: VideoStore) -> None:
-        self.store = store
-        self._running: dict[str, tuple[asyncio.Task[None], int]] = {}  # each with the bytes of its source
+    def __init__(self, state: State) -> None:
+        self.state, self.lease_s = state, state.config.job_lease_s
+        self.storage: Storage = state.storage
+        self.models = [driver.name for driver in state.catalog.drivers if driver.model.video]
+        self._running: dict[str, Attempt] = {}  # by lease
+        self._news = asyncio.Event()
 
-    async def start(self, order: VideoOrder) -> Record:
-        request, record = order.request, dict(order.record)
-        pixels = request.source.frames if request.source else request.first_frame
-        held = 0 if pixels is None else pixels.nbytes
-        total = held + sum(size for _, size in self._running.values())
-        if len(self._running) >= MAX_UNFINISHED or total > MAX_SOURCE_GIB * 2**30:
-            limit = f"{MAX_UNFINISHED} unfinished videos, with {MAX_SOURCE_GIB} GiB of decoded sources"
-            raise HTTPException(429, f"the server holds at most {limit}; try again when some have finished")
-        await self.store.put(record)
-        # In the request's context, Serve would cancel the job's calls to its stages along with the request.
-        task = asyncio.create_task(self._run(order), context=contextvars.Context())
-        self._running[record["id"]] = task, held
-        task.add_done_callback(lambda _: self._running.pop(record["id"]))
-        return record
+    def wake(self) -> None:
+        self._news.set()
 
-    async def delete(self, name: str) -> None:
-        if name in self._running:
-            self._running[name][0].cancel()
-        await self.store.delete(name)
-
-    async def _run(self, order: VideoOrder) -> None:
+    async def work(self) -> None:
+        """Until it is cancelled. Then it hands its jobs back."""
         try:
-            async with contextlib.aclosing(order.run()) as news:
-                async for _ in news:
-                    await self.store.put(order.record)
-            await self.store.put(_ended(order.record), order.video.data)
+            while self.models:
+                self._news.clear()
+                with contextlib.suppress(Full, Unavailable):
+                    await self._renew()
+                    await self._claim()
+                await asyncio.sleep(REST_S)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(POLL_S, self.lease_s / 4)):
+                        await self._news.wait()
+        finally:
+            if leases := list(self._running):
+                for attempt in self._running.values():
+                    attempt.task.cancel()
+                with contextlib.suppress(Full, Unavailable):
+                    await self.storage.use(lambda store: store.release(leases))
+
+    async def _renew(self) -> None:
+        if records := {lease: attempt.record for lease, attempt in self._running.items()}:
+            for lease in await self.storage.use(lambda store: store.renew(records, self.lease_s)):
+                if attempt := self._running.get(lease):
+                    attempt.task.cancel()
+
+    async def _claim(self) -> None:
+        """One a turn, so that replicas share a burst, and no lease waits long for its renewal."""
+        jobs = [attempt.job for attempt in self._running.values()]
+        if len(jobs) >= self.state.config.max_running_jobs or any(job.tries > LONE_AFTER for job in jobs):
+            return
+        names = [job.id for job in jobs]
+        if job := await self.storage.use(lambda store: store.claim(self.models, self.lease_s, names, LONE_AFTER)):
+            attempt = self._running[job.lease] = Attempt(job, job.record | {"status": "queued", "progress": 0})
+            attempt.task = asyncio.create_task(self._run(attempt))
+            attempt.task.add_done_callback(lambda _: (self._running.pop(job.lease), self.wake()))
+            self.wake()
+
+    async def _run(self, attempt: Attempt) -> None:
+        job = attempt.job
+        try:
+            if job.tries > MAX_TRIES:
+                raise HTTPException(500, f"the server stopped in all {MAX_TRIES} tries of this job, which may be why")
+            await self._end(job, *await self._make(attempt))
         except Exception as failure:
+            if isinstance(failure, StageLost | Unavailable) and job.tries < MAX_TRIES:
+                log.warning("Job %s was cut short by %r, and runs again when its lease ends", job.id, failure)
+                return
             error = explain(failure)[1]["error"]
-            failed = {"status": "failed", "file_name": None, "error": {**error, "code": str(error["code"])}}
-            await self.store.put(_ended(order.record) | failed)
+            failed = {"status": "failed", "error": {**error, "code": str(error["code"])}}
+            await self._end(job, attempt.record | failed, None)
 
+    async def _make(self, attempt: Attempt) -> tuple[Record, bytes]:
+        job, given = attempt.job, dict(attempt.job.request)
+        if job.file:
+            if (source := await self.storage.use(lambda store: store.files.read(job.file))) is None:
+                raise HTTPException(500, "the job's source is not in results_store, which all replicas must share")
+            given[given.pop("source")] = source
+        order = await take_order(self.state, given)
+        order.record = dict(attempt.record)
+        async with contextlib.aclosing(order.run(admit=False)) as news:
+            async for _ in news:
+                attempt.record = dict(order.record)
+                self.wake()
+        return order.record, order.video.data
 
-def _ended(record: Record) -> Record:
-    now = int(time.time())
-    return {**record, "completed_at": now, "expires_at": now + video_store.LIFETIME_S}
+    async def _end(self, job: Any, record: Record, video: bytes | None) -> None:
+        """Outwaits a store that is down. On a full disk it gives up a video after a while, but never the bad news."""
+        began = time.monotonic()
+        while True:
+            record.update(completed_at=int(time.time()), expires_at=int(time.time()) + video_store.LIFETIME_S)
+            try:
+                await self.storage.use(lambda store: store.finish(job, record, video))
+                return self.storage.tidy()
+            except (Full, Unavailable) as error:
+                if isinstance(error, Full) and video is not None and time.monotonic() - began >= WAIT_FOR_ROOM_S:
+                    raise
+            await asyncio.sleep(POLL_S)

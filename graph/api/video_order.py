@@ -1,10 +1,11 @@
 """A request for a video, whether it waits for it or not: resolved once, run, and accounted for."""
 
 import contextlib
+import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.datastructures import State
 
@@ -24,13 +25,18 @@ from stages.video.messages import Clip, Video, VideoLimits, VideoRequest
 MAIN_SHARE = 90  # of the progress, for the steps of the heaviest stage
 
 
+class Source(NamedTuple):
+    data: bytes  # as it came
+    job: str | None  # whose video it is
+
+
 async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
     driver: Driver = state.catalog.find(given.get("model"), "video")
     task = driver.model.video
     assert task is not None
     fields, reference, ignored = parse(given, task)
     state.catalog.find(fields.model, "video")  # it may have come in extra_body
-    own, source, made_from = await _load(state, *reference, task.limits) if reference else (None, None, None)
+    own, source, file = await _load(state, *reference, task.limits) if reference else (None, None, None)
 
     clip = source if isinstance(source, Clip) else None
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
@@ -51,19 +57,19 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
         options=fields.model_dump(include={"flow_shift"}, exclude_none=True) | fields.extra_params,
     )
     task.check(request)
-    return VideoOrder(driver, task, fields, request, ignored, made_from)
+    return VideoOrder(driver, task, fields, request, ignored, file)
 
 
-async def _load(state: State, field: str, item: Any, limits: VideoLimits) -> tuple[Size, Pixels | Clip, str | None]:
-    """The source's own size, what the model gets of it, and its id if it is a job's video."""
+async def _load(state: State, field: str, item: Any, limits: VideoLimits) -> tuple[Size, Pixels | Clip, Source]:
+    """The source's own size, what the model gets of it, and its file."""
     name = str(item["id"]) if isinstance(item, dict) and "id" in item else None
     try:
         data = await state.videos.read(name) if name is not None else await bytes_of(item, field, state.config)
         if data is None:
             raise BadRequest(field, f"no completed video has the id {name!r:.80}")
         if SOURCES[field] == "image" or (SOURCES[field] is None and is_picture(data)):
-            return *(await load_sources([data], limits.sizes, state.config))[0], name
-        return *await load_clip(data, limits.clips), name
+            return *(await load_sources([data], limits.sizes, state.config))[0], Source(data, name)
+        return *await load_clip(data, limits.clips), Source(data, name)
     except BadRequest as error:
         raise BadRequest(field, error.cause) from None
 
@@ -107,24 +113,40 @@ class VideoOrder:
         fields: VideoFields,
         request: VideoRequest,
         ignored: list[str],
-        made_from: str | None,
+        source: Source | None,
     ) -> None:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
-        self.headers = ignoring(ignored)
+        self.headers, self.source = ignoring(ignored), source
         self.record: dict[str, Any] = {
             **{"id": new_id(), "object": "video", "status": "queued", "progress": 0, "error": None},
             **{"model": driver.name, "prompt": request.prompt, "seed": request.seed, "media_type": "video/mp4"},
             **{"created_at": int(time.time()), "completed_at": None, "expires_at": None},
-            **{"remixed_from_video_id": made_from, "file_name": None, "inference_time_s": None},
+            **{"remixed_from_video_id": source and source.job, "file_name": None, "inference_time_s": None},
             **{"stage_durations": {}, "peak_memory_mb": 0.0, "metrics": None},
             **_shape(request.frame.size, request.frames, request.fps, fields.seconds),
         }
 
-    async def run(self) -> AsyncGenerator[None, None]:
+    def settled(self) -> dict[str, Any]:
+        """Fields that ask for just this video again, even if the model's defaults change."""
+        request = self.request
+        fields = self.fields.model_dump(exclude_none=True, exclude={"width", "height", "true_cfg_scale"})
+        fields |= {"model": self.driver.name, "seed": request.seed, "size": str(request.frame.size)}
+        fields |= {"num_inference_steps": request.steps, "guidance_scale": request.guidance}
+        if request.source:  # which sets the count of frames, and their rate
+            fields |= {"source": "video"}
+        else:
+            fields |= {"num_frames": request.frames, "fps": request.fps} | ({"source": "image"} if self.source else {})
+        try:
+            json.dumps(fields, allow_nan=False)
+        except (TypeError, ValueError, RecursionError):
+            raise BadRequest("extra_params", "may hold only text, finite numbers and booleans") from None
+        return fields
+
+    async def run(self, *, admit: bool = True) -> AsyncGenerator[None, None]:
         """Makes the video, and yields each time that the record has news of its progress."""
         began, reports = time.monotonic(), list[Event]()
         main = max(self.driver.model.stages, key=lambda spec: spec.weight).name
-        async with contextlib.aclosing(self.driver.run(self.task.flow, [self.request])) as events:
+        async with contextlib.aclosing(self.driver.run(self.task.flow, [self.request], admit=admit)) as events:
             async for event in events:
                 if isinstance(event.item, Report):
                     reports.append(event)

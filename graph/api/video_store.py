@@ -1,14 +1,19 @@
-"""Keeps the records of video jobs in memory, and their files in a temporary folder, until they expire."""
+"""The stored video jobs, as the request's key may see them."""
 
-import asyncio
+import re
 import secrets
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+from fastapi import HTTPException
+
+from graph.api.access import OWNER
+from graph.api.storage import Storage
+
 LIFETIME_S = 24 * 3600  # from a job's end
+# For each key. A job holds no connection, so nothing else would bound these.
+MAX_UNFINISHED = 1000
+MAX_SOURCE_GIB = 4
 ID = r"video_[0-9a-f]{48}"
 Record = dict[str, Any]  # the job as its routes give it
 
@@ -19,44 +24,27 @@ def new_id() -> str:
 
 
 class VideoStore:
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="stagegraph-")
-        self._records: dict[str, Record] = {}
-        self._disk = ThreadPoolExecutor(1)  # so that a file is not removed ahead of its writing
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
 
-    async def put(self, record: Record, content: bytes | None = None) -> None:
-        if content is not None:
-            await self._sweep()
-            await asyncio.wrap_future(self._disk.submit(self.path(record["id"]).write_bytes, content))
-        self._records[record["id"]] = dict(record)
+    async def add(self, request: dict[str, Any], record: Record, source: bytes | None) -> None:
+        count, size = await self.storage.use(lambda store: store.backlog(OWNER.get()))
+        if count >= MAX_UNFINISHED or size + len(source or b"") > MAX_SOURCE_GIB * 2**30:
+            limit = f"{MAX_UNFINISHED} unfinished videos, with {MAX_SOURCE_GIB} GiB of sources"
+            raise HTTPException(429, f"a client may have at most {limit}; try again when some have finished")
+        await self.storage.use(lambda store: store.add(OWNER.get(), request, record, source))
 
     async def get(self, name: str) -> Record | None:
-        record = self._records.get(name)
-        return None if record is None or _expired(record) else record
+        job = await self.storage.use(lambda store: store.job(OWNER.get(), name)) if re.fullmatch(ID, name) else None
+        return job.record if job else None
 
     async def read(self, name: str) -> bytes | None:
         """A completed job's file."""
-        if (record := await self.get(name)) is None or record["status"] != "completed":
-            return None
-        return await asyncio.wrap_future(self._disk.submit(self.path(name).read_bytes))
+        return await self.storage.use(lambda store: store.video(OWNER.get(), name)) if re.fullmatch(ID, name) else None
 
     async def page(self, after: str | None, limit: int, *, newest_first: bool) -> list[Record]:
-        await self._sweep()
-        names = sorted(self._records, reverse=newest_first)
-        later = [name for name in names if after is None or (name < after if newest_first else name > after)]
-        return [self._records[name] for name in later[:limit]]
+        return await self.storage.use(lambda store: store.page(OWNER.get(), after, limit, newest_first=newest_first))
 
     async def delete(self, name: str) -> None:
-        if self._records.pop(name, None):
-            await asyncio.shield(asyncio.wrap_future(self._disk.submit(self.path(name).unlink, missing_ok=True)))
-
-    def path(self, name: str) -> Path:
-        return Path(self._folder.name, f"{name}.mp4")
-
-    async def _sweep(self) -> None:
-        for name in [name for name, record in self._records.items() if _expired(record)]:
-            await self.delete(name)
-
-
-def _expired(record: Record) -> bool:
-    return record["expires_at"] is not None and record["expires_at"] <= time.time()
+        await self.storage.use(lambda store: store.delete(OWNER.get(), name))
+        self.storage.tidy()

@@ -8,11 +8,12 @@ from urllib.parse import quote
 
 import numpy as np
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from PIL import Image
 from pydantic import Field
 
 from graph.api.body import read_fields
+from graph.api.results import download
 from graph.api.schema import Fields
 from graph.api.uploads import load_clip
 from graph.api.video_fields import VideoFields
@@ -96,13 +97,13 @@ async def retrieve(http: Request, name: str) -> Response:
 async def content(http: Request, name: str) -> Response:
     variant, store = Content.checked(_query(http)).variant, http.app.state.videos
     record = await _completed(http, name)
+    if (data := await store.read(name)) is None:
+        raise HTTPException(404, "the video's file is no longer in results_store")
     if variant == "video":
-        return FileResponse(
-            store.path(name), media_type="video/mp4", filename=record["file_name"], content_disposition_type="inline"
-        )
+        return download(http, data, "video/mp4", record["file_name"])
     count, kind = STILLS[variant]
     limits = ClipLimits(np.inf, lambda frames, _: np.linspace(0, frames - 1, count, dtype=int).tolist(), Size._make)
-    _, clip = await load_clip(await store.read(name) or b"", limits)
+    _, clip = await load_clip(data, limits)
     await asyncio.to_thread(Image.fromarray(np.hstack(list(clip.frames))).save, still := io.BytesIO(), kind, quality=90)
     return Response(still.getvalue(), media_type=f"image/{kind}")
 
@@ -110,19 +111,22 @@ async def content(http: Request, name: str) -> Response:
 @router.delete("/{name}")
 async def delete(http: Request, name: str) -> dict[str, Any]:
     await _job(http, name)
-    await http.app.state.video_jobs.delete(name)
+    await http.app.state.videos.delete(name)
+    http.app.state.video_jobs.wake()
     return {"id": name, "deleted": True, "object": "video.deleted"}
 
 
 async def _start(http: Request, fields: dict[str, Any]) -> Response:
     order = await take_order(http.app.state, fields)
-    return JSONResponse(await http.app.state.video_jobs.start(order), headers=POLLING | order.headers)
+    await http.app.state.videos.add(order.settled(), order.record, order.source.data if order.source else None)
+    http.app.state.video_jobs.wake()
+    return JSONResponse(order.record, headers=POLLING | order.headers)
 
 
 async def _job(http: Request, name: str) -> Record:
     record: Record | None = await http.app.state.videos.get(name)
     if record is None:
-        raise HTTPException(404, f"no such video; one lasts {LIFETIME_S // 3600} hours, or until a restart")
+        raise HTTPException(404, f"no such video; one lasts {LIFETIME_S // 3600} hours")
     return record
 
 

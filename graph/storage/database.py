@@ -1,0 +1,100 @@
+"""The schema, and the way to it from an empty database or an earlier version."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import sqlalchemy as sql
+from sqlalchemy import BigInteger, Column, Double, Integer, Text
+
+from stages.errors import BadSetup
+
+# The first takes version 1 to 2, and so on. Add one with each change to the tables, or to the JSON in them.
+MIGRATIONS: list[Callable[[sql.Connection], object]] = []
+DRIVERS = {"sqlite": "sqlite", "postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}
+# So that a host that has gone holds up no call for long.
+POSTGRES_LIMITS = {"connect_timeout": "10", "tcp_user_timeout": "20000", "keepalives_idle": "10"}
+MIGRATION_LOCK = int.from_bytes(b"stagegr")
+
+tables = sql.MetaData()
+versions = sql.Table("stagegraph_version", tables, Column("version", Integer, nullable=False))
+files = sql.Table(
+    "stagegraph_files",
+    tables,
+    Column("name", Text, primary_key=True),
+    Column("expires_at", Double, index=True),  # null while an unfinished job needs it
+)
+jobs = sql.Table(
+    "stagegraph_jobs",
+    tables,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("request", sql.JSON, nullable=False),  # the fields of POST /v1/videos, with the defaults filled in
+    Column("record", sql.JSON, nullable=False),  # the job as its routes give it
+    Column("file", Text),  # its source until it ends, and then its video
+    Column("source_bytes", BigInteger, nullable=False),
+    Column("tries", Integer, nullable=False, default=0),
+    Column("lease", Text),
+    Column("leased_until", Double, nullable=False, default=0),
+    Column("expires_at", Double, index=True),  # null until it ends
+    sql.Index("stagegraph_jobs_by_owner", "owner", "id"),
+)
+
+
+def connect(address: str) -> sql.Engine:
+    """`address` is a URL, or the path of an SQLite file. It may hold a password, so no error quotes it."""
+    engine = _engine(address)
+    try:
+        _migrate(engine)
+    except sql.exc.DBAPIError as error:
+        raise BadSetup(f"database: cannot be opened: {error.orig}") from None
+    finally:
+        engine.dispose()
+    return engine
+
+
+def _engine(address: str) -> sql.Engine:
+    try:
+        url = sql.make_url(address) if "://" in address else sql.URL.create("sqlite", database=address)
+        url = url.set(drivername=DRIVERS[url.get_backend_name()])
+    except (sql.exc.ArgumentError, KeyError, ValueError):
+        raise BadSetup("database: must be postgresql://USER:PASSWORD@HOST/NAME, or an SQLite file's path") from None
+    if url.drivername != "sqlite":
+        url = url.set(query={**POSTGRES_LIMITS, **url.query})
+        try:
+            return sql.create_engine(url, hide_parameters=True, pool_pre_ping=True)
+        except ImportError:
+            raise BadSetup("database: PostgreSQL needs its driver: pip install 'stagegraph[postgres]'") from None
+    if url.database in (None, "", ":memory:"):
+        raise BadSetup("database: must name a file")
+    path = Path(str(url.database)).expanduser().absolute()
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadSetup(f"database: its folder cannot be made: {error.strerror}") from None
+    # Not in WAL mode, which needs room on the disk even to read. The one connection is taken in turns.
+    options = {"hide_parameters": True, "pool_size": 1, "max_overflow": 0, "connect_args": {"timeout": 30}}
+    return sql.create_engine(url.set(database=str(path)), **options)
+
+
+def _migrate(engine: sql.Engine) -> None:
+    """In one transaction, and by one of the replicas that start together."""
+    newest = len(MIGRATIONS) + 1
+    with engine.begin() as db:
+        if _version(db) == newest:
+            return
+        on_sqlite = engine.dialect.name == "sqlite"
+        db.exec_driver_sql("BEGIN IMMEDIATE" if on_sqlite else f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")
+        if (found := _version(db)) is None:
+            tables.create_all(db)
+            db.execute(versions.insert().values(version=newest))
+        elif found > newest:
+            raise BadSetup(f"database: its schema has version {found}, and this stagegraph reads up to {newest}")
+        else:
+            for migration in MIGRATIONS[found - 1 :]:
+                migration(db)
+            db.execute(versions.update().values(version=newest))
+
+
+def _version(db: sql.Connection) -> int | None:
+    return db.scalar(sql.select(versions)) if sql.inspect(db).has_table(versions.name) else None

@@ -1,0 +1,52 @@
+"""Files by name, in a folder or any fsspec store."""
+
+import contextlib
+import os
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from stages.errors import BadSetup
+
+PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
+
+
+class Files:
+    def __init__(self, address: str) -> None:
+        try:
+            # Other replicas write here too, so no listing is remembered.
+            self.system, self.root = fsspec.url_to_fs(address, use_listings_cache=False)
+            self.local = isinstance(self.system, LocalFileSystem)
+            if self.local:
+                os.makedirs(self.root, mode=0o700, exist_ok=True)
+            elif not self.system.exists(self.root):
+                self.system.makedirs(self.root, exist_ok=True)
+        except ImportError as error:
+            advice = f"pip install {package}" if (package := PACKAGES.get(address.partition(":")[0])) else error
+            raise BadSetup(f"results_store: needs its driver: {advice}") from None
+        except Exception as error:  # each driver has kinds of its own
+            raise BadSetup(f"results_store: cannot be opened: {error}") from None
+
+    def write(self, name: str, content: bytes) -> None:
+        """Once it returns, the file would outlive a power cut."""
+        if not self.local:
+            return self.system.pipe_file(f"{self.root}/{name}", content)
+        with open(f"{self.root}/{name}", "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        folder = os.open(self.root, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return bytes(self.system.cat_file(f"{self.root}/{name}"))
+        except FileNotFoundError:
+            return None
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.system.rm_file(f"{self.root}/{name}")
