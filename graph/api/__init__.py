@@ -10,6 +10,7 @@ from graph.api import (
     access,
     admin,
     chat,
+    description,
     errors,
     images,
     limits,
@@ -43,6 +44,7 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     if "speech" not in lineup.missing:
         sound.preload()
     errors.install(app)
+    description.install(app)
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     admin.install(app, plans)

@@ -12,21 +12,20 @@ from fastapi.responses import JSONResponse
 
 from graph.api import results, sse
 from graph.api.body import read_fields
-from graph.api.fields import ImageFields, pop_pictures
+from graph.api.fields import pop_pictures
 from graph.api.order import Order, take_order
 from stages.errors import BadRequest
 from stages.messages import Progress
 
 router = APIRouter()
-DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": ImageFields.model_json_schema()}}}}
 
 
-@router.post("/v1/images/generations", openapi_extra=DOCUMENTED)
+@router.post("/v1/images/generations")
 async def generations(http: Request) -> Response:
     return await _answer(http, await take_order(http, await read_fields(http)), "image_generation")
 
 
-@router.post("/v1/images/edits", openapi_extra=DOCUMENTED)
+@router.post("/v1/images/edits")
 async def edits(http: Request) -> Response:
     fields = await read_fields(http)
     if not (pictures := pop_pictures(fields)):

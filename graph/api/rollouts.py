@@ -19,10 +19,9 @@ from stages.rollouts import Rollout, RolloutRequest
 SDE_FIELDS = {"noise_level", "sde_type", "sde_window_size", "sde_window_range", "logprobs"}
 ENCODING_FIELDS = {"response_format", "output_format", "output_compression", "partial_images", "progress"}
 router = APIRouter()
-DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": RolloutFields.model_json_schema()}}}}
 
 
-@router.post("/v1/rollouts", openapi_extra=DOCUMENTED)
+@router.post("/v1/rollouts")
 async def rollouts(http: Request) -> Response:
     own, general = await asyncio.to_thread(split, await read_fields(http))
     fields, driver = RolloutFields.checked(own), http.app.state.catalog.find(general.get("model"), "rollouts")

@@ -16,7 +16,6 @@ from graph.api.body import read_fields
 from graph.api.results import download
 from graph.api.schema import Fields
 from graph.api.uploads import load_clip
-from graph.api.video_fields import VideoFields
 from graph.api.video_order import take_order
 from graph.api.video_store import ID, LIFETIME_S, Record
 from stages.errors import BadRequest
@@ -24,7 +23,6 @@ from stages.sizes import Size
 from stages.video.messages import ClipLimits
 
 router = APIRouter(prefix="/v1/videos")
-DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": VideoFields.model_json_schema()}}}}
 POLLING = {"openai-poll-after-ms": "500"}
 STILLS = {"thumbnail": (1, "webp"), "spritesheet": (10, "jpeg")}  # how many frames, side by side
 
@@ -39,19 +37,19 @@ class Content(Fields):
     variant: Literal["video", "thumbnail", "spritesheet"] = "video"
 
 
-@router.post("", openapi_extra=DOCUMENTED)
+@router.post("")
 async def create(http: Request) -> Response:
     return await _start(http, await read_fields(http))
 
 
-@router.post("/edits", openapi_extra=DOCUMENTED)
+@router.post("/edits")
 async def edit(http: Request) -> Response:
     if not (fields := await read_fields(http)).get("video"):
         raise BadRequest("video", "an edit needs a video, or the id of a completed one")
     return await _start(http, fields)
 
 
-@router.post("/{name}/remix", openapi_extra=DOCUMENTED)
+@router.post("/{name}/remix")
 async def remix(http: Request, name: str) -> Response:
     if "video" in (fields := await read_fields(http)):
         raise BadRequest("video", "a remix is made from the video in its path")
@@ -64,7 +62,7 @@ async def extend() -> Response:
     raise BadRequest("video", "cannot be extended; send its last frame to /v1/videos as input_reference")
 
 
-@router.post("/sync", openapi_extra=DOCUMENTED)
+@router.post("/sync")
 async def sync(http: Request) -> Response:
     order = await take_order(http.app.state, await read_fields(http))
     async for _ in order.run():

@@ -18,6 +18,10 @@ from stages.speech.messages import Voicing
 router = APIRouter()
 
 
+class Query(Fields):
+    model: str | None = None
+
+
 class Upload(Fields):
     name: str = Field(max_length=128, pattern=r"^\w([\w .-]*\w)?$")
     consent: Words = Field(min_length=1)
@@ -28,7 +32,8 @@ class Upload(Fields):
 
 
 def _task(http: Request) -> SpeechTask:
-    task: SpeechTask = http.app.state.catalog.find(http.query_params.get("model"), "speech").model.speech
+    name = Query.checked(dict(http.query_params)).model
+    task: SpeechTask = http.app.state.catalog.find(name, "speech").model.speech
     return task
 
 
