@@ -2,6 +2,7 @@
 
 from ray.serve import Application
 
+from graph.api import storage
 from graph.config import load_config
 from graph.deploy import build
 from stages.errors import BadSetup
@@ -14,6 +15,7 @@ class StartRefused(SystemExit, Exception):
 def app(args: dict[str, str]) -> Application:
     """`args` may hold `config` and any top-level key of a config file, such as `model`."""
     try:
-        return build(load_config(args))
+        storage.check(config := load_config(args))
+        return build(config)
     except BadSetup as error:
         raise StartRefused("stagegraph: " + " ".join(str(error).split())) from None

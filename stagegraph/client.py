@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -11,6 +12,8 @@ from typing import Any, Literal, Self
 import httpx
 import safetensors.torch
 from torch import Tensor
+
+ADMIN_ROUTES = re.compile(r"/v1/(weights|sleep|wake)")
 
 
 class ServerError(RuntimeError):
@@ -46,9 +49,15 @@ class Rollouts:
 
 
 class Client:
-    def __init__(self, url: str = "http://localhost:8000", *, admin_key: str | None = None) -> None:
-        headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=30))
+    def __init__(
+        self, url: str = "http://localhost:8000", *, admin_key: str | None = None, api_key: str | None = None
+    ) -> None:
+        def sign(request: httpx.Request) -> httpx.Request:
+            if key := admin_key if ADMIN_ROUTES.search(request.url.path) else api_key:
+                request.headers["authorization"] = f"Bearer {key}"
+            return request
+
+        self.http = httpx.Client(base_url=url, auth=sign, timeout=httpx.Timeout(None, connect=30))
 
     def __enter__(self) -> Self:
         return self

@@ -199,6 +199,9 @@ def test_the_routes_need_the_key(api, qwen):
     ]
     for given in ("", "Bearer", "Bearer sesam", KEY, b"Bearer \xff"):
         assert {api.request(*route, headers={"authorization": given}).status_code for route in routes} == {401}
+    with serving_here(model=str(qwen.folder), admin_key=KEY, api_keys="user") as keyed:
+        trainer = Client(str(keyed.base_url), admin_key=KEY, api_key="user")
+        assert trainer.load_weights(remove_lora=True) == trainer.rollouts("a cat", **FIELDS).weights_version == 1
     with serving_here(model=str(qwen.folder)) as closed:
         assert {closed.request(*route, headers=api.headers).status_code for route in routes} == {404}
 
