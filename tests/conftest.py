@@ -9,10 +9,13 @@ from training.tiny_qwen import build_pipeline
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The shared server slows its neighbours even when idle, so the files that need it go last."""
+    """The shared server slows its neighbours even when idle, so the files that need it go last, and to one worker."""
     served = {item.path for item in items if "server" in item.fixturenames}
     items.sort(key=lambda item: item.path in served)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("served" if item.path in served else item.path.stem))
 
 
 def _own_data_folder(tmp_path_factory):
