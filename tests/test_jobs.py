@@ -1,0 +1,284 @@
+"""Jobs and `url` results through kills, replicas, full disks and upgrades, on SQLite and PostgreSQL."""
+
+import collections
+import contextlib
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import httpx
+import pytest
+import sqlalchemy as sql
+from PIL import Image
+
+from benchmarks import postgres
+from benchmarks.server import ROOT
+from graph.api import storage
+from graph.api.video_jobs import MAX_TRIES
+from graph.config import load_config
+from graph.storage import database
+from graph.storage.store import Store
+from stages.errors import BadSetup
+from tests.filming import VIDEOS, cards, filmed, video_url, watched
+from tests.helpers import GENERATIONS, data_url, until
+from tests.ingress import address, ingress
+
+GOLDEN = Path(__file__).parent / "golden/jobs_1"
+KINDS = [
+    {},
+    {"seconds": 1, "fps": 5, "width": 32, "true_cfg_scale": 2, "quality": "lossless", "shift": 1.5, "flow_shift": 3},
+    {"input_reference": data_url(Image.fromarray(cards(4, 48, 32)[3]))},
+    {"input_reference": video_url(filmed(cards(18, 48, 32)))},
+]
+
+
+@pytest.fixture(scope="module")
+def postgres_url():
+    if postgres.INITDB is None:
+        pytest.skip(postgres.MISSING)
+    with postgres.postgres() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def shared(request, tmp_path):
+    """The settings of a new store."""
+    url = str(tmp_path / "jobs.sqlite")
+    if request.param == "postgres":
+        url, schema = request.getfixturevalue("postgres_url"), f"s{uuid.uuid4().hex}"
+        with database._engine(url).begin() as db:
+            db.exec_driver_sql(f"CREATE SCHEMA {schema}")
+        url += f"?options=-csearch_path={schema}"
+    return {"database": url, "results_store": str(tmp_path / "files")}
+
+
+def begin(api, prompt, **fields):
+    return api.post(VIDEOS, json={"prompt": prompt, **fields}).raise_for_status().json()
+
+
+def once(api, job, status="completed"):
+    return until(lambda: (now := api.get(f"{VIDEOS}/{job['id']}").json())["status"] == status and now, 20)
+
+
+def content(api, job):
+    return api.get(f"{VIDEOS}/{once(api, job)['id']}/content").raise_for_status().content
+
+
+def listed(api):
+    return [job["id"] for job in api.get(VIDEOS, params={"limit": 100, "order": "asc"}).json()["data"]]
+
+
+def picture(api):
+    return api.post(GENERATIONS, json={"prompt": "a cat", "response_format": "url"})
+
+
+def runs(folder):
+    return collections.Counter((folder / "runs").read_text().splitlines())
+
+
+def test_twenty_jobs_outlive_a_kill(tmp_path, shared):
+    settings = shared if "postgres" in shared["database"].partition(":")[0] else {}
+    settings |= {"max_running_jobs": 6, "max_requests": 1}
+    orders = [{"prompt": f"wait {index} ⛵\0", **KINDS[index % 4]} for index in range(20)]
+    with ingress(tmp_path, **settings) as api:
+        early = begin(api, "early")
+        video, url = content(api, early), httpx.URL(picture(api).json()["data"][0]["url"]).path
+        png, jobs = api.get(url).raise_for_status().content, [begin(api, **order) for order in orders]
+        once(api, jobs[5], "in_progress")
+        assert api.post(f"{VIDEOS}/sync", json={"prompt": "a"}).status_code == 429
+        assert runs(tmp_path).total() == 1 + 6
+    (tmp_path / "go").touch()
+    with ingress(tmp_path, **settings) as api:
+        assert (content(api, early), api.get(url).content) == (video, png)
+        videos = [content(api, job) for job in jobs]
+        assert sorted(runs(tmp_path).values()) == [1] * 15 + [2] * 6
+        undisturbed = [order | {"seed": job["seed"]} for order, job in zip(orders, jobs, strict=True)]
+        assert videos == [api.post(f"{VIDEOS}/sync", json=order).content for order in undisturbed]
+        assert (len(set(videos)), listed(api)) == (20, [job["id"] for job in (early, *jobs)])
+        until(lambda: not list(tmp_path.rglob("*.source")), 10)
+
+
+def test_replicas_share_jobs_and_take_over(tmp_path, shared):
+    settings = shared | {"max_running_jobs": 3, "job_lease_s": 1}
+    with ingress(tmp_path, **settings) as first, ingress(tmp_path, **settings) as second:
+        jobs = [begin((first, second)[index % 2], f"wait {index}") for index in range(7)]
+        for job in jobs[:6]:
+            once(second, job, "in_progress")
+        time.sleep(1.5)  # longer than a lease
+        assert list(runs(tmp_path).values()) == [1] * 6
+        second.delete(f"{VIDEOS}/{jobs[0]['id']}").raise_for_status()
+        once(first, jobs[6], "in_progress")  # in the place of the deleted one
+        assert listed(first) == [job["id"] for job in jobs[1:]]
+        first.process.kill()
+        first.process.join()
+        (tmp_path / "go").touch()
+        assert len({content(second, job) for job in jobs[1:]}) == 6
+        assert sorted(runs(tmp_path).values()) == [1] * 4 + [2] * 3
+
+
+def test_one_claim_wins_and_a_lost_lease_records_nothing(shared):
+    with ThreadPoolExecutor(4) as pool:
+        stores = list(pool.map(lambda _: Store(*shared.values()), range(4)))
+        for index in range(12):
+            stores[0].add("", {}, {"id": f"{index:02}", "model": "m"}, None)
+        won = list(pool.map(lambda store: store.claim(["m"], 60, [], 2), stores * 4))
+    assert sorted(job.id for job in won if job) == [f"{index:02}" for index in range(12)]
+    store, old = stores[0], next(filter(None, won))
+    store.renew({old.lease: old.record}, -1)
+    assert store.claim(["other"], 60, [], 2) is None
+    new, record = store.claim(["m"], 60, [], 2), {"status": "completed", "expires_at": time.time() + 60}
+    assert store.renew({old.lease: old.record, new.lease: new.record}, 60) == [old.lease]
+    store.finish(new, record, b"new")
+    store.finish(old, record, b"old")
+    store.put_result("gone.png", b"png", -1)
+    assert (store.video("", old.id), store.result("gone.png")) == (b"new", None)
+    store.sweep()
+    assert [path.read_bytes() for path in Path(shared["results_store"]).iterdir()] == [b"new"]
+
+
+def test_a_job_that_kills_its_server_fails_alone(tmp_path):
+    with ingress(tmp_path) as api:
+        before, poison, after = begin(api, "wait 1"), begin(api, "crash"), begin(api, "wait 2")
+        once(api, after, "in_progress")
+    with ingress(tmp_path) as api:
+        until(lambda: runs(tmp_path).total() == 6, 20)
+    (tmp_path / "go").touch()
+    for _ in range(MAX_TRIES - 2):
+        with ingress(tmp_path) as api:
+            api.process.join(20)
+            assert api.process.exitcode == -signal.SIGKILL
+    with ingress(tmp_path) as api:
+        assert f"all {MAX_TRIES} tries" in once(api, poison, "failed")["error"]["message"]
+        assert content(api, before) != content(api, after)
+    assert runs(tmp_path) == {"wait 1": 3, "crash": MAX_TRIES, "wait 2": 3}
+
+
+def test_a_clean_stop_hands_jobs_back_and_costs_no_try(tmp_path):
+    for run in range(MAX_TRIES):
+        with ingress(tmp_path, job_lease_s=600) as api:
+            (name,) = listed(api) or [begin(api, "wait")["id"]]
+            until(lambda run=run: (tmp_path / "runs").exists() and runs(tmp_path)["wait"] == run + 1, 20)
+            api.process.terminate()
+            api.process.join(20)
+    (tmp_path / "go").touch()
+    with ingress(tmp_path) as api:
+        once(api, {"id": name})
+
+
+def test_servers_with_the_default_store_keep_apart(tmp_path):
+    with ingress(tmp_path) as first:
+        kept = begin(first, "wait 1")
+        with ingress(tmp_path) as second:
+            lost = begin(second, "wait 2")
+            assert (listed(first), listed(second)) == ([kept["id"]], [lost["id"]])
+        with ingress(tmp_path, name="another model") as other:
+            assert listed(other) == []
+        with ingress(tmp_path) as second:
+            assert listed(second) == [lost["id"]]
+
+
+def test_a_full_disk_is_said_and_harms_no_earlier_job(tmp_path):
+    """On a disk of 2 MiB that only the server has mounted."""
+    (data := tmp_path / "data").mkdir()
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', str(data)]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        command = [sys.executable, "-m", "tests.ingress", str(listener.fileno()), str(tmp_path)]
+        process = subprocess.Popen(
+            [*mounted, *command, '{"wait_for_room_s": 2}'], cwd=ROOT, pass_fds=[listener.fileno()]
+        )
+        stack.callback(lambda: (process.kill(), process.wait()))
+        api = stack.enter_context(httpx.Client(base_url=address(listener), timeout=60))
+        early, spare = begin(api, "early"), once(api, begin(api, "spare", size="256x256"))
+        too_large = begin(api, "large", size="512x512", num_frames=33)
+        assert once(api, too_large, "failed")["error"]["code"] == "507"
+        video, waiting = content(api, early), once(api, begin(api, "wait", **KINDS[3]), "in_progress")
+
+        def fill():
+            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/root{data}/filler", "ab", 0) as filler:
+                while filler.write(bytes(4096)):
+                    pass
+            return api.post(VIDEOS, json={"prompt": "late"})
+
+        reply = until(lambda: (reply := fill()).is_error and reply, 10)  # a journal that comes and goes leaves room
+        assert (reply.status_code, "is full" in reply.json()["error"]["message"]) == (507, True)
+        assert (fill().status_code, picture(api).status_code, content(api, early)) == (507, 507, video)
+        (tmp_path / "go").touch()
+        time.sleep(0.3)
+        api.delete(f"{VIDEOS}/{spare['id']}").raise_for_status()
+        assert len(watched(content(api, waiting))[0]) == 9
+        assert (content(api, early), picture(api).status_code) == (video, 200)
+
+
+def test_any_fsspec_store_holds_the_files(tmp_path):
+    store = Store(str(tmp_path / "jobs.sqlite"), f"memory://{tmp_path.name}")
+    store.put_result("kept.png", b"kept", 60)
+    store.put_result("old.png", b"old", 0)
+    store.sweep()
+    assert (store.result("kept.png"), store.result("old.png")) == (b"kept", None)
+    assert fsspec.filesystem("memory").cat(f"/{tmp_path.name}/*") == {f"/{tmp_path.name}/kept.png": b"kept"}
+
+
+@pytest.fixture
+def version_1(tmp_path):
+    shutil.copytree(GOLDEN / "files", tmp_path / "files")
+    with contextlib.closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as db:
+        db.executescript((GOLDEN / "jobs.sql").read_text())
+    return {"database": str(tmp_path / "jobs.sqlite"), "results_store": str(tmp_path / "files")}
+
+
+def test_version_1_still_opens(tmp_path, version_1):
+    with ingress(tmp_path, **version_1, api_keys="golden") as api:
+        api.headers["authorization"] = "Bearer golden"
+        done, unfinished = ({"id": name} for name in listed(api))
+        assert content(api, done) == next(GOLDEN.glob("files/*.mp4")).read_bytes()
+        again = {"prompt": "wait", "seed": 2, "image": video_url(next(GOLDEN.glob("files/*.source")).read_bytes())}
+        (tmp_path / "go").touch()
+        assert content(api, unfinished) == api.post(f"{VIDEOS}/sync", json=again).content
+
+
+def test_a_migration_is_whole_or_nothing_and_a_newer_schema_is_refused(shared, monkeypatch):
+    def add_column(db):
+        db.exec_driver_sql("ALTER TABLE stagegraph_jobs ADD COLUMN more TEXT")
+
+    Store(*shared.values()).add("", {}, {"id": "a", "model": "m"}, None)
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "MIGRATIONS", [add_column, lambda db: db.exec_driver_sql("nonsense")])
+        with pytest.raises(BadSetup, match="syntax error"):
+            database.connect(shared["database"])
+        patch.setattr(database, "MIGRATIONS", [add_column])
+        for _ in range(2):
+            with database.connect(shared["database"]).begin() as db:
+                assert db.execute(sql.text("SELECT id, more FROM stagegraph_jobs")).all() == [("a", None)]
+    with pytest.raises(BadSetup, match="has version 2, and this stagegraph reads up to 1"):
+        storage.check(load_config(shared))
+
+
+def test_a_bad_store_stops_the_start_and_keeps_its_password(tmp_path, monkeypatch):
+    def refusal(**settings):
+        with pytest.raises(BadSetup) as caught:
+            storage.check(load_config(settings))
+        assert "sesame" not in str(caught.value)
+        return str(caught.value)
+
+    (tmp_path / "file").write_text("not a database, though long enough for one")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"postgresql://me:sesame@127.0.0.1:{deaf.getsockname()[1]}/jobs"
+        assert "cannot be opened" in refusal(database=url)
+        assert "must be postgresql://" in refusal(database=url.replace("postgresql", "mysql"))
+        assert "not a database" in refusal(database=tmp_path / "file")
+        assert "results_store: cannot be opened" in refusal(results_store=str(tmp_path / "file/results"))
+        monkeypatch.setitem(sys.modules, "psycopg", None)
+        monkeypatch.setenv("STAGEGRAPH_DATABASE", url)
+        assert "pip install 'stagegraph[postgres]'" in refusal()
