@@ -4,8 +4,9 @@ FUZZ_EXAMPLES and FUZZ_SEED make a longer or another run.
 """
 
 import collections
+import json
 import os
-import zlib
+import random
 
 import hypothesis
 import pytest
@@ -67,21 +68,30 @@ def test_the_description_is_valid_and_has_every_body(api):
     assert "$defs" not in str(api.description)
 
 
-def steer(case, real):
-    """Leaves a quarter of the requests as they were drawn, but for their amount of work."""
-    path, choice = case.operation.path, zlib.crc32(ascii((case.body, case.path_parameters)).encode())
-    if choice % 4 and "name" in (case.path_parameters or {}) and (kind := next(filter(path.startswith, real), None)):
+@pytest.mark.parametrize(
+    ("path", "field", "value"), [(f"{VIDEOS}/sync", "flow_shift", 1e-320), ("/v1/weights", "\ud800", 1)], ids=ascii
+)
+def test_what_longer_runs_found(api, path, field, value):
+    assert api.post(path, content=json.dumps(SOUND.get(path, {}) | {field: value})).status_code == 400
+
+
+def steer(case, turn, real):
+    """Every fourth request stays as it was drawn, but for its amount of work. The very first is sound."""
+    path, wild = case.operation.path, turn % 4 == 3
+    if not wild and "name" in (case.path_parameters or {}) and (kind := next(filter(path.startswith, real), None)):
         case.path_parameters["name"] = real[kind]()
-    if path in SOUND and case.method == "POST" and isinstance(case.body, dict):
-        sound = {name: value for name, value in SOUND[path].items() if choice % 4 or not isinstance(value, str)}
-        drawn = list(case.body.items())
-        body = sound | dict(drawn[choice % (len(drawn) or 1) :][: choice % 4 or None])
-        body |= {
-            name: most for name, most in MOST.items() if isinstance(body.get(name), int | float) and body[name] > most
+    if path not in SOUND or case.method != "POST":
+        return
+    if turn == 0:
+        case.body, case.query = {}, {}
+    if isinstance(case.body, dict):
+        drawn = [item for item in case.body.items() if item[1] is not None or item[0] not in SOUND[path]]
+        few = random.Random(turn).sample(drawn, min(len(drawn), turn % 4 + 1))
+        case.body = SOUND[path] | dict(drawn if wild else few)
+        case.body |= {
+            name: min(case.body[name], MOST[name]) for name in MOST if type(case.body.get(name)) in (int, float)
         }
-        case.body = body | {name: sound[name] for name in sound.keys() & body.keys() if body[name] is None}
-        if choice % 4:
-            case.media_type = "application/json"
+        case.media_type = case.media_type if wild else "application/json"
 
 
 def test_schemathesis_finds_no_500(api):
@@ -100,7 +110,7 @@ def test_schemathesis_finds_no_500(api):
             .rpartition("/")[2]
         ),
     }
-    schema, seen, faults = schemathesis.openapi.from_dict(api.description), collections.defaultdict(set), []
+    schema, seen, faults = schemathesis.openapi.from_dict(api.description), collections.defaultdict(list), []
     for operation in (result.ok() for result in schema.get_all_operations()):
 
         @hypothesis.seed(SEED)
@@ -114,9 +124,9 @@ def test_schemathesis_finds_no_500(api):
         @hypothesis.given(hypothesis.strategies.data(), hypothesis.strategies.sampled_from(schemathesis.GenerationMode))
         def fuzz(operation, data, mode):
             case = data.draw(operation.as_strategy(generation_mode=mode))
-            steer(case, real)
+            steer(case, len(statuses := seen[operation.label]), real)
             reply = case.call(base_url=str(api.base_url), headers=KEYS)
-            seen[operation.path].add(reply.status_code)
+            statuses.append(reply.status_code)
             if reply.status_code >= 500 or b'"server_error"' in reply.content:  # a stream's fault comes in a 200
                 faults.append((operation.label, ascii(case.body)[:600], reply.content[-200:]))
             if operation.path.startswith("/v1/weights/updates"):
@@ -126,8 +136,8 @@ def test_schemathesis_finds_no_500(api):
         fuzz(operation)
         api.post("/v1/wake")
     assert faults == []
-    assert seen.keys() == api.description["paths"].keys()
-    assert [path for path in SOUND if 200 not in seen[path]] == []
+    assert {label.split()[1] for label in seen} == api.description["paths"].keys()
+    assert [path for path in SOUND if 200 not in seen[f"POST {path}"]] == []
     until(
         lambda: (
             not (jobs := api.get(VIDEOS, params={"limit": 100}).json()["data"])

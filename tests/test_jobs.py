@@ -220,6 +220,20 @@ def test_a_full_disk_is_said_and_harms_no_earlier_job(tmp_path):
         assert (content(api, early), picture(api).status_code) == (video, 200)
 
 
+def test_a_job_outwaits_a_database_that_is_down(tmp_path, postgres_url):
+    with database._engine(postgres_url).execution_options(isolation_level="AUTOCOMMIT").connect() as admin:
+        admin.exec_driver_sql("CREATE ROLE shaky LOGIN SUPERUSER")
+        with ingress(tmp_path, database=postgres_url.replace("postgres@", "shaky@")) as api:
+            job = once(api, begin(api, "wait"), "in_progress")
+            admin.exec_driver_sql("ALTER ROLE shaky NOLOGIN")
+            admin.exec_driver_sql("SELECT pg_terminate_backend(pid, 999) FROM pg_stat_activity WHERE usename = 'shaky'")
+            (tmp_path / "go").touch()
+            time.sleep(0.6)  # longer than a lease
+            assert (api.get(VIDEOS).status_code, api.post(VIDEOS, json={"prompt": "a"}).status_code) == (503, 503)
+            admin.exec_driver_sql("ALTER ROLE shaky LOGIN")
+            assert (len(watched(content(api, job))[0]), runs(tmp_path)) == (9, {"wait": 1})
+
+
 def test_any_fsspec_store_holds_the_files(tmp_path):
     store = Store(str(tmp_path / "jobs.sqlite"), f"memory://{tmp_path.name}")
     store.put_result("kept.png", b"kept", 60)

@@ -31,7 +31,7 @@ class Fields(BaseModel):
             cause = first["msg"].removeprefix("Value error, ")
             if first["type"] != "missing":
                 cause += f", got {_brief(first['input'])}"
-            raise BadRequest(str(first["loc"][0]), cause) from None
+            raise BadRequest(str(first["loc"][0]) if first["loc"] else "body", cause) from None
 
 
 def _brief(value: Any) -> str:

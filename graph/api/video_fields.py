@@ -45,7 +45,7 @@ class VideoFields(Fields):
     num_inference_steps: int | None = Field(None, ge=1, le=200)
     guidance_scale: float | None = Field(None, ge=0, le=20)
     true_cfg_scale: float | None = Field(None, ge=0, le=20)
-    flow_shift: float | None = Field(None, gt=0, le=100)
+    flow_shift: float | None = Field(None, ge=0.01, le=100)
     seed: Seed | None = None
     quality: str | None = None
     return_stage_metrics: bool = False
