@@ -1,0 +1,41 @@
+// A request as a command for a POSIX shell. All that a user wrote stands in single quotes.
+
+import { hasKey } from "./api.js";
+import { Attachment } from "./files.js";
+
+const LONGEST_ARGUMENT = 30000; // characters; Linux allows 128 KiB
+const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const escaped = (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`;
+
+export function asCurl({ path, body, save }) {
+  const files = [];
+  const gap = `file${crypto.getRandomValues(new Uint32Array(4)).join("")}`;
+  const text = JSON.stringify(body, function (name, value) {
+    if (!(this[name] instanceof Attachment)) return value;
+    files.push(this[name].name);
+    return value.slice(0, value.indexOf(",") + 1) + gap;
+  }).replace(/[\u007f-\u009f\u2028-\u202e]/g, escaped); // a terminal would act on these
+  const piped = files.length || text.length > LONGEST_ARGUMENT;
+  const curl = [
+    `curl -sS --fail-with-body ${quote(new URL(path, location).href)}`,
+    hasKey() && '-H "Authorization: Bearer $STAGEGRAPH_API_KEY"',
+    "-H 'Content-Type: application/json'",
+    `--data-binary ${piped ? "@-" : quote(text)}`,
+    save && `-o ${save}`,
+  ].filter(Boolean).join(" \\\n  ");
+  const parts = text.split(gap).flatMap((part, index) => [
+    ...(index ? [`base64 < ${quote(`./${files[index - 1]}`)} | tr -d '\\n'`] : []),
+    `printf %s ${quote(part)}`,
+  ]);
+  return { command: piped ? `{\n  ${parts.join("\n  ")}\n} | ${curl}` : curl, files };
+}
+
+export async function copy(node) {
+  try {
+    await navigator.clipboard.writeText(node.textContent);
+    return true;
+  } catch {
+    getSelection().selectAllChildren(node); // browsers keep the clipboard from plain http, except on localhost
+    return document.execCommand("copy");
+  }
+}

@@ -1,0 +1,77 @@
+// The newest request's way through its stages: events as they reached the page, and the server's own times.
+
+import { el, fill, seconds } from "./dom.js";
+
+let newest;
+
+export class Timeline {
+  lanes = new Map();
+  began = performance.now();
+
+  constructor(stages) {
+    this.stages = stages;
+    newest = this;
+    this.timer = setInterval(() => this.draw(), 100);
+  }
+
+  get now() {
+    return this.ended ?? (performance.now() - this.began) / 1000;
+  }
+
+  lane(stage, sample) {
+    const name = sample ? `${stage} #${sample}` : stage;
+    if (!this.lanes.has(name)) this.lanes.set(name, { name, hue: this.stages.indexOf(stage), spans: [], marks: [] });
+    return this.lanes.get(name);
+  }
+
+  // A stage sends step 0 as it accepts a call, which may be one of several.
+  progress({ stage, step, steps }, sample) {
+    const lane = this.lane(stage, sample);
+    if (!step || !lane.spans.length) lane.spans.push({ from: this.now });
+    if (step >= steps) lane.spans.at(-1).to = this.now;
+    lane.note = `${step}/${steps}`;
+  }
+
+  mark(name, note) {
+    Object.assign(this.lane(name), { note }).marks.push(this.now);
+  }
+
+  // Of a stage that sent no progress, only the length is known. It is laid after the one before, or up to its last event.
+  measured({ queue_wait_ms, ...durations }, sample) {
+    let from = 0;
+    this.waited = Math.max(this.waited ?? 0, queue_wait_ms / 1000);
+    for (const [stage, length] of Object.entries(durations).filter(([, length]) => length)) {
+      const lane = Object.assign(this.lane(stage, sample), { note: seconds(length) });
+      if (lane.marks.length) from = Math.max(0, lane.marks.at(-1) - length);
+      if (lane.spans.length) lane.spans.at(-1).to ??= this.now;
+      else lane.spans.push({ from, to: (from += length), laid: true });
+    }
+  }
+
+  end() {
+    this.ended = this.now;
+    clearInterval(this.timer);
+    this.draw();
+  }
+
+  draw() {
+    if (newest !== this) return;
+    const placed = (kind, from, to = from) => {
+      const node = el(kind);
+      const [left, right] = [from, to].map((time) => Math.min(100, (100 * time) / this.now));
+      Object.assign(node.style, { left: `${left}%`, width: `${right - left}%` });
+      return node;
+    };
+    const lanes = [...this.lanes.values()].sort((a, b) => (a.hue >>> 0) - (b.hue >>> 0));
+    fill(document.getElementById("timeline"),
+      lanes.map(({ name, hue, spans, marks, note }) => el(`div.lane.hue${hue % 4}`, {},
+        el("span", { title: name }, name),
+        el("div.track", {},
+          spans.map(({ from, to, laid }) => placed(laid ? "i.laid" : "i", from, to ?? this.now)),
+          marks.filter((_, index) => index % Math.ceil(marks.length / 60) === 0).map((time) => placed("i.mark", time))),
+        el("span", {}, note))),
+      el("div.axis", {}, el("span", {}, "0"), el("span", {}, seconds(this.now))),
+      this.waited >= 0 && el("p.hint", {}, `Figures are each stage's own time. Queues took ${seconds(this.waited)}.`,
+        lanes.some(({ spans }) => spans[0]?.laid) && " Ticks are arrivals; a pale bar has a measured length and an estimated start."));
+  }
+}
