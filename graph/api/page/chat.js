@@ -17,7 +17,7 @@ async function run({ path, body, question }, { output, signal, timeline, seedBut
       if (!bubble.isConnected) {
         history = [...body.messages, answer];
         log.append(el("div.user", { dir: "auto" }, ...question), bubble);
-        fill(output, el("div.card", {}, log, el("div.actions", {}, seedButton(seed), restart)));
+        fill(output, el("div.card", {}, log, el("div.actions", {}, seedButton(seed), restart))).scrollIntoView({ block: "nearest" });
         log.scrollTop = log.scrollHeight;
         clear();
         say("Answering");

@@ -34,6 +34,7 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say, 
       const sample = figures.length > 1 && event.index + 1;
       if (event.type.endsWith(".progress")) {
         timeline.progress(event, sample);
+        if (event.steps === 1 && caption.firstChild.max > 1) continue; // decoding, which each preview has too
         Object.assign(caption.firstChild, { max: event.steps, value: event.step, ariaLabel: event.stage });
         if (!sample) say(`In stage ${event.stage}`);
         continue;
@@ -70,7 +71,7 @@ export const edit = {
   offeredBy: ({ images }) => images?.sources[1] > 0 && !images.edit_notice,
   examples: () => ["make it a snowy evening", "turn it into a pencil sketch", "replace the background with a beach"],
   takes: ({ images }) => ({ kinds: ["image"], most: images.sources[1], purpose: "to edit" }),
-  fields: ({ images }) => fields({ ...images, defaults: { ...images.defaults, ...images.edit_defaults } }, "As the source"),
+  fields: ({ images }) => fields({ ...images, defaults: { ...images.defaults, ...images.edit_defaults } }, "Automatic"),
   request: (prompt, values, files) => request("v1/images/edits", { prompt, ...values, image: files }),
   run,
 };
