@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import logging
 import math
@@ -39,6 +40,7 @@ class Ticket:
     reported: float = 0.0
     patience: float = 0.0  # how much later work may still pass this job
     abandoned: bool = False
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)  # has the request's id, for logs
 
 
 def enqueue(line: list[Ticket], ticket: Ticket) -> None:
@@ -252,7 +254,8 @@ class StepLoop:
             yield
         except Exception as error:
             if not isinstance(error, BadRequest):
-                log.exception("%s failed on %d request(s)", type(self.stage).__name__, len(tickets))
+                context = tickets[0].context if tickets else contextvars.copy_context()
+                context.run(log.exception, "%s failed on %d request(s)", type(self.stage).__name__, len(tickets))
             error.__cause__ = error.__context__ = None
             failure = error.with_traceback(None)
         finally:

@@ -34,7 +34,7 @@ class Guidance(Options):
     cfg_interval: tuple[Share, Share] = (0.4, 1.0)
     cfg_renorm_min: Share = 0.0
     cfg_renorm_type: str = "global"
-    timestep_shift: float = Field(gt=0, le=100)
+    timestep_shift: float = Field(ge=0.01, le=100)
 
     @field_validator("cfg_interval")
     @classmethod
