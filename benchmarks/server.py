@@ -1,25 +1,43 @@
-"""Starts `serve run graph:app` on loopback, for benchmarks and tests, and ends all that it started."""
+"""Starts a server, or a cluster of Ray nodes, on loopback for benchmarks and tests, and ends all that it started."""
 
 import contextlib
+import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
+import psutil
+from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
 ROOT = Path(__file__).parents[1]
+# A job in the background inherits SIGINT as ignored.
 # `serve run` has no option for the port, but it joins a Serve instance that is already up.
 SERVE_ON_PORT = (
-    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"  # a background job inherits it ignored
-    "from ray import serve; from ray.serve import scripts; serve.start(http_options={'port': %d}); scripts.cli()"
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "from ray import serve; from ray.serve import scripts; "
+    "serve.start(proxy_location='HeadOnly', http_options={'port': %d}); scripts.cli()"
 )
+# A worker joins as those of `ray.cluster_utils` do, since `ray start --address` will not stay on loopback.
+WORKER = (
+    "import json, signal, sys; from ray._private import node, parameter; "
+    "own = node.Node(parameter.RayParams(**json.loads(sys.argv[1])), head=False); "
+    "print('Ray runtime started', flush=True); signal.pause()"
+)
+NODE = {"num_cpus": 1, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
+NODE |= dict.fromkeys(("min_worker_port", "max_worker_port", "dashboard_agent_listen_port"), 0)
+# What Ray's provider of nodes on one machine needs.
+FAKE_FLAGS = ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple")
+FAKE_IDS = ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING")
 
 
 @dataclass(frozen=True)
@@ -46,30 +64,129 @@ def quiet_environment(home: Path) -> dict[str, str]:
     }
 
 
-@contextlib.contextmanager
-def serving(*arguments: str, timeout_s: float = 600) -> Iterator[Server]:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as home:
-        log, url, began = Path(home, "serve.log"), f"http://127.0.0.1:{port}", time.monotonic()
-        command = [sys.executable, "-c", SERVE_ON_PORT % port, "run", "graph:app", *arguments]
-        environment = quiet_environment(Path(home))
+        return int(probe.getsockname()[1])
+
+
+class Process:
+    """A command in a process group of its own."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self.log = log
         with log.open("w") as sink:
-            process = subprocess.Popen(
+            self.popen = subprocess.Popen(
                 command, cwd=ROOT, env=environment, stdout=sink, stderr=sink, start_new_session=True
             )
+
+    def wait_for(self, words: str, timeout_s: float = 120) -> None:
+        began = time.monotonic()
+        while words not in self.log.read_text():
+            if self.popen.poll() is not None or time.monotonic() - began > timeout_s:
+                raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-6000:]}")
+            time.sleep(0.25)
+
+    def kill(self, how: int = signal.SIGKILL) -> None:
+        """With SIGSTOP, a node goes silent and keeps its connections, as one that has lost its power does."""
+        if self.popen.returncode is not None:
+            return
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self.popen.pid).children(recursive=True):  # Ray's workers leave the group
+                with contextlib.suppress(psutil.Error):
+                    child.send_signal(how)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, how)
+        if how == signal.SIGKILL:
+            self.popen.wait()
+
+
+class Cluster:
+    """A head with no GPU, and workers with logical ones. Nothing here calls `ray stop`, which ends any cluster."""
+
+    def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
+        self.home, self.address, self.nodes = home, f"127.0.0.1:{free_port()}", list[Process]()
+        self.dashboard = f"http://127.0.0.1:{free_port()}"
+        self.environment = quiet_environment(home) | {
+            "PYTHONPATH": str(ROOT),
+            "RAY_ADDRESS": self.address,
+            "RAY_TMPDIR": str(home),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_enable_worker_prestart": "0",
+            **environment,
+        }
+
+    def start_head(self, launcher: Mapping[str, Any] | None, *, dashboard: bool) -> None:
+        flags = ["--head", f"--port={self.address.split(':')[1]}", f"--ray-client-server-port={free_port()}"]
+        flags += [f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard.split(':')[2]}"]
+        environment = {}
+        if launcher:
+            provider: dict[str, Any] = {"type": "external", "module": f"{fake.__name__}.FakeMultiNodeProvider"}
+            provider |= {"gcs_address": self.address}
+            settings = {**launcher, "provider": provider | dict.fromkeys(FAKE_FLAGS, True)}
+            (self.home / "launcher.json").write_text(json.dumps(settings))
+            flags.append(f"--autoscaling-config={self.home / 'launcher.json'}")
+            environment = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+            environment |= dict.fromkeys(FAKE_IDS, fake.FAKE_HEAD_NODE_ID)
+        flags += [f"--{key.replace('_', '-')}={value}" for key, value in (NODE | {"num_gpus": 0}).items()]
+        self._start(["-m", "ray.scripts.scripts", "start", "--block", *flags], environment).wait_for(
+            "Ray runtime started"
+        )
+
+    def add_nodes(self, *gpus: int) -> list[Process]:
+        """One node for each number of GPUs."""
+        nodes = []
+        for count in gpus:  # one at a time, or two would choose the same names for their sockets
+            settings = json.dumps(NODE | {"gcs_address": self.address, "num_gpus": count})
+            nodes.append(self._start(["-c", WORKER, settings], {}))
+            nodes[-1].wait_for("Ray runtime started")
+        return nodes
+
+    def node_of(self, pid: int) -> Process:
+        parents = {parent.pid for parent in psutil.Process(pid).parents()}
+        return next(node for node in self.nodes if node.popen.pid in parents)
+
+    def _start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> Process:
+        log = self.home / f"node{len(self.nodes)}.log"
+        self.nodes.append(Process([sys.executable, *arguments], {**self.environment, **environment}, log))
+        return self.nodes[-1]
+
+
+@contextlib.contextmanager
+def local_cluster(
+    *gpus: int, launcher: Mapping[str, Any] | None = None, dashboard: bool = False, **environment: str
+) -> Iterator[Cluster]:
+    """A worker for each number of GPUs. Given a cluster launcher's config, Ray's autoscaler adds and removes more."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        cluster = Cluster(Path(home), environment)
         try:
-            while "is ready at" not in log.read_text():
-                if process.poll() is not None or time.monotonic() - began > timeout_s:
-                    raise RuntimeError(f"the server did not start:\n{log.read_text()[-6000:]}")
-                time.sleep(0.25)
+            cluster.start_head(launcher, dashboard=dashboard)
+            cluster.add_nodes(*gpus)
+            yield cluster
+        finally:
+            for node in cluster.nodes:
+                node.kill()
+
+
+@contextlib.contextmanager
+def serving(
+    *arguments: str, timeout_s: float = 600, target: str = "graph:app", cluster: Cluster | None = None
+) -> Iterator[Server]:
+    """On a cluster, give `num_gpus=` or each stage's own, since the builder would count this machine's."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as home:
+        log, url, began = Path(home, "serve.log"), f"http://127.0.0.1:{port}", time.monotonic()
+        command = [sys.executable, "-c", SERVE_ON_PORT % port, "run", target, *arguments]
+        process = Process(command, cluster.environment if cluster else quiet_environment(Path(home)), log)
+        try:
+            process.wait_for("is ready at", timeout_s)
             httpx.get(f"{url}/health", timeout=30).raise_for_status()
             yield Server(url, log, time.monotonic() - began)
         finally:
-            process.send_signal(signal.SIGINT)
+            process.popen.send_signal(signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(30)
+                process.popen.wait(30)
+            process.kill()
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+                os.killpg(process.popen.pid, signal.SIGKILL)

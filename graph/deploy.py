@@ -50,7 +50,9 @@ def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
         fed = stages[lineup.deployment(each.model, each.spec.feeds.stage)] if each.holds and each.spec.feeds else None
         stages = {each.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
-    actor = _actor(0, realtime=any(each.spec.realtime for each in plans))
+    actor = _actor(0, realtime=any(each.spec.realtime for each in plans)) | {
+        "resources": {"node:__internal_head__": 0.001}
+    }
     ingress = serve.deployment(name="ingress", ray_actor_options=actor, **COMMON)(Ingress)
     return ingress.bind(config, lineup, plans, stages)
 
