@@ -16,10 +16,9 @@ from websockets.sync.client import connect
 
 from graph.api import create_app
 from graph.config import load_config
-from graph.driver import ReplicaState
 from graph.lineup import open_lineup
+from graph.local import local_links
 from graph.plan import plan_lineup
-from stages.batching import StepLoop, load_stage
 from tests.helpers import events, until
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
@@ -95,21 +94,12 @@ class Socket(contextlib.AbstractContextManager):
         return self.until("session.done")
 
 
-class LocalLink(StepLoop):
-    async def replicas(self):
-        return [ReplicaState(0, "", "cpu", *self.load(), self.backlog())]
-
-
 @contextlib.contextmanager
 def serving_here(**args):
     config = load_config({"num_gpus": 0, **args})
     lineup = open_lineup(config)
     plans = plan_lineup(config, lineup)
-    links = {}
-    for each in plans:  # one at a time, since loading a model changes torch's defaults for a moment
-        links[each.name] = LocalLink(lambda each=each: load_stage(each.spec, each.options))
-        links[each.name].ready.result()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with local_links(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(uvicorn.Config(create_app(lineup, links, config, plans), log_level="critical"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -120,6 +110,4 @@ def serving_here(**args):
                 yield client
             finally:
                 server.should_exit = True
-    thread.join(10)
-    for link in links.values():
-        link.close()
+        thread.join(10)
