@@ -7,6 +7,7 @@ import collections
 import json
 import os
 import random
+import re
 
 import hypothesis
 import pytest
@@ -65,7 +66,8 @@ def test_the_description_is_valid_and_has_every_body(api):
     validate(api.description)
     posts = {path: methods["post"] for path, methods in api.description["paths"].items() if "post" in methods}
     assert {path for path, operation in posts.items() if "requestBody" not in operation} == BODILESS
-    assert "$defs" not in str(api.description)
+    references = set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(api.description)))  # the validator skips nested ones
+    assert references == {f"#/components/schemas/{name}" for name in api.description["components"]["schemas"]}
 
 
 @pytest.mark.parametrize(
