@@ -1,24 +1,26 @@
 """The operator's settings: read from YAML and arguments, checked once, then frozen."""
 
+import contextlib
 import difflib
 import json
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
+from graph import config_files
+from graph.defaults import Defaults
 from graph.scaling_config import ClusterKeys, ScalingKeys
 from graph.service_config import ServiceKeys
 from stages.errors import BadSetup
 from stages.flow.cache_config import CacheConfig
 
-# Beside the packages in a checkout; inside this one in a wheel.
-SHIPPED = next(
-    (folder for folder in [Path(__file__).parent / "configs"] if folder.is_dir()), Path(__file__).parents[1] / "configs"
-)
+SHIPPED = config_files.SHIPPED
+OMNI_KEYS = {"stage_args", "base_config", "pipeline", "async_chunk", "connectors", "platforms", "forced_aligner"}
+log = logging.getLogger("ray.serve")
 
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[
@@ -64,6 +66,8 @@ class StageConfig(Settings, ScalingKeys):
         default=None, ge=0, le=1
     )  # for each replica and rank; None leaves it to the placement
 
+    env: dict[Name, Annotated[str, BeforeValidator(str)]] = {}  # of its processes
+
     @property
     def ranks(self) -> int:
         return (self.cfg_parallel_size or 1) * (self.ulysses_degree or 1)
@@ -78,7 +82,8 @@ class ModelConfig(Settings):
     aligner: Name | None = None  # None is the speech model's usual one; "none" is none
     load_format: Literal["auto", "dummy"] = "auto"
     loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = {}
-    stages: dict[str, StageConfig] = {}
+    defaults: Annotated[Defaults, BeforeValidator(_from_json)] = Defaults()
+    stages: Annotated[dict[str, StageConfig], BeforeValidator(_from_json)] = {}
 
 
 class Config(ModelConfig, ClusterKeys, ServiceKeys):
@@ -109,7 +114,11 @@ def load_config(args: Mapping[str, Any]) -> Config:
     """Arguments win over the file that `config` names."""
     values = dict(args)
     if (name := values.pop("config", None)) is not None:
-        values = {**_read(str(name)), **values}
+        stored = _read(config_files.find(str(name)), values)
+        for key in values.keys() & stored.keys() & {"stages", "defaults"}:
+            with contextlib.suppress(ValueError):  # reported below
+                values[key] = config_files.merged(stored[key], _from_json(values[key]))
+        values = stored | values
     values["admin_key"] = str(values.get("admin_key") or os.environ.get("STAGEGRAPH_ADMIN_KEY", "")) or None
     try:
         return Config.model_validate(values)
@@ -118,24 +127,25 @@ def load_config(args: Mapping[str, Any]) -> Config:
         key = ".".join(map(str, first["loc"]))
         if first["type"] != "extra_forbidden":
             raise BadSetup(f"{key}: {first['msg']}, got {first['input']!r}") from None
-        known = list(StageConfig.model_fields) if len(first["loc"]) > 1 else ["config", *Config.model_fields]
-        if "cache_config" in first["loc"][:-1]:
-            known = list(CacheConfig.model_fields)
+        known = _keys_beside(first["loc"])
         close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
         raise BadSetup(f"{key}: unknown config key; {hint}") from None
 
 
-def _read(name: str) -> dict[str, Any]:
-    candidates = (Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml")
-    path = next((path for path in candidates if path.is_file()), None)
-    if path is None:
-        shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
-        raise BadSetup(f"config: {name!r} is neither a file nor a shipped config ({shipped})")
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise BadSetup(f"config: cannot read {path}: {error}") from None
-    if not isinstance(content, dict | None):
-        raise BadSetup(f"config: {path} must hold keys and values")
-    return content or {}
+def _read(path: Path, args: Mapping[str, Any]) -> dict[str, Any]:
+    content = config_files.read(path)
+    if content.keys().isdisjoint(OMNI_KEYS) and not isinstance(content.get("stages"), list):
+        return content
+    from graph.omni import translate  # which needs this module's keys
+
+    values, lines = translate(path, content, args)
+    for line in lines:
+        log.info("%s", line)
+    return values
+
+
+def _keys_beside(location: Sequence[Any]) -> list[str]:
+    holders = {"cache_config": CacheConfig, "defaults": Defaults, "stages": StageConfig, "models": ModelConfig}
+    holder = next((holder for name, holder in holders.items() if name in location[:-1]), None)
+    return list(holder.model_fields) if holder else ["config", *Config.model_fields]

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from graph.config import Config, ModelConfig, Settings
+from graph.defaults import with_defaults
 from stages.contract import Model
 from stages.errors import BadSetup
 from stages.families import DEMO_NAME, VOICE_NAME, open_default_aligner, open_model
@@ -75,7 +76,7 @@ def _open_section(config: ModelConfig) -> Lineup:
             models[name] = _joined(models[name], open_default_aligner(models[name]))
         except BadSetup as error:
             missing["align"] = f"the default aligner could not be fetched ({error}); restart online, or set aligner"
-    return Lineup(models, missing)
+    return Lineup(with_defaults(models, config.defaults), missing)
 
 
 def _open(key: str, name: str, task: str, dummy: bool) -> Model:

@@ -29,14 +29,12 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
     http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
     sources = await load_sources(pictures, task.sizes, http.app.state.config)
 
+    options = task.defaults.get("extra_params", {}) | fields.model_dump(include={"flow_shift"}, exclude_none=True)
+    options |= fields.extra_params
     if fields.size != "auto":
         size = Size(*map(int, fields.size.split("x")))
     else:
-        size = (
-            task.sizes.given(fields.extra_params).for_edit([own for own, _ in sources])
-            if sources
-            else task.sizes.default
-        )
+        size = task.sizes.given(options).for_edit([own for own, _ in sources]) if sources else task.sizes.default
     values = {**task.defaults, **(task.edit_defaults if sources else {}), **size._asdict()}
     values |= fields.model_dump(exclude_none=True)
     least, most = task.sizes.sides
@@ -48,14 +46,14 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
         frame=task.sizes.frame(Size(values["width"], values["height"])),
         steps=values["num_inference_steps"],
         guidance=values["guidance_scale"],
-        seed=secrets.randbits(32) if fields.seed is None else fields.seed,
+        seed=values.get("seed", secrets.randbits(32)),
         sampling=Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0)),
         sources=tuple(pixels for _, pixels in sources),
         encoding=Encoding(fields.output_format, fields.output_compression),
         previews=fields.partial_images if fields.stream else 0,
         lossless=fields.quality == "lossless",
-        options=fields.model_dump(include={"flow_shift"}, exclude_none=True) | fields.extra_params,
-        negative_prompt=fields.negative_prompt,
+        options=options,
+        negative_prompt=values.get("negative_prompt"),
     )
     task.check(request)
     keeper: Keeper | None = http.app.state.keepers.get(driver.name)

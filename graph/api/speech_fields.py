@@ -70,7 +70,10 @@ def parse(kind: type[F], given: Mapping[str, Any], task: SpeechTask) -> tuple[F,
     items = [*given.items(), *nested.items(), *_reference(given.get("references")).items()]
     general = by_name((item for item in items if item[0] not in ("extra_body", "references")), ALIASES)
     extra = without_nulls(general.pop("extra_params", {}), "extra_params")
-    values, options, ignored = {}, dict(task.defaults), []
+    options, ignored = dict(task.defaults), []
+    values = {name: options.pop(name) for name in options.keys() & kind.model_fields.keys()}  # the operator's
+    if general.get("voice") in ("", "default"):
+        del general["voice"]
     for prefix, layer in (("", general), ("extra_params.", extra)):
         for name, value in layer.items():
             if name in REFUSED and value not in ("", [], {}):

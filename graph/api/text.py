@@ -44,14 +44,14 @@ class Completion:
         self, driver: Driver, task: TextTask, fields: TextFields, turns: tuple[Turn, ...], voice: ChatVoice | None
     ) -> None:
         self.driver, self.fields, self.voice = driver, fields, voice
-        values = task.defaults | fields.model_dump(include=set(task.defaults), exclude_none=True)
+        values = task.defaults | fields.model_dump(exclude={"messages", "extra_params"}, exclude_none=True)
         request = TextRequest(
             turns=turns,
-            seed=secrets.randbits(32) if fields.seed is None else fields.seed,
+            seed=values.get("seed", secrets.randbits(32)),
             sampling=Sampling(values["temperature"], values["top_p"], max(values["top_k"], 0)),
-            max_tokens=fields.max_completion_tokens or fields.max_tokens,
+            max_tokens=fields.max_completion_tokens or values.get("max_tokens"),
             stop=tuple(filter(None, fields.stop)),
-            options=fields.extra_params,
+            options=values.get("extra_params", {}) | fields.extra_params,
         )
         if task.check:
             with self._in_clients_names():
