@@ -31,7 +31,7 @@ class RequestDefaults(BaseModel):
     guidance_scale: float | None = Field(default=None, ge=0, le=20)
     true_cfg_scale: float | None = Field(default=None, ge=0, le=20)
     negative_prompt: str | None = None
-    flow_shift: float | None = Field(default=None, gt=0, le=100)
+    flow_shift: float | None = Field(default=None, ge=0.01, le=100)
     num_frames: int | None = Field(default=None, ge=1)
     fps: float | None = Field(default=None, ge=1, le=120)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)

@@ -34,7 +34,7 @@ class Lora(Fields):
 class ImageFields(Fields):
     prompt: str = Field(max_length=MAX_PROMPT)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
-    flow_shift: float | None = Field(None, gt=0, le=100)
+    flow_shift: float | None = Field(None, ge=0.01, le=100)
     lora: Lora | None = None
     model: str | None = None
     n: int = Field(1, ge=1, le=10)

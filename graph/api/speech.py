@@ -34,10 +34,7 @@ class SpeechEvents(sse.EventStream):
         return sse.data({"type": "speech.audio.error", "error": error}, named=True)
 
 
-DOCUMENTED = {"requestBody": {"content": {"application/json": {"schema": SpeechFields.model_json_schema()}}}}
-
-
-@router.post("/v1/audio/speech", openapi_extra=DOCUMENTED)
+@router.post("/v1/audio/speech")
 async def speech(http: Request) -> Response:
     speaker = await hire(http.app.state, SpeechFields, await read_fields(http))
     fields, splitter = speaker.fields, speaker.request.splitter()
