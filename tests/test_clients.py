@@ -67,7 +67,8 @@ def test_async_chat_and_speech(http):
         plain = samples((await sdk.audio.speech.create(**fields)).content)
         async with sdk.audio.speech.with_streaming_response.create(**fields, stream_format="audio") as reply:
             heard = samples(b"".join([piece async for piece in reply.iter_bytes()]))
-        assert len(plain) == len(heard) > 0 and abs(plain - heard).max() <= 1
+        assert len(plain) == len(heard) > 0
+        assert abs(plain - heard).max() <= 1
 
     with_sdk(http, use)
 
@@ -86,10 +87,12 @@ def test_async_videos(http):
 def test_open_webui(http):
     fields = {"model": "dall-e-2", "prompt": "Hello", "n": 1, "size": "32x32", "response_format": "b64_json"}
     reply = http.post(f"{GENERATIONS}?api-version=2024-02-01", json=fields)
-    assert distance(pictures(reply)[0], drawn(http)) == 0 and not reply.json()["data"][0].get("url")
+    assert distance(pictures(reply)[0], drawn(http)) == 0
+    assert not reply.json()["data"][0].get("url")
     assert pictures(http.post(EDITS, data=fields, files={"image": PHOTO}))[0].size == (32, 32)
     speech = http.post(SPEECH, json={"model": "tts-1", "voice": "alloy", "input": "Hello."})
-    assert speech.headers["content-type"] == "audio/wav" and len(samples(speech.content))
+    assert speech.headers["content-type"] == "audio/wav"
+    assert len(samples(speech.content))
     assert http.get("/v1/audio/models").json()["models"][0]["id"]
 
 
@@ -113,11 +116,14 @@ def test_vllm_omnis_benchmarks(http):
     nested = {"height": 32, "width": 48, "num_inference_steps": 1, "seed": 2, "num_frames": 1, "fps": 16}
     reply = http.post(CHAT, json={"model": "default", "messages": HELLO, "extra_body": nested})
     [item] = reply.json()["choices"][0]["message"]["content"]
-    assert opened(item["image_url"]["url"]).size == (48, 32) and item["stage_durations"] and item["peak_memory_mb"] > 0
+    assert opened(item["image_url"]["url"]).size == (48, 32)
+    assert item["stage_durations"]
+    assert item["peak_memory_mb"] > 0
     reply = http.post(GENERATIONS, json={"model": "default", "prompt": "a"}, headers={"authorization": "Bearer EMPTY"})
     assert reply.json()["usage"]["peak_memory_mb"] > 0
     form = {"model": "default", "prompt": "a", "size": "32x32", "bot_task": "think"}
     assert base64.b64decode(http.post(EDITS, data=form, files={"image": PHOTO}).json()["data"][0]["b64_json"])
     fields = {"input": "Hello.", "stream": True, "stream_format": "audio", "response_format": "pcm"}
     speech = http.post(SPEECH, json=fields)
-    assert speech.headers["content-type"].startswith("audio/pcm") and len(samples(speech.content))
+    assert speech.headers["content-type"].startswith("audio/pcm")
+    assert len(samples(speech.content))

@@ -73,7 +73,8 @@ def test_the_log_says_what_was_mapped_ignored_and_folded(saved):
     path = config_files.find(saved("stages: [{stage_id: 0, max_num_seqs: 8}, {stage_id: 1, enforce_eager: true}]"))
     mapped, ignored, folded = omni.translate(path, config_files.read(path), {"model": str(BAGEL)})[1]
     assert "stages[0].max_num_seqs -> stages.mot.max_num_seqs=8" in mapped
-    assert "enforce_eager=true" in ignored and "stages[1].enforce_eager" in ignored
+    assert "enforce_eager=true" in ignored
+    assert "stages[1].enforce_eager" in ignored
     assert "folded into one, mot" in folded
 
 
