@@ -36,7 +36,7 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say, 
         timeline.progress(event, sample);
         if (event.steps === 1 && caption.firstChild.max > 1) continue; // decoding, which each preview has too
         Object.assign(caption.firstChild, { max: event.steps, value: event.step, ariaLabel: event.stage });
-        if (!sample) say(`In stage ${event.stage}`);
+        say(sample ? "Drawing" : `In stage ${event.stage}`);
         continue;
       }
       const done = event.type.endsWith(".completed");

@@ -20,7 +20,7 @@ export class Timeline {
 
   lane(stage, sample) {
     const name = sample ? `${stage} #${sample}` : stage;
-    if (!this.lanes.has(name)) this.lanes.set(name, { name, hue: this.stages.indexOf(stage), spans: [], marks: [] });
+    if (!this.lanes.has(name)) this.lanes.set(name, { name, sample, hue: this.stages.indexOf(stage), spans: [], marks: [] });
     return this.lanes.get(name);
   }
 
@@ -29,7 +29,7 @@ export class Timeline {
     const lane = this.lane(stage, sample);
     if (!step || !lane.spans.length) lane.spans.push({ from: this.now });
     if (step >= steps) lane.spans.at(-1).to = this.now;
-    lane.note = `${step}/${steps}`;
+    lane.note = step < steps ? `${step}/${steps}` : seconds(lane.spans.reduce((sum, { from, to = from }) => sum + to - from, 0));
   }
 
   mark(name, note) {
@@ -62,7 +62,7 @@ export class Timeline {
       Object.assign(node.style, { left: `${left}%`, width: `${right - left}%` });
       return node;
     };
-    const lanes = [...this.lanes.values()].sort((a, b) => (a.hue >>> 0) - (b.hue >>> 0));
+    const lanes = [...this.lanes.values()].sort((a, b) => (a.hue >>> 0) - (b.hue >>> 0) || a.sample - b.sample);
     fill(document.getElementById("timeline"),
       lanes.map(({ name, hue, spans, marks, note }) => el(`div.lane.hue${hue % 4}`, {},
         el("span", { title: name }, name),
@@ -71,7 +71,7 @@ export class Timeline {
           marks.filter((_, index) => index % Math.ceil(marks.length / 60) === 0).map((time) => placed("i.mark", time))),
         el("span", {}, note))),
       el("div.axis", {}, el("span", {}, "0"), el("span", {}, seconds(this.now))),
-      this.waited >= 0 && el("p.hint", {}, `Figures are each stage's own time. Queues took ${seconds(this.waited)}.`,
+      this.waited >= 0 && el("p.hint", {}, `Queues took ${seconds(this.waited)}.`,
         lanes.some(({ spans }) => spans[0]?.laid) && " Ticks are arrivals; a pale bar has a measured length and an estimated start."));
   }
 }
