@@ -69,8 +69,8 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say }
 export const speech = {
   id: "speech", title: "Speech", verb: "Speak", label: "Text", placeholder: "Write something to say, or pick an example",
   offeredBy: (model) => model.speech,
-  examples: () => [
-    "Hello! Each word lights up as I say it. The next sentence is made while you listen.",
+  examples: ({ speech: task }) => [
+    `Hello! ${task.word_times ? "Each word lights up as I say it. " : ""}The next sentence is made while you listen.`,
     "In 1863, a ticket cost $3.50.",
     "She sells sea shells by the shore.",
   ],
