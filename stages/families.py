@@ -2,7 +2,12 @@
 
 A family is a module that imports no torch and has `NAME`, `recognises(checkpoint)`,
 `describe(checkpoint)` and `OUTLINES`: by hub id, shipped folders of configs without weights.
+An installed package adds one through the entry point `stagegraph.families`, and may leave `OUTLINES` out.
 """
+
+import logging
+from importlib.metadata import entry_points
+from typing import Any
 
 from stages import bagel, causal_lm, glm_image, lance, piper, qwen3_aligner, qwen3_tts, qwen_image, wav2vec2
 from stages.checkpoint import ROOT, Checkpoint
@@ -12,6 +17,8 @@ from stages.errors import BadSetup
 FAMILIES = (piper, glm_image, qwen_image, bagel, lance, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
 ALIGNERS = ((piper, wav2vec2.DEFAULT), (qwen3_tts, qwen3_aligner.RELEASED))
 DEMO_NAME, VOICE_NAME = "stagegraph-demo", "piper"
+ENTRY_POINT = "stagegraph.families"
+log = logging.getLogger(__name__)
 
 
 def open_model(name: str | None, *, dummy: bool = False) -> Model:
@@ -19,7 +26,8 @@ def open_model(name: str | None, *, dummy: bool = False) -> Model:
     if name is None or name == DEMO_NAME:
         name = str(glm_image.DEMO)
     elif dummy:
-        name = next((str(family.OUTLINES[name]) for family in FAMILIES if name in family.OUTLINES), name)
+        outlines = (getattr(family, "OUTLINES", {}) for family in (*FAMILIES, *_plugins()[0].values()))
+        name = next((str(each[name]) for each in outlines if name in each), name)
     checkpoint = piper.find(piper.DEFAULT if name == VOICE_NAME else name) or lance.find(name, dummy=dummy)
     return _describe(checkpoint or Checkpoint.find(name, dummy=dummy), name)
 
@@ -38,5 +46,36 @@ def _describe(checkpoint: Checkpoint, name: str) -> Model:
     for family in FAMILIES:
         if family.recognises(checkpoint):
             return family.describe(checkpoint)
-    known = ", ".join(family.NAME for family in FAMILIES)
-    raise BadSetup(f"model: {name!r} is not in the layout of a supported family ({known})")
+    plugins, faults = _plugins()
+    for label, plugin in plugins.items():
+        try:
+            if plugin.recognises(checkpoint):
+                if not isinstance(model := plugin.describe(checkpoint), Model):
+                    raise TypeError("describe must return a Model")
+                return model
+        except BadSetup:
+            raise
+        except Exception as error:
+            faults.append(_fault(label, error))
+    known = ", ".join(family.NAME for family in (*FAMILIES, *plugins.values()))
+    raise BadSetup("; ".join([f"model: {name!r} is not in the layout of a supported family ({known})", *faults]))
+
+
+def _plugins() -> tuple[dict[str, Any], list[str]]:
+    """The installed families that load, and what is wrong with the others."""
+    plugins, faults = {}, []
+    for entry in entry_points(group=ENTRY_POINT):
+        label = f"{entry.name} ({entry.value})"
+        try:
+            family = entry.load()
+            for needed in ("NAME", "recognises", "describe"):
+                getattr(family, needed)
+            plugins[label] = family
+        except (Exception, SystemExit) as error:
+            faults.append(_fault(label, error))
+    return plugins, faults
+
+
+def _fault(label: str, error: BaseException) -> str:
+    log.warning(fault := f"the family plugin {label} failed with {type(error).__name__}: {error}")
+    return fault

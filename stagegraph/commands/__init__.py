@@ -1,0 +1,1 @@
+"""The subcommands. Each has `run(args)`, which gives the exit status."""

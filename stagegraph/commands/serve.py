@@ -1,0 +1,52 @@
+"""`stagegraph serve`: the graph of `graph:app`, on a Ray that reports to nobody."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from argparse import Namespace
+from unittest import mock
+
+from stages.errors import BadSetup
+
+
+def run(args: Namespace) -> int:
+    address = args.address or os.environ.get("RAY_ADDRESS") or "local"
+    if address == "local":
+        _try_port(args.host, args.port)
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # 0 is loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    import ray  # it reads those settings now
+    from ray import serve
+
+    import graph
+
+    application = graph.app(args.settings)
+    for kind in (signal.SIGINT, signal.SIGHUP):  # a background job inherits SIGINT as ignored
+        if kind == signal.SIGINT or signal.getsignal(kind) != signal.SIG_IGN:
+            signal.signal(kind, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        # Even with the dashboard and usage reports off, this process would ask the clouds' metadata addresses.
+        with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+            ray.init(address, namespace="serve", **({"include_dashboard": False} if address == "local" else {}))
+        stack.callback(ray.shutdown)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            serve.start(proxy_location="HeadOnly", http_options={"host": args.host, "port": args.port})
+            stack.callback(serve.shutdown if address == "local" else lambda: serve.delete("default"))
+            serve.run(application)
+        except RuntimeError as error:
+            raise BadSetup(f"the server did not start: {str(error).strip().splitlines()[-1]}") from None
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        print(f"stagegraph is ready at http://{host}:{args.port}", flush=True)
+        while True:
+            time.sleep(3600)
+    return 0
+
+
+def _try_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise BadSetup(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None

@@ -1,0 +1,149 @@
+"""A model in this process. Calls go through the API's own routes, with no socket, so they are checked alike."""
+
+import asyncio
+import base64
+import contextlib
+import io
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+from PIL import Image
+
+from graph.api import create_app
+from graph.config import load_config
+from graph.lineup import open_lineup
+from graph.local import local_links
+from graph.plan import plan_lineup
+from stagegraph.client import Client, Rollouts, ServerError
+
+Media = Image.Image | os.PathLike[str] | bytes | str  # a string is a file's path or a URL
+MEDIA_FIELDS = {"image", "ref_audio", "input_reference", "video"}
+
+
+class RequestError(ServerError):
+    """What would be an error reply over HTTP."""
+
+    def __init__(self, reply: httpx.Response) -> None:
+        error = reply.json()["error"]
+        super().__init__(reply.status_code, error["message"])
+        self.message, self.field = error["message"], error["param"]
+
+
+class Pipeline:
+    """`settings` are the arguments of `graph:app`. Calls block; those from several threads are batched."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        config = load_config(settings | ({"model": os.fspath(model)} if model else {}))
+        config = config.model_copy(update={"api_keys": (), "database": None, "results_store": None})
+        lineup = open_lineup(config)
+        self.models, self.plans = lineup.models, plan_lineup(config, lineup)
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self._loop.run_forever, name="stagegraph", daemon=True)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._loop.close)
+            # Its lifespan is not run, or it would take up video jobs that a server has left.
+            app = create_app(lineup, stack.enter_context(local_links(self.plans)), config, self.plans)
+            stack.callback(app.state.storage.close)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            stack.callback(lambda: asyncio.run_coroutine_threadsafe(_cancel_all(), self._loop).result())
+            self._closing = stack.pop_all()
+        self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the calls in flight, and lets go of the weights."""
+        self._closing.close()
+        vars(self).pop("_transport", None)
+
+    def images(self, prompt: str, **fields: Any) -> list[Image.Image]:
+        """Each picture's `info` has its seed, and the reply's metrics and notice."""
+        return self._pictures("/v1/images/generations", prompt=prompt, **fields)
+
+    def edit(self, prompt: str, image: Media | Sequence[Media], **fields: Any) -> list[Image.Image]:
+        return self._pictures("/v1/images/edits", prompt=prompt, image=image, **fields)
+
+    def speech(self, text: str, **fields: Any) -> bytes:
+        """A file in `response_format`, WAV by default."""
+        return self.post("/v1/audio/speech", input=text, **fields).content
+
+    def chat(self, messages: str | Sequence[dict[str, Any]], **fields: Any) -> dict[str, Any]:
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        return dict(self.post("/v1/chat/completions", messages=turns, **fields).json())
+
+    def video(self, prompt: str, **fields: Any) -> bytes:
+        """An MP4 file."""
+        return self.post("/v1/videos/sync", prompt=prompt, **fields).content
+
+    def rollouts(self, prompt: str | Sequence[str] | None = None, **fields: Any) -> Rollouts:
+        """As `Client.rollouts`."""
+        with Client() as client:
+            client.http.close()
+            client.http = httpx.Client(base_url="http://localhost", transport=httpx.MockTransport(self._answer))
+            return client.rollouts(prompt, **fields)
+
+    def post(self, route: str, /, **fields: Any) -> httpx.Response:
+        """Any route's whole reply, with its headers."""
+        if fields.get("stream"):
+            raise ValueError("stream: a Pipeline gives whole replies; for streams, use stagegraph serve")
+        media = {name: _as_url(fields[name]) for name in MEDIA_FIELDS & fields.keys()}
+        return self._answer(httpx.Request("POST", f"http://localhost{route}", json=fields | media))
+
+    def _pictures(self, route: str, **fields: Any) -> list[Image.Image]:
+        reply = self.post(route, **fields | {"response_format": "b64_json"}).json()
+        pictures: list[Image.Image] = []
+        for item in reply.pop("data"):
+            pictures.append(Image.open(io.BytesIO(base64.b64decode(item.pop("b64_json")))))
+            pictures[-1].info |= reply | item
+        return pictures
+
+    def _answer(self, request: httpx.Request) -> httpx.Response:
+        if self._loop.is_closed():
+            raise RuntimeError("this Pipeline is closed")
+        call: Future[httpx.Response] = asyncio.run_coroutine_threadsafe(self._send(request), self._loop)
+        try:
+            reply = call.result()
+        finally:
+            call.cancel()  # an interrupt stops the stages' work too
+        if reply.is_error:
+            raise RequestError(reply)
+        if ignored := reply.headers.get("x-ignored-fields"):
+            warnings.warn(f"these fields were ignored: {ignored}", stacklevel=4)
+        return reply
+
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        reply = await self._transport.handle_async_request(request)
+        return httpx.Response(reply.status_code, headers=reply.headers, content=await reply.aread())
+
+
+async def _cancel_all() -> None:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _as_url(media: Any) -> Any:
+    if isinstance(media, list | tuple):
+        return [_as_url(each) for each in media]
+    if isinstance(media, Image.Image):
+        buffer, plain = io.BytesIO(), media.convert("RGB") if media.mode in ("CMYK", "YCbCr") else media
+        plain.save(buffer, "png", compress_level=1, exif=media.getexif())
+        media = buffer.getvalue()
+    elif isinstance(media, os.PathLike) or (isinstance(media, str) and not media.startswith(("data:", "http"))):
+        media = Path(media).expanduser().read_bytes()
+    if isinstance(media, bytes):
+        return "data:application/octet-stream;base64," + base64.b64encode(media).decode()
+    return media
