@@ -113,6 +113,7 @@ class Cluster:
             "RAY_TMPDIR": str(home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_DEDUP_LOGS": "0",
             "RAY_enable_worker_prestart": "0",
             **environment,
         }

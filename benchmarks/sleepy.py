@@ -126,19 +126,19 @@ def _feeding(message: tuple[ImageRequest, bytes]) -> float:
     return cost(message[0])
 
 
-def lineup(**times: float) -> Lineup:
+def lineup(*, realtime: bool = False, **times: float) -> Lineup:
     defaults = {"num_inference_steps": 4, "guidance_scale": 1.0, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
     task = ImageTask(make_picture, _check, Sizes(Size(1024, 1024), 32, (32, 2048), (32, 2048), 4, 2048**2), defaults)
     stages = (
         StageSpec("ar", "benchmarks.sleepy:Ar", 23, ("max_num_seqs",), feeds=Feeds("dit", _feeding)),
         StageSpec("dit", "benchmarks.sleepy:Dit", 16),
-        StageSpec("vae", "benchmarks.sleepy:Vae", 6),
+        StageSpec("vae", "benchmarks.sleepy:Vae", 6, realtime=realtime),
     )
     model = Model(Times("sleepy", None, False, (), **times), stages, images=task, about="Its stages only sleep.")
     return Lineup({"sleepy": model}, {"speech": "this server has no speech model"})
 
 
 def app(args: dict[str, Any]) -> Application:
-    """`args` may hold the fields of `Times`, beside those of `graph:app`."""
-    config = load_config({key: value for key, value in args.items() if key not in TIMES})
-    return build(config, lineup(**{key: float(args[key]) for key in TIMES if key in args}))
+    """`args` may hold the fields of `Times` and those of `graph:app`. With `realtime`, the vae is called over gRPC."""
+    config = load_config({key: value for key, value in args.items() if key not in (*TIMES, "realtime")})
+    return build(config, lineup(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))

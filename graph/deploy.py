@@ -4,16 +4,21 @@ import gc
 import logging
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from graph.api import create_app
 from graph.config import Config
 from graph.lineup import Lineup, open_lineup
+from graph.link import ServeLink
 from graph.placement import in_words
 from graph.plan import Plan, plan_lineup
-from graph.replica import ServeLink, StageReplica
+from graph.replica import StageReplica
+from graph.routing import Soonest
+from graph.scaling import ByWork
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
 COMMON: dict[str, Any] = {"max_ongoing_requests": 10_000, "logging_config": {"enable_access_log": False}}
@@ -23,14 +28,19 @@ REALTIME = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**28),
 }
+DRAIN_S = 3600
 log = logging.getLogger("ray.serve")
 
 
 @serve.ingress()
 class Ingress:
     def __init__(self, config: Config, lineup: Lineup, plans: list[Plan], handles: dict[str, DeploymentHandle]) -> None:
-        links = {each.name: ServeLink(handles[each.name], direct=each.spec.realtime) for each in plans}
+        links = {}
+        for each in plans:
+            moves = each.config.most_replicas > 1 and not _held_for(each, lineup, plans)
+            links[each.name] = ServeLink(handles[each.name], direct=each.spec.realtime, moves=moves)
         self.api = create_app(lineup, links, config, plans)
+        self.api.state.traffic.proxied = True
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -39,7 +49,7 @@ class Ingress:
 
 def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
     lineup = lineup or open_lineup(config)
-    plans = plan_lineup(config, lineup)
+    plans = plan_lineup(_with_cluster_gpus(config), lineup)
     for name, model in lineup.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in lineup.missing.items():
@@ -48,13 +58,29 @@ def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
     log.info("Placement: %s", ", ".join(places))
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
-        fed = stages[lineup.deployment(each.model, each.spec.feeds.stage)] if each.holds and each.spec.feeds else None
-        stages = {each.name: _deployment(each).bind(each.spec, each.options, fed), **stages}
-    actor = _actor(0, realtime=any(each.spec.realtime for each in plans)) | {
-        "resources": {"node:__internal_head__": 0.001}
-    }
-    ingress = serve.deployment(name="ingress", ray_actor_options=actor, **COMMON)(Ingress)
-    return ingress.bind(config, lineup, plans, stages)
+        fed = _held_for(each, lineup, plans)
+        stages = {each.name: _deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
+    # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
+    node = {config.ingress_resource: 1} if config.ingress_resource else {"node:__internal_head__": 0.001}
+    actor = _actor(0, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
+    ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **COMMON)
+    return ingress(Ingress).bind(config, lineup, plans, stages)
+
+
+def _with_cluster_gpus(config: Config) -> Config:
+    """On a cluster the builder runs on any node, so that node's own cards say nothing."""
+    if config.num_gpus is None and ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1:
+        return config.model_copy(update={"num_gpus": int(ray.cluster_resources().get("GPU", 0))})
+    return config
+
+
+def _held_for(stage: Plan, lineup: Lineup, plans: list[Plan]) -> str | None:
+    """The deployment for whose backlog this stage holds new work. That would mislead an autoscaler of either."""
+    if not (stage.holds and stage.spec.feeds):
+        return None
+    fed = lineup.deployment(stage.model, stage.spec.feeds.stage)
+    scales = any(each.config.autoscaling_config for each in plans if each.name in (stage.name, fed))
+    return None if scales and not stage.config.hold_for_backlog else fed
 
 
 def _actor(gpus: float, *, realtime: bool) -> dict[str, Any]:
@@ -62,10 +88,24 @@ def _actor(gpus: float, *, realtime: bool) -> dict[str, Any]:
 
 
 def _deployment(stage: Plan) -> serve.Deployment:
-    actor = _actor(stage.share, realtime=stage.spec.realtime)
-    options = {"num_replicas": stage.replicas, "ray_actor_options": actor, **COMMON}
+    actor, most = _actor(stage.share, realtime=stage.spec.realtime), stage.config.most_replicas
+    options = {"ray_actor_options": actor, "health_check_period_s": max(2, most / 32), **COMMON}
+    if scaling := stage.config.autoscaling_config:
+        policy = AutoscalingPolicy(policy_function=ByWork, policy_kwargs={"target_backlog_s": scaling.target_backlog_s})
+        own = {"policy": policy, "metrics_interval_s": min(scaling.look_back_period_s / 3, 10)}
+        options["autoscaling_config"] = scaling.model_dump(exclude={"target_backlog_s"}) | own
+        options["graceful_shutdown_timeout_s"] = DRAIN_S
+    else:
+        options["num_replicas"] = stage.replicas
+    if stage.config.graceful_shutdown_timeout_s is not None:
+        options["graceful_shutdown_timeout_s"] = stage.config.graceful_shutdown_timeout_s
+    if most > 1 or stage.spec.realtime:
+        period_s = max(0.5, most / 32) if most > 1 else 10  # each report passes through Serve's one controller
+        routing: dict[str, Any] = {"request_router_class": Soonest, "request_router_kwargs": {"period_s": period_s}}
+        routing["request_routing_stats_period_s"] = period_s
+        options["request_router_config"] = RequestRouterConfig(**routing)
     if stage.options.ranks > 1:
         bundle = {"GPU": stage.share} if stage.share else {"CPU": 0.01}  # a bundle may not be empty
-        options |= {"placement_group_bundles": [bundle] * stage.options.ranks, "health_check_period_s": 2}
+        options["placement_group_bundles"] = [bundle] * stage.options.ranks
     deployment: serve.Deployment = serve.deployment(name=stage.name, **options)(StageReplica)
     return deployment

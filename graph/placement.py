@@ -25,9 +25,12 @@ def count_gpus() -> int:
 
 
 def place(stages: Sequence[StageSpec], configs: Mapping[str, StageConfig], gpus: int) -> dict[str, float]:
-    """GPUs for each replica and rank, by stage. Replicas are dealt heaviest first, each to the lightest card."""
+    """GPUs for each replica and rank, by stage. Replicas are dealt heaviest first, each to the lightest card.
+
+    A stage that scales is given room for its most replicas.
+    """
     shares = {name: config.num_gpus for name, config in configs.items() if config.num_gpus is not None}
-    counts = {name: config.num_replicas * config.ranks for name, config in configs.items()}
+    counts = {name: config.most_replicas * config.ranks for name, config in configs.items()}
     split = [name for name, config in configs.items() if gpus and config.ranks > 1 and name not in shares]
     ranks, stated = sum(counts[name] for name in split), sum(share * counts[name] for name, share in shares.items())
     if split and ranks > gpus - stated:
@@ -43,7 +46,7 @@ def place(stages: Sequence[StageSpec], configs: Mapping[str, StageConfig], gpus:
         raise BadSetup(f"stages.{rest[0].name}.num_gpus: the other stages take all {gpus} GPU(s); state this one too")
     cards: list[list[StageSpec]] = [[] for _ in range(max(1, math.floor(free)))]
     for stage in sorted(rest, key=lambda stage: -stage.weight):
-        for _ in range(configs[stage.name].num_replicas):
+        for _ in range(configs[stage.name].most_replicas):
             min(cards, key=lambda card: sum(other.weight for other in card)).append(stage)
     for stage in rest:
         crowd = max(len(card) for card in cards if stage in card)

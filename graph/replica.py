@@ -1,4 +1,4 @@
-"""Both ends of a call to a stage on Ray Serve: the replica that hosts it, and the link that reaches it."""
+"""The Serve replica that hosts a stage."""
 
 import asyncio
 import contextlib
@@ -12,18 +12,22 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from prometheus_client import Metric
+from ray import serve
+from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from graph.driver import ReplicaState
+from graph.gauges import Gauges
+from graph.link import InLine, ServeLink
+from graph.scaling import Load
 from stages.batching import StepLoop, load_stage
 from stages.contract import Stage, StageOptions, StageSpec
 from stages.errors import TOLD, StageLost
 from stages.messages import Backlog, Command, Progress, Report
 from stages.pacing import Pacer
 
-STATUS_TIMEOUT_S = 3.0
 log = logging.getLogger("ray.serve")
 
 
@@ -59,6 +63,8 @@ def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[[], S
 class StageReplica:
     async def __init__(self, spec: StageSpec, options: StageOptions, fed: DeploymentHandle | None) -> None:  # type: ignore[misc]
         _set_threads(options)
+        logging.getLogger("stages").handlers = log.handlers  # which name the replica and the request
+        logging.getLogger("stages").propagate = False
         build, ranks = _start_ranks(spec, options) if options.ranks > 1 else (lambda: load_stage(spec, options), [])
         self.spec, self.loop = spec, StepLoop(build, options.step_timeout_s)
         self.watchers = [asyncio.create_task(self._watch(rank)) for rank in ranks]
@@ -68,23 +74,30 @@ class StageReplica:
         self.device = self.loop.stage.device_name
         if self.device != "cpu":
             self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
+        self.load, self.gauges = Load(self.loop.stage.max_batch), Gauges(self.device)
+        self.loop.on_step = self._stepped
         self.loop.stopped.add_done_callback(self._die)
         gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
         log.info("Stage %s is ready on %s", spec.name, self.device)
 
     async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
-        feeds = self.spec.feeds
+        feeds, steps = self.spec.feeds, 0
         try:
             with self.pacer.hold(feeds.cost(message)) if self.fed and feeds else contextlib.nullcontext() as go:
                 async with contextlib.aclosing(self.loop.submit(message, go)) as items:
                     async for item in items:
-                        if isinstance(item, Report):
-                            self.pacer.lead_s = item.run_s
+                        if isinstance(item, Progress):
+                            if not steps and sum(self.loop.load()) > self.loop.stage.max_batch:
+                                item = InLine(item.done, item.total)
+                            steps = item.total
+                        elif isinstance(item, Report):
+                            self._finished(item, steps)
                         if not (self.spec.realtime and isinstance(item, Progress)):
                             yield item
         except TOLD as refusal:  # sent as a value, since Serve would log it as a fault
             yield refusal
         except Exception as error:
+            self.gauges.failures.inc()
             raise self._plain(error) from error
 
     async def command(self, command: Command) -> Any:
@@ -100,8 +113,29 @@ class StageReplica:
         loop.check_health()
         return ReplicaState(os.getpid(), node, self.device, *loop.load(), loop.backlog(), loop.stage.rank_pids)
 
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        name = serve.get_replica_context().replica_id.unique_id
+        return name, self.gauges.collect(self.loop.backlog(), self.loop.stage.peak_memory_mb())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self.load.for_scaling(self.loop.backlog(), sum(self.loop.load()))
+
+    async def record_routing_stats(self) -> dict[str, float]:
+        return self.load.for_routing(self.loop.backlog(), sum(self.loop.load()))
+
     async def check_health(self) -> None:
         self.loop.check_health()
+
+    def _stepped(self, batch: int, seconds: float) -> None:
+        self.load.stepped(batch, seconds)
+        self.gauges.stepped(batch, seconds)
+
+    def _finished(self, report: Report, steps: int) -> None:
+        self.pacer.lead_s = report.run_s
+        self.load.finished(report.run_s)
+        self.gauges.finished(report, steps)
+        if not self.spec.realtime:
+            log.info("Stage %s ran for %.3f s, after %.3f s in line", self.spec.name, report.run_s, report.queued_s)
 
     def _die(self, stopped: "Future[BaseException]") -> None:
         """Until a replica is dead, Serve keeps sending it calls, and among them the retries of its own."""
@@ -122,40 +156,3 @@ class StageReplica:
         except RayError as error:
             log.error("A rank of stage %s has stopped: %s", self.spec.name, error)
         self.loop.fail(StageLost(self.spec.name))
-
-
-class ServeLink:
-    """The driver's link to a stage that is a deployment. A `direct` one uses gRPC, and not Ray's object store."""
-
-    def __init__(self, handle: DeploymentHandle, *, direct: bool = False) -> None:
-        self.handle = handle
-        self.streaming = handle.options(stream=True, method_name="submit", _by_reference=not direct)
-
-    async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
-        response: Any = self.streaming.remote(message)
-        try:
-            async for item in response:
-                if isinstance(item, TOLD):
-                    raise item
-                yield item
-        except (asyncio.CancelledError, GeneratorExit):
-            response.cancel()
-            raise
-        except RayTaskError as error:
-            raise RuntimeError(str(error.cause)) from error
-        except RayActorError as error:
-            raise StageLost(self.handle.deployment_name) from error
-
-    async def command(self, command: Command) -> list[Any]:
-        answers = await self.handle.broadcast("command", command).results_async(return_exceptions=True)
-        answers = [answer for answer in answers if not isinstance(answer, RayActorError | StageLost)]
-        for error in (answer for answer in answers if isinstance(answer, Exception)):
-            raise RuntimeError(str(getattr(error, "cause", error))) from error
-        return answers
-
-    async def replicas(self) -> list[ReplicaState]:
-        try:
-            answers = self.handle.broadcast("state").results_async(timeout_s=STATUS_TIMEOUT_S, return_exceptions=True)
-            return [state for state in await answers if isinstance(state, ReplicaState)]
-        except Exception:  # whatever the cause, no replica can be shown to serve
-            return []

@@ -1,6 +1,38 @@
-"""The operator's settings for scaling."""
+"""The operator's settings for scaling. Those that Serve has too keep its names."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Seconds = Annotated[float, Field(ge=0)]
+
+
+class Autoscaling(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    min_replicas: int = Field(default=1, ge=0)
+    max_replicas: int = Field(ge=1)
+    initial_replicas: int | None = Field(default=None, ge=0)
+    target_backlog_s: float = Field(default=30, gt=0)  # of unfinished work, for each replica
+    look_back_period_s: float = Field(default=30, ge=1)
+    upscale_delay_s: Seconds = 10
+    downscale_delay_s: Seconds = 300
+    downscale_to_zero_delay_s: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"{key} is not one of {', '.join(cls.model_fields)}")
+        return given
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        first = self.min_replicas if self.initial_replicas is None else self.initial_replicas
+        if not self.min_replicas <= first <= self.max_replicas:
+            raise ValueError("min_replicas, initial_replicas and max_replicas must be in that order")
+        return self
 
 
 class ScalingKeys(BaseModel):
@@ -9,9 +41,22 @@ class ScalingKeys(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     num_replicas: int = Field(default=1, ge=1)
+    autoscaling_config: Autoscaling | None = None
+    graceful_shutdown_timeout_s: Seconds | None = None  # None is an hour if the stage scales, and else Serve's
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.autoscaling_config and self.num_replicas != 1:
+            raise ValueError("give num_replicas or autoscaling_config, not both")
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.autoscaling_config.max_replicas if self.autoscaling_config else self.num_replicas
 
 
 class ClusterKeys(BaseModel):
     """At the top level."""
 
     ingress_replicas: int = Field(default=1, ge=1)
+    ingress_resource: str | None = Field(default=None, min_length=1)  # each takes 1 of it; None is the head node

@@ -27,11 +27,21 @@ async def _survey(drivers: list[Driver]) -> list[tuple[str, str, list[ReplicaSta
     return [(driver.name, stage, replicas) for driver, survey in surveys for stage, replicas in survey.items()]
 
 
+async def _can_serve(http: Request, driver: Driver, stage: str) -> bool:
+    link: Any = driver.links[stage]
+    if await link.replicas():
+        return True
+    plans = (each for each in http.app.state.plans if (each.model, each.spec.name) == (driver.name, stage))
+    scaling = next((each.config.autoscaling_config for each in plans), None)
+    return bool(scaling and not scaling.min_replicas and hasattr(link, "can_wake") and await link.can_wake())
+
+
 @router.get("/health")
 async def health(http: Request, model: str | None = None) -> JSONResponse:
     asleep = [name for name, keeper in http.app.state.keepers.items() if keeper.asleep]
-    stages = await _survey(_drivers(http, model))
-    down = [stage for name, stage, replicas in stages if not replicas or name in asleep]
+    stages = [(driver, stage) for driver in _drivers(http, model) for stage in driver.stages]
+    able = await asyncio.gather(*(_can_serve(http, driver, stage) for driver, stage in stages))
+    down = [stage for (driver, stage), can in zip(stages, able, strict=True) if not can or driver.name in asleep]
     return JSONResponse({"status": "unhealthy", "stages": down}, 503) if down else JSONResponse({"status": "healthy"})
 
 

@@ -1,0 +1,87 @@
+"""Requests a second through stages that only sleep, and what that and GLM-Image's times imply for large clusters."""
+
+import argparse
+import asyncio
+import json
+import os
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from benchmarks.server import serving
+
+# Seconds of a replica for one picture, from docs/performance.md. The AR's is 1,281 passes of 5.46 ms for a batch of 16.
+STAGE_S = {"ar": 1281 * 0.00546 / 16, "dit": 9.84, "vae": 0.48}
+
+
+def share_out(gpus: int) -> tuple[dict[str, int], str, float]:
+    """The best replicas for each stage, the stage that then limits, and its pictures a second."""
+    replicas = dict.fromkeys(STAGE_S, 1)
+    while True:
+        slowest = min(replicas, key=lambda stage: replicas[stage] / STAGE_S[stage])
+        if sum(replicas.values()) == gpus:
+            return replicas, slowest, replicas[slowest] / STAGE_S[slowest]
+        replicas[slowest] += 1
+
+
+async def drive(url: str, clients: int, seconds: float) -> int:
+    """The replies that came in time."""
+    done, end = 0, time.monotonic() + seconds
+
+    async def ask(session: aiohttp.ClientSession) -> None:
+        nonlocal done
+        while time.monotonic() < end:
+            async with session.post(
+                f"{url}/v1/images/generations", json={"prompt": "a", "num_inference_steps": 1}
+            ) as reply:
+                await reply.read()
+            done += time.monotonic() < end
+
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        await asyncio.gather(*(ask(session) for _ in range(clients)))
+    return done
+
+
+def cpu_s(server: psutil.Process) -> Counter[str]:
+    """By deployment, or other kind of process."""
+    spent = Counter[str]()
+    for process in server.children(recursive=True):
+        title = " ".join(process.cmdline()[:1])
+        name = next((word for word in (":ingress", ":ar", ":dit", ":vae", "Proxy") if word in title), "rest")
+        spent[name.strip(":").lower()] += sum(process.cpu_times()[:2])  # type: ignore[assignment]
+    return spent
+
+
+def measure(denoisers: int, ingresses: int, dit_s: float, clients: int, seconds: float) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        config = {"num_gpus": 0, "ingress_replicas": ingresses, "stages": {"dit": {"num_replicas": denoisers}}}
+        (file := Path(folder, "config.yaml")).write_text(json.dumps(config))
+        with serving(f"config={file}", f"dit_step_s={dit_s}", target="benchmarks.sleepy:app") as server:
+            asyncio.run(drive(server.url, clients, 2))
+            before = cpu_s(psutil.Process())
+            done = asyncio.run(drive(server.url, clients, seconds))
+            each_ms = {
+                name: round(1000 * s / (done + clients), 1) for name, s in (cpu_s(psutil.Process()) - before).items()
+            }
+    print(f"{denoisers} dit of {dit_s} s, {ingresses} ingress: {done / seconds:.1f} requests/s;", end=" ")
+    print(f"CPU ms a request {each_ms}; load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=["1,1,0", "1,1,0.2", "2,1,0.2", "4,1,0.2"], help="dit,ingress,sleep")
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--seconds", type=float, default=10)
+    args = parser.parse_args()
+    for denoisers, ingresses, dit_s in (run.split(",") for run in args.runs):
+        measure(int(denoisers), int(ingresses), float(dit_s), args.clients, args.seconds)
+    for gpus in (8, 64, 1000):
+        print("Calculated for {} GPUs: {}, limited by {} to {:.2f} pictures/s".format(gpus, *share_out(gpus)))
+
+
+if __name__ == "__main__":
+    main()

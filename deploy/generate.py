@@ -1,0 +1,163 @@
+"""Writes rayservice.yaml from serve.yaml and cluster.yaml, and grafana.json. With --crd, checks the first instead."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+HERE = Path(__file__).parent
+NAME, RAY_VERSION = "stagegraph", "2.61.0"
+LABELS = {"app.kubernetes.io/part-of": NAME}
+
+
+def _secret(key: str) -> dict[str, Any]:
+    return {"valueFrom": {"secretKeyRef": {"name": NAME, "key": key}}}
+
+
+def _pod(image: str, limits: dict[str, Any], *, worker: bool = True) -> dict[str, Any]:
+    alive = {"httpGet": {"path": "/api/healthz", "port": 52365}, "timeoutSeconds": 5, "periodSeconds": 5}
+    # Not /health: a stage that is down is so for every pod, and the server's own 503 says more than a refusal.
+    ready = alive | {"httpGet": {"path": "/-/healthz", "port": 8000}} if worker else alive
+    container = {
+        "name": "ray",
+        "image": image,
+        "resources": {"limits": limits, "requests": limits},
+        "ports": [{"name": "serve", "containerPort": 8000}],
+        "env": [{"name": f"STAGEGRAPH_{key.upper()}", **_secret(key)} for key in ("api_keys", "database")],
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in ("models", "data")],
+        "livenessProbe": alive | {"initialDelaySeconds": 30, "failureThreshold": 120},
+        "readinessProbe": ready | {"initialDelaySeconds": 10, "failureThreshold": 2 if worker else 10},
+    }
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": f"{NAME}-{name}"}} for name in ("models", "data")]
+    return {"metadata": {"labels": LABELS}, "spec": {"containers": [container], "volumes": volumes}}
+
+
+def _resource(api: str, kind: str, name: str, spec: dict[str, Any]) -> dict[str, Any]:
+    return {"apiVersion": api, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def kubernetes() -> list[dict[str, Any]]:
+    launcher = yaml.safe_load((HERE.parent / "cluster.yaml").read_text())
+    served = yaml.safe_load((HERE / "serve.yaml").read_text())
+    served |= {"proxy_location": "EveryNode", "http_options": served["http_options"] | {"host": "0.0.0.0"}}
+    args = served["applications"][0]["args"]  # the ingresses leave the head, so that they outlive it
+    args |= {"ingress_resource": "ingress", "results_store": "/data/results", "voices_dir": "/data/voices"}
+    image, ingresses = launcher["docker"]["image"], args["ingress_replicas"]
+    groups = [
+        {
+            "groupName": "ingress",
+            **{"replicas": ingresses, "minReplicas": ingresses, "maxReplicas": 2 * ingresses},
+            "rayStartParams": {"resources": json.dumps(json.dumps({"ingress": 1}))},
+            "template": _pod(image, {"cpu": 4, "memory": "8Gi"}),
+        },
+        {
+            "groupName": "gpu",
+            **{"replicas": 0, "minReplicas": 0, "maxReplicas": launcher["max_workers"]},
+            "rayStartParams": {},
+            "template": _pod(image, {"cpu": 7, "memory": "56Gi", "nvidia.com/gpu": 1}),
+        },
+    ]
+    cluster = {
+        "rayVersion": RAY_VERSION,
+        "authOptions": {"mode": "token"},
+        "enableInTreeAutoscaling": True,
+        "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": 60 * launcher["idle_timeout_minutes"]},
+        "gcsFaultToleranceOptions": {"redisAddress": "redis:6379", "redisPassword": _secret("redis_password")},
+        "headGroupSpec": {
+            "serviceType": "ClusterIP",
+            "rayStartParams": {"num-cpus": "0"},
+            "template": _pod(image, {"cpu": 4, "memory": "16Gi"}, worker=False),
+        },
+        "workerGroupSpecs": groups,
+    }
+    service = {"serveConfigV2": yaml.safe_dump(served, sort_keys=False), "excludeHeadPodFromServeSvc": True}
+    operator = {"podSelector": {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}}}
+    operator["namespaceSelector"] = {"matchLabels": {"kubernetes.io/metadata.name": "ray-system"}}
+    own = {"podSelector": {"matchLabels": LABELS}}
+    rules = [{"from": [own]}, {"from": [operator], "ports": [{"port": 8265}]}, {"ports": [{"port": 8000}]}]
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "200Gi"}}}
+    return [
+        _resource("networking.k8s.io/v1", "NetworkPolicy", NAME, {**own, "policyTypes": ["Ingress"], "ingress": rules}),
+        *(_resource("v1", "PersistentVolumeClaim", f"{NAME}-{name}", claim) for name in ("models", "data")),
+        _resource("ray.io/v1", "RayService", NAME, service | {"rayClusterConfig": cluster}),
+    ]
+
+
+def grafana() -> dict[str, Any]:
+    def rate(name: str, by: str = "model, stage") -> str:
+        return f"sum by ({by}) (rate(stagegraph_{name}[$__rate_interval]))"
+
+    def slow(name: str, by: str = "model, stage") -> str:
+        return f"histogram_quantile(0.95, {rate(f'{name}_seconds_bucket', f'le, {by}')})"
+
+    queries = [
+        ("Requests", "reqps", rate("requests_total", "route, status")),
+        ("Request time, 95th percentile", "s", slow("request", "route")),
+        ("Replicas", "none", "max by (model, stage) (stagegraph_replicas)"),
+        ("Queued calls", "none", "max by (model, stage) (stagegraph_queued_calls)"),
+        ("Backlog", "s", "sum by (model, stage) (stagegraph_backlog_seconds)"),
+        ("Time in line, 95th percentile", "s", slow("queue")),
+        ("Batch size", "none", f"{rate('batch_size_sum')} / {rate('batch_size_count')}"),
+        ("Step time", "s", f"{rate('step_seconds_sum')} / {rate('step_seconds_count')}"),
+        ("First token, 95th percentile", "s", slow("first_token")),
+        ("Step cache hits", "percentunit", f"{rate('cache_hits_total')} / {rate('cache_lookups_total')}"),
+        ("Peak memory", "bytes", "max by (model, stage, device) (stagegraph_peak_memory_bytes)"),
+        ("Failed calls", "ops", rate("failed_calls_total")),
+    ]
+    panels = [
+        {
+            **{"id": index + 1, "type": "timeseries", "title": title},
+            "datasource": {"type": "prometheus", "uid": "${source}"},
+            "gridPos": {"x": index % 3 * 8, "y": index // 3 * 8, "w": 8, "h": 8},
+            "fieldConfig": {"defaults": {"unit": unit}},
+            "targets": [{"refId": "A", "expr": query, "legendFormat": "__auto"}],
+        }
+        for index, (title, unit, query) in enumerate(queries)
+    ]
+    source = {"name": "source", "type": "datasource", "query": "prometheus"}
+    board = {"title": NAME, "uid": NAME, "schemaVersion": 39, "refresh": "30s", "time": {"from": "now-1h", "to": "now"}}
+    return board | {"templating": {"list": [source]}, "panels": panels}
+
+
+class Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def files() -> dict[str, str]:
+    manifests = yaml.dump_all(kubernetes(), Dumper=Dumper, sort_keys=False, default_flow_style=None, width=120)
+    return {
+        "rayservice.yaml": f"# Written by deploy/generate.py. See docs/cluster.md.\n{manifests}",
+        "grafana.json": json.dumps(grafana()).replace('{"id"', '\n{"id"') + "\n",
+    }
+
+
+def check(crd: Path) -> None:
+    """Kubernetes would drop a field that the schema lacks, so here that is an error."""
+    import jsonschema
+
+    def closed(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        shut = {"additionalProperties": False} if node.get("type") == "object" and "properties" in node else {}
+        return shut | {key: closed(value) for key, value in node.items()}
+
+    version = next(each for each in yaml.safe_load(crd.read_text())["spec"]["versions"] if each["name"] == "v1")
+    *_, service = yaml.safe_load_all((HERE / "rayservice.yaml").read_text())
+    jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"])).validate(service)
+    print("rayservice.yaml fits the schema")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--crd", type=Path, help="KubeRay's ray-operator/config/crd/bases/ray.io_rayservices.yaml")
+    if crd := parser.parse_args().crd:
+        check(crd)
+    else:
+        for name, text in files().items():
+            (HERE / name).write_text(text)
