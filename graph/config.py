@@ -62,10 +62,7 @@ class Settings(Strict):
 
 
 class StageConfig(Settings, ScalingKeys):
-    num_gpus: float | None = Field(
-        default=None, ge=0, le=1
-    )  # for each replica and rank; None leaves it to the placement
-
+    num_gpus: float | None = Field(default=None, ge=0, le=1)  # for each replica and rank; None is the placement's
     env: dict[Name, Annotated[str, BeforeValidator(str)]] = {}  # of its processes
 
     @property

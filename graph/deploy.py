@@ -62,7 +62,7 @@ def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
         stages = {each.name: _deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {"node:__internal_head__": 0.001}
-    actor = _actor(0, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
+    actor = _actor(0, {}, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
     ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **COMMON)
     return ingress(Ingress).bind(config, lineup, plans, stages)
 
@@ -83,12 +83,13 @@ def _held_for(stage: Plan, lineup: Lineup, plans: list[Plan]) -> str | None:
     return None if scales and not stage.config.hold_for_backlog else fed
 
 
-def _actor(gpus: float, *, realtime: bool) -> dict[str, Any]:
-    return {"num_cpus": 0, "num_gpus": gpus} | ({"runtime_env": {"env_vars": REALTIME}} if realtime else {})
+def _actor(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any]:
+    env = (REALTIME if realtime else {}) | env
+    return {"num_cpus": 0, "num_gpus": gpus} | ({"runtime_env": {"env_vars": env}} if env else {})
 
 
 def _deployment(stage: Plan) -> serve.Deployment:
-    actor, most = _actor(stage.share, realtime=stage.spec.realtime), stage.config.most_replicas
+    actor, most = _actor(stage.share, stage.config.env, realtime=stage.spec.realtime), stage.config.most_replicas
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, most / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(policy_function=ByWork, policy_kwargs={"target_backlog_s": scaling.target_backlog_s})

@@ -20,6 +20,7 @@ def serving_all(folder):
     """The defaults keep small and repeatable what these clients give no fields for."""
     drawn = {"size": "32x32", "num_inference_steps": 2, "seed": 1, "max_tokens": 4, "num_frames": 5}
     defaults = drawn | {"extra_params": {"resolution": "video_192p"}, "speech": {"seed": 1, "max_new_tokens": 6}}
+    defaults |= {"video": {"flow_shift": 9}}
     voice = {"speech_model": str(tiny_speech.save_qwen3_tts(folder)), "aligner": "none"}
     return serving_here(model=str(LANCE), served_model_name="tiny", defaults=defaults, **voice)
 
@@ -84,9 +85,13 @@ def test_async_videos(http):
     with_sdk(http, use)
 
 
-@pytest.mark.xfail(reason="a video does not take the default seed or options yet")
-def test_a_video_has_the_default_seed(http):
-    assert http.post("/v1/videos", json={"prompt": "Hello"}).json()["seed"] == 1
+def test_a_video_job_has_the_default_seed_and_options(http):
+    def made(**fields):
+        return http.post("/v1/videos/sync", json={"prompt": "Hello", **fields}).content
+
+    job = "/v1/videos/" + http.post("/v1/videos", json={"prompt": "Hello"}).json()["id"]
+    until(lambda: http.get(job).json()["status"] == "completed")
+    assert http.get(f"{job}/content").content == made(seed=1, flow_shift=9) != made(seed=1, flow_shift=1)
 
 
 def test_open_webui(http):

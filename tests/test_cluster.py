@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -14,7 +15,7 @@ from tests.helpers import stages, until
 
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0.5, "downscale_delay_s": 1.5, "target_backlog_s": 2}
 STAGES = {
-    "ar": {"num_gpus": 1, "autoscaling_config": {"max_replicas": 2, **QUICK}},
+    "ar": {"num_gpus": 1, "env": {"OF_AR": 7}, "autoscaling_config": {"max_replicas": 2, **QUICK}},
     "dit": {"num_gpus": 1, "autoscaling_config": {"max_replicas": 2, **QUICK}},
     "vae": {"num_gpus": 1, "autoscaling_config": {"min_replicas": 0, "max_replicas": 1, **QUICK}},
 }
@@ -59,6 +60,11 @@ def test_a_stage_at_zero_is_healthy_and_only_work_wakes_it(nodes):
     assert len(set(places)) == 3
     assert all(device.startswith("cuda:") for _, device in places)
     until(lambda: not polled(), 30)
+
+
+def test_env_reaches_its_own_stage_only(nodes):
+    ar, dit = (psutil.Process(stages(nodes)[name]["replicas"][0]["pid"]).environ() for name in ("ar", "dit"))
+    assert (ar["OF_AR"], dit.get("OF_AR")) == ("7", None)
 
 
 def test_one_id_is_in_the_reply_and_every_log_and_no_prompt_is(nodes):

@@ -1,10 +1,9 @@
-"""LiteLLM, from a venv of its own whose interpreter $LITELLM_PYTHON names."""
+"""LiteLLM, in a process of its own, since importing it changes global state."""
 
 import json
 import os
 import subprocess
-
-import pytest
+import sys
 
 from tests.helpers import distance, opened
 from tests.test_clients import PHOTO, drawn, serving_all
@@ -28,11 +27,10 @@ print(json.dumps({
 """
 
 
-@pytest.mark.skipif("LITELLM_PYTHON" not in os.environ, reason="needs LiteLLM; see docs/vllm-omni.md")
 def test_litellm(tmp_path):
     offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
     with serving_all(tmp_path) as http:
-        command = [os.environ["LITELLM_PYTHON"], "-c", CALLS, f"{http.base_url}/v1"]
+        command = [sys.executable, "-c", CALLS, f"{http.base_url}/v1"]
         done, picture = subprocess.run(command, input=PHOTO, env=offline, capture_output=True), drawn(http)
     assert done.returncode == 0, done.stderr.decode()
     got = json.loads(done.stdout.splitlines()[-1])

@@ -42,7 +42,8 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
     values: dict[str, Any] = task.defaults | pace | fields.model_dump(exclude_none=True)
     scales = (fields.guidance_scale, fields.true_cfg_scale, values["guidance_scale"])
-    sizes = task.limits.sizes.given(fields.extra_params)
+    options = task.defaults.get("extra_params", {}) | fields.model_dump(include={"flow_shift"}, exclude_none=True)
+    sizes = task.limits.sizes.given(options := options | fields.extra_params)
     request = VideoRequest(
         prompt=fields.prompt,
         frame=sizes.frame(_size(fields, sizes, own)),
@@ -50,11 +51,11 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
         fps=values["fps"],
         steps=values["num_inference_steps"],
         guidance=next(scale for scale in scales if scale is not None),
-        seed=secrets.randbits(32) if fields.seed is None else fields.seed,
+        seed=values.get("seed", secrets.randbits(32)),
         first_frame=None if isinstance(source, Clip) else source,
         source=clip,
         lossless=fields.quality == "lossless",
-        options=fields.model_dump(include={"flow_shift"}, exclude_none=True) | fields.extra_params,
+        options=options,
     )
     task.check(request)
     return VideoOrder(driver, task, fields, request, ignored, file)
@@ -132,6 +133,7 @@ class VideoOrder:
         fields = self.fields.model_dump(exclude_none=True, exclude={"width", "height", "true_cfg_scale"})
         fields |= {"model": self.driver.name, "seed": request.seed, "size": str(request.frame.size)}
         fields |= {"num_inference_steps": request.steps, "guidance_scale": request.guidance}
+        fields |= {"extra_params": dict(request.options)}
         if request.source:  # which sets the count of frames, and their rate
             fields |= {"source": "video"}
         else:
