@@ -143,6 +143,7 @@ def _read(path: Path, args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _keys_beside(location: Sequence[Any]) -> list[str]:
-    holders = {"cache_config": CacheConfig, "defaults": Defaults, "stages": StageConfig, "models": ModelConfig}
+    holders: dict[str, type[BaseModel]] = {"cache_config": CacheConfig, "defaults": Defaults}
+    holders |= {"stages": StageConfig, "models": ModelConfig}
     holder = next((holder for name, holder in holders.items() if name in location[:-1]), None)
     return list(holder.model_fields) if holder else ["config", *Config.model_fields]

@@ -86,7 +86,7 @@ def with_defaults(models: Mapping[str, Model], defaults: Defaults) -> dict[str, 
                 try:
                     result[name] = replace(result[name], **{kind: _applied(task, given)})
                 except BadRequest as error:
-                    key = error.field.removeprefix("extra_params.")
+                    key = str(error.field).removeprefix("extra_params.")
                     raise BadSetup(f"defaults.{f'{kind}.' * bool(own)}{key}: {error.cause}") from None
     for key in sorted(unused | absent):
         raise BadSetup(f"defaults.{key}: no request to this model takes it")
@@ -105,7 +105,7 @@ def _applied(task: Task, given: dict[str, Any]) -> Any:
     options = {key: given.pop(key) for key in given.keys() & {*task.options, "flow_shift"}}
     if "true_cfg_scale" in given:
         given.setdefault("guidance_scale", given.pop("true_cfg_scale"))
-    values = task.defaults | given | {"extra_params": options}
+    values: dict[str, Any] = task.defaults | given | {"extra_params": options}
     sampling = Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0))
     if isinstance(task, TextTask):
         if task.check:

@@ -1,20 +1,22 @@
-"""A family from outside: the FLUX example, installed and served."""
+"""A family from outside: the FLUX example, installed and then served by `stagegraph serve`."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 import diffusers
+import httpx
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.server import Process, free_port, quiet_environment
 from stages.errors import BadSetup
 from stages.families import open_model
-from tests.helpers import distance, draw
-from tests.listening import serving_here
+from tests.helpers import distance, draw, until
 from tests.trainer_side import run
 
 EXAMPLE = Path(__file__).parents[1] / "examples/flux"
@@ -37,15 +39,27 @@ def tiny_flux():
     return diffusers.FluxPipeline(scheduler, vae, clip.eval(), tokenizer, t5.eval(), tokenizer, dit)
 
 
-def test_the_example_is_installed_served_and_matches_diffusers(tmp_path, monkeypatch):
+def test_the_example_is_installed_served_and_matches_diffusers(tmp_path):
     (pipeline := tiny_flux()).save_pretrained(folder := tmp_path / "model")
     with pytest.raises(BadSetup, match="supported family"):
         open_model(str(folder))
     flags = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *flags, EXAMPLE], check=True)
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    with serving_here(model=str(folder)) as api:
-        ours = draw(api, prompt="a red cat", size="96x64", num_inference_steps=3, guidance_scale=2)
+    port, environment = free_port(), quiet_environment(tmp_path) | {"PYTHONPATH": str(tmp_path / "site")}
+    flags = f"--port {port} --served-model-name flux --api-key k num_gpus=0".split()
+    server = Process([sys.executable, "-m", "stagegraph", "serve", str(folder), *flags], environment, tmp_path / "log")
+    try:
+        server.wait_for("stagegraph is ready", 300)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as api:
+            assert api.get("/v1/models").status_code == 401
+            api.headers["authorization"] = "Bearer k"
+            ours = draw(api, model="flux", prompt="a red cat", size="96x64", num_inference_steps=3, guidance_scale=2)
+        children = psutil.Process(server.popen.pid).children(recursive=True)
+        server.popen.terminate()
+        assert server.popen.wait(60) == 0
+        until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+    finally:
+        server.kill()
     assert distance(ours, run(pipeline, "a red cat", size=(96, 64), guidance_scale=2)) <= 1
     assert np.asarray(ours).std() > 10
     files = [EXAMPLE / "pyproject.toml", *EXAMPLE.rglob("*.py")]

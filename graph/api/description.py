@@ -78,7 +78,7 @@ def _bodies() -> dict[str, Schema]:
     }
 
 
-QUERIES = {
+QUERIES: dict[tuple[str, str], type[BaseModel]] = {
     ("get", "/v1/videos"): videos.Page,
     ("get", "/v1/videos/{name}/content"): videos.Content,
     **{(method, "/v1/audio/voices"): voices.Query for method in ("get", "post")},

@@ -77,7 +77,8 @@ class VideoJobs:
         if job := await self.storage.use(lambda store: store.claim(self.models, self.lease_s, names, LONE_AFTER)):
             attempt = self._running[job.lease] = Attempt(job, job.record | {"status": "queued", "progress": 0})
             attempt.task = asyncio.create_task(self._run(attempt))
-            attempt.task.add_done_callback(lambda _: (self._running.pop(job.lease), self.wake()))
+            attempt.task.add_done_callback(lambda _: self._running.pop(job.lease))
+            attempt.task.add_done_callback(lambda _: self.wake())
             self.wake()
 
     async def _run(self, attempt: Attempt) -> None:

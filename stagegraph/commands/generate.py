@@ -60,7 +60,7 @@ def _make(pipeline: Pipeline, task: str, row: Row, stem: Path) -> Path:
     if task == "images" and row.get("response_format", "b64_json") != "b64_json":
         raise BadSetup("response_format: pictures are saved as files; choose their kind with output_format")
     reply = pipeline.post(route, **body_for(task, row))
-    answer = reply.json() if task in ("images", "text") else {"seed": int(reply.headers["x-seed"])}
+    answer: Row = reply.json() if task in ("images", "text") else {"seed": int(reply.headers["x-seed"])}
     if task == "images":
         kind, files = answer["output_format"], [base64.b64decode(item["b64_json"]) for item in answer["data"]]
     elif task == "text":

@@ -8,14 +8,14 @@ import diffusers
 import numpy as np
 import torch
 
-from stagegraph.commands.prompts import read_fields
+from stagegraph.commands.prompts import Row, read_fields
 from stagegraph.pipeline import Pipeline, RequestError
 from stages.checkpoint import ROOT
 from stages.contract import Model
 from stages.errors import BadSetup
 from stages.sizes import Size
 
-USUAL = {"prompt": 'a red circle above a sign that reads "OPEN"', "seed": 0, "num_inference_steps": 8}
+USUAL: Row = {"prompt": 'a red circle above a sign that reads "OPEN"', "seed": 0, "num_inference_steps": 8}
 LEAST_DB = 25  # on a GPU, where the two sides round differently
 
 

@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         # Even with the dashboard and usage reports off, this process would ask the clouds' metadata addresses.
         with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
-            ray.init(address, namespace="serve", **({"include_dashboard": False} if address == "local" else {}))
+            ray.init(address, namespace="serve", include_dashboard=False)
         stack.callback(ray.shutdown)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
