@@ -8,12 +8,11 @@ from typing import Any
 
 import httpx
 
-from benchmarks.server import local_cluster, serving
+from benchmarks.server import QUICK_DEATH, local_cluster, serving
 
 # A replica whose first step has not ended looks nearly idle, so this stage is scaled down with both at work.
 SCALING = {"max_replicas": 2, "initial_replicas": 2, "downscale_delay_s": 22, "target_backlog_s": 1000}
 STAGES = {"dit": {"autoscaling_config": SCALING}, "vae": {"num_gpus": 1, "num_replicas": 2}}
-QUICK_DEATH = {f"RAY_health_check_{key}_ms": "1000" for key in ("period", "timeout")}
 
 
 def main() -> None:

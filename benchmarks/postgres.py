@@ -3,11 +3,12 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from benchmarks.server import free_port
 
 INITDB = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
 MISSING = "PostgreSQL's initdb is neither on PATH nor in /usr/lib/postgresql; install the package postgresql"
@@ -19,8 +20,7 @@ def postgres() -> Iterator[str]:
     if INITDB is None:
         raise SystemExit(MISSING)
     user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
 
         def run(program: str, *arguments: str) -> None:

@@ -57,7 +57,7 @@ def _describe(checkpoint: Checkpoint, name: str) -> Model:
             raise
         except Exception as error:
             faults.append(_fault(label, error))
-    known = ", ".join(family.NAME for family in (*FAMILIES, *plugins.values()))
+    known = ", ".join(str(family.NAME) for family in (*FAMILIES, *plugins.values()))
     raise BadSetup("; ".join([f"model: {name!r} is not in the layout of a supported family ({known})", *faults]))
 
 

@@ -1,5 +1,6 @@
 """Sleeping stages on a head and two workers with logical GPUs, behind two ingresses."""
 
+import asyncio
 import json
 import re
 import time
@@ -10,7 +11,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.server import ROOT, local_cluster, serving
+from benchmarks.faults import kills, leavers
+from benchmarks.server import QUICK_DEATH, ROOT, local_cluster, serving
 from tests.helpers import stages, until
 
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0.5, "downscale_delay_s": 1.5, "target_backlog_s": 2}
@@ -25,13 +27,13 @@ STAGES = {
 def nodes(tmp_path_factory):
     config = tmp_path_factory.mktemp("cluster") / "config.yaml"
     config.write_text(json.dumps({"stages": STAGES, "ingress_replicas": 2}))
-    arguments = f"config={config}", "dit_step_s=0.05", "ar_s=0.02"
+    arguments = f"config={config}", "dit_step_s=0.05", "ar_s=0.05", "vae_s=0.05"
     with (
-        local_cluster(2, 3) as cluster,
+        local_cluster(3, 3, **QUICK_DEATH) as cluster,
         serving(*arguments, target="benchmarks.sleepy:app", cluster=cluster, timeout_s=120) as server,
         httpx.Client(base_url=server.url, timeout=90) as client,
     ):
-        client.log = server.log
+        client.log, client.cluster = server.log, cluster
         yield client
 
 
@@ -115,3 +117,12 @@ def test_a_backlog_adds_denoisers_that_take_a_share_of_it_and_then_go(nodes):
     ran = set(re.findall(r"default_dit (\w+) (\S+) -- Stage dit ran for [1-9]", nodes.log.read_text()))
     assert len(ran) == 12
     assert len({replica for replica, _ in ran}) == 2  # though all were sent before the second began
+
+
+def test_clients_that_leave_harm_no_other_and_leave_no_work(nodes):
+    assert asyncio.run(leavers(str(nodes.base_url), 30)) == {"patient": {200: 6}, "work_left": 0}
+
+
+def test_results_are_undisturbed_by_killing_each_stage_and_a_node(nodes):
+    figures = asyncio.run(kills(str(nodes.base_url), 80, nodes.cluster))
+    assert figures == {"requests": 80, "distinct": 80, "killed": ["ar", "dit", "vae", "node"], "wrong": []}

@@ -31,33 +31,21 @@ class Lora(Fields):
     scale: float = Field(1.0, ge=-100, le=100)
 
 
-class ImageFields(Fields):
+class DrawFields(Fields):
+    """Those that a video has too."""
+
     prompt: str = Field(max_length=MAX_PROMPT)
-    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
-    flow_shift: float | None = Field(None, ge=0.01, le=100)
-    lora: Lora | None = None
     model: str | None = None
-    n: int = Field(1, ge=1, le=10)
-    size: str = "auto"
+    size: str | None = None
     width: int | None = None
     height: int | None = None
     num_inference_steps: int | None = Field(None, ge=1, le=200)
     guidance_scale: float | None = Field(None, ge=0, le=20)
     true_cfg_scale: float | None = Field(None, ge=0, le=20)
+    flow_shift: float | None = Field(None, ge=0.01, le=100)
     seed: Seed | None = None
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    response_format: Literal["b64_json", "url", "file"] = "b64_json"
-    output_format: Literal["png", "jpeg", "webp", "gif"] = "png"
-    output_compression: int = Field(100, ge=0, le=100)
     quality: str | None = None
-    stream: bool = False
-    partial_images: int = Field(0, ge=0, le=3)
-    progress: bool = False
     return_stage_metrics: bool = False
-    event_format: Literal["openai", "vllm-omni"] = "openai"
-    content_format: Literal["list", "string"] = "list"
     extra_params: dict[str, Any] = Field({})
 
     @field_validator("prompt")
@@ -66,6 +54,35 @@ class ImageFields(Fields):
         if not prompt.strip():
             raise ValueError("must not be empty")
         return prompt
+
+    @field_validator("size")
+    @classmethod
+    def _is_a_size(cls, size: str) -> str | None:
+        if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", size := size.strip().lower()):
+            raise ValueError("must be WIDTHxHEIGHT, such as 1024x768, or auto")
+        return None if size == "auto" else size
+
+    def options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's own, over those of a task's defaults."""
+        shift = self.model_dump(include={"flow_shift"}, exclude_none=True)
+        return {**defaults.get("extra_params", {}), **shift, **self.extra_params}
+
+
+class ImageFields(DrawFields):
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    lora: Lora | None = None
+    n: int = Field(1, ge=1, le=10)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    response_format: Literal["b64_json", "url", "file"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp", "gif"] = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    stream: bool = False
+    partial_images: int = Field(0, ge=0, le=3)
+    progress: bool = False
+    event_format: Literal["openai", "vllm-omni"] = "openai"
+    content_format: Literal["list", "string"] = "list"
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -76,13 +93,6 @@ class ImageFields(Fields):
             if "name" not in lora:
                 raise ValueError("must have the name of a LoRA that this server has registered")
         return {"name": lora} if lora and isinstance(lora, str) else lora or None
-
-    @field_validator("size")
-    @classmethod
-    def _is_a_size(cls, size: str) -> str:
-        if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", size := size.strip().lower()):
-            raise ValueError("must be WIDTHxHEIGHT, such as 1024x1024, or auto")
-        return size
 
     @field_validator("output_format", mode="before")
     @classmethod

@@ -29,9 +29,8 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
     http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
     sources = await load_sources(pictures, task.sizes, http.app.state.config)
 
-    options = task.defaults.get("extra_params", {}) | fields.model_dump(include={"flow_shift"}, exclude_none=True)
-    options |= fields.extra_params
-    if fields.size != "auto":
+    options = fields.options(task.defaults)
+    if fields.size:
         size = Size(*map(int, fields.size.split("x")))
     else:
         size = task.sizes.given(options).for_edit([own for own, _ in sources]) if sources else task.sizes.default

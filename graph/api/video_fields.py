@@ -1,14 +1,12 @@
 """The fields of a video request, under OpenAI's names and vLLM-Omni's."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from graph.api import fields as image_fields
 from graph.api.body import by_name, from_json, scalar, without_nulls
-from graph.api.schema import Fields, Seed
 from stages.contract import VideoTask
 from stages.errors import BadRequest
 
@@ -33,37 +31,10 @@ ALIASES = {"cfg_scale": "true_cfg_scale", "extra_args": "extra_params"}
 OUTRANKED = {"size": ("width", "height"), "num_frames": ("seconds",), "guidance_scale": ("true_cfg_scale",)}
 
 
-class VideoFields(Fields):
-    prompt: str = Field(max_length=image_fields.MAX_PROMPT)
-    model: str | None = None
-    size: str | None = None
-    width: int | None = None
-    height: int | None = None
+class VideoFields(image_fields.DrawFields):
     seconds: float | None = Field(None, gt=0, le=86_400)
     num_frames: int | None = Field(None, ge=1)
     fps: float | None = Field(None, ge=1, le=MAX_FPS)
-    num_inference_steps: int | None = Field(None, ge=1, le=200)
-    guidance_scale: float | None = Field(None, ge=0, le=20)
-    true_cfg_scale: float | None = Field(None, ge=0, le=20)
-    flow_shift: float | None = Field(None, ge=0.01, le=100)
-    seed: Seed | None = None
-    quality: str | None = None
-    return_stage_metrics: bool = False
-    extra_params: dict[str, Any] = Field({})
-
-    @field_validator("prompt")
-    @classmethod
-    def _says_something(cls, prompt: str) -> str:
-        if not prompt.strip():
-            raise ValueError("must not be empty")
-        return prompt
-
-    @field_validator("size")
-    @classmethod
-    def _is_a_size(cls, size: str) -> str | None:
-        if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", size := size.strip().lower()):
-            raise ValueError("must be WIDTHxHEIGHT, such as 848x480, or auto")
-        return None if size == "auto" else size
 
 
 def parse(given: Mapping[str, Any], task: VideoTask) -> tuple[VideoFields, tuple[str, Any] | None, list[str]]:

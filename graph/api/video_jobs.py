@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import HTTPException
+from ray.serve.context import _set_request_context
 from starlette.datastructures import State
 
 from graph.api import video_store
@@ -83,6 +84,7 @@ class VideoJobs:
 
     async def _run(self, attempt: Attempt) -> None:
         job = attempt.job
+        _set_request_context(request_id=job.id)  # for the lines that the ingress and the stages log
         try:
             if job.tries > MAX_TRIES:
                 raise HTTPException(500, f"the server stopped in all {MAX_TRIES} tries of this job, which may be why")

@@ -42,8 +42,8 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
     values: dict[str, Any] = task.defaults | pace | fields.model_dump(exclude_none=True)
     scales = (fields.guidance_scale, fields.true_cfg_scale, values["guidance_scale"])
-    options = task.defaults.get("extra_params", {}) | fields.model_dump(include={"flow_shift"}, exclude_none=True)
-    sizes = task.limits.sizes.given(options := options | fields.extra_params)
+    options = fields.options(task.defaults)
+    sizes = task.limits.sizes.given(options)
     request = VideoRequest(
         prompt=fields.prompt,
         frame=sizes.frame(_size(fields, sizes, own)),

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import logging
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -25,6 +26,7 @@ from stages.video.messages import ClipLimits
 router = APIRouter(prefix="/v1/videos")
 POLLING = {"openai-poll-after-ms": "500"}
 STILLS = {"thumbnail": (1, "webp"), "spritesheet": (10, "jpeg")}  # how many frames, side by side
+log = logging.getLogger("ray.serve")
 
 
 class Page(Fields):
@@ -117,6 +119,7 @@ async def delete(http: Request, name: str) -> dict[str, Any]:
 async def _start(http: Request, fields: dict[str, Any]) -> Response:
     order = await take_order(http.app.state, fields)
     await http.app.state.videos.add(order.settled(), order.record, order.source.data if order.source else None)
+    log.info("Accepted as job %s", order.record["id"])
     http.app.state.video_jobs.wake()
     return JSONResponse(order.record, headers=POLLING | order.headers)
 
