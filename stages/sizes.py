@@ -28,7 +28,7 @@ class Sizes:
     default: Size
     grid: int
     sides: tuple[int, int]  # least and most
-    source_sides: tuple[int, int]
+    source_sides: tuple[int, int] | None  # None if the flow resizes sources itself
     source_aspect: float
     source_pixels: int  # of all sources together, once resized
     trained: tuple[Size, ...] = ()  # if any, the only canvases that the model can draw on
@@ -60,9 +60,11 @@ class Sizes:
         return self.like(sources[0])
 
     def for_source(self, source: Size) -> Size:
-        """The one size at which every stage sees a source."""
+        """The size at which a source reaches the flow."""
         if max(source) > self.source_aspect * min(source):
             raise BadRequest("image", f"one side may be at most {self.source_aspect:g} times the other, got {source}")
+        if self.source_sides is None:
+            return source
         scale = _scale_into(source, self.source_sides)
         most = self.source_sides[1] // self.grid
         cells = [min(max(round(side * scale / self.grid), 1), most) for side in source]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from stages.messages import Sampling
-from stages.mot import CELL, TABLE_SIDE
+from stages.mot import CELL, SIDES, TABLE_SIDE
 from stages.mot.flow import MAX_SOURCE_PIXELS
 from stages.mot.options import MAX_STEPS, Guidance, Options, Scale
 from stages.sizes import Size, Sizes
@@ -85,11 +85,5 @@ class BagelSizes(Sizes):
     def for_edit(self, sources: Sequence[Size]) -> Size:
         return self.like(sources[-1])
 
-    def for_source(self, source: Size) -> Size:
-        """Its own, once its shape is checked: the flow resizes it as the authors do."""
-        super().for_source(source)
-        return source
 
-
-SIDES = (CELL, CELL * TABLE_SIDE)
-SIZES = BagelSizes(Size(1024, 1024), CELL, SIDES, SIDES, source_aspect=TABLE_SIDE, source_pixels=MAX_SOURCE_PIXELS)
+SIZES = BagelSizes(Size(1024, 1024), CELL, SIDES, None, source_aspect=TABLE_SIDE, source_pixels=MAX_SOURCE_PIXELS)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.lance.options import SourceOptions
-from stages.mot import CELL, TABLE_SIDE
+from stages.mot import CELL, SIDES
 from stages.mot.flow import MAX_SOURCE_PIXELS, resized, size_of
 from stages.mot.messages import Frames
 from stages.sizes import Frame, Size, Sizes
@@ -84,12 +84,8 @@ class LanceSizes(Sizes):
         """The authors' widest bucket is past the position table. Only an edit may have it."""
         return Frame(size, size) if size == WIDEST and not self.moving else super().frame(size)
 
-    def for_source(self, source: Size) -> Size:
-        """Its own, since the flow resizes it as the authors do."""
-        return source
 
-
-WIDEST, SIDES = buckets(768)[0], (CELL, CELL * TABLE_SIDE)
-PICTURES = LanceSizes(Size(768, 768), CELL, SIDES, SIDES, source_aspect=math.inf, source_pixels=MAX_SOURCE_PIXELS)
+WIDEST = buckets(768)[0]
+PICTURES = LanceSizes(Size(768, 768), CELL, SIDES, None, source_aspect=math.inf, source_pixels=MAX_SOURCE_PIXELS)
 VIDEOS = dataclasses.replace(PICTURES, default=Size(848, 480), moving=True)
 WATCHED, EDITED = ClipLimits(60, pick, bounded), ClipLimits(15, pick, bounded)

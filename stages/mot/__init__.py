@@ -13,6 +13,7 @@ CONFIG_SIZES = (
 )
 CELL = 16  # pixels a side of one latent token
 TABLE_SIDE = 64  # cells a side of the latent position table
+SIDES = (CELL, CELL * TABLE_SIDE)  # of a picture, least and most
 
 
 def check_layout(checkpoint: Checkpoint, folder: str) -> int:

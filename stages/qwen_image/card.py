@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stages.checkpoint import Checkpoint
-from stages.errors import BadRequest
 from stages.sizes import Size, Sizes
 
 PIPELINES = {"QwenImagePipeline": "base", "QwenImageEditPipeline": "edit", "QwenImageEditPlusPipeline": "plus"}
@@ -23,14 +22,9 @@ class QwenSizes(Sizes):
     def for_edit(self, sources: Sequence[Size]) -> Size:
         return self.like(with_area(sources[-1], SOURCE_AREA))
 
-    def for_source(self, source: Size) -> Size:
-        """Its own, since the text encoder and the VAE may each want another."""
-        if max(source) > self.source_aspect * min(source):
-            raise BadRequest("image", f"one side may be at most {self.source_aspect:g} times the other, got {source}")
-        return source
 
-
-SIZES = QwenSizes(Size(1024, 1024), PATCH, (PATCH, 2048), (1, 2**16), source_aspect=16, source_pixels=2 * 8192 * 8192)
+# Sources keep their size, since the text encoder and the VAE may each want another.
+SIZES = QwenSizes(Size(1024, 1024), PATCH, (PATCH, 2048), None, source_aspect=16, source_pixels=2 * 8192 * 8192)
 
 
 @dataclass(frozen=True)
