@@ -3,20 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from diffusers import AutoencoderKL
 from torch import Tensor
 
 from stages.bagel import VAE
 from stages.checkpoint import overlaid
 from stages.contract import StageOptions
-from stages.messages import DecodeRequest, Encoding, Latents
 from stages.mot import CELL
 from stages.mot.coder import Coder, PiecesJob, posterior
 from stages.mot.messages import Encode, Posterior
 from stages.mot.passes import one_off_attention
 from stages.runtime import Renames
-from stages.sizes import Frame, Size
 
 # The authors' code fixes these. Some copies of config.json state them too.
 RELEASED = {"ch": 128, "ch_mult": (1, 2, 4, 4), "num_res_blocks": 2, "scale_factor": 0.3611, "shift_factor": 0.1159}
@@ -66,8 +63,7 @@ class VaeStage(Coder):
 
     def rehearse(self) -> None:
         for side in (1024, 512) if self.runtime.gpu else (32,):
-            latents, size = np.zeros((1, side // CELL, side // CELL, 4 * CHANNELS), np.float32), Size(side, side)
-            self.run_alone(DecodeRequest(Latents(latents), Frame(size, size), Encoding()))
+            self.rehearse_picture(side, (1, side // CELL, side // CELL, 4 * CHANNELS))
 
     def _encode(self, message: Encode) -> Iterator[Posterior]:
         with one_off_attention(pixels := self.signed(message.frames).transpose(0, 1)):

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from stages.contract import Job, StageOptions
-from stages.messages import DecodeRequest, Picture
+from stages.messages import DecodeRequest, Encoding, Latents, Picture
 from stages.runtime import TorchStage
-from stages.sizes import Frame
+from stages.sizes import Frame, Size
 
 LARGE_CANVAS = 1280 * 1280
 
@@ -63,3 +64,8 @@ class PictureDecoder(TorchStage[DecodeJob]):
             job.done = 1
             if image.width * image.height > LARGE_CANVAS:
                 self.recover()  # hands gigabytes of workspace back to the stages that share the card
+
+    def rehearse_picture(self, side: int, shape: Sequence[int]) -> None:
+        """Decodes a square picture from latents of this shape."""
+        size = Size(side, side)
+        self.run_alone(DecodeRequest(Latents(np.zeros(shape, np.float32)), Frame(size, size), Encoding()))

@@ -2,15 +2,13 @@
 
 from typing import Literal
 
-import numpy as np
 from diffusers import AutoencoderKL
 from torch import Tensor
 
 from stages.contract import StageOptions
 from stages.flow.decoder import PictureDecoder
-from stages.messages import DecodeRequest, Encoding, Latents, Pixels
+from stages.messages import Pixels
 from stages.runtime import Runtime
-from stages.sizes import Frame, Size
 
 TILE = 512  # pixels a side
 
@@ -49,5 +47,4 @@ class DecodeStage(PictureDecoder):
 
     def rehearse(self) -> None:
         side = 1024 if self.runtime.gpu else 64
-        latents = np.zeros((1, len(self.vae.mean), side // self.vae.scale, side // self.vae.scale), np.float32)
-        self.run_alone(DecodeRequest(Latents(latents), Frame(Size(side, side), Size(side, side)), Encoding()))
+        self.rehearse_picture(side, (1, len(self.vae.mean), side // self.vae.scale, side // self.vae.scale))

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, patchify, unpatchify
 from torch import Tensor
@@ -13,12 +12,10 @@ from stages.contract import StageOptions
 from stages.lance.flow import DecodeVideo
 from stages.lance.sizes import STRIDE
 from stages.lance.wan import DEVIATION, MEAN, load_vae
-from stages.messages import DecodeRequest, Encoding, Latents
 from stages.mot import CELL
 from stages.mot.coder import Coder, PiecesJob, posterior
 from stages.mot.messages import Encode, Frames, Posterior
 from stages.mot.passes import one_off_attention
-from stages.sizes import Frame, Size
 from stages.video.messages import Video
 from stages.video.mp4 import Mp4Writer
 
@@ -57,8 +54,7 @@ class VaeStage(Coder):
 
     def rehearse(self) -> None:
         for side in (768, 512) if self.runtime.gpu else (32,):
-            latents, size = np.zeros((1, side // CELL, side // CELL, len(MEAN)), np.float32), Size(side, side)
-            self.run_alone(DecodeRequest(Latents(latents), Frame(size, size), Encoding()))
+            self.rehearse_picture(side, (1, side // CELL, side // CELL, len(MEAN)))
 
     def _encode(self, frames: Frames) -> Iterator[Posterior | None]:
         cache, pieces = frame_cache(self.model.encoder), list[Tensor]()

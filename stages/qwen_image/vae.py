@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from stages.contract import Job, StageOptions
 from stages.flow.decoder import PictureDecoder
-from stages.messages import Command, DecodeRequest, Encoding, Latents, Pixels
+from stages.messages import Command, DecodeRequest, Pixels
 from stages.qwen_image.card import Card
-from stages.sizes import Frame, Size
 from stages.weights.commands import Sleep
 
 TILE, TILE_STRIDE = 512, 384  # pixels
@@ -78,7 +77,6 @@ class VaeStage(PictureDecoder):
 
     def rehearse(self) -> None:
         side = 1024 if self.runtime.gpu else 64
-        latents = Latents(np.zeros((1, len(self.mean), side // 8, side // 8), np.float32))
-        self.run_alone(DecodeRequest(latents, Frame(Size(side, side), Size(side, side)), Encoding()))
+        self.rehearse_picture(side, (1, len(self.mean), side // 8, side // 8))
         if self.edits:
             self.run_alone(np.zeros((side, side, 3), np.uint8))
