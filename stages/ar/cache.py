@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,11 @@ from stages.runtime import Runtime
 SCRATCH = 2  # the first slots belong to the rows that pad a batch
 # Not cuDNN: it plans anew for each length, and every prompt has another.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def one_off_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Picks kernels for lengths that will not come again."""
+    return sdpa_kernel(BACKENDS) if like.is_cuda else contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class KVCache:
     def _attend(self, queries: Tensor, layer: int, slots: slice) -> Tensor:
         keys, values = self.entries[layer, :, slots].transpose(1, 2).split(1)
         # is_causal aligns to the top left: right for a whole prompt, wrong for one token over a cache.
-        with sdpa_kernel(BACKENDS) if queries.is_cuda else contextlib.nullcontext():
+        with one_off_attention(queries):
             mixed = F.scaled_dot_product_attention(
                 queries.transpose(0, 1)[None], keys, values, is_causal=len(queries) > 1, enable_gqa=True
             )

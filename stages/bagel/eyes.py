@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from transformers import SiglipVisionConfig
 from transformers.models.siglip.modeling_siglip import SiglipEncoder
 
+from stages.ar.cache import one_off_attention
 from stages.bagel import WEIGHTS
 from stages.bagel.options import PATCH, PATCHES_A_SIDE
 from stages.mot import TABLE_SIDE
 from stages.mot.context import Eyes
 from stages.mot.messages import Frames, Grid
-from stages.mot.passes import Work, one_off_attention
+from stages.mot.passes import Work
 from stages.runtime import Runtime
 
 RENAMES = (

@@ -6,13 +6,13 @@ from typing import Any
 from diffusers import AutoencoderKL
 from torch import Tensor
 
+from stages.ar.cache import one_off_attention
 from stages.bagel import VAE
 from stages.checkpoint import overlaid
 from stages.contract import StageOptions
 from stages.mot import CELL
 from stages.mot.coder import Coder, PiecesJob, posterior
 from stages.mot.messages import Encode, Posterior
-from stages.mot.passes import one_off_attention
 from stages.runtime import Renames
 
 # The authors' code fixes these. Some copies of config.json state them too.

@@ -19,6 +19,11 @@ FASTEST_FIRST = [
 KeysValues = tuple[Tensor, Tensor]  # each (tokens, heads, head_dim)
 
 
+def repeated_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Picks kernels for lengths that come again at each step, which repays cuDNN's planning."""
+    return sdpa_kernel(FASTEST_FIRST, set_priority=True) if like.is_cuda else contextlib.nullcontext()
+
+
 class Mesh:
     """This rank's place among `teams` x `degree` ranks. With one of each, nothing is exchanged."""
 
@@ -73,6 +78,6 @@ class Mesh:
 def _attend(q: Tensor, k: Tensor, v: Tensor, context: KeysValues | None) -> Tensor:
     if context:
         k, v = torch.cat([context[0], k]), torch.cat([context[1], v])
-    with sdpa_kernel(FASTEST_FIRST, set_priority=True) if q.is_cuda else contextlib.nullcontext():
+    with repeated_attention(q):
         q, k, v = (each[None].transpose(1, 2) for each in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)

@@ -8,6 +8,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, patchify, unpatchify
 from torch import Tensor
 
+from stages.ar.cache import one_off_attention
 from stages.contract import StageOptions
 from stages.lance.flow import DecodeVideo
 from stages.lance.sizes import STRIDE
@@ -15,7 +16,6 @@ from stages.lance.wan import DEVIATION, MEAN, load_vae
 from stages.mot import CELL
 from stages.mot.coder import Coder, PiecesJob, posterior
 from stages.mot.messages import Encode, Frames, Posterior
-from stages.mot.passes import one_off_attention
 from stages.video.messages import Video
 from stages.video.mp4 import Mp4Writer
 

@@ -4,7 +4,6 @@ All lanes' plain tokens lie in one matrix and all their latent tokens in another
 So each product runs once, on a whole matrix, and the two copies of the weights meet only in the keys and values.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Generator, Sequence
@@ -14,12 +13,11 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
-from stages.ar.cache import BACKENDS
+from stages.ar.cache import one_off_attention
 from stages.ar.layers import norm
 from stages.flow.blocks import Lane
-from stages.flow.mesh import FASTEST_FIRST
+from stages.flow.mesh import repeated_attention
 from stages.mot.network import Network
 from stages.mot.replays import Replays
 
@@ -62,19 +60,13 @@ def after_attention(x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
     return result
 
 
-def one_off_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Keeps attention from cuDNN, which plans anew for each length."""
-    return sdpa_kernel(BACKENDS) if like.is_cuda else contextlib.nullcontext()
-
-
 def attend(q: Tensor, memory: Tensor, *, causal: bool, repeated: bool) -> Tensor:
     """Causal queries are the last tokens of the memory. `repeated` says that these sizes will come again."""
     mask = None
     if causal and len(memory) > len(q):  # is_causal would align to the top left
         mask = q.new_ones(len(q), len(memory), dtype=torch.bool).tril(len(memory) - len(q))
         memory = memory.repeat_interleave(q.shape[1] // memory.shape[2], 2)  # or the kernels that take a mask refuse
-    planned = q.is_cuda and repeated and len(q) >= LARGE
-    with sdpa_kernel(FASTEST_FIRST, set_priority=True) if planned else one_off_attention(q):
+    with repeated_attention(q) if repeated and len(q) >= LARGE else one_off_attention(q):
         q, k, v = (each[None].transpose(1, 2) for each in (q, *memory.unbind(1)))
         mixed = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=causal and mask is None, enable_gqa=mask is None

@@ -1,6 +1,5 @@
 """The text encoder stage: prompts and any pictures in, embeddings out. It generates no tokens."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration, Qwen2VLImageProcessorPil
 
-from stages.ar.cache import BACKENDS
+from stages.ar.cache import one_off_attention
 from stages.arrays import to_array, to_tensor
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
@@ -116,6 +114,6 @@ class EncoderStage(TorchStage[ReadJob]):
         inputs = {name: values.to(ids.device) for name, values in job.seen.items()}
         if job.seen and job.message.grid_positions:  # diffusers leaves these out, so its pictures' tokens form a line
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
-        with sdpa_kernel(BACKENDS) if self.runtime.gpu else contextlib.nullcontext():
+        with one_off_attention(ids):
             states: Tensor = self.model(input_ids=ids, use_cache=False, **inputs).last_hidden_state
         return states[0, self.card.preamble :]

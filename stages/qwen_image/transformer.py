@@ -4,7 +4,6 @@ A block has one set of weights for text and one for patches. All lanes' text lie
 in another, so each product runs once. Attention runs within each lane: no padding, and so no mask.
 """
 
-import contextlib
 import functools
 import itertools
 import pkgutil
@@ -15,10 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from stages.flow.blocks import Lane, linear_gelu
-from stages.flow.mesh import FASTEST_FIRST, Mesh
+from stages.flow.mesh import Mesh, repeated_attention
 from stages.runtime import Runtime, fuse
 from stages.weights.lora import Pair, adapted
 from stages.weights.names import Names
@@ -180,7 +178,7 @@ class Transformer:
         qkv = [xs[0].new_empty(sum(sizes), config.num_attention_heads, config.attention_head_dim) for _ in range(3)]
         mixed = [torch.empty_like(x) for x in xs]
         attentions = _attentions(lanes, qkv, mixed)
-        with sdpa_kernel(FASTEST_FIRST, set_priority=True) if self.runtime.gpu else contextlib.nullcontext():
+        with repeated_attention(modulations):
             for index in blocks:
                 self.runtime.weights.bring(index)
                 sides, own = self.blocks[index], modulations[:, index].unbind(1)
