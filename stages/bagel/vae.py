@@ -53,7 +53,7 @@ class VaeStage(Coder):
             self.model.enable_tiling()
 
     def open_pieces(self, message: Encode) -> PiecesJob:
-        return PiecesJob(request=message, pieces=self._encode(message), step_cost=message.frames.size / 12)
+        return PiecesJob(pieces=self._encode(message), step_cost=message.frames.size / 12)
 
     def decode(self, latents: Tensor) -> Tensor:
         spread = latents.unflatten(3, (2, 2, CHANNELS)).permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)

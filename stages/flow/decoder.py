@@ -21,7 +21,7 @@ LARGE_CANVAS = 1280 * 1280
 
 @dataclass(kw_only=True, eq=False)
 class DecodeJob(Job):
-    request: DecodeRequest
+    message: DecodeRequest
 
 
 def framed(image: Image.Image, frame: Frame) -> Image.Image:
@@ -50,11 +50,11 @@ class PictureDecoder(TorchStage[DecodeJob]):
         """Normalised latents as a picture (1, 3, height, width) in [-1, 1]."""
 
     def open(self, message: DecodeRequest) -> DecodeJob:
-        return DecodeJob(request=message, step_cost=message.latents.values.size)
+        return DecodeJob(message=message, step_cost=message.latents.values.size)
 
     def step(self, jobs: Sequence[DecodeJob]) -> None:
         for job in jobs:
-            request = job.request
+            request = job.message
             picture = self.decode(self.runtime.tensor(request.latents.values, self.runtime.dtype))[0]
             if not picture.isfinite().all():
                 raise FloatingPointError("the model gave a picture with values that are not finite")

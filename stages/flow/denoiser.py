@@ -74,7 +74,7 @@ class Denoiser(TorchStage[F]):
     def step(self, jobs: Sequence[F]) -> None:
         for job, velocity in zip(jobs, self.velocities(jobs), strict=True):
             sigma, after = job.sigmas[job.done : job.done + 2]
-            if job.walk and job.walk.covers(job.done):
+            if job.walk and job.done in job.walk.window:
                 job.latents = job.walk.step(job.latents, velocity, job.done)
             else:
                 job.latents = job.latents + (after - sigma) * velocity

@@ -34,9 +34,6 @@ class Walk:
         self.latents: list[Tensor] = []
         self.log_probs: list[Tensor] = []
 
-    def covers(self, index: int) -> bool:
-        return index in self.window
-
     def step(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
         for _ in range(1 if self.latents else 1 + index):  # each step before the window has had its draw too
             noise = torch.randn(latents.shape, generator=self.generator, device=self.generator.device)

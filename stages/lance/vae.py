@@ -34,11 +34,9 @@ class VaeStage(Coder):
     def open_pieces(self, message: Encode | DecodeVideo) -> PiecesJob:
         if isinstance(message, Encode):
             total, cost = (len(message.frames) - 1) // STRIDE + 1, message.frames[0].size / CELL
-            return PiecesJob(request=message, pieces=self._encode(message.frames), total=total, step_cost=cost)
+            return PiecesJob(pieces=self._encode(message.frames), total=total, step_cost=cost)
         values = message.latents.values
-        return PiecesJob(
-            request=message, pieces=self._film(message), total=len(values) + 1, step_cost=STRIDE * values[0].size
-        )
+        return PiecesJob(pieces=self._film(message), total=len(values) + 1, step_cost=STRIDE * values[0].size)
 
     def decode(self, latents: Tensor) -> Tensor:
         return next(self.decode_pieces(latents))

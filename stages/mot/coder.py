@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from stages.flow.decoder import DecodeJob, PictureDecoder
+from stages.contract import Job
+from stages.flow.decoder import PictureDecoder
 from stages.messages import DecodeRequest
 from stages.mot.messages import Frames, Posterior
 
 
 @dataclass(kw_only=True, eq=False)
-class PiecesJob(DecodeJob):
-    request: Any
+class PiecesJob(Job):
     pieces: Iterator[Any]  # one item a step; the last is the output
 
 
@@ -23,10 +23,10 @@ class Coder(PictureDecoder):
     def open_pieces(self, message: Any) -> PiecesJob:
         """The job for any message but a picture's."""
 
-    def open(self, message: Any) -> DecodeJob:
+    def open(self, message: Any) -> Any:
         return super().open(message) if isinstance(message, DecodeRequest) else self.open_pieces(message)
 
-    def step(self, jobs: Sequence[DecodeJob]) -> None:
+    def step(self, jobs: Sequence[Any]) -> None:
         (job,) = jobs
         if not isinstance(job, PiecesJob):
             return super().step(jobs)
@@ -36,7 +36,7 @@ class Coder(PictureDecoder):
         if job.done == job.total:
             job.outputs.append(result)
 
-    def release(self, job: DecodeJob) -> None:
+    def release(self, job: Job) -> None:
         if isinstance(job, PiecesJob):
             job.pieces = iter(())
             self.recover()  # gigabytes of workspace go back to the stages that share the card
