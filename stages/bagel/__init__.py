@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stages.bagel import flow
-from stages.bagel.options import SIZES, PictureOptions, TextOptions
-from stages.checkpoint import Checkpoint
+from stages.bagel.options import SIZES, DrawOptions, TextOptions
+from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import DECODER_SETTINGS, ImageTask, Model, StageSpec, TextTask
 from stages.mot import SETTINGS, check_layout
 from stages.video.messages import Sight
@@ -27,12 +27,12 @@ def describe(checkpoint: Checkpoint) -> Model:
         check=flow.check_picture,
         sizes=SIZES,
         defaults={"num_inference_steps": 50, "guidance_scale": 4.0, **greedy},
-        options=frozenset(PictureOptions.model_fields),
+        options=frozenset(DrawOptions.model_fields),
         takes=frozenset({"flow_shift"}),
     )
     text = TextTask(flow.answer, greedy, Sight(SIZES), flow.check_answer, frozenset(TextOptions.model_fields))
     stages = (
-        StageSpec("mot", "stages.bagel.stage:BagelStage", 30, SETTINGS, blocks=check_layout(checkpoint, ".")),
+        StageSpec("mot", "stages.bagel.stage:BagelStage", 30, SETTINGS, blocks=check_layout(checkpoint, ROOT)),
         StageSpec("vae", "stages.bagel.vae:VaeStage", 4, DECODER_SETTINGS),
     )
     return Model(checkpoint, stages, images=images, text=text)

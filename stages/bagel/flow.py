@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import AsyncIterator
 
-from stages.bagel.options import EDITING, PictureOptions, TextOptions
+from stages.bagel.options import EDITING, DrawOptions, TextOptions
 from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Picture, Pixels
@@ -30,7 +30,7 @@ PLAN = (
 
 
 async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
-    options, thought = picture_options(request), None
+    options, thought = draw_options(request), None
     before: list[Part] = [PLAN] if options.think else []
     for source in request.sources:
         for_vae, for_tower = await asyncio.to_thread(views, source, options)
@@ -79,10 +79,10 @@ def views(source: Pixels, options: TextOptions) -> tuple[Pixels, Pixels]:
     return resized(first, for_vae), resized(first, for_tower)
 
 
-def picture_options(request: ImageRequest) -> PictureOptions:
+def draw_options(request: ImageRequest) -> DrawOptions:
     shift = request.options.get("flow_shift", 3.0)
     usual = {"cfg_text_scale": request.guidance, "num_timesteps": request.steps, "timestep_shift": shift}
-    return PictureOptions.read(request.options, **usual, **(EDITING if request.sources else {}))
+    return DrawOptions.read(request.options, **usual, **(EDITING if request.sources else {}))
 
 
 def check_picture(request: ImageRequest) -> None:
@@ -91,7 +91,7 @@ def check_picture(request: ImageRequest) -> None:
     if len(request.sources) > MAX_SOURCES:
         raise BadRequest("image", f"this model takes at most {MAX_SOURCES} pictures, got {len(request.sources)}")
     check_prompt(request.prompt)
-    picture_options(request)
+    draw_options(request)
 
 
 def check_answer(request: TextRequest) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from stages.checkpoint import Checkpoint, overlaid
 from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, TOKEN_SETTINGS, Feeds, ImageTask, Model, StageSpec
 from stages.errors import BadSetup
-from stages.glm_image.flow import check, denoising_cost, make_picture
+from stages.glm_image.flow import check_picture, denoising_cost, make_picture
 from stages.glm_image.grids import CELL
 from stages.sizes import Size, Sizes
 
@@ -40,9 +40,9 @@ def describe(checkpoint: Checkpoint) -> Model:
         source_pixels=4 * 2048 * 2048,
         trained=trained,
     )
-    task = ImageTask(
+    images = ImageTask(
         flow=make_picture,
-        check=check,
+        check=check_picture,
         sizes=sizes,
         defaults={"num_inference_steps": 50, "guidance_scale": 1.5, **sampling},
         options=frozenset({"crops_coords_top_left"}),
@@ -53,9 +53,9 @@ def describe(checkpoint: Checkpoint) -> Model:
     stages = (
         StageSpec("ar", "stages.glm_image.ar:PriorStage", 23, ar_settings, feeds=Feeds("dit", denoising_cost)),
         StageSpec("dit", "stages.glm_image.dit:DenoiseStage", 16, DENOISER_SETTINGS, blocks=blocks),
-        StageSpec("vae", "stages.glm_image.vae:DecodeStage", 6, DECODER_SETTINGS),
+        StageSpec("vae", "stages.glm_image.vae:VaeStage", 6, DECODER_SETTINGS),
     )
-    return Model(checkpoint, stages, images=task, about=card.get("about"))
+    return Model(checkpoint, stages, images=images, about=card.get("about"))
 
 
 def _check_layout(checkpoint: Checkpoint) -> None:

@@ -16,7 +16,7 @@ from stages.flow.denoiser import Denoiser, FlowJob
 from stages.flow.mesh import KeysValues, Mesh
 from stages.glm_image.flow import DenoiseRequest, branches, denoising_cost
 from stages.glm_image.grids import Ids
-from stages.glm_image.transformer import Condition, Rows, Transformer
+from stages.glm_image.transformer import Condition, DitLane, Transformer
 from stages.glm_image.vae import Autoencoder
 from stages.messages import ImageRequest, Pixels, Sampling
 from stages.sizes import Frame, Size
@@ -25,7 +25,7 @@ from stages.sizes import Frame, Size
 @dataclass(kw_only=True, eq=False)
 class DenoiseJob(FlowJob):
     message: DenoiseRequest
-    lanes: Sequence[Rows] = ()  # branch 0 is the conditional one
+    lanes: Sequence[DitLane] = ()  # branch 0 is the conditional one
     times: Tensor = field(init=False)
 
 
@@ -59,7 +59,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         timesteps, job.sigmas = self.schedule(request.steps, len(message.prior))
         job.times = self.dit.times(timesteps - 1, (height, width), request.options.get("crops_coords_top_left", (0, 0)))
         job.lanes = [
-            self.dit.rows(branch, self.unconditional if branch else self.condition(message), job.latents, self.mesh)
+            self.dit.lane(branch, self.unconditional if branch else self.condition(message), job.latents, self.mesh)
             for branch in self.mesh.branches(job.branches)
         ]
 
@@ -107,7 +107,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         for source, prior in zip(sources, priors, strict=True):
             latents = self.vae.encode(source)
             lanes = [
-                self.dit.rows(0, self.dit.condition(self.no_glyphs[:0], self.runtime.tensor(prior)), latents, Mesh())
+                self.dit.lane(0, self.dit.condition(self.no_glyphs[:0], self.runtime.tensor(prior)), latents, Mesh())
             ]
             time = self.dit.times(torch.zeros(1), source.shape[:2])[0]
             kept: list[KeysValues] = []

@@ -58,7 +58,7 @@ def quotations(prompt: str) -> tuple[str, ...]:
     return tuple(text for marks in QUOTES for text in marks.findall(prompt))
 
 
-def check(request: ImageRequest) -> None:
+def check_picture(request: ImageRequest) -> None:
     lengths = [len(text.encode()) for text in quotations(request.prompt)]
     if len(lengths) > MAX_QUOTATIONS:
         raise BadRequest("prompt", f"may have at most {MAX_QUOTATIONS} quotations, got {len(lengths)}")

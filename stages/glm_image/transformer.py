@@ -26,7 +26,7 @@ class Condition:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rows(Lane):
+class DitLane(Lane):
     """A lane with its tables, which stay on the device from step to step."""
 
     condition: Condition
@@ -80,7 +80,7 @@ class Transformer:
         embedded = table.weight.new_zeros(1, table.embedding_dim) if prior is None else table(prior)
         return Condition(self.model.glyph_projector(glyphs), self.model.prior_projector(embedded), context)
 
-    def rows(self, branch: int, condition: Condition, latents: Tensor, mesh: Mesh) -> Rows:
+    def lane(self, branch: int, condition: Condition, latents: Tensor, mesh: Mesh) -> DitLane:
         with torch.device(self.runtime.device):
             cos, sin = self.model.rope(latents)
         lane = Lane(branch=branch, texts=len(condition.glyphs), patches=len(cos), mesh=mesh)
@@ -89,7 +89,7 @@ class Transformer:
         still = torch.stack([torch.ones_like(cos[0]), torch.zeros_like(cos[0])])
         rotary = torch.cat([still.expand(lane.texts, -1, -1), turned])
         is_text = torch.arange(len(rotary), device=cos.device)[:, None] < lane.texts
-        return Rows(**vars(lane), condition=condition, is_text=is_text[lane.mine], rotary=rotary[lane.mine])
+        return DitLane(**vars(lane), condition=condition, is_text=is_text[lane.mine], rotary=rotary[lane.mine])
 
     def times(self, timesteps: Tensor, size: Sequence[int], crop: Sequence[int] = (0, 0)) -> Tensor:
         """The conditioning of each timestep, (steps, time width). `size` is height, width."""
@@ -97,14 +97,14 @@ class Transformer:
         times: Tensor = self.model.time_condition_embed(timesteps.to(target.device), target, corner, self.runtime.dtype)
         return times
 
-    def enter(self, latents: Tensor, lanes: Sequence[Rows]) -> list[Tensor]:
+    def enter(self, latents: Tensor, lanes: Sequence[DitLane]) -> list[Tensor]:
         patches = self.model.image_projector(latents.to(self.runtime.dtype))[0]
         return [torch.cat([lane.condition.glyphs, patches + lane.condition.prior])[lane.mine] for lane in lanes]
 
     def run(
         self,
         states: Sequence[Tensor],
-        lanes: Sequence[Rows],
+        lanes: Sequence[DitLane],
         blocks: range,
         time: Tensor,
         kept: list[KeysValues] | None = None,
@@ -128,7 +128,7 @@ class Transformer:
             x = self._after(x, is_text, torch.cat(mixed), modulation, block)
         return list(x.split(sizes))
 
-    def leave(self, states: Sequence[Tensor], lanes: Sequence[Rows], time: Tensor, into: Tensor) -> None:
+    def leave(self, states: Sequence[Tensor], lanes: Sequence[DitLane], time: Tensor, into: Tensor) -> None:
         """Writes this rank's share of the velocities, as (branches, patches, values of a patch)."""
         for state, lane in zip(states, lanes, strict=True):
             out = self.model.proj_out(self.model.norm_out(state[None, lane.text :], time[None]))[0]

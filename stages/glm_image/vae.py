@@ -25,19 +25,20 @@ class Autoencoder:
         if runtime.options.vae_use_tiling:
             self.model.enable_tiling()
             self.model.tile_sample_min_size, self.model.tile_latent_min_size = TILE, TILE // self.scale
-        self.mean, self.std = runtime.tensor([config.latents_mean, config.latents_std], runtime.dtype)[..., None, None]
+        moments = [config.latents_mean, config.latents_std]
+        self.mean, self.deviation = runtime.tensor(moments, runtime.dtype)[..., None, None]
 
     def encode(self, pixels: Pixels) -> Tensor:
         image = self.runtime.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255 * 2 - 1
         latents: Tensor = self.model.encode(image.to(self.runtime.dtype)).latent_dist.mode()
-        return (latents - self.mean) / self.std
+        return (latents - self.mean) / self.deviation
 
     def decode(self, latents: Tensor) -> Tensor:
-        picture: Tensor = self.model.decode(latents * self.std + self.mean).sample
+        picture: Tensor = self.model.decode(latents * self.deviation + self.mean).sample
         return picture
 
 
-class DecodeStage(PictureDecoder):
+class VaeStage(PictureDecoder):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.vae = Autoencoder(self.runtime, keep="decoder")

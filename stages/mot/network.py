@@ -22,7 +22,7 @@ RENAMES = (
 )
 
 
-class Weights(nn.Module):
+class Stacks(nn.Module):
     def __init__(self, stated: dict[str, Any], channels: int) -> None:
         super().__init__()
         sizes, width = {name: stated[name] for name in CONFIG_SIZES}, stated["hidden_size"]
@@ -41,9 +41,9 @@ class Network(LlamaDecoder):
 
     def __init__(self, runtime: Runtime, file: str, config: dict[str, Any], channels: int, words: int | None) -> None:
         """A latent token has `channels` values. Only the first `words` ids can be written."""
-        self.weights = runtime.adopt(lambda: Weights(config, channels), file, RENAMES)
-        super().__init__(self.weights.plain, runtime, products=True)
-        fuse_layers(self.weights.latent.layers, runtime, products=True)
+        self.stacks = runtime.adopt(lambda: Stacks(config, channels), file, RENAMES)
+        super().__init__(self.stacks.plain, runtime, products=True)
+        fuse_layers(self.stacks.latent.layers, runtime, products=True)
         self.head.weight.data = self.head.weight[:words]
         self.head.out_features = len(self.head.weight)
         half = self.shape.head_dim // 2
@@ -65,14 +65,14 @@ class Network(LlamaDecoder):
         half = TIME_WIDTH // 2
         angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
         waves = torch.cat([angles.cos(), angles.sin()], 1)
-        states: Tensor = self.weights.time(waves.to(self.runtime.device, self.runtime.dtype))
+        states: Tensor = self.stacks.time(waves.to(self.runtime.device, self.runtime.dtype))
         return states
 
     def enter(self, latents: Tensor) -> Tensor:
-        states: Tensor = self.weights.vae2llm(latents.to(self.runtime.dtype))
+        states: Tensor = self.stacks.vae2llm(latents.to(self.runtime.dtype))
         return states
 
     def leave(self, states: Tensor) -> Tensor:
         """The velocity of these latent tokens, in float32."""
-        velocity: Tensor = self.weights.llm2vae(norm(states, self.weights.latent.norm))
+        velocity: Tensor = self.stacks.llm2vae(norm(states, self.stacks.latent.norm))
         return velocity.float()

@@ -87,7 +87,7 @@ class Stream:
 
 class Passes:
     def __init__(self, network: Network) -> None:
-        self.copies = network.body.layers, network.weights.latent.layers
+        self.copies = network.body.layers, network.stacks.latent.layers
         self.blocks, runtime = range(network.shape.layers), network.runtime
         self.replays = Replays(runtime)
         self._before = runtime.compile(before_attention, rows=2)

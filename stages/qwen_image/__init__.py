@@ -8,7 +8,7 @@ from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, ImageTask, Mode
 from stages.errors import BadSetup
 from stages.qwen_image.card import PIPELINES, SIZES, Card
 from stages.qwen_image.flow import make_picture, roll_out
-from stages.qwen_image.limits import OPTIONS, check, check_rollout
+from stages.qwen_image.limits import OPTIONS, check_picture, check_rollout
 
 NAME = "Qwen-Image"
 OUTLINES = {"Qwen/Qwen-Image": Path(__file__).parent / "outline"}
@@ -31,7 +31,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         raise BadSetup(f"model: the VAE of {checkpoint.source} must shrink each side 8 times")
     images = ImageTask(
         flow=functools.partial(make_picture, card),
-        check=functools.partial(check, card),
+        check=functools.partial(check_picture, card),
         sizes=SIZES,
         defaults={"num_inference_steps": 50, "guidance_scale": 4.0},
         options=OPTIONS,

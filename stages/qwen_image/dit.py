@@ -20,7 +20,7 @@ from stages.flow.sde import Walk
 from stages.messages import Command, ImageRequest, Sampling
 from stages.qwen_image.card import PATCH
 from stages.qwen_image.flow import DenoiseRequest
-from stages.qwen_image.transformer import Rows, Transformer
+from stages.qwen_image.transformer import DitLane, Transformer
 from stages.sizes import Frame, Size
 from stages.weights.commands import Adopt, Describe, Sleep, Wake
 
@@ -32,7 +32,7 @@ BATCH_STEPS = 400  # each holds 4.4 MB of modulations
 @dataclass(kw_only=True, eq=False)
 class DenoiseJob(FlowJob):
     message: DenoiseRequest
-    lanes: Sequence[Rows] = ()  # branch 0 is the conditional one
+    lanes: Sequence[DitLane] = ()  # branch 0 is the conditional one
     times: Sequence[Tensor] = ()  # as the transformer gives them
     sources: list[Tensor] = field(default_factory=list)
 
@@ -81,7 +81,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         job.sources = [runtime.tensor(source).flatten(0, 1) for source in message.sources]
         grids = [(rows, columns), *(source.shape[:2] for source in message.sources)]
         job.lanes = [
-            self.dit.rows(branch, to_tensor(message.texts[branch], runtime.device, runtime.dtype), grids, self.mesh)
+            self.dit.lane(branch, to_tensor(message.texts[branch], runtime.device, runtime.dtype), grids, self.mesh)
             for branch in self.mesh.branches(job.branches)
         ]
 

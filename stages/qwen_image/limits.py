@@ -13,7 +13,7 @@ MAX_TOKENS = 3900  # of an edit's prompt with its pictures: the denoiser's rotar
 MAX_REPLY_MB = 2000
 
 
-def check(card: Card, request: ImageRequest) -> None:
+def check_picture(card: Card, request: ImageRequest) -> None:
     count = len(request.sources)
     if count and not card.edits:
         raise BadRequest("image", "this model does not edit; Qwen-Image-Edit does")
@@ -30,7 +30,7 @@ def check(card: Card, request: ImageRequest) -> None:
 
 def check_rollout(card: Card, request: RolloutRequest) -> None:
     image, patches = request.image, math.prod(request.image.frame.canvas) // PATCH**2
-    check(card, image)
+    check_picture(card, image)
     for prompt in request.prompts:
         _check_prompt(card, prompt, "prompt_token_ids", "prompt_embeds")
     for prompt in request.negatives:

@@ -31,7 +31,7 @@ EPS = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Rows(Lane):
+class DitLane(Lane):
     """Its patches are the picture's, then those of the sources."""
 
     embedding: Tensor
@@ -79,10 +79,10 @@ def after_attention(
     return x + adapted(y, side.narrow, pairs[2]) * feed_gate
 
 
-def _attentions(lanes: Sequence[Rows], qkv: Sequence[Tensor], mixed: Sequence[Tensor]) -> list[Callable[[], None]]:
+def _attentions(lanes: Sequence[DitLane], qkv: Sequence[Tensor], mixed: Sequence[Tensor]) -> list[Callable[[], None]]:
     """Calls that fill each side's `mixed`: one for each run of lanes that have the same lengths."""
 
-    def attend(lane: Rows, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
+    def attend(lane: DitLane, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
         if lane.mesh.degree > 1:
             out = lane.mesh.attend(q[0], k[0], v[0], lane.texts + lane.patches)[None]
         else:
@@ -94,7 +94,7 @@ def _attentions(lanes: Sequence[Rows], qkv: Sequence[Tensor], mixed: Sequence[Te
     alike = itertools.groupby(lanes, lambda lane: (lane.texts, lane.patches, lane.mesh.degree > 1 and id(lane)))
     runs = [list(run) for _, run in alike]
 
-    def cut(values: Tensor, length: Callable[[Rows], int]) -> list[Tensor]:
+    def cut(values: Tensor, length: Callable[[DitLane], int]) -> list[Tensor]:
         pieces = values.split([len(run) * length(run[0]) for run in runs])
         return [x.view(len(run), length(run[0]), *qkv[0].shape[1:]) for x, run in zip(pieces, runs, strict=True)]
 
@@ -125,7 +125,7 @@ class Transformer:
         self._place = pkgutil.resolve_name("stages.qwen_image.kernel:place") if tiles else place
         self._after = runtime.compile(after_attention, rows=4)
 
-    def rows(self, branch: int, embedding: Tensor, grids: Sequence[Sequence[int]], mesh: Mesh) -> Rows:
+    def lane(self, branch: int, embedding: Tensor, grids: Sequence[Sequence[int]], mesh: Mesh) -> DitLane:
         """`grids` has the rows and columns of the picture, then of each source."""
         shapes, device = [[(1, *grid) for grid in grids]], embedding.device
         patches, texts = self.model.pos_embed(shapes, max_txt_seq_len=len(embedding), device=device)
@@ -135,7 +135,7 @@ class Transformer:
         noisy = grids[0][0] * grids[0][1] if self.model.config.zero_cond_t else lane.patches
         timed = torch.arange(-lane.texts, lane.patches, device=device)[lane.mine] < noisy
         embedding = self.model.txt_in(self.model.txt_norm(embedding))
-        return Rows(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), timed=timed)
+        return DitLane(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), timed=timed)
 
     def times(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
         """For each step, and last for time 0: its conditioning, and its modulations (blocks, sides, 6, width).
@@ -151,14 +151,14 @@ class Transformer:
                 modulations[:, index, number] = side.modulation(times).unflatten(1, (6, -1))
         return times, modulations
 
-    def enter(self, patches: Tensor, lanes: Sequence[Rows]) -> list[Tensor]:
+    def enter(self, patches: Tensor, lanes: Sequence[DitLane]) -> list[Tensor]:
         patches = self.model.img_in(patches.to(self.runtime.dtype))
         return [torch.cat([lane.embedding, patches])[lane.mine] for lane in lanes]
 
     def run(
         self,
         states: Sequence[Tensor],
-        lanes: Sequence[Rows],
+        lanes: Sequence[DitLane],
         blocks: range,
         modulations: Tensor,
         owners: dict[int, int],
@@ -194,7 +194,7 @@ class Transformer:
         joined[places[0]], joined[places[1]] = xs
         return list(joined.split(sizes))
 
-    def leave(self, state: Tensor, lane: Rows, time: Tensor, into: Tensor) -> None:
+    def leave(self, state: Tensor, lane: DitLane, time: Tensor, into: Tensor) -> None:
         """Writes this rank's share of the picture's velocities, (patches, channels)."""
         mine = into[max(lane.mine.start - lane.texts, 0) :][: len(state) - lane.text]
         mine.copy_(self.model.proj_out(self.model.norm_out(state[None, lane.text :][:, : len(mine)], time[None]))[0])

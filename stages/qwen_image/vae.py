@@ -45,7 +45,7 @@ class VaeStage(PictureDecoder):
             for name, conv in [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Conv3d)]:
                 model.set_submodule(name, OneFrame(conv))
         moments = [model.config.latents_mean, model.config.latents_std]
-        self.mean, self.std = self.runtime.tensor(moments, self.runtime.dtype)[..., None, None]
+        self.mean, self.deviation = self.runtime.tensor(moments, self.runtime.dtype)[..., None, None]
 
     def open(self, message: Any) -> Any:
         if isinstance(message, DecodeRequest):
@@ -65,10 +65,10 @@ class VaeStage(PictureDecoder):
         model, image = self.model, self.runtime.tensor(pixels).permute(2, 0, 1)[None, :, None].contiguous()
         image = (image / 255 * 2 - 1).to(self.runtime.dtype)
         moments = model.encode(image).latent_dist.parameters if self.tiled else model.quant_conv(model.encoder(image))
-        return F.pixel_unshuffle((moments[0, : len(self.mean), 0] - self.mean) / self.std, 2).permute(1, 2, 0)
+        return F.pixel_unshuffle((moments[0, : len(self.mean), 0] - self.mean) / self.deviation, 2).permute(1, 2, 0)
 
     def decode(self, latents: Tensor) -> Tensor:
-        model, latents = self.model, (latents * self.std + self.mean)[:, :, None]
+        model, latents = self.model, (latents * self.deviation + self.mean)[:, :, None]
         picture: Tensor = model.decode(latents).sample if self.tiled else model.decoder(model.post_quant_conv(latents))
         return picture[:, :, 0]
 
