@@ -139,9 +139,10 @@ class TokenEngine:
 
     def capture(self) -> None:
         """Compiles a pass, and records it as a CUDA graph, for each of a ladder of batch sizes."""
-        for kind, rows in [(self._advance, size) for size in self.sizes[::-1]] + [(self._guess, self.window)] * (
-            self.window > 1
-        ):
+        kinds = [(self._advance, size) for size in self.sizes[::-1]]
+        if self.window > 1:
+            kinds.append((self._guess, self.window))
+        for kind, rows in kinds:
             self._seat([], rows)
             self._graphs.capture(kind, rows)
 

@@ -52,9 +52,8 @@ class BagelEyes(Eyes):
         tower, pixels = self.tower, self.runtime.tensor(frames[0], torch.float32) / 255 * 2 - 1
         patches = pixels.unflatten(1, (-1, PATCH)).unflatten(0, (-1, PATCH)).transpose(1, 2).flatten(2)
         grid = PATCHES_A_SIDE, patches.shape[0], patches.shape[1]
-        x = tower.patch_embedding(patches.flatten(0, 1).to(self.runtime.dtype)) + corner(
-            tower.position_embedding, *grid
-        )
+        x = tower.patch_embedding(patches.flatten(0, 1).to(self.runtime.dtype))
+        x = x + corner(tower.position_embedding, *grid)
         with one_off_attention(x):
             x = tower.post_layernorm(tower.encoder(x[None]).last_hidden_state[0])
         tokens: Tensor = tower.fc2(F.gelu(tower.fc1(x), approximate="tanh")) + corner(tower.vit_pos_embed, *grid)

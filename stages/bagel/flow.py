@@ -63,9 +63,11 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
     parts: list[Part] = [REASON] if options.think else []
     for part in (part for turn in request.turns for part in content_of(turn)):
         assert not isinstance(part, Clip)
-        parts.append(
-            part if isinstance(part, str) else Visual((await asyncio.to_thread(views, part, options))[1][None])
-        )
+        if isinstance(part, str):
+            parts.append(part)
+        else:
+            _, for_tower = await asyncio.to_thread(views, part, options)
+            parts.append(Visual(for_tower[None]))
     tokens = options.max_think_token_n - 1 if options.max_think_token_n else request.max_tokens
     write = Write(tuple(parts), request.seed, options.sampling(request.sampling), tokens, request.stop)
     async for delta in stages.stream("mot", write):

@@ -19,9 +19,8 @@ def mask_for(config: CacheConfig, steps: int) -> list[int] | None:
         return None
     mask: list[int] = steps_mask(mask_policy=config.scm_steps_mask_policy, total_steps=steps)
     if config.scm_steps_policy == "static":  # cache-dit would let it override the limits that the operator set
-        in_a_row = (
-            config.max_continuous_cached_steps if "max_continuous_cached_steps" in config.model_fields_set else -1
-        )
+        stated = "max_continuous_cached_steps" in config.model_fields_set
+        in_a_row = config.max_continuous_cached_steps if stated else -1
         streak = skipped = 0
         for step in range(steps):
             mask[step] |= streak == in_a_row or skipped == config.max_cached_steps

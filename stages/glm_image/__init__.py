@@ -74,9 +74,8 @@ def _check_layout(checkpoint: Checkpoint) -> None:
 
 def _source_sides(checkpoint: Checkpoint) -> tuple[int, int]:
     """The image processor's limits, which it states as areas, under two spellings, in one of two files."""
-    config: dict[str, Any] = checkpoint.read("processor/processor_config.json", required=False).get(
-        "image_processor"
-    ) or checkpoint.read("processor/preprocessor_config.json")
+    processor = checkpoint.read("processor/processor_config.json", required=False)
+    config = processor.get("image_processor") or checkpoint.read("processor/preprocessor_config.json")
     size = config.get("size") or {}
     least = config.get("min_pixels") or size.get("shortest_edge") or 512**2
     most = config.get("max_pixels") or size.get("longest_edge") or 2048**2

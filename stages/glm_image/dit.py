@@ -106,9 +106,8 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         context: list[KeysValues] = []
         for source, prior in zip(sources, priors, strict=True):
             latents = self.vae.encode(source)
-            lanes = [
-                self.dit.lane(0, self.dit.condition(self.no_glyphs[:0], self.runtime.tensor(prior)), latents, Mesh())
-            ]
+            condition = self.dit.condition(self.no_glyphs[:0], self.runtime.tensor(prior))
+            lanes = [self.dit.lane(0, condition, latents, Mesh())]
             time = self.dit.times(torch.zeros(1), source.shape[:2])[0]
             kept: list[KeysValues] = []
             self.dit.run(self.dit.enter(latents, lanes), lanes, range(len(self.dit.blocks)), time, kept)

@@ -54,9 +54,8 @@ class Flows:
 
     async def make_picture(self, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
         draw = await _draw(request, "image", request.sources[0][None] if request.sources else None, 1, stages)
-        async for picture in pictures(
-            self.still, dataclasses.replace(draw, previews=request.previews), request, stages
-        ):
+        draw = dataclasses.replace(draw, previews=request.previews)
+        async for picture in pictures(self.still, draw, request, stages):
             yield picture
 
     async def make_video(self, request: VideoRequest, stages: Stages) -> AsyncIterator[Video]:

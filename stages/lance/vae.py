@@ -62,9 +62,8 @@ class VaeStage(Coder):
             with one_off_attention(pixels := self.signed(frames[max(0, last + 1 - STRIDE) : last + 1])):
                 pieces.append(self.model.encoder(patchify(pixels[None], 2), feat_cache=cache, feat_idx=[0]))
         mean, log_variance = self.model.quant_conv(torch.cat(pieces, 2))[0].float().chunk(2)
-        yield posterior(
-            (mean - self.mean) / self.deviation, (log_variance / 2).exp()
-        )  # the authors scale only the mean
+        # The authors scale only the mean.
+        yield posterior((mean - self.mean) / self.deviation, (log_variance / 2).exp())
 
     def _film(self, message: DecodeVideo) -> Iterator[Future[Video] | None]:
         (size, canvas), values = (message.frame.size, message.frame.canvas), message.latents.values
