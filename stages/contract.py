@@ -1,4 +1,4 @@
-"""What a stage and a model are, and the messages that every model shares. Imports no torch."""
+"""What a stage, a job and a model are. Imports no torch."""
 
 import resource
 import sys
@@ -177,7 +177,7 @@ class ImageTask:
     options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
     edit_notice: str | None = None
     edit_defaults: dict[str, Any] = field(default_factory=dict)  # over `defaults`, when there are sources
-    takes: frozenset[str] = frozenset()  # of negative_prompt and flow_shift, which joins the options
+    takes: frozenset[str] = frozenset()  # of negative_prompt, lora, and flow_shift, which joins the options
     guidance_fields: tuple[str, ...] = ("guidance_scale", "true_cfg_scale")  # the first one given counts
 
 

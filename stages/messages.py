@@ -50,7 +50,7 @@ class ImageRequest:
     guidance: float
     seed: int
     sampling: Sampling
-    sources: tuple[Pixels, ...] = ()  # already at the size that all stages use
+    sources: tuple[Pixels, ...] = ()  # already at the size that `Sizes.for_source` gives
     encoding: Encoding = field(default_factory=Encoding)
     previews: int = 0
     lossless: bool = False  # no step cache
@@ -61,7 +61,7 @@ class ImageRequest:
 
 @dataclass(frozen=True)
 class Latents:
-    values: NDArray[np.float32]  # (1, channels, height, width), normalised
+    values: NDArray[np.float32]  # normalised, in the family's own layout
     preview: int | None = None  # which preview this is; None for the final latents
 
 

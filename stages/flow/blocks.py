@@ -26,7 +26,7 @@ class Lane:
 
     @property
     def text(self) -> int:
-        """How many of this rank's tokens are text."""
+        """How many of this rank's tokens are text. `texts` and `patches` count those of all ranks."""
         return min(max(self.texts - self.mine.start, 0), self.mine.stop - self.mine.start)
 
 
