@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 from stages.checkpoint import Checkpoint, overlaid
 from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, TOKEN_SETTINGS, Feeds, ImageTask, Model, StageSpec
