@@ -38,6 +38,7 @@ def follow(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str
         dist.broadcast_object_list(command, 0, commands)
         match command[0]:
             case "start", key, message:
+                stage.wake()
                 jobs[key] = stage.open(message)
                 stage.start(jobs[key])
             case "step", keys:
@@ -68,6 +69,9 @@ class Leader(Stage[Job]):
 
     def joins(self, batch: Sequence[Job], job: Job) -> bool:
         return self.stage.joins(batch, job)
+
+    def wake(self) -> bool:
+        return self.stage.wake()
 
     def obey(self, command: Command) -> Any:
         with self._together("obey", command):

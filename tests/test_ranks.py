@@ -1,5 +1,6 @@
 """Several ranks for one request, over gloo."""
 
+import asyncio
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,11 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.server import serving
+from stages.batching import StepLoop, load_stage
+from stages.contract import StageOptions
+from stages.families import open_model
+from stages.ranks import Leader, follow
+from stages.weights.commands import Sleep
 from tests.chain import Chain, cached, request
 from tests.helpers import GENERATIONS, QUICK, distance, draw, edit, pictures, saved, stages, until
 from tests.qwen_chain import denoiser, message
@@ -69,6 +75,29 @@ def test_ranks_draw_the_single_rank_picture(checkpoint, qwen, tmp_path, count):
     finally:
         for process in ranks:
             process.kill()
+
+
+def test_work_wakes_every_rank_of_a_sleeping_stage(qwen, monkeypatch):
+    """An ingress that has restarted does not know of the sleep, and sends no Wake."""
+    model, calls = open_model(str(qwen.folder)), []
+    spec, options = model.stages[1], StageOptions(model.checkpoint)
+    monkeypatch.setattr("stages.ranks._join", lambda *_: (None, []))
+    monkeypatch.setattr(dist, "broadcast_object_list", lambda box, *_: calls.extend(box))
+    loop = StepLoop(lambda: Leader(spec, options, ("", 0), 0))
+
+    async def sleep_and_draw():
+        await loop.command(Sleep())
+        return [item async for item in loop.submit(message(0))]
+
+    asyncio.run(sleep_and_draw())
+    loop.close()
+
+    follower = load_stage(spec, options)
+    monkeypatch.setattr("stages.ranks.load_stage", lambda *_: follower)
+    monkeypatch.setattr(dist, "broadcast_object_list", lambda box, *_: box.insert(0, calls.pop(0)))
+    with pytest.raises(IndexError, match="pop from empty list"):
+        follow(spec, options, 1, ("", 0))
+    assert [stage.runtime.weights.asleep for stage in (loop.stage.stage, follower)] == [False, False]
 
 
 def test_served_ranks_agree_and_come_back_after_one_dies(checkpoint, client):
