@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import AsyncIterator
 
-from stages.bagel.options import EDITING, PictureOptions, TextOptions
+from stages.bagel.options import EDITING, DrawOptions, TextOptions
 from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Picture, Pixels
@@ -30,7 +30,7 @@ PLAN = (
 
 
 async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
-    options, thought = picture_options(request), None
+    options, thought = draw_options(request), None
     before: list[Part] = [PLAN] if options.think else []
     for source in request.sources:
         for_vae, for_tower = await asyncio.to_thread(views, source, options)
@@ -63,9 +63,11 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
     parts: list[Part] = [REASON] if options.think else []
     for part in (part for turn in request.turns for part in content_of(turn)):
         assert not isinstance(part, Clip)
-        parts.append(
-            part if isinstance(part, str) else Visual((await asyncio.to_thread(views, part, options))[1][None])
-        )
+        if isinstance(part, str):
+            parts.append(part)
+        else:
+            _, for_tower = await asyncio.to_thread(views, part, options)
+            parts.append(Visual(for_tower[None]))
     tokens = options.max_think_token_n - 1 if options.max_think_token_n else request.max_tokens
     write = Write(tuple(parts), request.seed, options.sampling(request.sampling), tokens, request.stop)
     async for delta in stages.stream("mot", write):
@@ -79,10 +81,10 @@ def views(source: Pixels, options: TextOptions) -> tuple[Pixels, Pixels]:
     return resized(first, for_vae), resized(first, for_tower)
 
 
-def picture_options(request: ImageRequest) -> PictureOptions:
+def draw_options(request: ImageRequest) -> DrawOptions:
     shift = request.options.get("flow_shift", 3.0)
     usual = {"cfg_text_scale": request.guidance, "num_timesteps": request.steps, "timestep_shift": shift}
-    return PictureOptions.read(request.options, **usual, **(EDITING if request.sources else {}))
+    return DrawOptions.read(request.options, **usual, **(EDITING if request.sources else {}))
 
 
 def check_picture(request: ImageRequest) -> None:
@@ -91,7 +93,7 @@ def check_picture(request: ImageRequest) -> None:
     if len(request.sources) > MAX_SOURCES:
         raise BadRequest("image", f"this model takes at most {MAX_SOURCES} pictures, got {len(request.sources)}")
     check_prompt(request.prompt)
-    picture_options(request)
+    draw_options(request)
 
 
 def check_answer(request: TextRequest) -> None:

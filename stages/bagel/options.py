@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from stages.messages import Sampling
-from stages.mot import CELL, TABLE_SIDE
+from stages.mot import CELL, SIDES, TABLE_SIDE
 from stages.mot.flow import MAX_SOURCE_PIXELS
 from stages.mot.options import MAX_STEPS, Guidance, Options, Scale
 from stages.sizes import Size, Sizes
@@ -61,7 +61,7 @@ class TextOptions(Options):
         return dataclasses.replace(general, temperature=self.text_temperature * self.do_sample)
 
 
-class PictureOptions(TextOptions, Guidance):
+class DrawOptions(TextOptions, Guidance):
     cfg_img_scale: Scale = 1.5
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
     num_timesteps: int = Field(ge=2, le=MAX_STEPS)  # one more than the steps between them
@@ -85,11 +85,5 @@ class BagelSizes(Sizes):
     def for_edit(self, sources: Sequence[Size]) -> Size:
         return self.like(sources[-1])
 
-    def for_source(self, source: Size) -> Size:
-        """Its own, once its shape is checked: the flow resizes it as the authors do."""
-        super().for_source(source)
-        return source
 
-
-SIDES = (CELL, CELL * TABLE_SIDE)
-SIZES = BagelSizes(Size(1024, 1024), CELL, SIDES, SIDES, source_aspect=TABLE_SIDE, source_pixels=MAX_SOURCE_PIXELS)
+SIZES = BagelSizes(Size(1024, 1024), CELL, SIDES, None, source_aspect=TABLE_SIDE, source_pixels=MAX_SOURCE_PIXELS)

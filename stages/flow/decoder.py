@@ -6,21 +6,22 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from stages.contract import Job, StageOptions
-from stages.messages import DecodeRequest, Picture
+from stages.messages import DecodeRequest, Encoding, Latents, Picture
 from stages.runtime import TorchStage
-from stages.sizes import Frame
+from stages.sizes import Frame, Size
 
 LARGE_CANVAS = 1280 * 1280
 
 
 @dataclass(kw_only=True, eq=False)
 class DecodeJob(Job):
-    request: DecodeRequest
+    message: DecodeRequest
 
 
 def framed(image: Image.Image, frame: Frame) -> Image.Image:
@@ -49,11 +50,11 @@ class PictureDecoder(TorchStage[DecodeJob]):
         """Normalised latents as a picture (1, 3, height, width) in [-1, 1]."""
 
     def open(self, message: DecodeRequest) -> DecodeJob:
-        return DecodeJob(request=message, step_cost=message.latents.values.size)
+        return DecodeJob(message=message, step_cost=message.latents.values.size)
 
     def step(self, jobs: Sequence[DecodeJob]) -> None:
         for job in jobs:
-            request = job.request
+            request = job.message
             picture = self.decode(self.runtime.tensor(request.latents.values, self.runtime.dtype))[0]
             if not picture.isfinite().all():
                 raise FloatingPointError("the model gave a picture with values that are not finite")
@@ -63,3 +64,8 @@ class PictureDecoder(TorchStage[DecodeJob]):
             job.done = 1
             if image.width * image.height > LARGE_CANVAS:
                 self.recover()  # hands gigabytes of workspace back to the stages that share the card
+
+    def rehearse_picture(self, side: int, shape: Sequence[int]) -> None:
+        """Decodes a square picture from latents of this shape."""
+        size = Size(side, side)
+        self.run_alone(DecodeRequest(Latents(np.zeros(shape, np.float32)), Frame(size, size), Encoding()))

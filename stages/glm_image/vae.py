@@ -2,15 +2,13 @@
 
 from typing import Literal
 
-import numpy as np
 from diffusers import AutoencoderKL
 from torch import Tensor
 
 from stages.contract import StageOptions
 from stages.flow.decoder import PictureDecoder
-from stages.messages import DecodeRequest, Encoding, Latents, Pixels
+from stages.messages import Pixels
 from stages.runtime import Runtime
-from stages.sizes import Frame, Size
 
 TILE = 512  # pixels a side
 
@@ -27,19 +25,20 @@ class Autoencoder:
         if runtime.options.vae_use_tiling:
             self.model.enable_tiling()
             self.model.tile_sample_min_size, self.model.tile_latent_min_size = TILE, TILE // self.scale
-        self.mean, self.std = runtime.tensor([config.latents_mean, config.latents_std], runtime.dtype)[..., None, None]
+        moments = [config.latents_mean, config.latents_std]
+        self.mean, self.deviation = runtime.tensor(moments, runtime.dtype)[..., None, None]
 
     def encode(self, pixels: Pixels) -> Tensor:
         image = self.runtime.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255 * 2 - 1
         latents: Tensor = self.model.encode(image.to(self.runtime.dtype)).latent_dist.mode()
-        return (latents - self.mean) / self.std
+        return (latents - self.mean) / self.deviation
 
     def decode(self, latents: Tensor) -> Tensor:
-        picture: Tensor = self.model.decode(latents * self.std + self.mean).sample
+        picture: Tensor = self.model.decode(latents * self.deviation + self.mean).sample
         return picture
 
 
-class DecodeStage(PictureDecoder):
+class VaeStage(PictureDecoder):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.vae = Autoencoder(self.runtime, keep="decoder")
@@ -49,5 +48,4 @@ class DecodeStage(PictureDecoder):
 
     def rehearse(self) -> None:
         side = 1024 if self.runtime.gpu else 64
-        latents = np.zeros((1, len(self.vae.mean), side // self.vae.scale, side // self.vae.scale), np.float32)
-        self.run_alone(DecodeRequest(Latents(latents), Frame(Size(side, side), Size(side, side)), Encoding()))
+        self.rehearse_picture(side, (1, len(self.vae.mean), side // self.vae.scale, side // self.vae.scale))

@@ -4,21 +4,18 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, patchify, unpatchify
 from torch import Tensor
 
+from stages.ar.cache import one_off_attention
 from stages.contract import StageOptions
 from stages.lance.flow import DecodeVideo
 from stages.lance.sizes import STRIDE
 from stages.lance.wan import DEVIATION, MEAN, load_vae
-from stages.messages import DecodeRequest, Encoding, Latents
 from stages.mot import CELL
 from stages.mot.coder import Coder, PiecesJob, posterior
 from stages.mot.messages import Encode, Frames, Posterior
-from stages.mot.passes import one_off_attention
-from stages.sizes import Frame, Size
 from stages.video.messages import Video
 from stages.video.mp4 import Mp4Writer
 
@@ -37,11 +34,9 @@ class VaeStage(Coder):
     def open_pieces(self, message: Encode | DecodeVideo) -> PiecesJob:
         if isinstance(message, Encode):
             total, cost = (len(message.frames) - 1) // STRIDE + 1, message.frames[0].size / CELL
-            return PiecesJob(request=message, pieces=self._encode(message.frames), total=total, step_cost=cost)
+            return PiecesJob(pieces=self._encode(message.frames), total=total, step_cost=cost)
         values = message.latents.values
-        return PiecesJob(
-            request=message, pieces=self._film(message), total=len(values) + 1, step_cost=STRIDE * values[0].size
-        )
+        return PiecesJob(pieces=self._film(message), total=len(values) + 1, step_cost=STRIDE * values[0].size)
 
     def decode(self, latents: Tensor) -> Tensor:
         return next(self.decode_pieces(latents))
@@ -57,8 +52,7 @@ class VaeStage(Coder):
 
     def rehearse(self) -> None:
         for side in (768, 512) if self.runtime.gpu else (32,):
-            latents, size = np.zeros((1, side // CELL, side // CELL, len(MEAN)), np.float32), Size(side, side)
-            self.run_alone(DecodeRequest(Latents(latents), Frame(size, size), Encoding()))
+            self.rehearse_picture(side, (1, side // CELL, side // CELL, len(MEAN)))
 
     def _encode(self, frames: Frames) -> Iterator[Posterior | None]:
         cache, pieces = frame_cache(self.model.encoder), list[Tensor]()
@@ -68,9 +62,8 @@ class VaeStage(Coder):
             with one_off_attention(pixels := self.signed(frames[max(0, last + 1 - STRIDE) : last + 1])):
                 pieces.append(self.model.encoder(patchify(pixels[None], 2), feat_cache=cache, feat_idx=[0]))
         mean, log_variance = self.model.quant_conv(torch.cat(pieces, 2))[0].float().chunk(2)
-        yield posterior(
-            (mean - self.mean) / self.deviation, (log_variance / 2).exp()
-        )  # the authors scale only the mean
+        # The authors scale only the mean.
+        yield posterior((mean - self.mean) / self.deviation, (log_variance / 2).exp())
 
     def _film(self, message: DecodeVideo) -> Iterator[Future[Video] | None]:
         (size, canvas), values = (message.frame.size, message.frame.canvas), message.latents.values

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from stages.contract import Job, StageOptions
 from stages.flow.decoder import PictureDecoder
-from stages.messages import Command, DecodeRequest, Encoding, Latents, Pixels
+from stages.messages import Command, DecodeRequest, Pixels
 from stages.qwen_image.card import Card
-from stages.sizes import Frame, Size
 from stages.weights.commands import Sleep
 
 TILE, TILE_STRIDE = 512, 384  # pixels
@@ -46,7 +45,7 @@ class VaeStage(PictureDecoder):
             for name, conv in [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Conv3d)]:
                 model.set_submodule(name, OneFrame(conv))
         moments = [model.config.latents_mean, model.config.latents_std]
-        self.mean, self.std = self.runtime.tensor(moments, self.runtime.dtype)[..., None, None]
+        self.mean, self.deviation = self.runtime.tensor(moments, self.runtime.dtype)[..., None, None]
 
     def open(self, message: Any) -> Any:
         if isinstance(message, DecodeRequest):
@@ -66,10 +65,10 @@ class VaeStage(PictureDecoder):
         model, image = self.model, self.runtime.tensor(pixels).permute(2, 0, 1)[None, :, None].contiguous()
         image = (image / 255 * 2 - 1).to(self.runtime.dtype)
         moments = model.encode(image).latent_dist.parameters if self.tiled else model.quant_conv(model.encoder(image))
-        return F.pixel_unshuffle((moments[0, : len(self.mean), 0] - self.mean) / self.std, 2).permute(1, 2, 0)
+        return F.pixel_unshuffle((moments[0, : len(self.mean), 0] - self.mean) / self.deviation, 2).permute(1, 2, 0)
 
     def decode(self, latents: Tensor) -> Tensor:
-        model, latents = self.model, (latents * self.std + self.mean)[:, :, None]
+        model, latents = self.model, (latents * self.deviation + self.mean)[:, :, None]
         picture: Tensor = model.decode(latents).sample if self.tiled else model.decoder(model.post_quant_conv(latents))
         return picture[:, :, 0]
 
@@ -78,7 +77,6 @@ class VaeStage(PictureDecoder):
 
     def rehearse(self) -> None:
         side = 1024 if self.runtime.gpu else 64
-        latents = Latents(np.zeros((1, len(self.mean), side // 8, side // 8), np.float32))
-        self.run_alone(DecodeRequest(latents, Frame(Size(side, side), Size(side, side)), Encoding()))
+        self.rehearse_picture(side, (1, len(self.mean), side // 8, side // 8))
         if self.edits:
             self.run_alone(np.zeros((side, side, 3), np.uint8))
