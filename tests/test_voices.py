@@ -71,6 +71,16 @@ def test_each_field_reaches_the_talker(named):
         assert refused(named.post(SPEECH, json={"input": TEXT, field: value})) == field
 
 
+@pytest.mark.parametrize("delivery", [None, "audio", "sse"])
+def test_only_events_have_a_place_for_stage_metrics(named, delivery):
+    reply = say(named, "Hi.", return_stage_metrics=True, stream_format=delivery)
+    if delivery == "sse":
+        assert "x-ignored-fields" not in reply.headers
+        assert events(reply.text)[-1]["metrics"]["stage_metrics"]["0"]["stage_name"] == "talker"
+    else:
+        assert reply.headers.get("x-ignored-fields") == "return_stage_metrics"
+
+
 def test_word_times_from_qwens_aligner(named):
     audio, sentences, _ = streamed(named, "No no no. 你好。", word_timestamps=True, response_format="pcm")
     assert [[word["word"] for word in words] for words in sentences] == [["No", "no", "no"], ["你", "好"]]
@@ -141,8 +151,10 @@ def test_an_uploaded_voice_speaks_as_its_recording_until_it_is_deleted(cloning):
     assert refused(cloning.post(SPEECH, json={"input": "Hi.", "voice": "Zoë 1"})) == "voice"
 
     vector = [0.25] * WIDTH
-    assert cloning.post(VOICES, data={"name": "v", "consent": "c", "speaker_embedding": json.dumps(vector)}).is_success
-    assert same(heard(voice="v"), heard(speaker_embedding=vector))
+    form = {"name": "v", "consent": "c", "speaker_embedding": json.dumps(vector)}
+    for words in ({}, {"ref_text": "La."}):
+        assert cloning.post(VOICES, data=form | words).is_success
+        assert same(heard(voice="v"), heard(speaker_embedding=vector, **words))
     cloning.delete(f"{VOICES}/v")
 
 

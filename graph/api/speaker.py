@@ -55,8 +55,8 @@ class Speaker(Generic[F]):
         counts = {"input_tokens": text, "output_tokens": output, "total_tokens": text + output}
         return {**counts, "input_token_details": {"text_tokens": text}}
 
-    def metrics(self, reason: str) -> dict[str, Any]:
-        return summarise(self.reports, self.driver.stages, detailed=self.fields.return_stage_metrics, reason=reason)
+    def metrics(self, *, detailed: bool = False, reason: str = "stop") -> dict[str, Any]:
+        return summarise(self.reports, self.driver.stages, detailed=detailed, reason=reason)
 
 
 async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker[F]:

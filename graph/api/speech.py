@@ -26,6 +26,7 @@ class SpeechFields(VoiceFields):
     input: Words
     stream: bool = False
     stream_format: Literal["audio", "sse"] | None = None
+    return_stage_metrics: bool = False
 
 
 class SpeechEvents(sse.EventStream):
@@ -41,13 +42,16 @@ async def speech(http: Request) -> Response:
     if not (sentences := splitter.feed(fields.input) + splitter.finish()):
         raise BadRequest("input", "has nothing to say")
     speaker.request.check(sentences)
+    as_events = fields.stream_format == "sse" or (fields.stream and not fields.stream_format)
+    if fields.return_stage_metrics and not as_events:
+        speaker.ignored.append("return_stage_metrics")
     headers = {
         **ignoring(speaker.ignored),
         "x-seed": str(speaker.request.voicing.seed),
         "x-audio-sample-rate": str(fields.sample_rate),
         "x-audio-channels": "1",
     }
-    if fields.stream_format == "sse" or (fields.stream and not fields.stream_format):
+    if as_events:
         return await SpeechEvents.open(_events(speaker, sentences), headers)
     headers["content-type"] = sound.MEDIA_TYPES[fields.response_format]
     if fields.response_format == "pcm" and fields.sample_rate != RATE:
@@ -64,7 +68,7 @@ async def _whole(speaker: Speaker[SpeechFields], sentences: list[Sentence], head
     audio, fields, usage = final[Modality.AUDIO], speaker.fields, speaker.usage()
     headers |= {f"x-vllm-omni-{kind}-tokens": str(usage[f"{kind}_tokens"]) for kind in ("input", "output", "total")}
     headers["x-audio-truncated"] = json.dumps(audio.finish_reason == "length")
-    headers["x-stage-durations"] = json.dumps(speaker.metrics("")["stage_durations"])
+    headers["x-stage-durations"] = json.dumps(speaker.metrics()["stage_durations"])
     if fields.word_timestamps:
         words = json.dumps(words_of(final[Modality.TIMESTAMPS]), separators=(",", ":"))
         if len(words) <= MAX_HEADER:
@@ -103,6 +107,7 @@ async def _events(speaker: Speaker[SpeechFields], sentences: list[Sentence]) -> 
                 yield sse.data(delta, named=True)
             elif output.modality == Modality.TIMESTAMPS and (words := words_of(output)):
                 yield sse.data({"type": "speech.timestamps", "words": words}, named=True)
-    done = {"type": "speech.audio.done", "usage": speaker.usage(), "metrics": speaker.metrics(reason)}
+    metrics = speaker.metrics(detailed=fields.return_stage_metrics, reason=reason)
+    done = {"type": "speech.audio.done", "usage": speaker.usage(), "metrics": metrics}
     ending = {"seed": speaker.request.voicing.seed, "finish_reason": reason, "truncated": reason == "length"}
     yield sse.data(done | ending, named=True)

@@ -40,7 +40,6 @@ class VoiceFields(Fields):
     seed: Seed | None = None
     max_new_tokens: int | None = Field(None, ge=1)
     word_timestamps: bool = False
-    return_stage_metrics: bool = False
     extra_params: dict[str, Any] = Field({})
 
     @field_validator("voice", mode="before")

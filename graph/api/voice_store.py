@@ -56,14 +56,16 @@ class VoiceStore:
             return None
         if int(about["format_version"]) > FORMAT_VERSION:
             raise BadRequest("voice", f"{name!r} was stored by a later version of this server")
-        wave = resample(Samples(arrays["wave"], int(about["rate"])), rate) if "wave" in arrays else None
-        return Reference(wave, json.loads(about["card"])["ref_text"], arrays.get("embedding"))
+        if "wave" not in arrays:
+            return Reference(embedding=arrays["embedding"])
+        wave = resample(Samples(arrays["wave"], int(about["rate"])), rate)
+        return Reference(wave, json.loads(about["card"])["ref_text"])
 
     def put(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
         """True if it replaced a voice of that name."""
         path = self._path(card["name"])
         if not (replaced := path.exists()) and len(list(self.folder.glob("*.safetensors"))) >= MAX_VOICES:
-            raise BadRequest("name", f"the server holds {MAX_VOICES} voices, its limit; delete one first")
+            raise BadRequest("name", f"at most {MAX_VOICES} voices may be kept; delete one first")
         arrays = {name: values for name in ("wave", "embedding") if (values := getattr(voice, name)) is not None}
         about = {"format_version": str(FORMAT_VERSION), "rate": str(rate), "card": json.dumps(card)}
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
