@@ -35,13 +35,15 @@ class ChatVoice:
             return None
         if why := state.catalog.missing.get("speech"):
             raise BadRequest("modalities" if fields.modalities else "audio", why)
-        given = without_nulls({"voice": fields.voice, **without_nulls(fields.audio or {}, "audio")}, "audio")
-        given["response_format"] = given.pop("format", "wav")
+        audio = without_nulls(fields.audio or {}, "audio")
+        given = without_nulls({"voice": fields.voice, **audio}, "audio")
+        if "format" in given:
+            given["response_format"] = given.pop("format")
         try:
             speaker = await hire(state, VoiceFields, given)
         except BadRequest as error:
-            name = "format" if error.field == "response_format" else error.field
-            raise BadRequest(f"audio.{name}" if name in (fields.audio or {}) else name, error.cause) from None
+            name = "format" if error.field == "response_format" and "format" in audio else error.field
+            raise BadRequest(f"audio.{name}" if name in audio else name, error.cause) from None
         ignored += [f"audio.{name}" for name in speaker.ignored]
         return cls(speaker, in_content=fields.audio is None)
 

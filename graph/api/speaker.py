@@ -64,7 +64,8 @@ async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker
     task = driver.model.speech
     assert task is not None
     fields, ignored = parse(kind, given, task)
-    state.catalog.find(fields.model, "speech")  # it may have come in extra_body
+    if state.catalog.find(fields.model, "speech") is not driver:
+        raise BadRequest("model", "must be given once, at the top level")
     if fields.task_type not in (None, task.variant or "CustomVoice"):
         raise BadRequest("task_type", f"this model does only {task.variant or 'CustomVoice'}, got {fields.task_type}")
     if fields.word_timestamps and driver.model.align is None:

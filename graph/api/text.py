@@ -28,7 +28,7 @@ from stages.text_messages import TextRequest, Turn
 
 async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[str, Any]) -> Response:
     fields, ignored = parse(given, task)
-    http.app.state.catalog.find(fields.model, "text")  # it may have come in extra_body
+    http.app.state.catalog.find(fields.model, "text")  # a nested field may have named another
     voice = await ChatVoice.asked_for(http.app.state, fields, ignored)
     turns = await read_turns(fields.messages, task.sight, http.app.state.config)
     completion = Completion(driver, task, fields, turns, voice)
@@ -59,6 +59,7 @@ class Completion:
         self.samples: list[Any] = [dataclasses.replace(request, seed=request.seed + index) for index in range(fields.n)]
         self.flow: Flow = task.flow
         if voice:
+            self.driver = dataclasses.replace(driver, links={**driver.links, **voice.speaker.driver.links})
             self.flow, self.samples = answer_aloud, [(task, each, voice.request(each.seed)) for each in self.samples]
         self.name = f"chatcmpl-{uuid.uuid4().hex}"
         self.head = {"id": self.name, "created": int(time.time()), "model": driver.name, "seed": request.seed}

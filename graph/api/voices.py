@@ -39,8 +39,9 @@ def _task(http: Request) -> SpeechTask:
 
 @router.get("/v1/audio/models")
 async def models(http: Request) -> dict[str, Any]:
-    name = http.app.state.catalog.find(None, "speech").name
-    return {"models": [{"id": name, "name": name}]}
+    catalog = http.app.state.catalog
+    catalog.find(None, "speech")  # with none, it says why
+    return {"models": [{"id": driver.name, "name": driver.name} for driver in catalog.drivers if driver.model.speech]}
 
 
 @router.get("/v1/audio/voices")
