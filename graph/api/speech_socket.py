@@ -11,7 +11,7 @@ import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from graph.api import sound
-from graph.api.body import without_nulls
+from graph.api.body import from_json, without_nulls
 from graph.api.errors import explain
 from graph.api.listener import paced
 from graph.api.speaker import Speaker, hire, words_of
@@ -94,11 +94,7 @@ class Session:
         except TimeoutError:
             raise Closed(BadRequest(None, f"no message came for {IDLE_S} seconds")) from None
         self.waiting -= len(raw) + 64
-        try:
-            parsed = json.loads(raw)
-        except (ValueError, RecursionError):
-            raise BadRequest("message", "is not valid JSON") from None
-        message = without_nulls(parsed, "message")
+        message = without_nulls(from_json(raw, "message"), "message")
         if (kind := message.get("type")) == "session.close":
             raise Closed
         if kind not in ("session.config", "input.text", "input.done"):

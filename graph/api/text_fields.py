@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from graph.api.body import without_nulls
+from graph.api.body import by_name, without_nulls
 from graph.api.schema import Fields, Seed
 from stages.contract import TextTask
 from stages.errors import BadRequest
@@ -63,11 +63,8 @@ def parse(given: Mapping[str, Any], task: TextTask) -> tuple[TextFields, list[st
 
     `extra_params` wins over the general fields, and they win over `sampling_params_list`.
     """
-    general = dict(given)
-    for name, value in without_nulls(general.pop("extra_body", {}), "extra_body").items():
-        if name in general:
-            raise BadRequest(name, "is given twice, at the top level and in extra_body")
-        general[name] = value
+    general = by_name([*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()], {})
+    general.pop("extra_body", None)
     by_stage = general.pop("sampling_params_list", [])
     if not isinstance(by_stage, list):
         raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
