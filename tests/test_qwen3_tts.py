@@ -242,13 +242,9 @@ def test_text_cannot_spell_a_control_token(speakers):
         ("design", "voice", {"voice": "ryan"}),
         ("base", "instructions", {"instructions": "Sing.", "reference": Reference(golden.recording())}),
         ("base", "ref_audio", {}),
-        ("base", "ref_audio", {"reference": Reference(np.zeros(100))}),
-        ("base", "ref_audio", {"reference": Reference(np.zeros(61 * 24000))}),
-        ("base", "ref_audio", {"reference": Reference(np.full(24000, np.nan))}),
         ("base", "ref_text", {"reference": Reference(golden.recording(), "a" * 2001)}),
         ("base", "ref_text", {"reference": Reference(text="Ah.", embedding=np.zeros(WIDTH))}),
         ("base", "speaker_embedding", {"reference": Reference(embedding=np.zeros(WIDTH + 1))}),
-        ("base", "speaker_embedding", {"reference": Reference(embedding=np.full(WIDTH, np.nan))}),
     ],
 )
 def test_refusals_name_their_field(speakers, checkpoint, field, fields):

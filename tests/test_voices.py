@@ -30,6 +30,16 @@ def recording(kind="wav", **more):
     return sound.encode(tone(**more), kind, 24_000)
 
 
+def written(wave, container, codec, rate=24_000, layout="mono"):
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", container) as file:
+        stream = file.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.stack([wave] * (1 + (layout == "stereo"))), "fltp", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return buffer.getvalue()
+
+
 def inline(file):
     return "data:audio/wav;base64," + base64.b64encode(file).decode()
 
@@ -166,8 +176,13 @@ def test_a_bad_upload_stores_nothing(cloning):
         assert refused(upload(cloning, name, recording())) == "name"
     assert refused(upload(cloning, "a", recording(), consent="")) == "consent"
     assert refused(cloning.post(VOICES, json={"name": "a", "consent": "c"})) == "audio_sample"
-    wrong = {"name": "a", "consent": "c", "speaker_embedding": [1]}
-    assert refused(cloning.post(VOICES, json=wrong)) == "speaker_embedding"
+    assert (
+        refused(upload(cloning, "a", written(np.full(24_000, np.nan, np.float32), "wav", "pcm_f32le")))
+        == "audio_sample"
+    )
+    for vector in ([1], [1e5] * WIDTH, [float("nan")] * WIDTH):
+        wrong = json.dumps({"name": "a", "consent": "c", "speaker_embedding": vector})
+        assert refused(cloning.post(VOICES, content=wrong)) == "speaker_embedding"
     assert (
         refused(cloning.post(SPEECH, json={"input": "Hi.", "ref_audio": f"{cloning.base_url}/health"})) == "ref_audio"
     )
@@ -185,13 +200,7 @@ def test_a_bad_upload_stores_nothing(cloning):
     ],
 )
 def test_recordings_as_people_have_them(container, codec, rate, layout):
-    buffer = io.BytesIO()
-    with av.open(buffer, "w", container) as file:
-        stream = file.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.stack([tone(rate=rate)] * (1 + (layout == "stereo"))), "fltp", layout)
-        frame.sample_rate, frame.pts = rate, 0
-        file.mux([*stream.encode(frame), *stream.encode(None)])
-    wave, _ = sound.decode(buffer.getvalue(), 24_000, "ref_audio")
+    wave, _ = sound.decode(written(tone(rate=rate), container, codec, rate, layout), 24_000, "ref_audio")
     assert (len(wave), wave.std()) == pytest.approx((24_000, tone().std()), rel=0.1)
     assert np.abs(np.fft.rfft(wave)).argmax() * 24_000 / len(wave) == pytest.approx(220, abs=2)
 

@@ -22,6 +22,7 @@ LANGUAGES = {
 }
 
 Words = Annotated[str, Field(max_length=MAX_INPUT)]
+# Real speaker embeddings stay far inside these bounds; huge ones would overflow in a talker.
 Embedding = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=1, max_length=8192)]
 
 

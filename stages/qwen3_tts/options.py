@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from stages.checkpoint import overlaid
 from stages.errors import BadRequest
 from stages.messages import Sampling
-from stages.qwen3_tts.card import REFERENCE_RATE, Card
+from stages.qwen3_tts.card import Card
 from stages.speech.messages import Passage, Reference, Voicing, Word
 
 SAMPLER = {"temperature": 0.9, "top_p": 1.0, "top_k": 50}
@@ -29,8 +27,6 @@ RANGES = {  # each with the type of its least value
     "initial_codec_chunk_frames": (0, MOST_FRAMES),
 }
 MOST_CHARACTERS = 2000  # of instructions, and of a recording's text
-RECORDING_SECONDS = (0.5, 60)
-MOST_EMBEDDED = 1e4  # real speaker embeddings stay far below; huge ones would overflow in the talker
 
 
 def defaults(card: Card, generation: dict[str, Any]) -> dict[str, Any]:
@@ -91,18 +87,12 @@ def _check_length(field: str, text: str) -> None:
 
 
 def _check_reference(card: Card, reference: Reference) -> None:
-    wave, embedding, (least, most) = reference.wave, reference.embedding, RECORDING_SECONDS
+    embedding = reference.embedding
     _check_length("ref_text", reference.text or "")
     if embedding is not None and embedding.shape != (card.width,):
         raise BadRequest("speaker_embedding", f"must be a list of {card.width} numbers, got {embedding.size}")
-    if embedding is not None and not (np.abs(embedding) <= MOST_EMBEDDED).all():
-        raise BadRequest("speaker_embedding", f"must hold numbers between -{MOST_EMBEDDED:g} and {MOST_EMBEDDED:g}")
-    if wave is None:
+    if reference.wave is None:
         if embedding is None:
             raise BadRequest("ref_audio", "a Base model has no voices of its own; give this, or speaker_embedding")
         if reference.text:
             raise BadRequest("ref_text", "needs the ref_audio that says it")
-    elif not least <= (seconds := len(wave) / REFERENCE_RATE) <= most:
-        raise BadRequest("ref_audio", f"must last from {least} to {most} seconds, got {seconds:.2f}")
-    elif not np.isfinite(wave).all():
-        raise BadRequest("ref_audio", "has samples that are not finite")
