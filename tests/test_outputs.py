@@ -15,7 +15,7 @@ from stages.messages import Report, Usage
 from stages.metering import Meter, Timing
 from stages.outputs import Fold, Modality, Output, View
 from stages.speech.audio import Converter
-from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, drain, speak
+from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, drain, speak, talk
 from stages.speech.messages import Samples, Truncated, Voicing
 from stages.speech.sentences import read
 
@@ -169,18 +169,18 @@ class Voice:
     """The real flow over stages that make a chunk of audio for each word. A chunk's samples count up."""
 
     def __init__(self):
-        def talk(passage):
+        def codes(passage):
             cut = [Truncated()] * ("forever" in passage.text)
             return [100 * passage.index + index for index in range(len(passage.words))] + cut
 
-        self.talker = Scripted(talk)
+        self.talker = Scripted(codes)
         self.code2wav = Scripted(lambda code: [Samples(np.float32(code * CHUNK + np.arange(CHUNK)), 24_000)])
         self.aligner = Scripted(lambda asked: [np.int32([[30 * i, 30 * i + 999] for i in range(len(asked.words))])])
         self.links = {name: StepLoop(lambda stage=stage: stage) for name, stage in vars(self).items()}
         self.driver = Driver("voice", None, self.links)
 
     def run(self, text, view=View.DELTA, *, aligned=False, joined=0):
-        task = SpeechTask(lambda passage, stages: stages.stream("talker", passage), None, {}, passage_characters=joined)
+        task = SpeechTask(talk, None, {}, passage_characters=joined)
         align = AlignTask(24_000, None) if aligned else None
         request = SpeechRequest(task, Voicing(), read(text) if isinstance(text, str) else text, align=align)
         return contextlib.aclosing(self.driver.run(speak, [request], view))

@@ -1,17 +1,17 @@
 """Piper voices, which are VITS models in ONNX: talker --latent windows--> code2wav --samples--> client."""
 
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from stages.checkpoint import Checkpoint
-from stages.contract import Model, SpeechTask, Stages, StageSpec
+from stages.contract import Model, SpeechTask, StageSpec
 from stages.errors import BadRequest
 from stages.piper.files import DEFAULT, find, model_files
 from stages.piper.voices import Voice, read_voices
+from stages.speech.flow import talk
 from stages.speech.letters import fold, script
-from stages.speech.messages import Passage, Voicing, Word
+from stages.speech.messages import Voicing, Word
 
 __all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
 
@@ -44,10 +44,6 @@ def describe(checkpoint: Checkpoint) -> Model:
         controls_speed=True,
     )
     return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
-
-
-def talk(passage: Passage, stages: Stages) -> AsyncIterator[Any]:
-    return stages.stream("talker", passage)
 
 
 def check(voices: dict[str, Voice], voicing: Voicing, words: Sequence[Word]) -> None:

@@ -1,15 +1,13 @@
-"""Qwen3-TTS: talker --frames of codes--> code2wav --samples--> listener."""
+"""Qwen3-TTS: talker --frames of codes--> code2wav --samples--> client."""
 
 import functools
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from stages.checkpoint import ROOT, Checkpoint
-from stages.contract import Model, SpeechTask, Stages, StageSpec
+from stages.contract import Model, SpeechTask, StageSpec
 from stages.qwen3_tts.card import CODEC, REFERENCE_RATE, Card
-from stages.qwen3_tts.chunks import Chunk
 from stages.qwen3_tts.options import check, defaults
-from stages.speech.messages import Passage, Truncated
+from stages.speech.flow import talk
 
 NAME = "Qwen3-TTS"
 OUTLINES = {
@@ -48,7 +46,3 @@ def describe(checkpoint: Checkpoint) -> Model:
         variant=card.variant,
     )
     return Model(checkpoint, STAGES, speech=task)
-
-
-def talk(passage: Passage, stages: Stages) -> AsyncIterator[Chunk | Truncated]:
-    return stages.stream("talker", passage)

@@ -103,6 +103,11 @@ async def answer_aloud(request: tuple[TextTask, TextRequest, SpeechRequest], sta
             yield output
 
 
+def talk(passage: Passage, stages: Stages) -> AsyncIterator[Any]:
+    """A `SpeechTask.talk`, for a talker whose outputs code2wav takes as they are."""
+    return stages.stream("talker", passage)
+
+
 async def drain(sentences: asyncio.Queue[Sentence | None]) -> AsyncIterator[Sentence]:
     while (sentence := await sentences.get()) is not None:
         yield sentence
