@@ -13,7 +13,7 @@ import pytest
 
 from stages import piper
 from stages.errors import BadRequest, BadSetup
-from stages.piper import decoder, files, talker
+from stages.piper import code2wav, files, talker
 from stages.piper.english import pronounce
 from stages.speech.messages import Truncated, Voicing
 from tests.chain import run_together
@@ -51,7 +51,7 @@ def test_chunks_start_short_and_equal_whole_decoding(monkeypatch, speed):
     assert len(chunks[0].wave) < min(len(chunks[1].wave), RATE / 2)
     assert {chunk.rate for chunk in chunks} == {RATE}
     monkeypatch.setattr(talker, "FIRST_WINDOW", 10**6)
-    monkeypatch.setattr(decoder, "FIRST_CHUNK", 10**6)
+    monkeypatch.setattr(code2wav, "FIRST_CHUNK", 10**6)
     np.testing.assert_allclose(np.concatenate([chunk.wave for chunk in chunks]), speak(message)[0], atol=2e-5)
 
 
@@ -114,7 +114,7 @@ def test_phonemes(text, british, sounds):
         ("instructions", Voicing(instructions="whisper"), ""),
         ("input", Voicing(), "Say привет"),
         ("input", Voicing(), "你好"),
-        *(("extra_params", Voicing(options={"noise_w": bad}), "") for bad in ("1", True, -1, 9, float("nan"), [])),
+        *(("noise_w", Voicing(options={"noise_w": bad}), "") for bad in ("1", True, -1, 9, float("nan"), [])),
     ],
 )
 def test_what_a_voice_cannot_do_is_refused(field, voicing, text):
@@ -180,7 +180,7 @@ def test_imports_stay_light():
     code = """if True:
         import sys, stages.piper, stages.wav2vec2, stages.speech.sentences
         assert not {"onnx", "onnxruntime"} & set(sys.modules)
-        import stages.piper.talker, stages.piper.decoder
+        import stages.piper.talker, stages.piper.code2wav
         assert "torch" not in sys.modules
     """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

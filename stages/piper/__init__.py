@@ -18,8 +18,8 @@ __all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
 NAME = "Piper"
 OUTLINES: dict[str, Path] = {}
 STAGES = (
-    StageSpec("talker", "stages.piper.talker:Talker", 0.1, cpu_only=True, realtime=True),
-    StageSpec("code2wav", "stages.piper.decoder:Decoder", 0.01, cpu_only=True, realtime=True),
+    StageSpec("talker", "stages.piper.talker:TalkerStage", 0.1, cpu_only=True, realtime=True),
+    StageSpec("code2wav", "stages.piper.code2wav:Code2WavStage", 0.01, cpu_only=True, realtime=True),
 )
 SENTENCE_SILENCE_S = 0.2
 DEFAULTS = {"noise_scale": None, "noise_w": None, "sentence_silence": SENTENCE_SILENCE_S}  # None: as the voice has it
@@ -56,7 +56,7 @@ def check(voices: dict[str, Voice], voicing: Voicing, words: Sequence[Word]) -> 
     for option, highest in HIGHEST.items():
         value = voicing.options.get(option)
         if value is not None and not (type(value) in (int, float) and 0 <= value <= highest):
-            raise BadRequest("extra_params", f"{option} must be a number from 0 to {highest:g}; got {value!r:.40}")
+            raise BadRequest(option, f"must be a number from 0 to {highest:g}, got {value!r:.40}")
     for word in words:
         for letter in "" if word.spoken.isascii() else filter(str.isalpha, fold(word.spoken)):
             if script(letter) not in voice.scripts:

@@ -1,4 +1,4 @@
-"""The acoustic stage: a passage's words in, windows of latent frames out."""
+"""The talker stage: a passage's words in, windows of latent frames out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -55,7 +55,7 @@ class TalkJob(Job):
         return int((self.prior.shape[1] - 1) / self.stride) + 1
 
 
-class Talker(OnnxStage[TalkJob]):
+class TalkerStage(OnnxStage[TalkJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.models = {file: Acoustics(graph) for file, graph in self.graphs()}

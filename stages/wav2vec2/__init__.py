@@ -9,7 +9,7 @@ from stages.wav2vec2.alphabet import Alphabet
 NAME = "wav2vec2 CTC"
 OUTLINES: dict[str, Path] = {}
 DEFAULT = "facebook/wav2vec2-base-960h"
-STAGES = (StageSpec("aligner", "stages.wav2vec2.stage:Aligner", 0.05),)
+STAGES = (StageSpec("aligner", "stages.wav2vec2.stage:AlignerStage", 0.05),)
 
 
 def recognises(checkpoint: Checkpoint) -> bool:

@@ -20,7 +20,7 @@ WINDOW, CONTEXT = 1000, 50  # frames of 20 ms; a long clip is heard in windows, 
 TAIL_MS = 60  # CTC marks a word's last letter about this long before its sound ends
 
 
-class Listener(Wav2Vec2ForCTC):
+class Network(Wav2Vec2ForCTC):
     _keys_to_ignore_on_load_missing = ("masked_spec_embed",)  # only training uses it, and checkpoints leave it out
 
 
@@ -32,10 +32,10 @@ class AlignJob(Job):
     scores: list[NDArray[np.float32]] = field(default_factory=list)  # by window, (frames, vocabulary)
 
 
-class Aligner(TorchStage[AlignJob]):
+class AlignerStage(TorchStage[AlignJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.model = self.runtime.load(Listener, ROOT)
+        self.model = self.runtime.load(Network, ROOT)
         self.alphabet, self.rate = Alphabet.of(options.checkpoint), sample_rate(options.checkpoint)
         self.normalise = options.checkpoint.read("preprocessor_config.json", required=False).get("do_normalize", True)
         self.hop = self.model.config.inputs_to_logits_ratio

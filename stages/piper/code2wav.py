@@ -27,7 +27,7 @@ class DecodeJob(Job):
     window: Window
 
 
-class Decoder(OnnxStage[DecodeJob]):
+class Code2WavStage(OnnxStage[DecodeJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.models = {file: Vocoder(graph) for file, graph in self.graphs()}
