@@ -41,8 +41,7 @@ def run(stage, message):
 
 def speak(message):
     """The samples, and each word's start and end by the synthesiser's own durations."""
-    talker, decoder = stages()
+    talker, code2wav = stages()
     windows = run(talker, message).outputs
-    return np.concatenate([chunk.wave for window in windows for chunk in run(decoder, window).outputs]), windows[
-        0
-    ].times
+    waves = [chunk.wave for window in windows for chunk in run(code2wav, window).outputs]
+    return np.concatenate(waves), windows[0].times

@@ -17,11 +17,9 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from websockets.exceptions import ConnectionClosed
 
 from benchmarks.server import serving
-from stages.batching import load_stage
-from stages.contract import StageOptions
-from stages.families import open_model
 from stages.speech.messages import Passage, Voicing
 from stages.speech.sentences import read
+from tests import piper_chain
 from tests.helpers import CHAT, GENERATIONS, events, stages, until
 from tests.listening import SPEECH, VOICES, Socket, decoded, hear, refused, same, samples, say, streamed
 
@@ -92,14 +90,10 @@ def test_whisper_understands_it(api):
 def test_word_times_follow_the_synthesisers_own_without_drift(api, speed):
     text = " ".join(f"{first} {second}" for first, second in zip(VARIED, VARIED[::-1], strict=True))
     audio, sentences, found = streamed(api, text, response_format="pcm", speed=speed, word_timestamps=True)
-    model = open_model("piper")
-    talker = load_stage(model.stages[0], StageOptions(model.checkpoint))
-    voicing, clock, errors = Voicing("ljspeech", speed=speed, seed=1, options=model.speech.defaults), 0, []
+    talker, _ = piper_chain.stages()
+    voicing, clock, errors = Voicing("ljspeech", speed=speed, seed=1), 0, []
     for index, (sentence, words) in enumerate(zip(read(text), sentences, strict=True)):
-        job = talker.open(Passage(sentence.text, sentence.words, voicing, index))
-        talker.start(job)
-        while job.done < job.total:
-            talker.step([job])
+        job = piper_chain.run(talker, Passage(sentence.text, sentence.words, voicing, index))
         assert [word["word"] for word in words] == [word.written for word in sentence.words]
         errors.append([word["start_ms"] for word in words] - (clock + job.outputs[0].times[:, 0]))
         clock += sum(256 * len(window.frames) + window.silence for window in job.outputs) / 22.05
