@@ -22,6 +22,7 @@ LANGUAGES = {
 }
 
 Words = Annotated[str, Field(max_length=MAX_INPUT)]
+# Real speaker embeddings stay far inside these bounds; huge ones would overflow in a talker.
 Embedding = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=1, max_length=8192)]
 
 
@@ -40,7 +41,6 @@ class VoiceFields(Fields):
     seed: Seed | None = None
     max_new_tokens: int | None = Field(None, ge=1)
     word_timestamps: bool = False
-    return_stage_metrics: bool = False
     extra_params: dict[str, Any] = Field({})
 
     @field_validator("voice", mode="before")

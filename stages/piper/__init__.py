@@ -1,25 +1,25 @@
 """Piper voices, which are VITS models in ONNX: talker --latent windows--> code2wav --samples--> client."""
 
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from stages.checkpoint import Checkpoint
-from stages.contract import Model, SpeechTask, Stages, StageSpec
+from stages.contract import Model, SpeechTask, StageSpec
 from stages.errors import BadRequest
 from stages.piper.files import DEFAULT, find, model_files
 from stages.piper.voices import Voice, read_voices
+from stages.speech.flow import talk
 from stages.speech.letters import fold, script
-from stages.speech.messages import Passage, Voicing, Word
+from stages.speech.messages import Voicing, Word
 
 __all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
 
 NAME = "Piper"
 OUTLINES: dict[str, Path] = {}
 STAGES = (
-    StageSpec("talker", "stages.piper.talker:Talker", 0.1, cpu_only=True, realtime=True),
-    StageSpec("code2wav", "stages.piper.decoder:Decoder", 0.01, cpu_only=True, realtime=True),
+    StageSpec("talker", "stages.piper.talker:TalkerStage", 0.1, cpu_only=True, realtime=True),
+    StageSpec("code2wav", "stages.piper.code2wav:Code2WavStage", 0.01, cpu_only=True, realtime=True),
 )
 SENTENCE_SILENCE_S = 0.2
 DEFAULTS = {"noise_scale": None, "noise_w": None, "sentence_silence": SENTENCE_SILENCE_S}  # None: as the voice has it
@@ -46,10 +46,6 @@ def describe(checkpoint: Checkpoint) -> Model:
     return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
 
 
-def talk(passage: Passage, stages: Stages) -> AsyncIterator[Any]:
-    return stages.stream("talker", passage)
-
-
 def check(voices: dict[str, Voice], voicing: Voicing, words: Sequence[Word]) -> None:
     name = voicing.voice or next(iter(voices))
     voice = voices[name]
@@ -60,7 +56,7 @@ def check(voices: dict[str, Voice], voicing: Voicing, words: Sequence[Word]) -> 
     for option, highest in HIGHEST.items():
         value = voicing.options.get(option)
         if value is not None and not (type(value) in (int, float) and 0 <= value <= highest):
-            raise BadRequest("extra_params", f"{option} must be a number from 0 to {highest:g}; got {value!r:.40}")
+            raise BadRequest(option, f"must be a number from 0 to {highest:g}, got {value!r:.40}")
     for word in words:
         for letter in "" if word.spoken.isascii() else filter(str.isalpha, fold(word.spoken)):
             if script(letter) not in voice.scripts:
