@@ -20,11 +20,10 @@ import psutil
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
 ROOT = Path(__file__).parents[1]
-# A job in the background inherits SIGINT as ignored.
 # `serve run` has no option for the port, but it joins a Serve instance that is already up.
 SERVE_ON_PORT = (
-    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    "from ray import serve; from ray.serve import scripts; "
+    "import ray; from ray import serve; from ray.serve import scripts; "
+    "ray.init(namespace='serve', include_dashboard=False); "
     "serve.start(proxy_location='HeadOnly', http_options={'port': %d}); scripts.cli()"
 )
 # A worker joins as those of `ray.cluster_utils` do, since `ray start --address` will not stay on loopback.
@@ -61,6 +60,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_enable_worker_prestart": "0",
         "GLOO_SOCKET_IFNAME": "lo",
     }
 
@@ -117,7 +117,6 @@ class Cluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_DEDUP_LOGS": "0",
-            "RAY_enable_worker_prestart": "0",
             **environment,
         }
 
@@ -188,9 +187,6 @@ def serving(
             httpx.get(f"{url}/health", timeout=30).raise_for_status()
             yield Server(url, log, time.monotonic() - began)
         finally:
-            process.popen.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.popen.wait(30)
             process.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.popen.pid, signal.SIGKILL)

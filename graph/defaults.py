@@ -11,6 +11,7 @@ from stages.errors import BadRequest, BadSetup
 from stages.messages import ImageRequest, Sampling
 from stages.sizes import Size, Sizes
 from stages.speech.messages import Voicing
+from stages.speech.names import has_voice, language_named, voice_named
 from stages.text_messages import TextRequest, Turn
 from stages.video.messages import VideoRequest
 
@@ -133,15 +134,16 @@ def _for_speech(task: SpeechTask, given: dict[str, Any]) -> SpeechTask:
     options = dict(task.defaults)
     for key in given.keys() & options.keys():
         try:
-            options[key] = TypeAdapter(type(options[key])).validate_python(given[key])
+            options[key] = TypeAdapter(float if options[key] is None else type(options[key])).validate_python(
+                given[key]
+            )
         except ValidationError as error:
             raise BadRequest(key, f"{error.errors()[0]['msg']}, got {given[key]!r}") from None
-    voices = {voice.casefold(): voice for voice in task.voices}
-    if "voice" in given and given["voice"].casefold() not in voices and task.reference_rate is None:
+    if "voice" in given and not has_voice(task, given["voice"]) and task.reference_rate is None:
         raise BadRequest("voice", f"the model has {', '.join([*task.voices][:12]) or 'none'}, got {given['voice']!r}")
     voicing = Voicing(
-        voice=voices.get(given.get("voice", "").casefold(), next(iter(task.voices), None)),
-        language=given.get("language", "").lower() or None,
+        voice=voice_named(task, given.get("voice", "")),
+        language=language_named(given.get("language", "")),
         instructions=given.get("instructions", ""),
         max_tokens=given.get("max_new_tokens"),
         options=options,

@@ -107,7 +107,7 @@ class Run:
 class Driver:
     name: str
     model: Model
-    links: Mapping[str, Link]  # to all the server's stages, since a flow may join two models
+    links: Mapping[str, Link]  # by stage
     runs: dict[str, Run] = field(default_factory=dict)
     retries: Retries = field(default_factory=Retries)
     max_requests: float = math.inf

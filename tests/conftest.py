@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import httpx
 import pytest
 import torch
@@ -9,13 +12,33 @@ from training.tiny_qwen import build_pipeline
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
 
+SHARED = contextlib.ExitStack()  # holds the server
+# The longest files begin first, so that no worker is left with one at the end.
+LONGEST = ["served", "test_speech", "test_demo", "test_manual", "test_weights", "test_cluster", "test_jobs"]
+
+
+def pytest_configure():
+    """Each worker keeps to its own cores, since servers that contend for them take several times as long."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[int(worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The shared server slows its neighbours even when idle, so the files that need it go last, and to one worker."""
+    """The files that need the shared server run together, on one worker."""
     served = {item.path for item in items if "server" in item.fixturenames}
-    items.sort(key=lambda item: item.path in served)
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("served" if item.path in served else item.path.stem))
+        item.group = "served" if item.path in served else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(item.group))
+    items.sort(key=lambda item: [*LONGEST, item.group].index(item.group))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Even an idle server takes a third of a core."""
+    if item.group == "served" and (nextitem is None or nextitem.group != "served"):
+        SHARED.close()
 
 
 def _own_data_folder(tmp_path_factory):
@@ -56,8 +79,8 @@ def qwen(tmp_path_factory):
 def server(checkpoint):
     """The real thing: `serve run graph:app` on the tiny checkpoint, on the CPU."""
     arguments = "served_model_name=tiny", "num_gpus=0", "max_body_mb=8", "allowed_media_hosts=127.0.0.1"
-    with serving(f"model={checkpoint}", *arguments) as running:
-        yield running
+    with SHARED:
+        yield SHARED.enter_context(serving(f"model={checkpoint}", *arguments))
 
 
 @pytest.fixture(scope="session")

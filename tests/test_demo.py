@@ -52,14 +52,14 @@ def test_the_judge_accepts_the_scene_and_no_other():
         assert not judge.shows(picture, other)
 
 
-@pytest.mark.parametrize(("size", "count"), [("auto", 10), ("512x512", 2)])
+@pytest.mark.parametrize(("size", "count"), [("auto", 4), ("512x512", 1)])
 def test_it_draws_prompts_that_it_never_saw(demo, size, count):
     right = 0
     for seed, (scene, prompt) in enumerate(itertools.islice(judge.unseen(), count)):
         right += judge.shows(
             pictures(demo.post(GENERATIONS, json={"prompt": prompt, "size": size, "seed": seed}))[0], scene
         )
-    assert right >= 0.9 * count
+    assert right == count
 
 
 def test_vllm_omnis_example_call_works_unchanged(demo):

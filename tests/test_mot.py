@@ -130,6 +130,19 @@ def test_a_failure_ends_only_its_own_request(http, monkeypatch):
     assert result(answer.outputs) == alone
 
 
+def test_full_memory_in_company_is_left_to_the_step_loop(http, monkeypatch):
+    stage = http.links["mot"].stage
+    monkeypatch.setattr(Drawing, "velocity", lambda *_: bytearray(2**60))
+    monkeypatch.setattr(stage, "_lead_s", 60)
+    jobs = [stage.open(drawing()), stage.open(writing(1, 30))]
+    for job in jobs:
+        stage.start(job)
+    with pytest.raises(MemoryError):
+        [stage.step(jobs) for _ in range(10)]
+    for job in jobs:
+        stage.release(job)
+
+
 def test_memory_is_back_after_200_requests_with_some_cancelled(http):
     film = DecodeVideo(Latents(np.zeros((3, 1, 1, 48), np.float32)), Frame(Size(16, 16), Size(16, 16)), 12)
 

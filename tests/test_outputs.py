@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from graph.api.metrics import stage_metrics
+from graph.api.timings import stage_metrics
 from graph.driver import Driver
 from stages.batching import StepLoop
 from stages.contract import AlignTask, Job, SpeechTask, Stage

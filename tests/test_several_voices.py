@@ -9,6 +9,7 @@ from tests.listening import SPEECH, Socket, hear, refused, same, samples, servin
 from tests.test_text import save_lm
 
 FIRST, SECOND = "en_US-ljspeech-medium", "en_US-john-medium"
+DEFAULTS = {"speed": 2, "voice": "onyx", "language": "en-US", "extra_params": {"noise_scale": "0.1"}}
 ASK = {"messages": [{"role": "user", "content": "hi"}], "seed": 1, "temperature": 0, "max_tokens": 6}
 
 
@@ -16,7 +17,7 @@ ASK = {"messages": [{"role": "user", "content": "hi"}], "seed": 1, "temperature"
 def api(tmp_path_factory):
     models = [
         {"model": str(save_lm(tmp_path_factory.mktemp("lm"))), "speech_model": FIRST, "aligner": "none"},
-        {"model": SECOND, "aligner": "none", "defaults": {"speed": 2}},
+        {"model": SECOND, "aligner": "none", "defaults": DEFAULTS},
     ]
     with serving_here(models=models, max_requests=1) as client:
         yield client
@@ -42,6 +43,12 @@ def test_chat_speaks_with_the_model_that_it_names(api, model):
 def test_chat_takes_the_format_under_either_name(api, name):
     assert spoken(api, **{name: "flac"})["audio_metadata"]["format"] == "flac"
     assert refused(api.post(CHAT, json=ASK | {"audio": {name: "x"}})) == f"audio.{name}"
+
+
+def test_a_default_takes_what_a_request_would(api):
+    usual = hear(api, "Hello.", model=SECOND)
+    assert same(usual, hear(api, "Hello.", model=SECOND, noise_scale=0.1))
+    assert not same(usual, hear(api, "Hello.", model=SECOND, noise_scale=0.6))
 
 
 def test_the_socket_speaks_with_the_model_that_it_names_and_its_defaults(api):

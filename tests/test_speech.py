@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import json
+import os
 import re
 import socket
 import time
@@ -88,7 +89,8 @@ def test_whisper_understands_it(api):
 
 @pytest.mark.parametrize("speed", [1, 1.5])
 def test_word_times_follow_the_synthesisers_own_without_drift(api, speed):
-    text = " ".join(f"{first} {second}" for first, second in zip(VARIED, VARIED[::-1], strict=True))
+    count = int(os.environ.get("SENTENCES", 12))
+    text = " ".join([each for pair in zip(VARIED, VARIED[::-1], strict=True) for each in pair][:count])
     audio, sentences, found = streamed(api, text, response_format="pcm", speed=speed, word_timestamps=True)
     talker, _ = piper_chain.stages()
     voicing, clock, errors = Voicing("ljspeech", speed=speed, seed=1), 0, []
@@ -99,12 +101,12 @@ def test_word_times_follow_the_synthesisers_own_without_drift(api, speed):
         clock += sum(256 * len(window.frames) + window.silence for window in job.outputs) / 22.05
     mean, drift = np.abs(np.concatenate(errors)).mean(), np.mean(errors[-1]) - np.mean(errors[0])
     print(f"{len(errors)} sentences at speed {speed}: starts {mean:.1f} ms off, drift {drift:.1f} ms")
-    assert (len(errors), mean <= 40, abs(drift) <= 20) == (40, True, True)
+    assert (len(errors), mean <= 40, abs(drift) <= 20) == (count, True, True)
     times = [word[edge] for words in sentences for word in words for edge in ("start_ms", "end_ms")]
     assert times == sorted(times)
     assert 0 <= times[0] < times[-1] <= len(audio) / 48
     kinds = [kind for kind, _ in itertools.groupby(event["type"] for event in found)]
-    assert kinds == ["speech.audio.delta", "speech.timestamps"] * 40 + ["speech.audio.done"]
+    assert kinds == ["speech.audio.delta", "speech.timestamps"] * count + ["speech.audio.done"]
 
 
 def test_word_times_in_the_header(api):

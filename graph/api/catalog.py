@@ -20,18 +20,11 @@ ROUTES = {
 
 class Catalog:
     def __init__(self, lineup: Lineup, links: Mapping[str, Link], config: Config | None = None) -> None:
-        own = {
-            name: {spec.name: links[lineup.deployment(name, spec.name)] for spec in model.stages}
-            for name, model in lineup.models.items()
-        }
-        voice = next((own[name] for name, model in lineup.models.items() if model.speech), {})  # that chat speaks with
-        config = config or Config()
-        self.drivers = [
-            Driver(
-                name, model, voice | own[name], {}, Retries(config.max_retries), config.max_requests, config.max_wait_s
-            )
-            for name, model in lineup.models.items()
-        ]
+        config, self.drivers = config or Config(), list[Driver]()
+        limits = config.max_requests, config.max_wait_s
+        for name, model in lineup.models.items():
+            own = {spec.name: links[lineup.deployment(name, spec.name)] for spec in model.stages}
+            self.drivers.append(Driver(name, model, own, {}, Retries(config.max_retries), *limits))
         self.missing = lineup.missing
 
     def named(self, name: Any) -> list[Driver]:

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 
 from graph.api import sse, text
 from graph.api.body import read_fields, without_nulls
-from graph.api.order import Order, take_order
+from graph.api.image_order import ImageOrder, take_order
 from graph.api.schema import Fields
 from graph.driver import Driver
 from stages.contract import Model
@@ -122,19 +122,19 @@ def _read_messages(messages: Any) -> tuple[str, list[Any]]:
     return " ".join(texts), pictures
 
 
-def _image(order: Order, index: int, picture: bytes) -> dict[str, Any]:
+def _image(order: ImageOrder, index: int, picture: bytes) -> dict[str, Any]:
     url = f"data:{order.media_type};base64,{base64.b64encode(picture).decode()}"
     return {"type": "image_url", "image_url": {"url": url}, "index": index, "seed": order.seed(index)}
 
 
-def _summary(order: Order) -> dict[str, Any]:
+def _summary(order: ImageOrder) -> dict[str, Any]:
     summary = order.summary()
     usage = summary["usage"]
     usage |= {"prompt_tokens": usage["input_tokens"], "completion_tokens": usage["output_tokens"]}
     return {**summary, "peak_memory_mb": usage["peak_memory_mb"]}
 
 
-async def _chunks(order: Order, head: dict[str, Any]) -> AsyncGenerator[str, None]:
+async def _chunks(order: ImageOrder, head: dict[str, Any]) -> AsyncGenerator[str, None]:
     role = {"role": "assistant"}
 
     def chunk(delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> str:

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from graph.api import access, admin, chat, speech, videos, voices
-from graph.api.fields import ImageFields
+from graph.api.image_fields import ImageFields
 from graph.api.rollout_fields import NEGATIVE, PROMPT, RolloutFields
 from graph.api.text_fields import TextFields
 from graph.api.turns import ROLES

@@ -12,8 +12,8 @@ from fastapi.responses import JSONResponse
 
 from graph.api import results, sse
 from graph.api.body import read_fields
-from graph.api.fields import pop_pictures
-from graph.api.order import Order, take_order
+from graph.api.image_fields import pop_pictures
+from graph.api.image_order import ImageOrder, take_order
 from stages.errors import BadRequest
 from stages.messages import Progress
 
@@ -33,7 +33,7 @@ async def edits(http: Request) -> Response:
     return await _answer(http, await take_order(http, fields, pictures), "image_edit")
 
 
-async def _answer(http: Request, order: Order, kind: str) -> Response:
+async def _answer(http: Request, order: ImageOrder, kind: str) -> Response:
     fields = order.fields
     if fields.stream:
         return await sse.EventStream.open(_events(order, kind), order.headers)
@@ -53,7 +53,7 @@ async def _answer(http: Request, order: Order, kind: str) -> Response:
     return JSONResponse(reply, headers=order.headers)
 
 
-def _as_file(order: Order, pictures: list[bytes]) -> Response:
+def _as_file(order: ImageOrder, pictures: list[bytes]) -> Response:
     headers = {**order.headers, "x-seed": str(order.seed(0)), "x-rendered-size": str(order.request.frame.canvas)}
     if len(pictures) == 1:
         return Response(pictures[0], media_type=order.media_type, headers=headers)
@@ -64,7 +64,7 @@ def _as_file(order: Order, pictures: list[bytes]) -> Response:
     return Response(buffer.getvalue(), media_type="application/zip", headers=headers)
 
 
-async def _events(order: Order, kind: str) -> AsyncGenerator[str, None]:
+async def _events(order: ImageOrder, kind: str) -> AsyncGenerator[str, None]:
     fields = order.fields
     omni = fields.event_format == "vllm-omni"
     async with contextlib.aclosing(order.events()) as events:

@@ -9,7 +9,7 @@ import numpy as np
 from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel
 
-from graph.api.fields import ImageFields
+from graph.api.image_fields import ImageFields
 from graph.api.speech_fields import VoiceFields
 from graph.api.text_fields import TextFields
 from graph.api.turns import MAX_VIDEOS

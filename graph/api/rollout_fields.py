@@ -13,7 +13,7 @@ from pydantic import Field
 from safetensors import SafetensorError, deserialize
 
 from graph.api.body import by_name, without_nulls
-from graph.api.fields import ALIASES, MAX_PROMPT
+from graph.api.image_fields import ALIASES, MAX_PROMPT
 from graph.api.schema import Fields, Seed
 from stages.errors import BadRequest
 from stages.rollouts import Prompt, Row, Sde

@@ -10,8 +10,8 @@ import safetensors.numpy
 from fastapi import APIRouter, Request, Response
 
 from graph.api.body import ignoring, read_fields
-from graph.api.fields import pop_pictures
-from graph.api.order import Order, take_order
+from graph.api.image_fields import pop_pictures
+from graph.api.image_order import ImageOrder, take_order
 from graph.api.rollout_fields import NEGATIVE, PROMPT, RolloutFields, read_prompts, split
 from stages.errors import BadRequest
 from stages.rollouts import Rollout, RolloutRequest
@@ -58,7 +58,7 @@ async def rollouts(http: Request) -> Response:
     return Response(body, media_type="application/octet-stream", headers=headers)
 
 
-def _refuse_lossy(order: Order) -> None:
+def _refuse_lossy(order: ImageOrder) -> None:
     """A trainer recomputes log-probabilities with the whole model, and would not get these."""
     if order.keeper and order.keeper.options.quantization:
         raise BadRequest("logprobs", "cannot go with this server's quantization")

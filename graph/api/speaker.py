@@ -13,8 +13,8 @@ from starlette.datastructures import State
 
 from graph.api import sound
 from graph.api.media import bytes_of
-from graph.api.metrics import summarise
 from graph.api.speech_fields import F, VoiceFields, parse
+from graph.api.timings import summarise
 from graph.driver import Driver, Event
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
@@ -22,11 +22,7 @@ from stages.messages import Report
 from stages.outputs import Modality, Output, View
 from stages.speech.flow import SpeechRequest, speak
 from stages.speech.messages import Reference, Sentence, Voicing
-
-STOCK_VOICES = (
-    *("default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
-    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
-)
+from stages.speech.names import has_voice, voice_named
 
 
 @dataclass
@@ -109,10 +105,8 @@ async def _find_voice(state: State, task: SpeechTask, fields: VoiceFields) -> tu
         reference, _ = await read_reference(state, task, "ref_audio", audio, fields.ref_text, fields.speaker_embedding)
         return None, reference
     name = fields.voice.casefold()
-    if own := next((voice for voice in task.voices if voice.casefold() == name), None):
-        return own, None
-    if name in STOCK_VOICES:
-        return task.stock_voices.get(name) or next(iter(task.voices), None), None
+    if has_voice(task, name):
+        return voice_named(task, name), None
     if task.reference_rate and (stored := await asyncio.to_thread(state.voices.get, name, task.reference_rate)):
         return None, dataclasses.replace(stored, text=fields.ref_text or stored.text)
     some = ", ".join([*task.voices][:12]) or "none of its own"

@@ -1,6 +1,5 @@
 """The fields that say how to speak, whichever route they come by."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,14 +11,11 @@ from graph.api.sound import Format
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
 from stages.speech.flow import RATE
+from stages.speech.names import language_named
 
 MAX_INPUT = 4096
 ALIASES = {"speaker": "voice", "extra_args": "extra_params", "max_tokens": "max_new_tokens"}
 REFUSED = ("duration_seconds", "lora", "ambient_sound")  # they would change the sound, and no model honours them
-LANGUAGES = {
-    **{"en": "english", "zh": "chinese", "ja": "japanese", "ko": "korean", "de": "german", "fr": "french"},
-    **{"ru": "russian", "pt": "portuguese", "es": "spanish", "it": "italian", "yue": "cantonese", "auto": None},
-}
 
 Words = Annotated[str, Field(max_length=MAX_INPUT)]
 # Real speaker embeddings stay far inside these bounds; huge ones would overflow in a talker.
@@ -51,9 +47,7 @@ class VoiceFields(Fields):
     @field_validator("language")
     @classmethod
     def _by_name(cls, language: str) -> str | None:
-        """Takes English, en and en-US alike."""
-        name = language.strip().lower()
-        return LANGUAGES.get(re.split("[-_]", name)[0], name or None)
+        return language_named(language)
 
     @field_validator("response_format", mode="before")
     @classmethod

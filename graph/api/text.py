@@ -14,8 +14,8 @@ from fastapi.responses import JSONResponse
 from graph.api import sse
 from graph.api.body import ignoring
 from graph.api.chat_audio import ChatVoice
-from graph.api.metrics import summarise
 from graph.api.text_fields import TextFields, parse
+from graph.api.timings import summarise
 from graph.api.turns import read_turns
 from graph.driver import Driver, Event, Flow
 from stages.contract import TextTask

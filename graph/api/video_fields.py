@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from graph.api import fields as image_fields
+from graph.api import image_fields
 from graph.api.body import by_name, from_json, scalar, without_nulls
 from stages.contract import VideoTask
 from stages.errors import BadRequest

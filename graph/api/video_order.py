@@ -11,7 +11,7 @@ from starlette.datastructures import State
 
 from graph.api.body import ignoring
 from graph.api.media import bytes_of
-from graph.api.metrics import summarise
+from graph.api.timings import summarise
 from graph.api.uploads import is_picture, load_clip, load_sources
 from graph.api.video_fields import MAX_FPS, SOURCES, VideoFields, parse
 from graph.api.video_store import new_id

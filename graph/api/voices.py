@@ -9,11 +9,12 @@ from pydantic import Field
 
 from graph.api.body import read_fields
 from graph.api.schema import Fields
-from graph.api.speaker import STOCK_VOICES, read_reference
+from graph.api.speaker import read_reference
 from graph.api.speech_fields import Embedding, Words
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
 from stages.speech.messages import Voicing
+from stages.speech.names import has_voice
 
 router = APIRouter()
 
@@ -55,7 +56,7 @@ async def voices(http: Request) -> dict[str, Any]:
 async def upload(http: Request) -> dict[str, Any]:
     """The reply has both vLLM-Omni's shape and OpenAI's."""
     task, fields = _task(http), Upload.checked(await read_fields(http))
-    if fields.name.casefold() in (*STOCK_VOICES, *map(str.casefold, task.voices)):
+    if has_voice(task, fields.name):
         raise BadRequest("name", f"{fields.name!r} is a built-in voice")
     given = fields.audio_sample, fields.ref_text, fields.speaker_embedding
     voice, about = await read_reference(http.app.state, task, "audio_sample", *given)

@@ -26,7 +26,7 @@ def compare(model: Model, args: Namespace) -> int:
         raise BadSetup("--against-reference: diffusers has no pipeline for this family, so nothing was compared")
     if checkpoint.dummy:
         raise BadSetup("--against-reference: needs stored weights, and load_format is dummy")
-    fields = USUAL | {"size": str(task.sizes.default)} | read_fields(args.set)
+    fields: Row = USUAL | {"size": str(task.sizes.default)} | read_fields(args.set)
     if unknown := fields.keys() - {*USUAL, "size", "negative_prompt"}:
         raise BadSetup(f"--set: takes only {', '.join(USUAL)}, size and negative_prompt here; got {min(unknown)}")
     with Pipeline(**args.settings | {"speech_model": "none"}) as pipeline:

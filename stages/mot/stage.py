@@ -19,7 +19,7 @@ from stages.ar.engine import TokenEngine
 from stages.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length
 from stages.causal_lm.transcript import Transcript
 from stages.contract import Job, StageOptions
-from stages.errors import BadRequest
+from stages.errors import BadRequest, is_out_of_memory
 from stages.messages import Sampling
 from stages.mot.context import Block, Context, Eyes, Reader, usage_of
 from stages.mot.drawing import Canvas, Drawing
@@ -176,7 +176,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             if next(job.work, False) is False:
                 job.work = None
         except Exception as error:
-            if alone:
+            if alone or is_out_of_memory(error):  # which the step loop answers with a smaller batch
                 raise
             log.exception("%s failed on one request", type(self).__name__)
             error.__cause__ = error.__context__ = None

@@ -10,8 +10,8 @@ from typing import Any
 from fastapi import Request
 
 from graph.api.body import ignoring
-from graph.api.fields import ImageFields, parse
-from graph.api.metrics import summarise
+from graph.api.image_fields import ImageFields, parse
+from graph.api.timings import summarise
 from graph.api.uploads import load_sources
 from graph.driver import Driver, Event, Flow
 from graph.keeper import Keeper
@@ -21,7 +21,7 @@ from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, S
 from stages.sizes import Size
 
 
-async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = ()) -> "Order":
+async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = ()) -> "ImageOrder":
     driver: Driver = http.app.state.catalog.find(given.get("model"), "images")
     task = driver.model.images
     assert task is not None
@@ -59,10 +59,10 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
     if keeper and fields.lora and fields.lora.name not in keeper.options.loras:
         known = ", ".join(keeper.options.loras) or "none"
         raise BadRequest("lora", f"{fields.lora.name!r} is not registered; this server has {known}")
-    return Order(driver, task, fields, request, ignored, keeper)
+    return ImageOrder(driver, task, fields, request, ignored, keeper)
 
 
-class Order:
+class ImageOrder:
     def __init__(
         self,
         driver: Driver,
