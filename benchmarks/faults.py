@@ -62,7 +62,7 @@ async def draw_all(session: aiohttp.ClientSession, count: int, results: dict[int
 
 
 async def kills(url: str, count: int, cluster: Cluster | None) -> dict[str, Any]:
-    """Kills a replica of each stage while it has work, and then, on a cluster, the denoiser's node."""
+    """Kills a replica of each stage, if it can while that has work, and then, on a cluster, the denoiser's node."""
     expected, results, struck = dict[int, list[str]](), dict[int, list[str]](), []
     async with connect(url) as session:
         await draw_all(session, count, expected)
@@ -71,7 +71,8 @@ async def kills(url: str, count: int, cluster: Cluster | None) -> dict[str, Any]
         for index, target in enumerate(targets):
             while not load.done():
                 row = (await stages(session))["dit" if target == "node" else target]
-                if len(results) > (index + 0.2) * count / len(targets) and row["running"] + row["queued"]:
+                due = len(results) * len(targets) / count - index
+                if row["replicas"] and due > (0.1 if row["running"] + row["queued"] else 0.5):
                     pid = row["replicas"][0]["pid"]
                     cluster.node_of(pid).kill() if cluster and target == "node" else os.kill(pid, signal.SIGKILL)
                     struck.append(target)

@@ -1,5 +1,6 @@
 """Checks two slow ways for a replica to go: a scale-down during a long call, and a node that falls silent."""
 
+import argparse
 import json
 import signal
 import time
@@ -16,6 +17,7 @@ STAGES = {"dit": {"autoscaling_config": SCALING}, "vae": {"num_gpus": 1, "num_re
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with local_cluster(1, 1, **QUICK_DEATH) as cluster, ThreadPoolExecutor(2) as pool:  # type: ignore[arg-type]
         (config := cluster.home / "config.yaml").write_text(json.dumps({"num_gpus": 0, "stages": STAGES}))
         arguments = f"config={config}", "dit_step_s=45", "vae_s=2", "realtime=1"

@@ -14,7 +14,7 @@ torch.set_num_threads(1)  # the models are tiny, and the servers need the other 
 
 SHARED = contextlib.ExitStack()  # holds the server
 # The longest files begin first, so that no worker is left with one at the end.
-LONGEST = ["served", "test_speech", "test_demo", "test_manual", "test_weights", "test_cluster", "test_jobs"]
+LONGEST = ["served", "test_speech", "test_demo", "test_cluster", "test_jobs", "test_manual", "test_plugins"]
 
 
 def pytest_configure():

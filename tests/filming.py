@@ -169,5 +169,7 @@ STAND_IN = Model(
 
 @contextlib.contextmanager
 def standing_in(model=STAND_IN, name="stand-in"):
-    with mock.patch("tests.listening.open_lineup", return_value=Lineup({name: model})), serving_here() as client:
+    with contextlib.ExitStack() as stack:
+        with mock.patch("tests.listening.open_lineup", return_value=Lineup({name: model})):
+            client = stack.enter_context(serving_here())
         yield client

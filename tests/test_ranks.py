@@ -100,6 +100,7 @@ def test_work_wakes_every_rank_of_a_sleeping_stage(qwen, monkeypatch):
     assert [stage.runtime.weights.asleep for stage in (loop.stage.stage, follower)] == [False, False]
 
 
+@pytest.mark.long
 def test_served_ranks_agree_and_come_back_after_one_dies(checkpoint, client):
     cache = 'cache_config={"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"}'
     arguments = "num_gpus=0", "ulysses_degree=2", "cache_backend=cache_dit", cache, "hold_for_backlog=true"

@@ -86,6 +86,7 @@ def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch)
     assert distance(Chain(checkpoint).draw(message), theirs) > 1
 
 
+@pytest.mark.long
 def test_served_stages_that_take_turns_finish_every_request(checkpoint, client):
     def streamed(seed):
         body = QUICK | {"seed": seed, "num_inference_steps": 6, "stream": True, "partial_images": 2}

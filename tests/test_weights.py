@@ -216,6 +216,7 @@ def test_bad_settings_stop_the_start(qwen, checkpoint, tmp_path):
             app(args)
 
 
+@pytest.mark.long
 def test_two_replicas_change_together_and_a_new_one_catches_up(qwen, tmp_path):
     (tmp_path / "two.yaml").write_text("stages: {dit: {num_replicas: 2}}")
     whole, adapter = nudged(qwen.transformer, 1), lora(qwen.transformer, 2)
