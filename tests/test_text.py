@@ -8,14 +8,12 @@ import shutil
 import subprocess
 import sys
 
-import httpx
 import openai
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from benchmarks.server import serving
 from stages.ar.choice import check_options
 from stages.batching import load_stage
 from stages.causal_lm.transcript import Transcript
@@ -26,6 +24,7 @@ from stages.messages import Sampling
 from stages.text_messages import TextRequest, Turn
 from tests import tiny
 from tests.helpers import CHAT, GENERATIONS, events, until
+from tests.listening import serving_here
 
 TEMPLATE = (
     "{% if messages[-1].role == 'system' %}{{ raise_exception('a system turn may not come last') }}{% endif %}"
@@ -241,12 +240,9 @@ def test_without_vllm_the_start_stops_with_the_install_command():
 
 @pytest.fixture(scope="module")
 def api(lm, tmp_path_factory):
-    """The tiny model behind a real server. Its own default is top_k 1, which is greedy."""
+    """The tiny model behind the API. Its own default is top_k 1, which is greedy."""
     folder = changed(lm, tmp_path_factory.mktemp("served"), "generation_config.json", do_sample=True, top_k=1)
-    with (
-        serving(f"model={folder}", "served_model_name=lm", "num_gpus=0") as server,
-        httpx.Client(base_url=server.url, timeout=60) as session,
-    ):
+    with serving_here(model=str(folder), served_model_name="lm") as session:
         yield session
 
 
