@@ -117,7 +117,8 @@ def run(cluster: Cluster, denoisers: int, clients: int) -> str:
         f"Most: {most}. Load from {began:.0f} to {ended:.0f} s; grown by {grown - 5:.0f}, shrunk by {shrunk - 2:.0f}."
     )
     print(f"{statuses.count(200)} of {len(statuses)} requests succeeded.")
-    assert most == {"GPU nodes": denoisers + 2, "dit": denoisers, "ar": 1, "vae": 1}
+    assert most.pop("GPU nodes") - denoisers in (2, 3)  # Ray may start a spare node, which it gives back
+    assert most == {"dit": denoisers, "ar": 1, "vae": 1}
     assert set(statuses) == {200}
     return plot([row | {"s": row["s"] - rows[0]["s"]} for row in rows], (began, ended))
 
