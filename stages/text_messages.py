@@ -26,6 +26,7 @@ class TextRequest:
     max_tokens: int | None = None  # None leaves it to the stage, which knows how much room the prompt leaves
     stop: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    ignore_eos: bool = False  # an end token is still counted and not shown, but ends nothing
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,16 @@ def test_the_seed_alone_gives_lances_picture_over_http(http):
     assert gap(np.asarray(pictures(http.post(GENERATIONS, json=body))[0]), golden.output_frames) <= 1
 
 
+@pytest.mark.parametrize("model", [BAGEL, LANCE], ids=["bagel", "lance"])
+def test_ignore_eos_writes_on_past_end_tokens_and_does_not_show_them(model):
+    with serving_here(model=str(model)) as client:
+        client.links["mot"].stage.ends = range(10**6)
+        body = {"messages": [{"role": "user", "content": "What?"}], "max_tokens": 5}
+        replies = [client.post(CHAT, json=body | {"ignore_eos": ignore}).json() for ignore in (False, True)]
+    assert [reply["usage"]["completion_tokens"] for reply in replies] == [1, 5]
+    assert replies[1]["choices"][0]["message"]["content"] == ""
+
+
 def test_an_answer_a_picture_and_a_video_together_equal_their_solo_runs(http):
     still = {"image_url": {"url": data_url(Image.fromarray(case("lance", "x2t_image").input_image))}}
     chat = {"messages": [{"role": "user", "content": [still]}], "max_tokens": 20, "extra_params": SMALL}

@@ -282,6 +282,23 @@ def test_a_stream_adds_up_to_the_plain_reply(chat):
         assert [choice.finish_reason for choice in own] == [None] * (len(own) - 1) + ["length"]
 
 
+def test_vllms_benchmark_gets_all_its_tokens_and_a_running_count(api, lm, monkeypatch):
+    written, stage = greedy(lm, user("hi"), 12)[1], api.links["lm"].stage
+    monkeypatch.setattr(stage, "ends", {written[3]})
+    decode = stage.engine.decode
+    monkeypatch.setattr(stage.engine, "decode", lambda jobs, _: decode(jobs, 4))  # as on a GPU
+    body = {"messages": user("hi"), "max_tokens": 12}
+    assert api.post(CHAT, json=body).json()["choices"][0]["finish_reason"] == "stop"
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = events(
+        api.post(CHAT, json=body | {"ignore_eos": True, "stream": True, "stream_options": options}).text
+    )
+    text = "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
+    assert text == stage.tokenizer.decode([token for token in written if token != written[3]], skip_special_tokens=True)
+    assert [chunk["usage"]["completion_tokens"] for chunk in (*chunks, last)] == [0, 4, 8, 12, 12]
+    assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+
+
 def test_a_stream_has_no_usage_chunk_unless_asked(api):
     reply = api.post(CHAT, json={"messages": user("hi"), "max_tokens": 3, "stream": True})
     assert {(len(chunk["choices"]), chunk["modality"]) for chunk in events(reply.text)} == {(1, "text")}

@@ -52,6 +52,7 @@ class Completion:
             max_tokens=fields.max_completion_tokens or values.get("max_tokens"),
             stop=tuple(filter(None, fields.stop)),
             options=values.get("extra_params", {}) | fields.extra_params,
+            ignore_eos=fields.ignore_eos,
         )
         if task.check:
             with self._in_clients_names():
@@ -85,6 +86,8 @@ class Completion:
 
         def chunk(index: int, delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> str:
             choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
+            if self.fields.stream_options.continuous_usage_stats:  # the prompt's count comes only at the end
+                more["usage"] = {"completion_tokens": self._written[index]}
             return sse.data({**head, "choices": [choice], **more})
 
         ended: dict[int, dict[Modality, Output]] = {}

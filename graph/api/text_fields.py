@@ -18,7 +18,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("chat_template", "chat_template_kwargs"), ()),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
     **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
-    **dict.fromkeys(("logprobs", "echo", "ignore_eos", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("logprobs", "echo", "use_beam_search", "continue_final_message"), (False,)),
     **dict.fromkeys(("include_stop_str_in_output", "add_special_tokens"), (False,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
@@ -31,6 +31,7 @@ REFUSED_WITH_SIGHT = REFUSED | dict.fromkeys(("mm_processor_kwargs", "media_io_k
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class TextFields(Fields):
@@ -44,6 +45,7 @@ class TextFields(Fields):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)  # the newer name, which wins
     stop: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=16)
+    ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_stage_metrics: bool = False

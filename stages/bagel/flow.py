@@ -69,7 +69,8 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
             _, for_tower = await asyncio.to_thread(views, part, options)
             parts.append(Visual(for_tower[None]))
     tokens = options.max_think_token_n - 1 if options.max_think_token_n else request.max_tokens
-    write = Write(tuple(parts), request.seed, options.sampling(request.sampling), tokens, request.stop)
+    sampling = options.sampling(request.sampling)
+    write = Write(tuple(parts), request.seed, sampling, tokens, request.stop, request.ignore_eos)
     async for delta in stages.stream("mot", write):
         yield Output(Modality.TEXT, delta.text, delta.tokens, finish_reason=delta.finish_reason)
 

@@ -28,6 +28,7 @@ GPU_BURST = 4  # tokens a delta; a CPU is slow enough to send each one
 @dataclass(kw_only=True, eq=False)
 class ChatJob(TokenJob):
     transcript: Transcript
+    ignore_eos: bool = False
     read: int = 0  # tokens that the transcript has been given
 
     def delta(self, generated: NDArray[np.int64], ends: Container[int | None]) -> TextDelta:
@@ -36,7 +37,8 @@ class ChatJob(TokenJob):
         ended = False
         for token in generated[self.read :].tolist():
             tokens.append(token)
-            if not (ended := token in ends):
+            ended = token in ends and not self.ignore_eos
+            if token not in ends:
                 self.transcript.add(token)
             if ended or self.transcript.stopped:
                 self.total = self.done = self.read + len(tokens)
@@ -86,6 +88,7 @@ class ChatStage(TokenStage[ChatJob]):
             sampling=message.sampling,
             seed=message.seed,
             transcript=Transcript(decode, message.stop),
+            ignore_eos=message.ignore_eos,
             usage=Usage(text=len(prompt)),
         )
 

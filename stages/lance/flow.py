@@ -69,7 +69,8 @@ class Flows:
         options = TextOptions.read(request.options)
         moving = any(isinstance(part, Clip) for turn in request.turns for part in turn.parts)
         parts = await asyncio.to_thread(_conversation, request.turns, options, moving)
-        write = Write(parts, request.seed, request.sampling, options.max_length or request.max_tokens, request.stop)
+        tokens = options.max_length or request.max_tokens
+        write = Write(parts, request.seed, request.sampling, tokens, request.stop, request.ignore_eos)
         said = held = ""  # the authors strip their answers, so white space waits for what follows it
         async for delta in stages.stream(self.moving if moving else self.still, write):
             text = held + delta.text if said else delta.text.lstrip()

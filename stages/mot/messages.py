@@ -47,6 +47,7 @@ class Write:
     sampling: Sampling
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
 
 
 @dataclass(frozen=True)

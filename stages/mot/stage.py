@@ -147,6 +147,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             sampling=message.sampling,
             seed=message.seed,
             transcript=Transcript(decode, message.stop),
+            ignore_eos=message.ignore_eos,
             usage=usage,
         )
 
