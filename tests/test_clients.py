@@ -8,7 +8,7 @@ import pytest
 
 from tests import tiny, tiny_speech
 from tests.filming import watched
-from tests.helpers import CHAT, EDITS, GENERATIONS, distance, opened, pictures, saved, until
+from tests.helpers import CHAT, EDITS, GENERATIONS, distance, events, opened, pictures, saved, until
 from tests.listening import SPEECH, decoded, samples, serving_here
 from tests.unified import LANCE
 
@@ -129,6 +129,8 @@ def test_vllm_omnis_benchmarks(http):
     assert opened(item["image_url"]["url"]).size == (48, 32)
     assert item["stage_durations"]
     assert item["peak_memory_mb"] > 0
+    stream = http.post(CHAT, json={"messages": HELLO, "extra_body": nested, "n": 2, "stream": True, "progress": True})
+    assert [chunk.get("modality") for chunk in events(stream.text)].count("image") == 2  # how it counts pictures
     reply = http.post(GENERATIONS, json={"model": "default", "prompt": "a"}, headers={"authorization": "Bearer EMPTY"})
     assert reply.json()["usage"]["peak_memory_mb"] > 0
     form = {"model": "default", "prompt": "a", "size": "32x32", "bot_task": "think"}

@@ -326,6 +326,7 @@ def test_chat_audio_as_vllm_omnis_clients_read_it(api):
     assert same(whole, hear(api, choice["message"]["content"], voice="john"))
     assert choice["audio_metadata"]["frame_count"] == len(whole)
     lm = reply["metrics"]["stage_metrics"]["0"]
+    assert reply["metrics"]["num_tokens_out"] == reply["usage"]["completion_tokens"]
     assert (len(lm["vllm_itls_ms"]), lm["vllm_ttft_ms"] > 0, reply["usage"]["completion_tokens"]) == (7, True, 8)
     assert "audio" not in api.post(CHAT, json={"messages": ASK, "max_tokens": 1}).json()["choices"][0]["message"]
     for name in ("voice", "format"):

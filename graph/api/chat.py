@@ -140,7 +140,8 @@ async def _chunks(order: ImageOrder, head: dict[str, Any]) -> AsyncGenerator[str
     def chunk(delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> str:
         choice = {"index": 0, "delta": {**role, **delta}, "finish_reason": finish_reason}
         role.clear()
-        return sse.data({**head, "object": "chat.completion.chunk", "modality": "image", "choices": [choice], **more})
+        more["modality"] = "image" if "images" in delta else None  # vLLM-Omni's clients take each "image" for a picture
+        return sse.data({**head, "object": "chat.completion.chunk", "choices": [choice], **more})
 
     async with contextlib.aclosing(order.events()) as events:
         async for event in events:

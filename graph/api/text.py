@@ -142,7 +142,8 @@ class Completion:
 
     def _metrics(self) -> dict[str, Any]:
         stages = self.driver.stages + (self.voice.speaker.driver.stages if self.voice else [])
-        return summarise(self._reports, stages, self.fields.n, detailed=self.fields.return_stage_metrics)
+        metrics = summarise(self._reports, stages, self.fields.n, detailed=self.fields.return_stage_metrics)
+        return {**metrics, "num_tokens_out": sum(self._written)}  # or vLLM-Omni's benchmark counts the talker's
 
 
 def _reason(final: Mapping[Modality, Output]) -> str:
