@@ -31,7 +31,6 @@ def refused(reply, field, rule):
         pytest.param("prompt", "a" * 32_001, "at most 32000", id="long prompt"),
         pytest.param("prompt", '"' + "é" * 1024 + '"', "at most 2047 bytes", id="long quotation"),
         pytest.param("prompt", '""' * 5000, "at most 256 quotations", id="many quotations"),
-        ("prompt", "a <|image|>", "control token"),
         ("size", "0x0", "from 32 to 2048"),
         ("size", "big", "WIDTHxHEIGHT"),
         ("size", "4096x64", "from 32 to 2048"),
@@ -117,5 +116,5 @@ def test_bad_chat(client):
 
 
 def test_the_next_request_works(client):
-    refused(client.post(GENERATIONS, json=QUICK | {"prompt": "<sop>"}), "prompt", "control token")
+    refused(client.post(GENERATIONS, json=QUICK | {"prompt": " "}), "prompt", "empty")
     assert draw(client).size == (64, 64)

@@ -18,6 +18,7 @@ from stages.checkpoint import ROOT
 from stages.contract import StageOptions
 from stages.errors import BadRequest
 from stages.messages import Sampling, Usage
+from stages.prompt_tokens import PromptTokenizer
 from stages.text_messages import FinishReason, TextDelta, TextRequest, Turn
 
 DEFAULT_MAX_TOKENS = 2048  # not the whole context: the built-in engine reserves its cache for a job's full length
@@ -63,7 +64,9 @@ class ChatStage(TokenStage[ChatJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         folder = options.checkpoint.path(ROOT)
-        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # mistral-common's tokenizer, which vLLM's presence would select, cannot read a rendered template.
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        self.prompts = PromptTokenizer(self.tokenizer, str(self.tokenizer.chat_template))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         text = config.get_text_config()
         self.context = min(getattr(text, "max_position_embeddings", self.capacity), self.capacity)
@@ -103,13 +106,16 @@ class ChatStage(TokenStage[ChatJob]):
         self.run_alone(TextRequest((Turn("user", "a"),), 0, Sampling(1.0), max_tokens=2))
 
     def _tokenise(self, turns: Sequence[Turn]) -> list[int]:
-        conversation = [dataclasses.asdict(turn) for turn in turns]
+        def render(contents: Sequence[str]) -> str:
+            conversation = [{"role": turn.role, "content": text} for turn, text in zip(turns, contents, strict=True)]
+            return str(self.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False))
+
+        if (count := sum(len(turn.role) + len(turn.content) for turn in turns)) > CHARACTERS_PER_TOKEN * self.context:
+            raise BadRequest("messages", f"have {count} characters, far too many for {self.context} tokens")
         try:
-            text = self.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+            prompt = self.prompts.encode_rendered(render, [turn.content for turn in turns])
         except TemplateError as error:
             raise BadRequest("messages", f"the model's chat template refused them: {error}") from None
-        if len(text) > CHARACTERS_PER_TOKEN * self.context:
-            raise BadRequest("messages", f"have {len(text)} characters, far too many for {self.context} tokens")
-        if not (prompt := self.tokenizer.encode(text, add_special_tokens=False, verbose=False)):
+        if not prompt:
             raise BadRequest("messages", "come out of the model's chat template empty")
-        return list(prompt)
+        return prompt

@@ -17,6 +17,7 @@ from stages.glm_image.language import LanguageModel
 from stages.glm_image.vllm_plugin import Marks
 from stages.glm_image.vllm_towers import Towers
 from stages.messages import ImageRequest, Pixels, Sampling, Usage
+from stages.prompt_tokens import PromptTokenizer
 from stages.sizes import Frame, Size
 
 PART = "vision_language_encoder"
@@ -37,6 +38,7 @@ class PriorStage(TokenStage[PriorJob]):
         self.runtime.weights.rare += [self.model.base_model.visual, self.model.base_model.vqmodel]
         config, tokenizer = self.model.config, self.processor.tokenizer
         codes = options.checkpoint.read("transformer/config.json").get("prior_vq_quantizer_codebook_size", 16384)
+        self.prompts = PromptTokenizer(tokenizer)
         self.marks: Marks | None = None
         if options.engine == "vllm":
             size_end = tokenizer.convert_tokens_to_ids(self.processor.grid_eos_token)
@@ -45,13 +47,8 @@ class PriorStage(TokenStage[PriorJob]):
             self.use_vllm(PART, longest=self.capacity, overrides=self.marks.overrides())
         else:
             self.use_builtin(LanguageModel(self.model, codes, self.runtime))
-        ids = [config.image_start_token_id, config.image_end_token_id, config.image_token_id]
-        self.markers = [name for name in tokenizer.convert_ids_to_tokens(ids) if name]
-        self.markers += [self.processor.grid_bos_token, self.processor.grid_eos_token]
 
     def open(self, message: ImageRequest) -> PriorJob:
-        if marker := next((marker for marker in self.markers if marker in message.prompt), None):
-            raise BadRequest("prompt", f"may not contain {marker}, which the model reads as a control token")
         self.check_sampling(message.sampling)
         prompt, items, grids = self._lay_out(message)
         if self.marks:
@@ -96,19 +93,7 @@ class PriorStage(TokenStage[PriorJob]):
 
     def _lay_out(self, request: ImageRequest) -> tuple[Ids, list[int | Grid], list[Grid]]:
         """The prompt's ids, its runs of text and source grids, and the grids to generate, in order."""
-        content = [*({"type": "image"} for _ in request.sources), {"type": "text", "text": request.prompt}]
-        text = self.processor.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
-        width, height = request.frame.canvas
-        inputs = self.processor(
-            text=[text],
-            target_h=height,
-            target_w=width,
-            return_tensors="pt",
-            add_special_tokens=not text.startswith(self.processor.bos_token),
-            **({"images": list(map(halved, request.sources)), "do_resize": False} if request.sources else {}),
-        )
-        prompt = inputs["input_ids"][0].numpy()
-        grids = [(rows, columns) for _, rows, columns in inputs["image_grid_thw"].tolist()]
+        prompt, grids = self._tokenise(request)
         placeholders = np.flatnonzero(prompt == self.model.config.image_token_id)
         items: list[int | Grid] = []
         at = 0
@@ -118,6 +103,30 @@ class PriorStage(TokenStage[PriorJob]):
             at = first + rows * columns
         # The prompt names the target first, but the model draws the preview first.
         return prompt, [*items, len(prompt) - at], grids[len(request.sources) :][::-1]
+
+    def _tokenise(self, request: ImageRequest) -> tuple[Ids, list[Grid]]:
+        """The processor would read control tokens in the prompt, so it lays out only the pictures and the sizes."""
+
+        def render(texts: Sequence[str]) -> str:
+            content = [*({"type": "image"} for _ in request.sources), {"type": "text", "text": texts[0]}]
+            return str(self.processor.apply_chat_template([{"role": "user", "content": content}], tokenize=False))
+
+        blank, (width, height), tokenizer = render([""]), request.frame.canvas, self.processor.tokenizer
+        inputs = self.processor(
+            text=[blank],
+            target_h=height,
+            target_w=width,
+            return_tensors="pt",
+            **({"images": list(map(halved, request.sources)), "do_resize": False} if request.sources else {}),
+        )
+        layout, sources = inputs["input_ids"][0].numpy(), len(request.sources)
+        grids = [(rows, columns) for _, rows, columns in inputs["image_grid_thw"].tolist()]
+        size_starts = np.flatnonzero(layout == tokenizer.convert_tokens_to_ids(self.processor.grid_bos_token))
+        lead = [] if blank.startswith(self.processor.bos_token) else tokenizer.encode("")
+        ids = np.array(lead + self.prompts.encode_rendered(render, [request.prompt]), np.int64)
+        repeats = np.ones(len(ids), np.int64)
+        repeats[ids == self.model.config.image_token_id] = [rows * columns for rows, columns in grids[:sources]]
+        return np.concatenate([ids.repeat(repeats), layout[size_starts[sources - len(grids)] :]]), grids
 
     def _encode(self, source: Pixels) -> Ids:
         """A source's codes. Calls the towers themselves, whose wrappers differ between transformers releases."""

@@ -19,6 +19,7 @@ from stages.glm_image.grids import Ids
 from stages.glm_image.transformer import Condition, DitLane, Transformer
 from stages.glm_image.vae import Autoencoder
 from stages.messages import ImageRequest, Pixels, Sampling
+from stages.prompt_tokens import PromptTokenizer
 from stages.sizes import Frame, Size
 
 
@@ -33,6 +34,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.tokenizer = ByT5Tokenizer.from_pretrained(options.checkpoint.path("tokenizer"))
+        self.prompts = PromptTokenizer(self.tokenizer)
         self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
         self.glyph_encoder = self.runtime.load(T5EncoderModel, "text_encoder")
         self.vae = Autoencoder(self.runtime, keep="encoder")
@@ -92,7 +94,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
     def encode_glyphs(self, texts: Sequence[str]) -> Tensor:
         """Each text's states, joined in order. Texts of equal length share a pass, so none is padded."""
         lead = [self.tokenizer.pad_token_id] * (len(texts) % 2 == 0)  # the reference does so, and attends to it
-        ids = [lead + each for each in self.tokenizer(list(texts)).input_ids]
+        ids = [[*lead, *self.prompts.encode(text), self.tokenizer.eos_token_id] for text in texts]
         states: dict[int, Tensor] = {}
         order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
         for _, group in itertools.groupby(order, key=lambda index: len(ids[index])):

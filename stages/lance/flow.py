@@ -13,6 +13,7 @@ from stages.messages import ImageRequest, Latents, Picture
 from stages.mot.flow import check_prompt, content_of, grid_of, pictures
 from stages.mot.messages import Draw, Encode, Frames, Part, Visual, Write
 from stages.outputs import Modality, Output
+from stages.prompt_tokens import Template
 from stages.sizes import Frame
 from stages.text_messages import TextRequest, Turn
 from stages.video.messages import Clip, Video, VideoRequest
@@ -84,7 +85,7 @@ async def _draw(
 ) -> Draw:
     options, canvas = draw_options(request), request.frame.canvas
     system = MAKE[kind] if source is None else EDIT.format(kind)
-    before: list[Part] = [OPEN.format("system") + system + CLOSE + OPEN.format("user")]
+    before: list[Part] = [Template(OPEN.format("system") + system + CLOSE + OPEN.format("user"))]
     if source is not None:
         seen, whole = await asyncio.gather(
             asyncio.to_thread(sizes.for_tower, source, options.sides(moving=kind == "video")[1]),
@@ -94,7 +95,7 @@ async def _draw(
     return Draw(
         before=tuple(before),
         prompt=request.prompt,
-        after=CLOSE + OPEN.format("assistant"),
+        after=Template(CLOSE + OPEN.format("assistant")),
         grid=grid_of(canvas, (frames - 1) // sizes.STRIDE + 1),
         steps=options.num_timesteps,
         guidance=options,
@@ -107,17 +108,16 @@ def _conversation(turns: tuple[Turn, ...], options: TextOptions, moving: bool) -
     if turns[0].role != "system":
         turns = (Turn("system", WATCH if moving else LOOK if any(turn.parts for turn in turns) else CHAT), *turns)
     parts: list[Part] = []
-    text = ""
     for turn in turns:
-        text += OPEN.format(turn.role)
+        parts.append(Template(OPEN.format(turn.role)))
         for part in content_of(turn):
             if isinstance(part, str):
-                text += part
+                parts.append(part)
                 continue
             frames, side = part.frames if isinstance(part, Clip) else part[None], options.sides(moving=moving)[1]
-            parts, text = [*parts, text, Visual(sizes.for_tower(frames, side))], ""
-        text += CLOSE
-    return (*parts, text + OPEN.format("assistant"))
+            parts.append(Visual(sizes.for_tower(frames, side)))
+        parts.append(Template(CLOSE))
+    return (*parts, Template(OPEN.format("assistant")))
 
 
 def draw_options(request: ImageRequest | VideoRequest) -> DrawOptions:

@@ -1,5 +1,6 @@
 """Lance's blocks, whose tokens have a position in time, down and across."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -78,11 +79,12 @@ class ImageStage(MotStage):
     def _placed(self, parts: Sequence[Part]) -> tuple[list[Block], int]:
         """Their blocks from position 0 on, and the next position."""
         blocks, at = [], 0
-        for part in filter(None, parts):
-            if isinstance(part, str):
-                blocks.append(text_block(self.tokenise(part), at))
+        # Texts that follow each other are tokenised as one, as a template and the words in it are.
+        for visual, run in itertools.groupby(filter(None, parts), lambda part: None if isinstance(part, str) else part):
+            if visual is None:
+                blocks.append(text_block(self.tokenise(*(part for part in run if isinstance(part, str))), at))
             else:
-                blocks.append(self._picture(tower_grid(part.frames), at, frames=part.frames))
+                blocks.append(self._picture(tower_grid(visual.frames), at, frames=visual.frames))
             at = int(blocks[-1].positions.max()) + 1
         return blocks, at
 

@@ -27,6 +27,7 @@ from stages.mot.messages import Draw, Part, Posterior, Visual, Write
 from stages.mot.network import Network
 from stages.mot.options import Guidance
 from stages.mot.passes import Work
+from stages.prompt_tokens import PromptTokenizer
 from stages.runtime import TorchStage
 
 MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
@@ -65,6 +66,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         self.tokenizer = Qwen2Tokenizer.from_pretrained(options.checkpoint.path(folder))
         self.tokenizer.add_tokens([mark for mark in MARKS if mark not in self.tokenizer.get_added_vocab()])
         self.opening, self.closing, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
+        self.prompts = PromptTokenizer(self.tokenizer)
         self.ends = {self.closing}
         self._lead_s = -HEAD_START_S  # the answers' time on the device less the pictures', since both had work
         self._queued: collections.deque[Any] = collections.deque()
@@ -82,8 +84,8 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
     def lay_out_picture(self, message: Draw) -> Canvas:
         """Its branches and its noise."""
 
-    def tokenise(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def tokenise(self, *pieces: str) -> list[int]:
+        return self.prompts.encode(*pieces)
 
     def open(self, message: Write | Draw) -> WriteJob | DrawJob:
         return self._open_answer(message) if isinstance(message, Write) else self._open_picture(message)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 from transformers import Qwen2Tokenizer
 
+from stages.prompt_tokens import PromptTokenizer
 from stages.qwen3_tts.card import Card
 from stages.speech.messages import Passage, Reference, Voicing
 
@@ -34,9 +34,7 @@ class Prompt:
 class Prompter:
     def __init__(self, card: Card, folder: Path) -> None:
         self.card, self.pad = card, card.config["tts_pad_token_id"]
-        whole = Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer
-        self.tokenizer = Tokenizer(whole.model)  # without the added tokens, so no text can spell a control token
-        self.tokenizer.normalizer, self.tokenizer.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+        self._encode = PromptTokenizer(Qwen2Tokenizer.from_pretrained(folder)).encode
 
     def lay_out(self, passage: Passage) -> Prompt:
         voicing, config, talker = passage.voicing, self.card.config, self.card.talker
@@ -77,6 +75,3 @@ class Prompter:
         named = [self.card.languages[language]] if language else []
         mode = talker["codec_think_id" if language else "codec_nothink_id"]
         return [mode, talker["codec_think_bos_id"], *named, talker["codec_think_eos_id"]]
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text).ids

@@ -15,6 +15,7 @@ from stages.arrays import to_array, to_tensor
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
 from stages.messages import Command, Usage
+from stages.prompt_tokens import PromptTokenizer, Template
 from stages.qwen_image.card import Card
 from stages.qwen_image.flow import Embedding, ReadRequest
 from stages.qwen_image.limits import MAX_TOKENS
@@ -32,7 +33,8 @@ EDIT = (
     "how the user's text instruction should alter or modify the image. Generate a new image that meets the user's "
     "requirements while maintaining consistency with the original input where appropriate."
 )
-TEMPLATE = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+BEFORE = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\n{}"
+AFTER = Template("<|im_end|>\n<|im_start|>assistant\n")
 PLACEHOLDER = "<|image_pad|>"
 PICTURE = f"<|vision_start|>{PLACEHOLDER}<|vision_end|>"
 
@@ -52,7 +54,7 @@ class EncoderStage(TorchStage[ReadJob]):
         super().__init__(options)
         self.card = card = Card.read(options.checkpoint)
         folder = options.checkpoint.path(card.tokenizer)
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = PromptTokenizer(AutoTokenizer.from_pretrained(folder))
         whole = self.runtime.load(Qwen2_5_VLForConditionalGeneration, "text_encoder")
         self.model, whole.lm_head = whole.model, None
         if card.edits:
@@ -91,12 +93,10 @@ class EncoderStage(TorchStage[ReadJob]):
     def _ids(self, name: str, prompt: Prompt, counts: Sequence[int]) -> NDArray[Any]:
         """With the template, and with a placeholder for each of the pictures' tokens."""
         if isinstance(prompt, str):
-            if counts and PLACEHOLDER in prompt:
-                raise BadRequest(name, f"may not contain {PLACEHOLDER}, which the model reads as a picture")
             lead = "Picture {}: " if self.card.variant == "plus" else ""
             pictures = "".join(lead.format(index + 1) + PICTURE for index in range(len(counts)))
-            text = TEMPLATE.format(EDIT if self.card.edits else DRAW, pictures + prompt)
-            prompt = np.array(self.tokenizer(text.encode(errors="replace").decode()).input_ids)
+            before = Template(BEFORE.format(EDIT if self.card.edits else DRAW, pictures))
+            prompt = np.array(self.tokenizer.encode(before, prompt.encode(errors="replace").decode(), AFTER))
         if prompt.ndim == 2 or not counts:
             return prompt
         marked, repeats = prompt == self.model.config.image_token_id, np.ones(len(prompt), int)
