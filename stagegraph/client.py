@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -49,6 +50,11 @@ class Rollouts:
 
 
 class Client:
+    """Once it has committed weights, it names them in each rollout and commit, and any others are a 409.
+
+    `weights_id` holds that name. A trainer that restarts can set it from its own checkpoint; None accepts any weights.
+    """
+
     def __init__(
         self, url: str = "http://localhost:8000", *, admin_key: str | None = None, api_key: str | None = None
     ) -> None:
@@ -58,6 +64,9 @@ class Client:
             return request
 
         self.http = httpx.Client(base_url=url, auth=sign, timeout=httpx.Timeout(None, connect=30))
+        self.weights_id: str | None = None
+        self._trained_model: str | None = None
+        self._committing = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +89,17 @@ class Client:
         if given:
             body["tensors"] = base64.b64encode(_saved(given)).decode()
         body |= {"prompt": prompt, "algorithm": algorithm, "n": n}
-        return Rollouts.parse(self._send("POST", "/v1/rollouts", json=body).content)
+        other_model = self._trained_model and fields.get("model") not in (None, "default", self._trained_model)
+        while True:
+            named = None if other_model or "weights_id" in fields else self.weights_id
+            try:
+                return Rollouts.parse(self._send("POST", "/v1/rollouts", json={"weights_id": named} | body).content)
+            except ServerError as error:
+                if error.status != 409 or named is None:
+                    raise
+                with self._committing:  # the request may have waited behind a commit from another thread
+                    if named == self.weights_id:
+                        raise
 
     def update_weights(
         self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], *, bucket_mb: float = 256, **settings: Any
@@ -94,15 +113,23 @@ class Client:
             for bucket in _buckets(tensors.items() if isinstance(tensors, Mapping) else tensors, bucket_mb * 2**20):
                 self._send("PUT", f"{path}/buckets/{count}", content=_saved(bucket))
                 count += 1
-            return int(self._send("POST", f"{path}/commit", json={"buckets": count, **settings}).json()["version"])
+            return self._commit(f"{path}/commit", {"buckets": count, **settings})
         except BaseException:
-            with contextlib.suppress(httpx.HTTPError):
-                self.http.delete(path, timeout=10)
+            for _ in range(2):  # after a 500, the server may be closing the connection that the first try takes
+                with contextlib.suppress(httpx.HTTPError):
+                    self.http.delete(path, timeout=10)
+                    break
             raise
 
     def load_weights(self, *files: str, **settings: Any) -> int:
         """As `update_weights`, from files or folders within the server's `weights_dir`."""
-        return int(self._send("POST", "/v1/weights", json={"files": files, **settings}).json()["version"])
+        return self._commit("/v1/weights", {"files": files, **settings})
+
+    def resume_weights(self) -> int:
+        """Has a restarted server load the weights of `weights_id` from its store, and gives their version."""
+        if self.weights_id is None:
+            raise ValueError("this client has committed no weights; set weights_id to those to resume")
+        return self._commit("/v1/weights/resume", {})
 
     def sleep(self) -> None:
         """Returns once the requests in flight have ended and the weights have left the GPU."""
@@ -110,6 +137,12 @@ class Client:
 
     def wake(self) -> None:
         self._send("POST", "/v1/wake")
+
+    def _commit(self, path: str, fields: Mapping[str, Any]) -> int:
+        with self._committing:
+            state = self._send("POST", path, json={"weights_id": self.weights_id, **fields}).json()
+            self.weights_id, self._trained_model = state["weights_id"], state["model"]
+        return int(state["version"])
 
     def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
         reply = self.http.request(method, path, **content)

@@ -113,6 +113,40 @@ def test_files_are_copied_and_only_from_the_allowed_folder(api, qwen, tmp_path):
         assert refused(api.post("/v1/weights", json={"files": [name]})) == "files"
 
 
+def opened_update(api, *buckets):
+    path = "/v1/weights/updates/" + api.post("/v1/weights/updates").json()["id"]
+    for index, bucket in enumerate(buckets):
+        api.put(f"{path}/buckets/{index}", content=bucket).raise_for_status()
+    return f"{path}/commit"
+
+
+def test_an_uploaded_lora_has_the_scale_in_its_file(api, qwen):
+    def bucket(half, alpha=None):
+        metadata = alpha and {
+            "lora_adapter_metadata": json.dumps({"transformer.r": 4, "transformer.lora_alpha": alpha})
+        }
+        return save({name: values for name, values in adapter.items() if half in name}, metadata)
+
+    adapter = lora(qwen.transformer, 3, rank=4)
+    api.post(opened_update(api, bucket("lora_A"), bucket("lora_B", 32)), json={"buckets": 2}).raise_for_status()
+    check(api.trainer, 1, changed(qwen, None, (adapter, 8)))
+    commit = opened_update(api, bucket("lora_A", 16), bucket("lora_B", 32))
+    assert refused(api.post(commit, json={"buckets": 2})) == "lora_alpha"
+    api.post(commit, json={"buckets": 2, "lora_alpha": 2}).raise_for_status()
+    check(api.trainer, 2, changed(qwen, None, (adapter, 0.5)))
+
+
+def test_a_commit_that_fails_keeps_its_upload(api, qwen, monkeypatch):
+    part = nudged(qwen.transformer, 2, SOME)
+    commit = opened_update(api, save(part))
+    with monkeypatch.context() as patch:
+        patch.setattr(api.links["dit"].stage.tuner, "_replace", lambda *_: 1 / 0)
+        assert api.post(commit, json={"buckets": 1}, headers={"connection": "close"}).status_code == 500
+    check(api.trainer, 0, qwen)
+    assert api.post(commit, json={"buckets": 1}).json()["version"] == 1
+    check(api.trainer, 1, changed(qwen, part))
+
+
 def test_a_request_picks_a_registered_lora(api, qwen):
     adapter = lora(qwen.transformer, 1)
     with ThreadPoolExecutor(3) as pool:

@@ -12,11 +12,12 @@ from pydantic import ConfigDict, Field
 from graph.api.access import bearer
 from graph.api.body import read_fields
 from graph.api.schema import Fields
-from graph.api.updates import Update, Updates
+from graph.api.updates import Update, Updates, needing_room
 from graph.keeper import Keeper
 from graph.plan import Plan
 from stages.errors import BadRequest
 from stages.weights.names import Scaling, lora_file
+from stages.weights.store import Manifest
 
 router = APIRouter()
 
@@ -59,6 +60,7 @@ class Commit(Fields):
     peft_config: dict[str, Any] | None = None
     lora_alpha: float | None = None
     remove_lora: bool = False
+    weights_id: str | None = None  # of the version that the update goes on from
 
     def scaling(self) -> Scaling | None:
         config = (self.peft_config or {}) | self.model_dump(include={"lora_alpha"}, exclude_none=True)
@@ -73,27 +75,43 @@ class FromBuckets(Commit):
     buckets: int = Field(ge=1)
 
 
+class Resume(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    weights_id: str
+
+
+def _described(keeper: Keeper, manifest: Manifest) -> dict[str, Any]:
+    about = {"replaced": len(manifest.weights), "lora": bool(manifest.lora), "asleep": keeper.asleep}
+    names = {"version": manifest.version, "weights_id": manifest.id or keeper.weights_id}
+    return {"model": keeper.driver.name, **names, **about}
+
+
 @router.get("/v1/weights")
 async def state(keeper: Kept) -> dict[str, Any]:
-    current = keeper.current
-    about = {"replaced": len(current.weights), "lora": bool(current.lora), "asleep": keeper.asleep}
-    return {"model": keeper.driver.name, "version": current.version, **about}
+    return _described(keeper, keeper.current)
 
 
 @router.post("/v1/weights")
 async def from_files(http: Request, keeper: Kept) -> dict[str, Any]:
     fields, update = FromFiles.checked(await read_fields(http)), Update(keeper)
-    scaling, files = fields.scaling(), [file for name in fields.files for file in _allowed(http, name)]
+    scaling = fields.scaling()
+    files = await asyncio.to_thread(lambda: [file for name in fields.files for file in _allowed(http, name)])
 
-    async def apply() -> int:
+    async def apply() -> Manifest:
         with update.discarding():
             for index, file in enumerate(files):
                 await update.add(index, file, "files")
-            stored = scaling or update.stored_scaling(files)
-            return await update.commit(len(files), stored, remove_lora=fields.remove_lora)
+            return await update.commit(len(files), scaling, remove_lora=fields.remove_lora, base_id=fields.weights_id)
 
-    version = await asyncio.shield(apply())  # a client that leaves does not tear a commit
-    return {**await state(keeper), "version": version}
+    return _described(keeper, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
+
+
+@router.post("/v1/weights/resume")
+async def resume(http: Request, keeper: Kept) -> dict[str, Any]:
+    fields = Resume.checked(await read_fields(http))
+    with needing_room():
+        return _described(keeper, await asyncio.shield(keeper.resume(fields.weights_id)))
 
 
 @router.post("/v1/weights/updates")
@@ -111,9 +129,8 @@ async def bucket(http: Request, update: Open, index: str) -> dict[str, Any]:
 @router.post("/v1/weights/updates/{name}/commit")
 async def commit(http: Request, update: Open) -> dict[str, Any]:
     fields = FromBuckets.checked(await read_fields(http))
-    scaling = fields.scaling() or Scaling()
-    version = await asyncio.shield(update.commit(fields.buckets, scaling, remove_lora=fields.remove_lora))
-    return {**await state(update.keeper), "version": version}
+    work = update.commit(fields.buckets, fields.scaling(), remove_lora=fields.remove_lora, base_id=fields.weights_id)
+    return _described(update.keeper, await asyncio.shield(work))
 
 
 @router.delete("/v1/weights/updates/{name}")

@@ -74,6 +74,7 @@ def _bodies() -> dict[str, Schema]:
         "/v1/audio/speech": _fields(speech.SpeechFields, ref_audio=FILE),
         "/v1/audio/voices": _fields(voices.Upload, audio_sample=FILE),
         "/v1/weights": _fields(admin.FromFiles),
+        "/v1/weights/resume": _fields(admin.Resume),
         "/v1/weights/updates/{name}/commit": _fields(admin.FromBuckets),
     }
 

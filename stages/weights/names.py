@@ -39,17 +39,25 @@ class Scaling:
 
     @classmethod
     def stored_with(cls, file: Path) -> "Scaling":
-        """From the file's own metadata, where diffusers writes it, or from PEFT's file beside it."""
-        with safe_open(file, "numpy") as stored:
-            text = (stored.metadata() or {}).get("lora_adapter_metadata")
-        if text is None and (beside := file.with_name("adapter_config.json")).is_file():
-            text = beside.read_bytes()
-        if not isinstance(config := json.loads(text or "{}"), dict):
+        return cls.from_json(adapter_config(file) or "{}")
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Scaling":
+        if not isinstance(config := json.loads(text), dict):
             raise ValueError("its adapter config is not a JSON object")
         return cls.of(config)
 
     def factor(self, rank: int) -> float:
         return 1.0 if self.lora_alpha is None else self.lora_alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def adapter_config(file: Path) -> str | bytes | None:
+    """From the file's own metadata, where diffusers writes it, or from PEFT's file beside it."""
+    with safe_open(file, "numpy") as stored:
+        text: str | None = (stored.metadata() or {}).get("lora_adapter_metadata")
+    if text is None and (beside := file.with_name("adapter_config.json")).is_file():
+        return beside.read_bytes()
+    return text
 
 
 def lora_file(path: Path) -> Path:

@@ -3,7 +3,6 @@
 Each tensor is a file of raw bytes, and a version is a manifest that lists them. No file changes once it is written.
 """
 
-import atexit
 import contextlib
 import functools
 import json
@@ -23,6 +22,7 @@ from safetensors import SafetensorError, safe_open
 from stages.errors import BadRequest
 from stages.weights.names import Names, Scaling
 
+FOLDER_PREFIX = "stagegraph-weights-run-"
 THREADS = 8
 PIECE = 2**21  # bytes: small enough to be checked while it is in the processor's cache
 # By format: the integer of its width, and the bits of infinity, above which lie the NaNs.
@@ -37,6 +37,7 @@ class Entry(NamedTuple):
 
 class Manifest(BaseModel):
     name: str | None = None  # None for the checkpoint as it is
+    id: str | None = None  # a WeightsId
     version: int = 0
     weights: dict[str, Entry] = {}
     lora: dict[str, Entry] = {}
@@ -49,10 +50,8 @@ class Manifest(BaseModel):
 
 
 def fresh_folder(parent: Path | None) -> str:
-    """For one run of a server. It is made on first use, and removed when this process ends."""
-    folder = (parent or Path(tempfile.gettempdir())).expanduser().resolve() / f"stagegraph-weights-{uuid.uuid4().hex}"
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return str(folder)
+    """For one run of a server. It is made on first use, and outlives the server, so that the next can resume it."""
+    return str((parent or Path(tempfile.gettempdir())).expanduser().resolve() / f"{FOLDER_PREFIX}{uuid.uuid4().hex}")
 
 
 class Store:
@@ -85,6 +84,24 @@ class Store:
     def drop(self, files: Iterable[str]) -> None:
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(lambda file: (self.folder / file).unlink(missing_ok=True), files))
+
+    def copy_from(self, other: "Store", manifest: Manifest) -> Manifest:
+        """The same version with its tensors in this store, as hard links where the disk allows. All or nothing."""
+        moved = {entry.file: self.new_path().name for entry in (*manifest.weights.values(), *manifest.lora.values())}
+        try:
+            for old, new in moved.items():
+                try:
+                    os.link(other.folder / old, self.folder / new)
+                except OSError:
+                    shutil.copyfile(other.folder / old, self.folder / new)
+        except BaseException:
+            self.drop(moved.values())
+            raise
+        weights, lora = (
+            {name: entry._replace(file=moved[entry.file]) for name, entry in entries.items()}
+            for entries in (manifest.weights, manifest.lora)
+        )
+        return manifest.model_copy(update={"name": None, "weights": weights, "lora": lora})
 
     def take_in(self, path: Path, names: Names, field: str) -> dict[str, Entry]:
         """Checks a safetensors file and copies its tensors, so that its owner may overwrite it. All or nothing."""
