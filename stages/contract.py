@@ -179,6 +179,10 @@ class ImageTask:
     edit_defaults: dict[str, Any] = field(default_factory=dict)  # over `defaults`, when there are sources
     takes: frozenset[str] = frozenset()  # of negative_prompt, lora, and flow_shift, which joins the options
     guidance_fields: tuple[str, ...] = ("guidance_scale", "true_cfg_scale")  # the first one given counts
+    # For a model that has CFG only with a negative prompt: the one to use if a request states a scale over 1 and
+    # gives none. Such a model takes the scale under either name.
+    blank_negative_prompt: str | None = None
+    unused: Callable[[ImageRequest], Sequence[str]] | None = None  # the fields and options with no effect on a request
 
 
 @dataclass(frozen=True)

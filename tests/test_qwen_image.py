@@ -1,11 +1,13 @@
 """Qwen-Image on the image routes against diffusers, and with each of the shared speed-ups."""
 
 import dataclasses
+import io
 import random
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from stagegraph.client import Client
 from stages.families import open_model
@@ -45,8 +47,74 @@ def test_no_negative_prompt_is_one_pass(api):
     def passes(**fields):
         return len(api.post(GENERATIONS, json=QUICK | fields).json()["metrics"]["skipped_by_branch"])
 
-    assert [passes(), passes(negative_prompt=None, true_cfg_scale=7), passes(negative_prompt="")] == [1, 1, 2]
-    assert api.post(GENERATIONS, json=QUICK | {"guidance_scale": 3}).headers["x-ignored-fields"] == "guidance_scale"
+    assert [passes(), passes(negative_prompt=None, true_cfg_scale=1), passes(negative_prompt="")] == [1, 1, 2]
+    form = api.post(GENERATIONS, data=QUICK | {"negative_prompt": ""})
+    assert len(form.json()["metrics"]["skipped_by_branch"]) == 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"true_cfg_scale": 9},
+        {"guidance_scale": 9},
+        {"extra_params": {"cfg_scale": 9}},
+        {"true_cfg_scale": 9, "guidance_scale": 1},
+    ],
+    ids=str,
+)
+def test_a_stated_scale_turns_guidance_on(api, qwen, fields):
+    exact = run(qwen, "a cat", steps=2, negative_prompt=" ", true_cfg_scale=9)
+    assert distance(draw(api, **fields), exact) <= 1 < distance(draw(api), exact)
+
+
+def test_rollouts_have_guidance_only_with_a_negative_prompt(api, qwen):
+    with Client(str(api.base_url)) as trainer:
+        plain = trainer.rollouts(**QUICK, true_cfg_scale=9)
+        guided = trainer.rollouts(**QUICK, negative_prompt="dull", guidance_scale=9)
+    assert distance(picture(plain.image[0]), run(qwen, "a cat", steps=2)) <= 1
+    assert distance(picture(guided.image[0]), run(qwen, "a cat", steps=2, negative_prompt="dull")) <= 1
+    assert [each.metadata["ignored_fields"] for each in (plain, guided)] == ['["true_cfg_scale"]', '["guidance_scale"]']
+
+
+def test_steps_is_understood(api, qwen):
+    assert distance(draw(api, num_inference_steps=None, steps=3), run(qwen, "a cat", steps=3)) <= 1
+    assert refused(api.post(GENERATIONS, json={"prompt": "a cat", "steps": 0})) == "steps"
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("steps", {"steps": 3}),
+        ("temperature", {"temperature": 0.5}),
+        ("size", {"width": 32, "height": 32}),
+        ("mm_token_type_ids", {"mm_token_type_ids": False}),
+        ("negative_prompt", {"negative_prompt": "dull", "true_cfg_scale": 1}),
+    ],
+)
+def test_a_field_with_no_effect_is_named_in_the_reply(api, name, fields):
+    reply = api.post(GENERATIONS, json=QUICK | fields)
+    assert (reply.headers["x-ignored-fields"], reply.json()["ignored_fields"]) == (name, [name])
+
+
+def test_a_long_prompt_is_read_whole_or_refused(api, qwen):
+    prompts = ["z" * 600 + ending for ending in (" a red cat", " a blue dog")]
+    cat, dog = (draw(api, prompt=prompt) for prompt in prompts)
+    assert distance(cat, run(qwen, prompts[0], steps=2, max_sequence_length=1024)) <= 1
+    assert distance(cat, dog) > 0
+    longest = api.post(GENERATIONS, json=QUICK | {"prompt": "z" * 1019}).json()
+    assert (longest["usage"]["input_tokens"], longest.get("notice")) == (1024, None)
+    for field in ("prompt", "negative_prompt"):
+        assert refused(api.post(GENERATIONS, json=QUICK | {field: "z" * 1020})) == field
+
+
+def test_a_prompt_is_cut_on_request_and_in_rollouts(api, qwen):
+    fields, exact = QUICK | {"prompt": "z" * 1100}, run(qwen, "z" * 1100, steps=2)
+    reply = api.post(GENERATIONS, json=fields | {"max_sequence_length": 512, "response_format": "file"})
+    assert distance(Image.open(io.BytesIO(reply.content)), exact) <= 1
+    assert "1105 tokens was cut to 512" in reply.headers["x-notice"]
+    with Client(str(api.base_url)) as trainer:
+        rollouts = trainer.rollouts(**fields)
+    assert (rollouts.prompt_embeds.shape[1], distance(picture(rollouts.image[0]), exact) <= 1) == (512, True)
 
 
 def test_chat_previews_and_odd_sizes(api, qwen):
@@ -59,7 +127,8 @@ def test_chat_previews_and_odd_sizes(api, qwen):
 
 
 def test_one_step_works_and_a_cut_prompt_is_owned_up_to(api):
-    reply = api.post(GENERATIONS, json=QUICK | {"prompt": "z" * 600, "num_inference_steps": 1}).json()
+    fields = {"prompt": "z" * 600, "num_inference_steps": 1, "max_sequence_length": 512}
+    reply = api.post(GENERATIONS, json=QUICK | fields).json()
     assert (reply["usage"]["input_tokens"], "605 tokens was cut to 512" in reply["notice"]) == (512, True)
     assert refused(edit(api, saved(photo(64, 64)))) == "image"
     assert refused(api.post(GENERATIONS, json=QUICK | {"max_sequence_length": 1025})) == "max_sequence_length"
@@ -69,7 +138,7 @@ def test_an_edit_matches_diffusers(tmp_path):
     pipeline, source = build_pipeline("QwenImageEditPipeline", num_layers=1), photo(150, 97)
     pipeline.save_pretrained(tmp_path)
     with serving_here(model=str(tmp_path)) as api:
-        [ours] = pictures(edit(api, saved(source), negative_prompt="grey"))
+        [ours] = pictures(edit(api, saved(source), negative_prompt="grey", mm_token_type_ids=False))
         assert distance(ours, run(pipeline, "a cat", image=source, steps=2, negative_prompt="grey")) <= 1
         assert refused(api.post(GENERATIONS, json=QUICK)) == "image"
         assert refused(edit(api, saved(source), saved(source))) == "image"
@@ -88,8 +157,9 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
     assert open_model(str(tmp_path)).images.sizes.for_edit([Size(*each.size) for each in sources]) == (1184, 896)
     exact = run(pipeline, "a cat", image=sources, steps=2, negative_prompt="grey")
     with serving_here(model=str(tmp_path)) as api, Client(str(api.base_url)) as trainer:
-        assert distance(pictures(edit(api, *map(saved, sources), negative_prompt="grey"))[0], exact) <= 1
-        fields = QUICK | {"image": list(map(data_url, sources)), "negative_prompt": "grey"}
+        asked = {"negative_prompt": "grey", "mm_token_type_ids": False}  # diffusers' positions on transformers 5
+        assert distance(pictures(edit(api, *map(saved, sources), **asked))[0], exact) <= 1
+        fields = QUICK | {"image": list(map(data_url, sources)), **asked}
         rollouts = trainer.rollouts(**fields)
         assert distance(picture(rollouts.image[0]), exact) <= 1
         assert rollouts.condition_image_latents.shape == (1, 6 * 12 + 10 * 6, 64)
@@ -97,7 +167,8 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
         ids = pipeline.tokenizer(pipeline.prompt_template_encode.format(marks + "a cat")).input_ids
         assert trainer.rollouts(**fields | {"prompt": None}, prompt_token_ids=ids).image.equal(rollouts.image)
 
-        # With the types that its processor gives, which diffusers does not pass on.
+        # With the types that its processor gives, which diffusers does not pass on. transformers 4, with which the
+        # model was released, made the same 2-D positions from the ids alone.
         def add_types(_, args, kwargs):
             return args, kwargs | {
                 "mm_token_type_ids": (kwargs["input_ids"] == pipeline.processor.image_token_id).int()
@@ -105,8 +176,10 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
 
         pipeline.text_encoder.register_forward_pre_hook(add_types, with_kwargs=True)
         in_a_grid = run(pipeline, "a cat", image=sources, steps=2, negative_prompt="grey")
-        ours = picture(trainer.rollouts(**fields, extra_params={"mm_token_type_ids": True}).image[0])
+        ours = picture(trainer.rollouts(**fields | {"mm_token_type_ids": None}).image[0])
         assert distance(ours, in_a_grid) <= 1 < distance(exact, in_a_grid)
+        for form in ({}, {"mm_token_type_ids": "true"}):
+            assert distance(pictures(edit(api, *map(saved, sources), negative_prompt="grey", **form))[0], ours) == 0
 
 
 def test_rows_of_a_batch_equal_their_solo_runs(qwen):

@@ -17,7 +17,7 @@ BRACKETED = re.compile(r"([^\[\]]+)(?:\[([^\[\]]+)\])?(\[\])?")  # name, name[],
 REPEATABLE = ("image", "url", "input_references")
 JSON_TEXT = (
     *("extra_params", "extra_args", "sampling_params_list", "video_params"),
-    *("images", "lora", "speaker_embedding"),
+    *("extra_body", "images", "lora", "speaker_embedding"),
 )
 SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?(e[-+]?[0-9]{1,2})?", re.I | re.A)
 
@@ -78,6 +78,13 @@ def scalar(value: Any) -> Any:
     return json.loads(value.lower()) if isinstance(value, str) and SCALAR.fullmatch(value) else value
 
 
+def option_value(value: Any, field: str) -> Any:
+    """A model option as JSON would give it. In a form, a list or an object is JSON text or repeated fields."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        return from_json(value, field)
+    return [*map(scalar, value)] if isinstance(value, list) else scalar(value)
+
+
 async def _form(request: Request, body: bytes) -> dict[str, Any]:
     async def replay() -> Message:
         return {"type": "http.request", "body": body}
@@ -91,7 +98,7 @@ async def _form(request: Request, body: bytes) -> dict[str, Any]:
         raise BadRequest("body", f"is not a valid form ({error})") from None
     fields: dict[str, Any] = {}
     for key, value in items:
-        if value == "" and key not in ("prompt", "input"):
+        if value == "" and key not in ("prompt", "negative_prompt", "input"):
             continue
         name, inner, listed = found.groups() if (found := BRACKETED.fullmatch(key)) else (key, None, None)
         holder, slot = (fields.setdefault(name, {}), inner) if inner else (fields, name)

@@ -22,6 +22,7 @@ router = APIRouter()
 PICTURE_FIELDS = {
     *("size", "width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale", "cfg_scale", "flow_shift"),
     *("negative_prompt", "num_outputs_per_prompt", "num_frames", "output_format", "partial_images", "content_format"),
+    "steps",
 }
 
 

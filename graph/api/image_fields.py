@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
-from graph.api.body import by_name, without_nulls
+from graph.api.body import by_name, option_value, without_nulls
 from graph.api.schema import Fields, Seed
 from stages.contract import ImageTask
 from stages.errors import BadRequest
@@ -40,6 +40,7 @@ class DrawFields(Fields):
     width: int | None = None
     height: int | None = None
     num_inference_steps: int | None = Field(None, ge=1, le=200)
+    steps: int | None = Field(None, ge=1, le=200)  # Stable Diffusion WebUI's name for it
     guidance_scale: float | None = Field(None, ge=0, le=20)
     true_cfg_scale: float | None = Field(None, ge=0, le=20)
     flow_shift: float | None = Field(None, ge=0.01, le=100)
@@ -62,6 +63,9 @@ class DrawFields(Fields):
             raise ValueError("must be WIDTHxHEIGHT, such as 1024x768, or auto")
         return None if size == "auto" else size
 
+    def with_steps_renamed(self) -> Self:
+        return self.model_copy(update={"num_inference_steps": self.num_inference_steps or self.steps, "steps": None})
+
     def options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The model's own, over those of a task's defaults."""
         shift = self.model_dump(include={"flow_shift"}, exclude_none=True)
@@ -71,6 +75,7 @@ class DrawFields(Fields):
 class ImageFields(DrawFields):
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
     lora: Lora | None = None
+    weights_id: str | None = None  # any other weights are a 409
     n: int = Field(1, ge=1, le=10)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, gt=0, le=1)
@@ -124,14 +129,32 @@ def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[
                 values[ALIASES.get(name, name)] = value
             else:
                 ignored.append(prefix + name)
+    options = {name: option_value(value, name) for name, value in options.items()}
     fields = ImageFields.checked({**values, "extra_params": options})
+    fields, unused_scales = _with_guidance(fields, task)
+    return fields.with_steps_renamed(), [*ignored, *unused_scales, *_without_effect(fields, task)]
+
+
+def _with_guidance(fields: ImageFields, task: ImageTask) -> tuple[ImageFields, list[str]]:
+    """With the scale that counts in `guidance_scale`, and the names of the scales that do not."""
+    blank = task.blank_negative_prompt
     scales = [name for name in ("guidance_scale", "true_cfg_scale") if getattr(fields, name) is not None]
-    used = next((name for name in task.guidance_fields if name in scales), None)
-    ignored += [name for name in scales if name != used]
-    fields = fields.model_copy(update={"guidance_scale": used and getattr(fields, used)})
-    if fields.quality not in (None, "lossless", "high", "auto"):
-        ignored.append("quality")
-    return fields, ignored
+    used = next((name for name in (*task.guidance_fields, *scales * (blank is not None)) if name in scales), None)
+    changes = {"guidance_scale": used and getattr(fields, used)}
+    if (changes["guidance_scale"] or 0) > 1 and fields.negative_prompt is None:
+        changes["negative_prompt"] = task.defaults.get("negative_prompt", blank)
+    return fields.model_copy(update=changes), [name for name in scales if name != used]
+
+
+def _without_effect(fields: ImageFields, task: ImageTask) -> list[str]:
+    idle = {
+        "quality": fields.quality not in (None, "lossless", "high", "auto"),
+        "steps": None not in (fields.steps, fields.num_inference_steps),
+        "size": None not in (fields.size, fields.width, fields.height),
+        "response_format": fields.stream and fields.response_format != "b64_json",
+        **{name: getattr(fields, name) is not None and "temperature" not in task.defaults for name in TOKEN_FIELDS},
+    }
+    return [name for name, is_idle in idle.items() if is_idle]
 
 
 def pop_pictures(fields: dict[str, Any]) -> list[Any]:

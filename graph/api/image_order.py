@@ -16,14 +16,17 @@ from graph.api.uploads import load_sources
 from graph.driver import Driver, Event, Flow
 from graph.keeper import Keeper
 from stages.contract import ImageTask
-from stages.errors import BadRequest
+from stages.errors import BadRequest, Conflict
 from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling, Weights
 from stages.sizes import Size
 
 
-async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = ()) -> "ImageOrder":
+async def take_order(
+    http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = (), task: ImageTask | None = None
+) -> "ImageOrder":
+    """`task` takes the place of the model's own."""
     driver: Driver = http.app.state.catalog.find(given.get("model"), "images")
-    task = driver.model.images
+    task = task or driver.model.images
     assert task is not None
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
@@ -55,7 +58,11 @@ async def take_order(http: Request, given: Mapping[str, Any], pictures: Sequence
         negative_prompt=values.get("negative_prompt"),
     )
     task.check(request)
+    stated = fields.model_dump(exclude_none=True) | fields.extra_params
+    ignored += [name for name in (task.unused(request) if task.unused else ()) if name in stated]
     keeper: Keeper | None = http.app.state.keepers.get(driver.name)
+    if fields.weights_id and not keeper:
+        raise Conflict("weights_id: this model takes no weight updates, so it does not have those weights")
     if keeper and fields.lora and fields.lora.name not in keeper.options.loras:
         known = ", ".join(keeper.options.loras) or "none"
         raise BadRequest("lora", f"{fields.lora.name!r} is not registered; this server has {known}")
@@ -91,11 +98,12 @@ class ImageOrder:
     @contextlib.asynccontextmanager
     async def pinned(self) -> AsyncIterator[None]:
         """Names the current weights in `request`, and keeps them current to the end of the block."""
-        async with self.keeper.using() if self.keeper else contextlib.nullcontext(Weights()) as weights:
+        keeper = self.keeper
+        async with keeper.using(self.fields.weights_id) if keeper else contextlib.nullcontext(Weights()) as weights:
             if lora := self.fields.lora:
                 weights = dataclasses.replace(weights, lora=lora.name, lora_scale=lora.scale)
-            if self.keeper:
-                self.headers["x-weights-version"] = str(weights.version)
+            if keeper:
+                self.headers |= {"x-weights-version": str(weights.version), "x-weights-id": keeper.weights_id}
             self.request = dataclasses.replace(self.request, weights=weights)
             yield
 
@@ -127,7 +135,9 @@ class ImageOrder:
         frame, notices = self.request.frame, list(self.notices)
         summary = {"model": self.driver.name, "seed": self.seed(sample or 0), "size": str(frame.size)}
         if self.keeper:
-            summary["weights_version"] = self.request.weights.version
+            summary |= {"weights_version": self.request.weights.version, "weights_id": self.headers["x-weights-id"]}
+        if self.ignored:  # OpenAI's clients do not show the header
+            summary["ignored_fields"] = [name[:64].encode(errors="replace").decode() for name in self.ignored[:64]]
         if frame.scaled:
             summary["rendered_size"] = str(frame.canvas)
             notices.append(f"Drawn at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}.")

@@ -6,6 +6,7 @@ import io
 import zipfile
 from collections.abc import AsyncGenerator
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -55,6 +56,8 @@ async def _answer(http: Request, order: ImageOrder, kind: str) -> Response:
 
 def _as_file(order: ImageOrder, pictures: list[bytes]) -> Response:
     headers = {**order.headers, "x-seed": str(order.seed(0)), "x-rendered-size": str(order.request.frame.canvas)}
+    if notice := order.summary().get("notice"):
+        headers["x-notice"] = quote(notice, safe=" ,()", errors="replace")
     if len(pictures) == 1:
         return Response(pictures[0], media_type=order.media_type, headers=headers)
     buffer = io.BytesIO()

@@ -34,7 +34,9 @@ async def rollouts(http: Request) -> Response:
         raise BadRequest(name, f"must be one for all, or one for each of the {len(prompts)} prompts")
 
     pictures, first = pop_pictures(general), fields.seed if isinstance(fields.seed, int) else None
-    order = await take_order(http, {**general, "model": driver.name, "prompt": "-", "seed": first}, pictures)
+    # As in verl-omni, only a negative prompt turns guidance on.
+    images = dataclasses.replace(driver.model.images, blank_negative_prompt=None)
+    order = await take_order(http, {**general, "model": driver.name, "prompt": "-", "seed": first}, pictures, images)
     if order.fields.stream:
         raise BadRequest("stream", "a rollout comes whole")
     if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):
@@ -51,9 +53,13 @@ async def rollouts(http: Request) -> Response:
         [rollout] = [event.item async for event in events if isinstance(event.item, Rollout)]
     # A seed past 2**63 - 1 is the same to torch as its negative twin.
     seeds = np.array([row.seed % 2**64 for row in rows], np.uint64).view(np.int64)
+    order.ignored += sorted(general.keys() & ENCODING_FIELDS | (set() if sde else own.keys() & SDE_FIELDS))
+    if order.request.guidance <= 1:
+        order.ignored += sorted(own.keys() & set(NEGATIVE))
+    elif order.fields.guidance_scale is not None and not negatives:
+        order.ignored.append(images.guidance_fields[0])
     summary = order.summary() | {"algorithm": fields.algorithm, "seed": rows[0].seed}
-    unused = sorted(general.keys() & ENCODING_FIELDS | (set() if sde else own.keys() & SDE_FIELDS))
-    headers = order.headers | ignoring([*order.ignored, *unused]) | {"x-seed": str(rows[0].seed)}
+    headers = order.headers | ignoring(order.ignored) | {"x-seed": str(rows[0].seed)}
     body = await asyncio.to_thread(_save, rollout.tensors | {"seeds": seeds}, summary)
     return Response(body, media_type="application/octet-stream", headers=headers)
 

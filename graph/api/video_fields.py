@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from graph.api import image_fields
-from graph.api.body import by_name, from_json, scalar, without_nulls
+from graph.api.body import by_name, from_json, option_value, without_nulls
 from stages.contract import VideoTask
 from stages.errors import BadRequest
 
@@ -29,6 +29,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 }
 ALIASES = {"cfg_scale": "true_cfg_scale", "extra_args": "extra_params"}
 OUTRANKED = {"size": ("width", "height"), "num_frames": ("seconds",), "guidance_scale": ("true_cfg_scale",)}
+OUTRANKED |= {"num_inference_steps": ("steps",)}
 
 
 class VideoFields(image_fields.DrawFields):
@@ -56,7 +57,7 @@ def parse(given: Mapping[str, Any], task: VideoTask) -> tuple[VideoFields, tuple
             if name in VideoFields.model_fields:
                 values[name] = value
             elif name in task.options:
-                options[name] = [*map(scalar, value)] if isinstance(value, list) else scalar(value)
+                options[name] = option_value(value, name)
             elif name not in REFUSED:
                 ignored.append(prefix + name)
             elif value not in ("", [], {}, *REFUSED[name]):
@@ -66,7 +67,7 @@ def parse(given: Mapping[str, Any], task: VideoTask) -> tuple[VideoFields, tuple
     ignored += [name for winner, names in OUTRANKED.items() for name in names if winner in used and name in used]
     if fields.quality not in (None, "lossless", "high", "auto"):
         ignored.append("quality")
-    return fields, sources[0] if sources else None, ignored
+    return fields.with_steps_renamed(), sources[0] if sources else None, ignored
 
 
 def _listed(value: Any, field: str) -> list[Any]:

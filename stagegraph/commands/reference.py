@@ -29,10 +29,11 @@ def compare(model: Model, args: Namespace) -> int:
     fields: Row = USUAL | {"size": str(task.sizes.default)} | read_fields(args.set)
     if unknown := fields.keys() - {*USUAL, "size", "negative_prompt"}:
         raise BadSetup(f"--set: takes only {', '.join(USUAL)}, size and negative_prompt here; got {min(unknown)}")
+    greedy = {"temperature": 0} if "temperature" in task.defaults else {}
     with Pipeline(**args.settings | {"speech_model": "none"}) as pipeline:
         gpu = any(each.options.gpu for each in pipeline.plans) and torch.cuda.is_available()
         try:
-            [ours] = pipeline.images(**fields, temperature=0)
+            [ours] = pipeline.images(**fields, **greedy)
         except RequestError as error:
             raise BadSetup(f"--against-reference: {error.message}") from None
     if (canvas := task.sizes.frame(Size(*ours.size)).canvas) != ours.size:

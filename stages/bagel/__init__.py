@@ -29,6 +29,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         defaults={"num_inference_steps": 50, "guidance_scale": 4.0, **greedy},
         options=frozenset(DrawOptions.model_fields),
         takes=frozenset({"flow_shift"}),
+        unused=flow.unused_fields,
     )
     text = TextTask(flow.answer, greedy, Sight(SIZES), flow.check_answer, frozenset(TextOptions.model_fields))
     stages = (

@@ -97,5 +97,13 @@ def check_picture(request: ImageRequest) -> None:
     draw_options(request)
 
 
+def unused_fields(request: ImageRequest) -> list[str]:
+    """As in the authors' code, the image scale needs a text scale over 1, and only a plan is sampled."""
+    options = draw_options(request)
+    guidance = ["cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min"]
+    thinking = ["max_think_token_n", "do_sample", "text_temperature", "temperature", "top_p", "top_k"]
+    return guidance * (not options.scales) + thinking * (not options.think)
+
+
 def check_answer(request: TextRequest) -> None:
     TextOptions.read(request.options)

@@ -8,7 +8,7 @@ from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, ImageTask, Mode
 from stages.errors import BadSetup
 from stages.qwen_image.card import PIPELINES, SIZES, Card
 from stages.qwen_image.flow import make_picture, roll_out
-from stages.qwen_image.limits import OPTIONS, check_picture, check_rollout
+from stages.qwen_image.limits import OPTIONS, check_picture, check_rollout, unused_fields
 
 NAME = "Qwen-Image"
 OUTLINES = {"Qwen/Qwen-Image": Path(__file__).parent / "outline"}
@@ -37,6 +37,8 @@ def describe(checkpoint: Checkpoint) -> Model:
         options=OPTIONS,
         takes=frozenset({"negative_prompt", "lora"}),
         guidance_fields=("true_cfg_scale",),  # diffusers keeps guidance_scale for distilled models
+        blank_negative_prompt=" ",  # as in the authors' examples
+        unused=functools.partial(unused_fields, card),
     )
     settings = (*(name for name in DENOISER_SETTINGS if name != "vae_use_tiling"), "max_num_seqs")
     blocks = dit.get("num_layers", 60)

@@ -18,7 +18,7 @@ from stages.messages import Command, Usage
 from stages.prompt_tokens import PromptTokenizer, Template
 from stages.qwen_image.card import Card
 from stages.qwen_image.flow import Embedding, ReadRequest
-from stages.qwen_image.limits import MAX_TOKENS
+from stages.qwen_image.limits import MAX_TOKENS, check_length
 from stages.rollouts import Prompt
 from stages.runtime import TorchStage
 from stages.weights.commands import Sleep
@@ -68,6 +68,9 @@ class EncoderStage(TorchStage[ReadJob]):
             seen = self.processor(list(message.pictures), input_data_format="channels_last", return_tensors="pt")
             counts = (seen["image_grid_thw"].prod(1) // self.processor.merge_size**2).tolist()
         prompts = [self._ids(name, prompt, counts) for name, prompt in message.prompts]
+        if message.length is None and not self.card.edits:
+            for (name, _), ids in zip(message.prompts, prompts, strict=True):
+                check_length(name, len(ids) - self.card.preamble)
         return ReadJob(message=message, prompts=prompts, seen=dict(seen), total=len(prompts))
 
     def step(self, jobs: Sequence[ReadJob]) -> None:

@@ -15,7 +15,7 @@ from PIL import Image
 from stages.contract import Stages
 from stages.messages import DecodeRequest, Encoding, ImageRequest, Latents, Picture, Pixels
 from stages.qwen_image.card import PATCH, PLUS_GLANCE_AREA, SOURCE_AREA, Card, with_area
-from stages.qwen_image.limits import USUAL_LENGTH
+from stages.qwen_image.limits import ROLLOUT_LENGTH
 from stages.rollouts import Floats, Prompt, Rollout, RolloutRequest, Row, Sde, Trajectory, padded, stacked
 from stages.sizes import Size
 from stages.streams import merge
@@ -25,8 +25,8 @@ from stages.streams import merge
 class ReadRequest:
     prompts: Sequence[tuple[str, Prompt]]  # each after the name of its field
     pictures: Sequence[Pixels]
-    length: int | None  # at which to cut
-    grid_positions: bool = False
+    length: int | None  # at which to cut; with None, a prompt that is too long is refused
+    grid_positions: bool = True  # 2-D positions for the pictures' tokens, as the encoder was trained with
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,8 @@ async def make_picture(card: Card, request: ImageRequest, stages: Stages) -> Asy
 
 
 async def roll_out(card: Card, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
-    request = rollout.image
+    options = {"max_sequence_length": ROLLOUT_LENGTH} | rollout.image.options
+    request = dataclasses.replace(rollout.image, options=options)
     prompts, negated, sources = await _read(card, request, rollout.prompts, rollout.negatives, stages)
     negated *= len(prompts) if len(negated) == 1 else 1
     shared = {"sigmas": rollout.sigmas, "generator_device": rollout.generator_device, "sde": rollout.sde}
@@ -106,8 +107,8 @@ async def _read(
     seen = await asyncio.to_thread(_resized, request.sources, PLUS_GLANCE_AREA) if card.variant == "plus" else large
     named = [("prompt", each) for each in prompts]
     named += [("negative_prompt", each) for each in negatives if request.guidance > 1]
-    length = None if card.edits else request.options.get("max_sequence_length", USUAL_LENGTH)
-    message = ReadRequest(named, seen, length, bool(request.options.get("mm_token_type_ids")))
+    length = None if card.edits else request.options.get("max_sequence_length")
+    message = ReadRequest(named, seen, length, bool(request.options.get("mm_token_type_ids", True)))
     embeddings = await stages.call("text_encoder", message)
     return embeddings[: len(prompts)], embeddings[len(prompts) :], [await stages.call("vae", each) for each in large]
 

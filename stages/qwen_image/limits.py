@@ -8,7 +8,8 @@ from stages.qwen_image.card import PATCH, SOURCE_AREA, Card
 from stages.rollouts import Prompt, RolloutRequest
 
 OPTIONS = frozenset({"max_sequence_length", "mm_token_type_ids"})
-USUAL_LENGTH, MAX_LENGTH = 512, 1024  # tokens, at which a prompt to draw from is cut
+MAX_LENGTH = 1024  # tokens of a prompt to generate from, past the template's first
+ROLLOUT_LENGTH = 512  # at which verl-omni cuts a prompt
 MAX_TOKENS = 3900  # of an edit's prompt with its pictures: the denoiser's rotary table ends soon after
 MAX_REPLY_MB = 2000
 
@@ -21,11 +22,25 @@ def check_picture(card: Card, request: ImageRequest) -> None:
         raise BadRequest("image", "this model only edits, so it needs a picture")
     if count > 1 and card.variant == "edit":
         raise BadRequest("image", f"this model takes one picture, got {count}; Edit-Plus takes several")
-    length = request.options.get("max_sequence_length", USUAL_LENGTH)
+    length = request.options.get("max_sequence_length", MAX_LENGTH)
     if type(length) is not int or not 1 <= length <= MAX_LENGTH:
         raise BadRequest("max_sequence_length", f"must be a whole number from 1 to {MAX_LENGTH}")
-    if request.options.get("mm_token_type_ids", False) not in (True, False):
+    if request.options.get("mm_token_type_ids", True) not in (True, False):
         raise BadRequest("extra_params.mm_token_type_ids", "must be true or false")
+
+
+def check_length(field: str, tokens: int) -> None:
+    if tokens > MAX_LENGTH:
+        cause = f"may have at most {MAX_LENGTH} tokens, got {tokens}; shorten it, or set max_sequence_length to cut it"
+        raise BadRequest(field, cause)
+
+
+def unused_fields(card: Card, request: ImageRequest) -> list[str]:
+    """An edit's prompt is never cut, and a generation's has no pictures."""
+    return [
+        "max_sequence_length" if card.edits else "mm_token_type_ids",
+        *["negative_prompt"] * (request.guidance <= 1),
+    ]
 
 
 def check_rollout(card: Card, request: RolloutRequest) -> None:

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, CLIPTextModel, T5EncoderModel
 
 from stages.arrays import to_array, to_tensor
 from stages.contract import Job, StageOptions
+from stages.errors import BadRequest
 from stages.flow.decoder import PictureDecoder
 from stages.flow.denoiser import Denoiser, FlowJob
 from stages.runtime import TorchStage
@@ -31,6 +32,8 @@ class Encoder(TorchStage[Reading]):
         self.pipeline = FluxPipeline(None, None, clip, words[0], t5, words[1], None)
 
     def open(self, message: str) -> Reading:
+        if (count := len(self.pipeline.tokenizer_2(message).input_ids)) > 512:  # diffusers would cut it
+            raise BadRequest("prompt", f"may have at most 512 tokens, got {count}")
         return Reading(prompt=message)
 
     def step(self, jobs: Sequence[Reading]) -> None:
