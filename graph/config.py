@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, V
 
 from graph import config_files
 from graph.defaults import Defaults
+from graph.network_config import NetworkKeys
 from graph.scaling_config import ClusterKeys, ScalingKeys
 from graph.service_config import ServiceKeys
 from stages.errors import BadSetup
@@ -83,7 +84,7 @@ class ModelConfig(Settings):
     stages: Annotated[dict[str, StageConfig], BeforeValidator(_from_json)] = {}
 
 
-class Config(ModelConfig, ClusterKeys, ServiceKeys):
+class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
     models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = ()  # beside `model`, or in its place
     voices_dir: Path | None = None  # for uploaded voices; None is the user's data folder
     num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts this machine's

@@ -13,7 +13,7 @@ from stages.errors import BadSetup
 VALUE_FLAGS = ("served-model-name", "load-format", "quantization", "cache-backend", "cache-config", "max-num-seqs")
 RANK_FLAGS = ("cfg-parallel-size", "ulysses-degree")
 SWITCHES = ("enforce-eager", "enable-cpu-offload", "enable-layerwise-offload", "vae-use-tiling")
-KEYS = ("config", "api-keys", *VALUE_FLAGS, *RANK_FLAGS, *SWITCHES)
+KEYS = ("config", "api-keys", "allowed-origins", *VALUE_FLAGS, *RANK_FLAGS, *SWITCHES)
 TASKS = ("images", "speech", "video", "text")
 
 
@@ -53,6 +53,7 @@ def _parsers() -> dict[str, Parser]:
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     serve.add_argument("--port", type=count, default=8000, help="(8000)")
     serve.add_argument("--api-key", dest="api_keys", action="extend", nargs="+", metavar="KEY")
+    serve.add_argument("--allowed-origins", metavar="ORIGINS", help="web pages that may call it, joined by commas")
     serve.add_argument("--address", help="a Ray cluster to join (RAY_ADDRESS); else a local Ray is started")
     generate = Parser("stagegraph generate", description="Make files from prompts, with no server.")
     _add_model(generate)

@@ -14,6 +14,7 @@ from graph.api import (
     errors,
     images,
     limits,
+    origins,
     playground,
     results,
     rollouts,
@@ -48,7 +49,7 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     admin.install(app, plans)
-    for part in (playground, limits, access, telemetry):  # of their middleware, the last sees a request first
+    for part in (playground, limits, access, origins, telemetry):  # of their middleware, the last sees a request first
         part.install(app)
     return app
 
