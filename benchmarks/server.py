@@ -20,11 +20,11 @@ import psutil
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
 ROOT = Path(__file__).parents[1]
-# `serve run` has no option for the port, but it joins a Serve instance that is already up.
+# `serve run` itself, but for two settings that it has no option for: the port, and one proxy for a machine's nodes.
 SERVE_ON_PORT = (
-    "import ray; from ray import serve; from ray.serve import scripts; "
-    "ray.init(namespace='serve', include_dashboard=False); "
-    "serve.start(proxy_location='HeadOnly', http_options={'port': %d}); scripts.cli()"
+    "from ray.serve import scripts; start = scripts._private_api.serve_start; "
+    "own = {'proxy_location': 'HeadOnly', 'http_options': {'port': %d}}; "
+    "scripts._private_api.serve_start = lambda **options: start(**options | own); scripts.cli()"
 )
 # A worker joins as those of `ray.cluster_utils` do, since `ray start --address` will not stay on loopback.
 WORKER = (
@@ -45,6 +45,7 @@ class Server:
     url: str
     log: Path
     start_s: float
+    pid: int
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -185,7 +186,7 @@ def serving(
         try:
             process.wait_for("is ready at", timeout_s)
             httpx.get(f"{url}/health", timeout=30).raise_for_status()
-            yield Server(url, log, time.monotonic() - began)
+            yield Server(url, log, time.monotonic() - began, process.popen.pid)
         finally:
             process.kill()
             with contextlib.suppress(ProcessLookupError):

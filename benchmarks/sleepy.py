@@ -14,6 +14,7 @@ from typing import Any
 from PIL import Image
 from ray.serve import Application
 
+from graph import local_ray
 from graph.config import load_config
 from graph.deploy import build
 from graph.lineup import Lineup
@@ -141,4 +142,5 @@ def lineup(*, realtime: bool = False, **times: float) -> Lineup:
 def app(args: dict[str, Any]) -> Application:
     """`args` may hold the fields of `Times` and those of `graph:app`. With `realtime`, the vae is called over gRPC."""
     config = load_config({key: value for key, value in args.items() if key not in (*TIMES, "realtime")})
+    local_ray.start_for_serve_run()
     return build(config, lineup(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))

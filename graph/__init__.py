@@ -14,12 +14,15 @@ class StartRefused(SystemExit, Exception):
 
 def app(args: dict[str, str]) -> "Application":
     """`args` may hold `config` and any top-level key of a config file, such as `model`."""
-    from graph.api import storage  # here, since each replica imports this package and would wait seconds for these
-    from graph.config import load_config
-    from graph.deploy import build
-
     try:
+        from graph import local_ray  # here, since each replica imports this package and would wait seconds for these
+        from graph.api import storage
+        from graph.config import load_config
+        from graph.deploy import build
+
         storage.check(config := load_config(args))
-        return build(config)
+        application = build(config)
+        local_ray.start_for_serve_run()
+        return application
     except BadSetup as error:
         raise StartRefused("stagegraph: " + " ".join(str(error).split())) from None

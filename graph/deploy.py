@@ -10,6 +10,7 @@ from ray import serve
 from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
+from graph import ray_internals
 from graph.api import create_app
 from graph.config import Config
 from graph.lineup import Lineup, open_lineup
@@ -35,12 +36,14 @@ log = logging.getLogger("ray.serve")
 @serve.ingress()
 class Ingress:
     def __init__(self, config: Config, lineup: Lineup, plans: list[Plan], handles: dict[str, DeploymentHandle]) -> None:
+        ray_internals.keep_replica_on_loopback()
         links = {}
         for each in plans:
             moves = each.config.most_replicas > 1 and not _held_for(each, lineup, plans)
             links[each.name] = ServeLink(handles[each.name], direct=each.spec.realtime, moves=moves)
         self.api = create_app(lineup, links, config, plans)
         self.api.state.traffic.proxied = True
+        self.api.state.listen_host, _ = ray_internals.http_address()
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -61,7 +64,7 @@ def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
         fed = _held_for(each, lineup, plans)
         stages = {each.name: _deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
-    node = {config.ingress_resource: 1} if config.ingress_resource else {"node:__internal_head__": 0.001}
+    node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     actor = _actor(0, {}, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
     ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **COMMON)
     return ingress(Ingress).bind(config, lineup, plans, stages)

@@ -13,6 +13,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
 
+from graph import ray_internals
 from graph.driver import ReplicaState
 from stages.errors import TOLD, StageLost
 from stages.messages import Command, Progress
@@ -31,7 +32,7 @@ class ServeLink:
 
     def __init__(self, handle: DeploymentHandle, *, direct: bool = False, moves: bool = False) -> None:
         self.handle, self.name, self.direct, self.moves = handle, handle.deployment_name, direct, moves
-        self.streaming = handle.options(stream=True, method_name="submit", _by_reference=not direct)
+        self.streaming = ray_internals.with_transport(handle.options(stream=True, method_name="submit"), grpc=direct)
         self._queued: list[asyncio.Timeout] = []  # oldest first; ending one sends its call again
         self._mover: asyncio.Task[None] | None = None
 
@@ -100,11 +101,10 @@ class ServeLink:
     async def _ask(self, method: str) -> list[Any]:
         """The answers that come in time. Serve's own timeout would let one silent replica hide all the others."""
         try:
-            sending = self.handle.broadcast(method)._fetch_replica_results_async()
-            calls = await asyncio.wait_for(sending, STATUS_TIMEOUT_S)
+            calls = await asyncio.wait_for(ray_internals.broadcast(self.handle, method), STATUS_TIMEOUT_S)
         except Exception:  # whatever the cause, no replica can be shown to serve
             return []
-        waits = (asyncio.wait_for(call.get_async(), STATUS_TIMEOUT_S) for call in calls)
+        waits = (asyncio.wait_for(call, STATUS_TIMEOUT_S) for call in calls)
         return [
             each
             for each in await asyncio.gather(*waits, return_exceptions=True)

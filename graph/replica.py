@@ -18,6 +18,7 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from graph import ray_internals
 from graph.driver import ReplicaState
 from graph.gauges import Gauges
 from graph.link import InLine, ServeLink
@@ -62,6 +63,7 @@ def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[[], S
 
 class StageReplica:
     async def __init__(self, spec: StageSpec, options: StageOptions, fed: DeploymentHandle | None) -> None:  # type: ignore[misc]
+        ray_internals.keep_replica_on_loopback()
         _set_threads(options)
         logging.getLogger("stages").handlers = log.handlers  # which name the replica and the request
         logging.getLogger("stages").propagate = False

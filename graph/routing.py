@@ -12,6 +12,8 @@ from typing import Any
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from graph.ray_internals import grpc_channel, router_loop
+
 LAG_S = 0.3  # of a replica's report, on its way through Serve's controller
 CHOICES = 3  # the later ones are for when a replica does not answer
 
@@ -55,8 +57,8 @@ class Soonest(FIFOMixin, RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         staying = {replica.replica_id for replica in replicas}
-        for gone in (each for each in self.known if each.replica_id not in staying and each._channel is not None):
-            self.watchers.add(watcher := self._event_loop.create_task(_hang_up_once_dead(gone)))
+        for gone in (each for each in self.known if each.replica_id not in staying and grpc_channel(each) is not None):
+            self.watchers.add(watcher := router_loop(self).create_task(_hang_up_once_dead(gone)))
             watcher.add_done_callback(self.watchers.discard)
         self.known = replicas
         super().update_replicas(replicas)
@@ -79,4 +81,4 @@ async def _hang_up_once_dead(replica: RunningReplica) -> None:
             except ActorDiedError:
                 break
         await asyncio.sleep(1)
-    await replica._channel.close()  # type: ignore[attr-defined]
+    await grpc_channel(replica).close()

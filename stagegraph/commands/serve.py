@@ -6,37 +6,35 @@ import signal
 import socket
 import time
 from argparse import Namespace
-from unittest import mock
 
+import ray
+from ray import serve
+
+import graph
+from graph import local_ray
 from stages.errors import BadSetup
 
 
 def run(args: Namespace) -> int:
-    address = args.address or os.environ.get("RAY_ADDRESS") or "local"
-    if address == "local":
+    address = args.address or os.environ.get("RAY_ADDRESS") or local_ray.LOCAL
+    if local := address == local_ray.LOCAL:
         _try_port(args.host, args.port)
-        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # 0 is loopback
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    import ray  # it reads those settings now
-    from ray import serve
-
-    import graph
-
     application = graph.app(args.settings)
     for kind in (signal.SIGINT, signal.SIGHUP):  # a background job inherits SIGINT as ignored
         if kind == signal.SIGINT or signal.getsignal(kind) != signal.SIG_IGN:
             signal.signal(kind, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        # Even with the dashboard and usage reports off, this process would ask the clouds' metadata addresses.
-        with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
-            ray.init(address, namespace="serve", include_dashboard=False)
+        if local:
+            local_ray.start()
+        else:
+            ray.init(address, namespace="serve")
         stack.callback(ray.shutdown)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             serve.start(proxy_location="HeadOnly", http_options={"host": args.host, "port": args.port})
-            stack.callback(serve.shutdown if address == "local" else lambda: serve.delete("default"))
+            stack.callback(serve.shutdown if local else lambda: serve.delete("default"))
             serve.run(application)
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             raise BadSetup(f"the server did not start: {str(error).strip().splitlines()[-1]}") from None
         host = f"[{args.host}]" if ":" in args.host else args.host
         print(f"stagegraph is ready at http://{host}:{args.port}", flush=True)

@@ -1,0 +1,186 @@
+"""Every private name of Ray that stagegraph uses. No other module may name one.
+
+Ray may change these in any release. They are all looked up when this module is imported, so a Ray that lacks one stops
+the start with its name, and cannot fail later in a way that nobody sees.
+"""
+
+import contextlib
+import inspect
+import ipaddress
+import pkgutil
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import click
+import ray
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import RequestRouter, RunningReplica
+
+from stages.errors import BadSetup
+
+TESTED_VERSION = "2.61"
+
+
+def _require(path: str, *names: str) -> Any:
+    """The object at `path`. Each of `names` must be an attribute of it, or appear in its own code."""
+    try:
+        found = pkgutil.resolve_name(path)
+        missing = [f"{name} in {path}" for name in names if not hasattr(found, name) and name not in _code_names(found)]
+    except (ImportError, AttributeError):
+        missing = [path]
+    if missing:
+        raise BadSetup(
+            f"Ray {ray.__version__} lacks {', '.join(missing)}, which stagegraph needs; "
+            f"install a release that it was tested with: pip install 'ray[serve]=={TESTED_VERSION}.*'"
+        )
+    return found
+
+
+def _code_names(function: Any) -> tuple[str, ...]:
+    """A function's parameters, and the attributes, globals and constants that it uses."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (*code.co_varnames, *code.co_names, *code.co_consts) if code else ()
+
+
+# Calls to replicas
+
+_require("ray.serve.handle:DeploymentHandle.options", "_by_reference")
+_require("ray.serve.handle:DeploymentBroadcastResponse", "_fetch_replica_results_async")
+_require("ray.serve._private.replica_result:ReplicaResult", "get_async")
+_require("ray.serve.request_router:RunningReplica.__init__", "_channel")
+_require("ray.serve.request_router:RequestRouter", "_event_loop")
+_set_request_context = _require("ray.serve.context:_set_request_context", "request_id")
+HEAD_NODE_RESOURCE: str = _require("ray._common.constants:HEAD_NODE_RESOURCE_NAME")
+
+
+def with_transport(handle: DeploymentHandle, *, grpc: bool) -> DeploymentHandle:
+    """A handle whose calls go over gRPC, or else through Ray's object store."""
+    return handle.options(_by_reference=not grpc)
+
+
+async def broadcast(handle: DeploymentHandle, method: str) -> list[Any]:
+    """Calls every replica, and gives an awaitable for each one's answer. Serve's own API waits for all of them."""
+    return [call.get_async() for call in await handle.broadcast(method)._fetch_replica_results_async()]
+
+
+def grpc_channel(replica: RunningReplica) -> Any:
+    """None until a call has gone to that replica over gRPC."""
+    return replica._channel
+
+
+def router_loop(router: RequestRouter) -> Any:
+    return router._event_loop
+
+
+def set_request_id(request_id: str) -> None:
+    """For the lines that this task, and the replicas that it calls, write to the log."""
+    _set_request_context(request_id=request_id)
+
+
+# Listening addresses
+
+_replica_module = _require("ray.serve._private.replica", "add_port_to_grpc_server")
+_require("ray.serve._private.replica:Replica._on_initialized", "add_port_to_grpc_server")
+_add_grpc_port = _replica_module.add_port_to_grpc_server
+_build_address = _require("ray._common.network_utils:build_address")
+_serve_client = _require("ray.serve.context:_get_global_client")
+_require("ray.serve._private.client:ServeControllerClient", "http_config")
+
+
+def keep_replica_on_loopback() -> None:
+    """For a replica's constructor. Serve then opens a gRPC server on all interfaces, even on a loopback node."""
+    if ipaddress.ip_address(host := ray.util.get_node_ip_address()).is_loopback:
+        _replica_module.add_port_to_grpc_server = lambda server, _: _add_grpc_port(server, _build_address(host, 0))
+
+
+def http_address() -> tuple[str, int]:
+    """The host and port on which Serve's proxies listen."""
+    options = _serve_client().http_config
+    return options.host, options.port
+
+
+# Starting Ray
+
+_constants = _require("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
+_services = _require("ray._private.services", "find_bootstrap_address", "get_node")
+_require("ray._private.services:get_node_ip_address", "ENABLE_RAY_CLUSTER")
+_Node = _require("ray._private.node:Node", "start_ray_processes", "dead_processes", "kill_all_processes")
+_require("ray._private.node:Node", "get_logs_dir_path", "node_id", "gcs_address")
+_require("ray._private.node:Node.start_head_processes", "start_api_server")
+_require("ray:init", "Node", "_metrics_export_port")
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
+_require("ray._private.parameter:RayParams.__init__", *AGENT_PORTS)
+_require("ray._private.parameter:RayParams", "update_if_absent")
+
+
+class NodeStartError(Exception):
+    def __init__(self, cause: str, logs: Path | None) -> None:
+        super().__init__(cause)
+        self.logs = logs
+
+
+def serve_run_options() -> dict[str, Any] | None:
+    """What `serve run` is about to pass to `ray.init`, or None if that command is not the caller."""
+    context = click.get_current_context(silent=True)
+    if context is None or getattr(context.command.callback, "__module__", None) != "ray.serve.scripts":
+        return None
+    if context.command is not _require("ray.serve.scripts:run"):
+        return None
+    runtime_env_flags = ("runtime_env", "runtime_env_json", "working_dir")
+    _require("ray.serve.scripts:run.callback", "address", "metrics_export_port", *runtime_env_flags)
+    parse_runtime_env = _require("ray.serve.scripts:parse_runtime_env_args", *runtime_env_flags)
+    return {
+        "address": context.params["address"],
+        "runtime_env": parse_runtime_env(**{name: context.params[name] for name in runtime_env_flags}),
+        "_metrics_export_port": context.params["metrics_export_port"],
+    }
+
+
+def started_cluster_address() -> str | None:
+    """The address that `ray start` left on this machine."""
+    return _services.find_bootstrap_address(None) or None
+
+
+@contextlib.contextmanager
+def private_node(timeout_s: float, agent_ports: Mapping[str, int]) -> Iterator[None]:
+    """Within this, `ray.init` starts a node on loopback with no dashboard process, or raises `NodeStartError`."""
+
+    class PrivateNode(_Node):  # type: ignore[misc, valid-type]
+        def __init__(self, ray_params: Any, **options: Any) -> None:
+            ray_params.update_if_absent(**agent_ports)
+            try:
+                super().__init__(ray_params, **options)
+            except Exception as error:
+                logs = None
+                with contextlib.suppress(AttributeError):  # it failed before it had a folder or any process
+                    logs = Path(self.get_logs_dir_path())
+                    self.kill_all_processes(check_alive=False, wait=True)
+                raise NodeStartError(str(error), logs) from error
+
+        def start_api_server(self, **_: Any) -> None:
+            """Even with the dashboard and usage reports off, that process would ask the clouds' metadata addresses."""
+
+        def start_ray_processes(self) -> None:
+            """After this, Ray waits a fixed 30 seconds for the raylet, whether it is slow or has died."""
+            super().start_ray_processes()
+            deadline = time.monotonic() + timeout_s
+            while not self._has_registered():
+                if dead := [name for name, _ in self.dead_processes() if name in ("raylet", "gcs_server")]:
+                    raise RuntimeError(f"its {dead[0]} exited")
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"its raylet was not ready after {timeout_s:g} s")
+                time.sleep(0.1)
+
+        def _has_registered(self) -> bool:
+            try:
+                return bool(_services.get_node(self.gcs_address, self.node_id))
+            except RuntimeError:
+                return False
+
+    # Ray read this from the environment when it was imported, which `serve run` does before any of our code runs.
+    _constants.ENABLE_RAY_CLUSTER = False
+    with mock.patch("ray._private.node.Node", PrivateNode):
+        yield
