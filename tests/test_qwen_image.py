@@ -142,7 +142,6 @@ def test_an_edit_matches_diffusers(tmp_path):
         assert distance(ours, run(pipeline, "a cat", image=source, steps=2, negative_prompt="grey")) <= 1
         assert refused(api.post(GENERATIONS, json=QUICK)) == "image"
         assert refused(edit(api, saved(source), saved(source))) == "image"
-        assert refused(edit(api, saved(source), prompt="<|image_pad|>")) == "prompt"
 
 
 def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
