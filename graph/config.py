@@ -24,6 +24,7 @@ OMNI_KEYS = {"stage_args", "base_config", "pipeline", "async_chunk", "connectors
 log = logging.getLogger("ray.serve")
 
 Name = Annotated[str, Field(min_length=1)]
+Revision = Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]
 Names = Annotated[
     tuple[Name, ...], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)
 ]
@@ -75,9 +76,12 @@ class ModelConfig(Settings):
     """One model, with any voice beside it."""
 
     model: Name | None = None
+    revision: Revision | None = None  # of a hub id: a branch, tag or commit; None is its default branch
     served_model_name: Name | None = None
     speech_model: Name | None = None  # None is the default voice if no model is named; "none" is none
+    speech_model_revision: Revision | None = None
     aligner: Name | None = None  # None is the speech model's usual one; "none" is none
+    aligner_revision: Revision | None = None
     load_format: Literal["auto", "dummy"] = "auto"
     loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = {}
     defaults: Annotated[Defaults, BeforeValidator(_from_json)] = Defaults()

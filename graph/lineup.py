@@ -47,7 +47,10 @@ def open_lineup(config: Config) -> Lineup:
 def _open_section(config: ModelConfig) -> Lineup:
     """A default that cannot be fetched is left out. What the operator named must be there."""
     dummy = config.load_format == "dummy"
-    main = open_model(config.model, dummy=dummy)
+    for key in ("speech_model", "aligner"):
+        if getattr(config, f"{key}_revision") and getattr(config, key) in (None, "none"):
+            raise BadSetup(f"{key}_revision: needs a hub id in {key}")
+    main = open_model(config.model, dummy=dummy, revision=config.revision)
     if main.align:
         raise BadSetup(f"model: {config.model!r} is an aligner; name it in aligner=, beside a speech model")
     models, missing = {config.served_model_name or config.model or DEMO_NAME: main}, {}
@@ -55,7 +58,7 @@ def _open_section(config: ModelConfig) -> Lineup:
     if config.speech_model not in (None, "none"):
         if main.speech or config.speech_model in models:
             raise BadSetup("speech_model: model= is a speech model already, or is served under this name")
-        models[str(config.speech_model)] = _open("speech_model", str(config.speech_model), "speech", dummy)
+        models[str(config.speech_model)] = _open(config, "speech_model", "speech")
     elif config.model is None and config.speech_model is None:
         try:
             models.setdefault(VOICE_NAME, open_model(VOICE_NAME))
@@ -70,7 +73,7 @@ def _open_section(config: ModelConfig) -> Lineup:
     elif config.aligner == "none":
         missing["align"] = "this server was started with aligner=none"
     elif config.aligner is not None:
-        models[name] = _joined(models[name], _open("aligner", config.aligner, "align", dummy))
+        models[name] = _joined(models[name], _open(config, "aligner", "align"))
     else:
         try:
             models[name] = _joined(models[name], open_default_aligner(models[name]))
@@ -79,9 +82,10 @@ def _open_section(config: ModelConfig) -> Lineup:
     return Lineup(with_defaults(models, config.defaults), missing)
 
 
-def _open(key: str, name: str, task: str, dummy: bool) -> Model:
+def _open(config: ModelConfig, key: str, task: str) -> Model:
+    name, revision = getattr(config, key), getattr(config, f"{key}_revision")
     try:
-        model = open_model(name, dummy=dummy)
+        model = open_model(name, dummy=config.load_format == "dummy", revision=revision)
     except BadSetup as error:
         raise BadSetup(f"{key}: {str(error).removeprefix('model: ')}") from None
     if getattr(model, task) is None:

@@ -125,7 +125,8 @@ class _Translation:
     def open(self, given: Mapping[str, Any], pipeline: Any) -> None:
         formats = [stage["load_format"][1] for stage in self.stages.values() if "load_format" in stage]
         dummy = given["load_format"] == "dummy" if "load_format" in given else "dummy" in formats
-        self.model = open_model(_typed(str | None, given.get("model"), "model"), dummy=dummy)
+        model, revision = (_typed(str | None, given.get(key), key) for key in ("model", "revision"))
+        self.model = open_model(model, dummy=dummy, revision=revision)
         if (theirs := counterpart(self.model)) is None:
             raise BadSetup("config: this is a vLLM-Omni file, and those are not read for this kind of model")
         self.theirs, self.family = theirs, theirs.family.NAME

@@ -1,21 +1,26 @@
 """Finds a checkpoint's files, in a folder or on the hub, without loading them."""
 
+import contextlib
+import fnmatch
 import functools
 import json
 import re
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
+from stages import hub
 from stages.errors import BadSetup
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 ROOT = "."  # the part name of a checkpoint that is one model, with no subfolders
+# Matches a whole string, which is kept, or else a comma before a closing bracket. Some released configs have those.
+TRAILING_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*")|,(?=\s*[]}])')
+Shapes = dict[str, tuple[int, ...]]  # by tensor name
 
 
 @dataclass(frozen=True)
@@ -24,21 +29,17 @@ class Checkpoint:
     revision: str | None = None  # the hub commit, so that all stages load the same one; None for a folder
     dummy: bool = False  # random weights at the sizes that the configs give
     files: tuple[str, ...] = ()  # if given, only these files of the source are the checkpoint
+    headers_only: bool = False  # no weights are fetched; `shapes` reads their headers from the hub
 
     @classmethod
-    def find(cls, model: str, *, dummy: bool = False) -> "Checkpoint":
+    def find(cls, model: str, *, dummy: bool = False, revision: str | None = None) -> "Checkpoint":
         folder = Path(model).expanduser()
         if folder.is_dir():
+            refuse_revision(model, revision)
             return cls(str(folder.resolve()), dummy=dummy)
         if not HUB_ID.fullmatch(model):
             raise BadSetup(f"model: {model!r} is neither a folder nor a hub id")
-        try:
-            snapshot = snapshot_download(model, allow_patterns=list(SMALL_FILES))
-        except Exception as error:  # the hub client raises its own errors and its HTTP library's
-            raise BadSetup(
-                f"model: {model!r} is not a folder, and the hub did not give it ({type(error).__name__})"
-            ) from error
-        return cls(model, Path(snapshot).name, dummy)
+        return cls(model, hub.resolve(model, revision), dummy)
 
     @classmethod
     def cached(cls, model: str) -> "Checkpoint | None":
@@ -51,23 +52,60 @@ class Checkpoint:
         if self.revision is None:
             return Path(self.source, name)
         if name in self.files:
-            return Path(hf_hub_download(self.source, name, revision=self.revision))
-        folder = _small_files(self.source, self.revision)
-        if weights:  # at the root, some repositories hold the same weights again under another name
-            pattern = "model*.safetensors" if name == ROOT else f"{name}/*.safetensors"
-            snapshot_download(self.source, revision=self.revision, allow_patterns=[pattern])
+            return self.file(name)
+        folder = hub.snapshot_folder(self.source, self.revision)
+        _fetch_small_files(self.source, self.revision, folder)
+        if (folder / name).is_dir():
+            hub.fetch_vocabulary(self.source, self.revision, name)
+        if weights and not self.headers_only:
+            try:
+                hub.fetch_matching(self.source, self.revision, [_weights_pattern(name)])
+            except hub.HubError:
+                # The cache will do if it lacks only files that are not loaded, such as another precision's.
+                needed = self.weight_files(name)
+                if not needed or not all((folder / file).is_file() for file in needed):
+                    raise
         return folder / name
 
     def file(self, name: str) -> Path:
         """One file of weights. From the hub, nothing else is fetched with it."""
         if self.revision is None:
             return Path(self.source, name)
-        return Path(hf_hub_download(self.source, name, revision=self.revision))
+        if self.headers_only:
+            return hub.snapshot_folder(self.source, self.revision) / name
+        return hub.fetch_file(self.source, self.revision, name)
+
+    def weight_files(self, part: str) -> list[str]:
+        """The safetensors files that a part is loaded from, whether or not they have been fetched."""
+        root, listed = self.path(ROOT), self._listing()
+        names = {*listed, *(file.relative_to(root).as_posix() for file in (root / part).glob("*"))}
+        own = sorted(PurePosixPath(name).name for name in names if PurePosixPath(name).parent == PurePosixPath(part))
+        # A variant such as model.fp16.safetensors has a second dot, and the libraries load it only on request.
+        if indexes := [name for name in own if re.fullmatch(r"[^.]+\.safetensors\.index\.json", name)]:
+            files = {file for name in indexes for file in self.read(f"{part}/{name}").get("weight_map", {}).values()}
+        else:
+            files = {name for name in own if re.fullmatch(r"[^.]+\.safetensors", name)}
+        paths = sorted(PurePosixPath(part, file).as_posix() for file in files)
+        return [path for path in paths if fnmatch.fnmatchcase(path, _weights_pattern(part))]
+
+    def shapes(self, name: str) -> Shapes:
+        """The tensors of one safetensors file, from its header."""
+        if not (file := self.file(name)).is_file() and self.revision is not None:
+            return hub.remote_shapes(self.source, self.revision, name)
+        try:
+            with safe_open(file, "numpy") as stored:
+                return {key: tuple(stored.get_slice(key).get_shape()) for key in stored.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise BadSetup(f"model: cannot read {file}: {error}") from error
 
     def read(self, name: str, *, required: bool = True) -> dict[str, Any]:
         """A JSON file of the checkpoint; empty if it is absent and not required."""
+        file = self.path(name)
+        if self.revision is not None and not file.is_file() and PurePosixPath(name).as_posix() in self._listing():
+            # The model has this file and the cache does not. Going on without it would change results.
+            file = hub.fetch_file(self.source, self.revision, PurePosixPath(name).as_posix())
         try:
-            content = json.loads(self.path(name).read_bytes())
+            content = json.loads(TRAILING_COMMA.sub(rb"\1", file.read_bytes()))
         except FileNotFoundError:
             if required:
                 raise BadSetup(f"model: {self.source} has no {name}") from None
@@ -79,11 +117,7 @@ class Checkpoint:
         return content
 
     def fetch_weights(self, part: str) -> None:
-        try:
-            folder = self.path(part, weights=not self.dummy)
-        except Exception as error:  # as in `find`
-            raise BadSetup(f"model: the hub did not give {self.source}'s weights ({type(error).__name__})") from error
-        Checkpoint(str(folder), dummy=self.dummy).check_weights(ROOT)
+        Checkpoint(str(self.path(part, weights=not self.dummy)), dummy=self.dummy).check_weights(ROOT)
 
     def check_weights(self, part: str) -> None:
         """Catches a local part whose weights are missing or cut short, before any replica starts."""
@@ -105,6 +139,20 @@ class Checkpoint:
                 raise BadSetup(f"model: {self.source} has no {name} (for random weights, set load_format: dummy)")
             _check_file(self.file(name))
 
+    def _listing(self) -> list[str]:
+        """The hub's files for this commit, as far as the cache knows them."""
+        return hub.cached_listing(self.source, self.revision) or [] if self.revision else []
+
+
+def refuse_revision(model: str, revision: str | None) -> None:
+    if revision is not None:
+        raise BadSetup(f"revision: only a hub id has revisions, and {model!r} is on this machine")
+
+
+def _weights_pattern(part: str) -> str:
+    """At the root, some repositories hold the same weights again under another name."""
+    return "model*.safetensors" if part == ROOT else f"{part}/*.safetensors"
+
 
 def _check_file(file: Path) -> None:
     try:
@@ -120,5 +168,7 @@ def overlaid(usual: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.cache
-def _small_files(repository: str, revision: str) -> Path:
-    return Path(snapshot_download(repository, revision=revision, allow_patterns=list(SMALL_FILES)))
+def _fetch_small_files(repository: str, commit: str, folder: Path) -> None:
+    """A cache that lacks some will do: `read` reports any that is needed."""
+    with contextlib.suppress(hub.HubError) if any(folder.rglob("*.json")) else contextlib.nullcontext():
+        hub.fetch_matching(repository, commit, hub.SMALL_FILES)

@@ -21,15 +21,20 @@ ENTRY_POINT = "stagegraph.families"
 log = logging.getLogger(__name__)
 
 
-def open_model(name: str | None, *, dummy: bool = False) -> Model:
-    """Describes the checkpoint in a folder or at a hub id, or else the demo."""
+def open_model(name: str | None, *, dummy: bool = False, revision: str | None = None) -> Model:
+    """Describes the checkpoint in a folder or at a hub id, or else the demo. `revision` is a branch, tag or commit."""
     if name is None or name == DEMO_NAME:
         name = str(glm_image.DEMO)
     elif dummy:
         outlines = (getattr(family, "OUTLINES", {}) for family in (*FAMILIES, *_plugins()[0].values()))
-        name = next((str(each[name]) for each in outlines if name in each), name)
-    checkpoint = piper.find(piper.DEFAULT if name == VOICE_NAME else name) or lance.find(name, dummy=dummy)
-    return _describe(checkpoint or Checkpoint.find(name, dummy=dummy), name)
+        if outline := next((each[name] for each in outlines if name in each), None):
+            name, revision = str(outline), None  # an outline stands for every revision, and needs no network
+    checkpoint = (
+        piper.find(piper.DEFAULT if name == VOICE_NAME else name, revision)
+        or lance.find(name, dummy=dummy, revision=revision)
+        or Checkpoint.find(name, dummy=dummy, revision=revision)
+    )
+    return _describe(checkpoint, name)
 
 
 def open_default_aligner(voice: Model) -> Model:

@@ -19,14 +19,14 @@ OUTLINES = {RELEASED: OUTLINE} | {f"{RELEASED}/{folder}": OUTLINE / folder for f
 DECODERS = {IMAGE: ("mot", "ImageStage", 15), VIDEO: ("mot_video", "VideoStage", 25)}
 
 
-def find(name: str, *, dummy: bool) -> Checkpoint | None:
+def find(name: str, *, dummy: bool, revision: str | None = None) -> Checkpoint | None:
     """If the name is that of the image or the video weights alone: the checkpoint around them."""
     path = Path(name).expanduser()
     if not path.is_dir() and not HUB_ID.fullmatch(path.parent.as_posix()):
         return None
     if (path := path.absolute() if path.is_dir() else path).name not in DECODERS:
         return None
-    around = Checkpoint.find(path.parent.as_posix(), dummy=dummy)
+    around = Checkpoint.find(path.parent.as_posix(), dummy=dummy, revision=revision)
     if not (around.path(TOWER) / "config.json").is_file():
         raise BadSetup(f"model: {name!r} needs {TOWER} and {VAE} beside it")
     return dataclasses.replace(around, files=(f"{path.name}/model.safetensors",))

@@ -13,7 +13,7 @@ from stages.mot import TABLE_SIDE
 from stages.mot.context import Eyes
 from stages.mot.messages import Frames, Grid
 from stages.mot.passes import Work
-from stages.runtime import Runtime, read_weights
+from stages.runtime import Runtime
 
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 PATCH = TOWER_CELL // 2
@@ -36,7 +36,7 @@ class LanceEyes(Eyes):
         stated = checkpoint.read(f"{TOWER}/config.json")
         config = Qwen2_5_VLVisionConfig.from_dict(stated.get("vision_config", stated), attn_implementation="sdpa")
         # The authors load the decoder's file last, so a tower that is bundled in it wins.
-        bundled = not checkpoint.dummy and any(name.startswith(BUNDLED) for name in read_weights(checkpoint.file(file)))
+        bundled = not checkpoint.dummy and any(name.startswith(BUNDLED) for name in checkpoint.shapes(file))
         file, prefix = (file, BUNDLED) if bundled else (f"{TOWER}/vit.safetensors", "")
         self.tower = runtime.adopt(lambda: Qwen2_5_VisionTransformerPretrainedModel(config), file, [("^", prefix)])
         self.mean, self.deviation = runtime.tensor([MEAN, DEVIATION])

@@ -52,8 +52,8 @@ class StillAware(WanCausalConv3d):
 def load_vae(runtime: Runtime) -> Any:
     """No config states its widths, so they are read from the weights, if there are any."""
     checkpoint, widths = runtime.checkpoint, {"base_dim": 160, "decoder_base_dim": 256}
-    if not checkpoint.dummy or checkpoint.path(VAE).is_file():
-        stored = read_weights(checkpoint.file(VAE))
+    if (file := checkpoint.path(VAE) if checkpoint.dummy else checkpoint.file(VAE)).is_file():
+        stored = read_weights(file)
         names = {"base_dim": "encoder.conv1.weight", "decoder_base_dim": "decoder.head.0.gamma"}
         widths |= {key: len(stored[name]) for key, name in names.items() if name in stored}
     fixed = {"z_dim": len(MEAN), "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}

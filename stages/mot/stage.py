@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Qwen2Tokenizer
 
 from stages.ar.engine import TokenEngine
 from stages.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length
@@ -27,6 +26,7 @@ from stages.mot.messages import Draw, Part, Posterior, Visual, Write
 from stages.mot.network import Network
 from stages.mot.options import Guidance
 from stages.mot.passes import Work
+from stages.mot.tokenizer import load_tokenizer
 from stages.prompt_tokens import PromptTokenizer
 from stages.runtime import TorchStage
 
@@ -63,7 +63,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         super().__init__(options)
         self.max_batch = options.max_num_seqs
         self.config = options.checkpoint.read(f"{folder}/llm_config.json")
-        self.tokenizer = Qwen2Tokenizer.from_pretrained(options.checkpoint.path(folder))
+        self.tokenizer = load_tokenizer(options.checkpoint.path(folder))
         self.tokenizer.add_tokens([mark for mark in MARKS if mark not in self.tokenizer.get_added_vocab()])
         self.opening, self.closing, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
         self.prompts = PromptTokenizer(self.tokenizer)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
-from stages.checkpoint import Checkpoint
+from stages import hub
+from stages.checkpoint import Checkpoint, refuse_revision
 from stages.errors import BadSetup
 
 REPOSITORY = "rhasspy/piper-voices"
@@ -16,9 +17,12 @@ VOICE_NAME = re.compile(
 HUB_TIMEOUT_S = 5
 
 
-def find(name: str) -> Checkpoint | None:
+def find(name: str, revision: str | None = None) -> Checkpoint | None:
     """The voices that a name, a list of names with commas, a folder or a file stands for. None if it is no voice."""
-    checkpoint = _on_disk(Path(name).expanduser()) or _on_hub(DEFAULT if name == REPOSITORY else name)
+    if checkpoint := _on_disk(Path(name).expanduser()):
+        refuse_revision(name, revision)
+    else:
+        checkpoint = _on_hub(DEFAULT if name == REPOSITORY else name, revision)
     if checkpoint:
         from stages.piper.graph import Graph  # onnx is slow to import, and other families pass through here
 
@@ -43,7 +47,7 @@ def _on_disk(path: Path) -> Checkpoint | None:
     return Checkpoint(str(path.parent.resolve()), files=_with_configs([path.name])) if path.suffix == ".onnx" else None
 
 
-def _on_hub(names: str) -> Checkpoint | None:
+def _on_hub(names: str, revision: str | None) -> Checkpoint | None:
     found = {name: VOICE_NAME.fullmatch(name) for name in map(str.strip, names.split(","))}
     if not any(found.values()):
         return None
@@ -53,17 +57,15 @@ def _on_hub(names: str) -> Checkpoint | None:
             raise BadSetup(f"model: {name!r} is not the name of a Piper voice, such as en_US-john-medium")
         models.append("{language}/{locale}/{name}/{quality}/".format_map(parts.groupdict()) + f"{name}.onnx")
     files = _with_configs(models)
-    paths = [path for file in files if isinstance(path := try_to_load_from_cache(REPOSITORY, file), str)]
+    cached = (try_to_load_from_cache(REPOSITORY, file, revision=revision) for file in files)
+    paths = [path for path in cached if isinstance(path, str)]
     if len(paths) < len(files):
-        paths = [_fetch(file) for file in files]
+        paths = [_fetch(file, revision) for file in files]
     return Checkpoint(REPOSITORY, Path(paths[0]).parents[files[0].count("/")].name, files=files)
 
 
-def _fetch(file: str) -> str:
-    try:
+def _fetch(file: str, revision: str | None) -> str:
+    with hub.explained(REPOSITORY, f"{Path(file).name} from {REPOSITORY}"):
         # Asked first, because a download retries for minutes where there is no network.
-        get_hf_file_metadata(hf_hub_url(REPOSITORY, file), timeout=HUB_TIMEOUT_S)
-        return hf_hub_download(REPOSITORY, file)
-    except Exception as error:  # the hub client raises its own errors and its HTTP library's
-        cause = type(error).__name__
-        raise BadSetup(f"model: the hub did not give {Path(file).name} from {REPOSITORY} ({cause})") from error
+        get_hf_file_metadata(hf_hub_url(REPOSITORY, file, revision=revision), timeout=HUB_TIMEOUT_S)
+        return hf_hub_download(REPOSITORY, file, revision=revision)
