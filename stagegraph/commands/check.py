@@ -10,14 +10,18 @@ from safetensors import safe_open
 from graph.config import load_config
 from graph.lineup import open_lineup
 from graph.placement import in_words
-from graph.plan import plan_lineup
+from graph.plan import Plan, plan_lineup
 from stages.checkpoint import ROOT, Checkpoint
+from stages.errors import BadSetup
+
+EXAMPLES = 5  # tensors to name for each kind of difference
 
 
 def run(args: Namespace) -> int:
     config = load_config(args.settings)
     lineup = open_lineup(config)
     plans = plan_lineup(config, lineup)
+    misfits = []
     for name in lineup.models:
         own = [each for each in plans if each.model == name]
         print(f"{name}: {' -> '.join(each.spec.name for each in own)}")
@@ -25,13 +29,41 @@ def run(args: Namespace) -> int:
             print(f"  {each.spec.name:26}{each.replicas} replica(s) on {in_words(each.share, each.options.ranks)}")
         for checkpoint in dict.fromkeys(each.options.checkpoint for each in own):
             _print_memory(checkpoint, gpu=any(each.options.gpu for each in own))
+            if not _compare_weights(checkpoint, [each for each in own if each.options.checkpoint == checkpoint]):
+                misfits.append(checkpoint.source)
     for task, why in lineup.missing.items():
         print(f"No {'speech' if task == 'speech' else 'word times'}: {why}")
     print("Memory is for one copy of the weights. Activations, KV caches, 8 bits and offload are not counted.")
+    if misfits:
+        raise BadSetup(f"model: the weights of {', '.join(misfits)} do not fit the configs; see the list above")
     if args.against_reference:
         model = next(iter(lineup.models.values()))
         return int(importlib.import_module("stagegraph.commands.reference").compare(model, args))
     return 0
+
+
+def _compare_weights(checkpoint: Checkpoint, plans: list[Plan]) -> bool:
+    """Prints how the stored weights compare with what the stages load. Returns whether they fit."""
+    if checkpoint.dummy:
+        return True
+    from stages.weight_check import check_weights  # it imports torch
+
+    report = check_weights(checkpoint, [each.spec for each in plans])
+    if report.parts or report.unchecked:
+        print(f"  Names and shapes of the weights of {checkpoint.source}:")
+    for part, found in report.parts.items():
+        counts = f"{len(found.matched):,} match, {len(found.missing):,} are missing"
+        counts += f", {len(found.mismatched):,} have another shape, {len(found.unused):,} are not used"
+        print(f"    {'weights' if part == ROOT else part}: {counts}")
+        for name in sorted(found.missing)[:EXAMPLES]:
+            print(f"      missing: {name}")
+        for name, (stored, expected) in sorted(found.mismatched.items())[:EXAMPLES]:
+            print(f"      another shape: {name} is {list(stored)}, and the config gives {list(expected)}")
+        for name in sorted(found.unused)[:EXAMPLES]:
+            print(f"      not used: {name}")
+    for what, why in report.unchecked.items():
+        print(f"    {what}: not checked, since {why}")
+    return report.fits
 
 
 def _print_memory(checkpoint: Checkpoint, *, gpu: bool) -> None:
