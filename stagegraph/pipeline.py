@@ -5,6 +5,7 @@ import base64
 import contextlib
 import io
 import os
+import re
 import threading
 import warnings
 from collections.abc import Sequence
@@ -98,7 +99,7 @@ class Pipeline:
         """Any route's whole reply, with its headers."""
         if fields.get("stream"):
             raise ValueError("stream: a Pipeline gives whole replies; for streams, use stagegraph serve")
-        media = {name: _as_url(fields[name]) for name in MEDIA_FIELDS & fields.keys()}
+        media = {name: as_url(fields[name]) for name in MEDIA_FIELDS & fields.keys()}
         return self._answer(httpx.Request("POST", f"http://localhost{route}", json=fields | media))
 
     def _pictures(self, route: str, **fields: Any) -> list[Image.Image]:
@@ -135,14 +136,18 @@ async def _cancel_all() -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _as_url(media: Any) -> Any:
+def is_url(text: str) -> bool:
+    return re.match(r"https?://|data:([\w.+-]+/|[;,])", text[:256], re.IGNORECASE) is not None
+
+
+def as_url(media: Any) -> Any:
     if isinstance(media, list | tuple):
-        return [_as_url(each) for each in media]
+        return [as_url(each) for each in media]
     if isinstance(media, Image.Image):
         buffer, plain = io.BytesIO(), media.convert("RGB") if media.mode in ("CMYK", "YCbCr") else media
         plain.save(buffer, "png", compress_level=1, exif=media.getexif())
         media = buffer.getvalue()
-    elif isinstance(media, os.PathLike) or (isinstance(media, str) and not media.startswith(("data:", "http"))):
+    elif isinstance(media, os.PathLike) or (isinstance(media, str) and not is_url(media)):
         media = Path(media).expanduser().read_bytes()
     if isinstance(media, bytes):
         return "data:application/octet-stream;base64," + base64.b64encode(media).decode()
