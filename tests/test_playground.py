@@ -63,15 +63,15 @@ def attach(page, name, data):
     expect(page.get_by_role("button", name=f"Remove {name}")).to_be_visible()
 
 
-def run_curl(page, folder, shell="sh", **environment):
+def run_curl(page, folder, shell="sh", status=0, **environment):
     press(page, "Copy as curl")
     expect(page.get_by_role("tabpanel").get_by_text("Copied.")).to_be_visible()
     command = page.evaluate("navigator.clipboard.readText()")
     environment |= {"PATH": os.environ["PATH"]}
     done = subprocess.run([shell], input=command.encode(), cwd=folder, env=environment, capture_output=True)
-    assert done.returncode == 0, done
+    assert done.returncode == status, done
     assert not (folder / "made").exists()
-    return command, done.stdout
+    return command, done.stdout + done.stderr
 
 
 def test_each_model_is_asked_how_many_pictures_it_edits(qwen):
@@ -148,8 +148,32 @@ def test_quotes_stay_text_in_the_copied_curl(browser, stand_in, tmp_path):
                 (asked,) = ASKED
                 assert (asked.turns[0].content if tab == "Chat" else asked.prompt, asked.seed) == (QUOTES, 2**63 - 1)
                 assert (tmp_path / saves).read_bytes()[:8].endswith((b"\x1a\n", b"ftyp")) if saves else printed
+                if saves:
+                    (tmp_path / saves).unlink()
             if tab == "Edit":
                 assert np.array_equal(*asked.sources, CARD)
+
+
+def test_a_copied_curl_overwrites_nothing_and_leaves_no_file_if_it_fails(browser, stand_in, tmp_path):
+    with visiting(browser, stand_in) as page:
+        for prompt in ("a dog", "a cat"):
+            submit(page, prompt)
+            name = page.get_by_role("link", name="Download").get_attribute("download")
+            (tmp_path / name).write_bytes(source := downloaded(page))
+        (tmp_path / "picture.png").write_bytes(b"an earlier result")
+        before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+        assert len(before) == 3
+        press(page, "Edit this")
+        expect(page.get_by_role("button", name=f"Remove {name}")).to_be_visible()
+        write(page, "fail")
+        assert b"RuntimeError" in run_curl(page, tmp_path, status=22)[1]
+        assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+        write(page, "redder")
+        for shell, saved_as in (("sh", "picture-2.png"), ("bash", "picture-3.png")):
+            assert run_curl(page, tmp_path, shell)[1] == f"Saved {saved_as}\n".encode()
+            assert Image.open(tmp_path / saved_as).size == (64, 48)
+        assert np.array_equal(*ASKED[-1].sources, Image.open(io.BytesIO(source)))
+        assert all(file.read_bytes() == content for file, content in before.items())
 
 
 def test_pictures_to_edit_are_dropped_pasted_or_picked(browser, stand_in):

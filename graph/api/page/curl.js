@@ -21,13 +21,24 @@ export function asCurl({ path, body, save }) {
     hasKey() && '-H "Authorization: Bearer $STAGEGRAPH_API_KEY"',
     "-H 'Content-Type: application/json'",
     `--data-binary ${piped ? "@-" : quote(text)}`,
-    save && `-o ${save}`,
+    save && '-o "$out"',
   ].filter(Boolean).join(" \\\n  ");
   const parts = text.split(gap).flatMap((part, index) => [
     ...(index ? [`base64 < ${quote(`./${files[index - 1]}`)} | tr -d '\\n'`] : []),
     `printf %s ${quote(part)}`,
   ]);
-  return { command: piped ? `{\n  ${parts.join("\n  ")}\n} | ${curl}` : curl, files };
+  const request = piped ? `{\n  ${parts.join("\n  ")}\n} | ${curl}` : curl;
+  return { command: save ? saving(request, save) : request, files };
+}
+
+// The result gets a name that no file in the folder has. A failure prints the server's reply and leaves no file.
+function saving(request, name) {
+  const [stem, ending] = name.split(".");
+  return [
+    `( out=${name} n=1; while [ -e "$out" ] || [ -L "$out" ]; do n=$((n + 1)); out=${stem}-$n.${ending}; done`,
+    `${request} \\`,
+    `  && echo "Saved $out" || { code=$?; [ $code = 22 ] && cat "$out" >&2; rm -f "$out"; exit $code; } )`,
+  ].join("\n");
 }
 
 export async function copy(node) {

@@ -40,7 +40,9 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say, 
         continue;
       }
       const done = event.type.endsWith(".completed");
-      const file = new File([bytesOf(event.b64_json)], "picture.png", { type: "image/png" });
+      // A browser renames a download whose name is taken, and a copied command would then read the older file.
+      const name = `picture-${Date.now().toString(36)}${event.index}.png`;
+      const file = new File([bytesOf(event.b64_json)], name, { type: "image/png" });
       const src = URL.createObjectURL(file);
       URL.revokeObjectURL(frame.firstChild?.src);
       fill(frame, el(done ? "img" : "img.preview", { src, alt: done ? body.prompt : "Preview" }));
