@@ -8,7 +8,7 @@ import torch
 
 from stages.errors import BadRequest
 from stages.families import open_model
-from stages.lance import RELEASED, sizes
+from stages.lance import RELEASED, resizing, sizes
 from stages.lance.stage import ImageStage
 from stages.mot.flow import resized, size_of
 from stages.sizes import Size
@@ -23,7 +23,7 @@ def lance():
 
 
 def clip_of(golden):
-    picked = sizes.pick(len(golden.input_video), 12)
+    picked = sizes.pick_as_reference(len(golden.input_video), 12)
     assert picked == golden.sampled_frame_indices
     return Clip(golden.input_video[picked], 12)
 
@@ -73,9 +73,14 @@ def test_answers_are_the_authors(lance, name):
 def test_sources_are_fitted_and_sampled_as_by_the_authors():
     assert sizes.buckets(768) == [(1152, 496), (1024, 576), (896, 672), (768, 768), (672, 896), (576, 1024)]
     assert sizes.buckets(640) == [(976, 416), (848, 480), (752, 560), (640, 640), (560, 752), (480, 848)]
-    assert [len(sizes.pick(*video)) for video in ((1, 30), (3, 30), (24, 23.976), (297, 30))] == [1, 1, 9, 69]
+    assert [len(sizes.pick_as_reference(*video)) for video in ((1, 30), (3, 30), (24, 23.976), (297, 30))] == [
+        1,
+        1,
+        9,
+        69,
+    ]
     nearly, size = np.random.default_rng(0).integers(0, 256, (40, 30, 3), np.uint8), Size(224, 304)
-    assert np.array_equal(sizes.fitted(nearly[None], size)[0], resized(nearly, size))  # no column is cut
+    assert np.array_equal(resizing.centre_cropped(nearly[None], size)[0], resized(nearly, size))  # no column is cut
 
 
 def test_only_an_edit_may_pass_the_position_table(lance):

@@ -11,7 +11,7 @@ from stages.video.mp4 import Mp4Writer
 from tests.filming import VIDEOS, cards, filmed, video_url, watched
 from tests.helpers import CHAT, data_url, distance, events, opened, saved
 from tests.listening import refused, serving_here
-from tests.unified import BAGEL, LANCE, case
+from tests.unified import AS_LANCES_AUTHORS, BAGEL, LANCE, case
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 QUICK = {"prompt": "a boat", "num_inference_steps": 1, "resolution": "video_192p"}
@@ -33,7 +33,7 @@ def exactly(frames):
 
 def test_a_video_job_has_the_authors_frames(lance):
     golden, videos = case("lance", "t2v"), openai.OpenAI(base_url=f"{lance.base_url}/v1", api_key="unused").videos
-    fields = {"seed": golden.seed, "num_frames": 10, "num_inference_steps": 8, "extra_params": golden.settings}
+    fields = {"seed": golden.seed, "num_frames": 9, "num_inference_steps": 8, "extra_params": golden.settings}
     with mock.patch.object(Mp4Writer, "add", autospec=True, side_effect=Mp4Writer.add) as add:
         job = videos.create_and_poll(prompt=golden.prompt, size="48x32", extra_body=fields, poll_interval_ms=20)
     assert (job.status, job.num_frames, job.fps) == ("completed", 9, 12)
@@ -61,7 +61,7 @@ def test_a_source_gives_the_authors_shape(lance):
         (edit, turned, {}),
         (animation, saved(Image.fromarray(animation.input_image)), {"num_frames": 5}),
     ):
-        reply = lance.post(f"{VIDEOS}/sync", data=QUICK | more, files={"input_reference": source})
+        reply = lance.post(f"{VIDEOS}/sync", data=QUICK | AS_LANCES_AUTHORS | more, files={"input_reference": source})
         assert list(watched(reply.content)[0].shape[:3]) == golden.output_thw
 
 

@@ -28,12 +28,16 @@ from stages.text_messages import TextRequest, Turn
 GOLDEN = Path(__file__).parent / "golden"
 BAGEL, LANCE = GOLDEN / "bagel/checkpoint", GOLDEN / "lance/checkpoint"
 GREEDY = Sampling(0)
+AS_LANCES_AUTHORS = {"resize_mode": "crop", "frame_sampling": "reference"}
 
 
 def case(family, name):
     stored = load_file(GOLDEN / family / "cases.safetensors")
     tensors = {key.partition(".")[2]: values for key, values in stored.items() if key.startswith(f"{name}.")}
-    return SimpleNamespace(**json.loads((GOLDEN / family / "cases.json").read_text())[name], **tensors)
+    golden = SimpleNamespace(**json.loads((GOLDEN / family / "cases.json").read_text())[name], **tensors)
+    if family == "lance" and any(key.startswith("input_") for key in tensors):
+        golden.settings |= AS_LANCES_AUTHORS
+    return golden
 
 
 def gap(ours, theirs):

@@ -30,7 +30,8 @@ async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[s
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "text")  # a nested field may have named another
     voice = await ChatVoice.asked_for(http.app.state, fields, ignored)
-    turns = await read_turns(fields.messages, task.sight, http.app.state.config)
+    options = task.defaults.get("extra_params", {}) | fields.extra_params
+    turns = await read_turns(fields.messages, task.sight, options, http.app.state.config)
     completion = Completion(driver, task, fields, turns, voice)
     if fields.stream:
         return await sse.EventStream.open(completion.chunks(), ignoring(ignored))

@@ -1,6 +1,6 @@
 """Reads the messages of a chat into turns, with their pictures and videos cut down to what the model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graph.api.media import bytes_of
@@ -15,11 +15,14 @@ MAX_VIDEOS = 4
 Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
 
 
-async def read_turns(messages: Sequence[dict[str, Any]], sight: Sight | None, config: Config) -> tuple[Turn, ...]:
+async def read_turns(
+    messages: Sequence[dict[str, Any]], sight: Sight | None, options: Mapping[str, Any], config: Config
+) -> tuple[Turn, ...]:
     kinds = ["text", *["image_url"] * bool(sight), *["video_url"] * bool(sight and sight.clips)]
     read = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
     given = {kind: [item for _, parts in read for its, item in parts if its == kind] for kind in kinds}
     if sight:
+        sight = Sight(sight.pictures, sight.clips and sight.clips.given(options))
         try:
             sources = await load_sources(given["image_url"], sight.pictures, config)
             given |= {"image_url": [pixels for _, pixels in sources], "video_url": await _clips(given, sight, config)}

@@ -36,6 +36,7 @@ class VideoFields(image_fields.DrawFields):
     seconds: float | None = Field(None, gt=0, le=86_400)
     num_frames: int | None = Field(None, ge=1)
     fps: float | None = Field(None, ge=1, le=MAX_FPS)
+    keep_sound: bool = True  # of a video to edit
 
 
 def parse(given: Mapping[str, Any], task: VideoTask) -> tuple[VideoFields, tuple[str, Any] | None, list[str]]:

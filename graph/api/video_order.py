@@ -1,10 +1,12 @@
 """A request for a video, whether it waits for it or not: resolved once, run, and accounted for."""
 
+import asyncio
 import contextlib
+import dataclasses
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from starlette.datastructures import State
@@ -20,7 +22,8 @@ from stages.contract import VideoTask
 from stages.errors import BadRequest
 from stages.messages import Pixels, Progress, Report
 from stages.sizes import Size, Sizes
-from stages.video.messages import Clip, Video, VideoLimits, VideoRequest
+from stages.video.messages import Clip, ClipLimits, Video, VideoRequest
+from stages.video.soundtrack import Soundtrack, add_soundtrack, read_soundtrack
 
 MAIN_SHARE = 90  # of the progress, for the steps of the heaviest stage
 
@@ -36,14 +39,15 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
     assert task is not None
     fields, reference, ignored = parse(given, task)
     state.catalog.find(fields.model, "video")  # it may have come in extra_body
-    own, source, file = await _load(state, *reference, task.limits) if reference else (None, None, None)
+    options = fields.options(task.defaults)
+    sizes = task.limits.sizes.given(options)
+    clips = task.limits.clips.given(options, lambda own: _size(fields, sizes, own))
+    own, source, file = await _load(state, *reference, sizes, clips) if reference else (None, None, None)
 
     clip = source if isinstance(source, Clip) else None
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
     values: dict[str, Any] = task.defaults | pace | fields.model_dump(exclude_none=True)
     scales = (fields.guidance_scale, fields.true_cfg_scale, values["guidance_scale"])
-    options = fields.options(task.defaults)
-    sizes = task.limits.sizes.given(options)
     request = VideoRequest(
         prompt=fields.prompt,
         frame=sizes.frame(_size(fields, sizes, own)),
@@ -58,21 +62,34 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
         options=options,
     )
     task.check(request)
-    return VideoOrder(driver, task, fields, request, ignored, file)
+    sound = None
+    if reference and file and clip and fields.keep_sound:
+        with _blaming(reference[0]):
+            sound = await asyncio.to_thread(read_soundtrack, file.data, clips.seconds, request.fps / clip.fps)
+    return VideoOrder(driver, task, fields, request, ignored, file, sound)
 
 
-async def _load(state: State, field: str, item: Any, limits: VideoLimits) -> tuple[Size, Pixels | Clip, Source]:
+@contextlib.contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    """Names the field that held the source in a refusal of it."""
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest(field if error.field in ("image", "video") else error.field, error.cause) from None
+
+
+async def _load(
+    state: State, field: str, item: Any, sizes: Sizes, clips: ClipLimits
+) -> tuple[Size, Pixels | Clip, Source]:
     """The source's own size, what the model gets of it, and its file."""
     name = str(item["id"]) if isinstance(item, dict) and "id" in item else None
-    try:
+    with _blaming(field):
         data = await state.videos.read(name) if name is not None else await bytes_of(item, field, state.config)
         if data is None:
             raise BadRequest(field, f"no completed video has the id {name!r:.80}")
         if SOURCES[field] == "image" or (SOURCES[field] is None and is_picture(data)):
-            return *(await load_sources([data], limits.sizes, state.config))[0], Source(data, name)
-        return *await load_clip(data, limits.clips), Source(data, name)
-    except BadRequest as error:
-        raise BadRequest(field, error.cause) from None
+            return *(await load_sources([data], sizes, state.config))[0], Source(data, name)
+        return *await load_clip(data, clips), Source(data, name)
 
 
 def _size(fields: VideoFields, sizes: Sizes, source: Size | None) -> Size:
@@ -115,9 +132,10 @@ class VideoOrder:
         request: VideoRequest,
         ignored: list[str],
         source: Source | None,
+        sound: Soundtrack | None,
     ) -> None:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
-        self.headers, self.source = ignoring(ignored), source
+        self.headers, self.source, self.sound = ignoring(ignored), source, sound
         self.record: dict[str, Any] = {
             **{"id": new_id(), "object": "video", "status": "queued", "progress": 0, "error": None},
             **{"model": driver.name, "prompt": request.prompt, "seed": request.seed, "media_type": "video/mp4"},
@@ -160,6 +178,9 @@ class VideoOrder:
                     percent = start + (end - start) * event.item.done // event.item.total
                     self.record |= {"status": "in_progress", "progress": max(self.record["progress"], percent)}
                     yield
+        if self.sound:
+            data = await asyncio.to_thread(add_soundtrack, self.video.data, self.sound)
+            self.video = dataclasses.replace(self.video, data=data)
         metrics = summarise(reports, self.driver.stages, detailed=self.fields.return_stage_metrics)
         self.record |= {
             **{"status": "completed", "progress": 100, "file_name": f"{self.record['id']}.mp4", "metrics": metrics},

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stages.contract import Stages
 from stages.errors import BadRequest
-from stages.lance import sizes
+from stages.lance import resizing, sizes
 from stages.lance.options import DrawOptions, TextOptions
 from stages.messages import ImageRequest, Latents, Picture
 from stages.mot.flow import check_prompt, content_of, grid_of, pictures
@@ -44,6 +44,7 @@ class DecodeVideo:
     latents: Latents
     frame: Frame
     fps: float
+    frames: int | None = None  # how many to keep, if not all 4k + 1 that the latents give
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ class Flows:
             yield picture
 
     async def make_video(self, request: VideoRequest, stages: Stages) -> AsyncIterator[Video]:
-        draw = await _draw(request, "video", request.source.frames if request.source else None, request.frames, stages)
+        options, source = draw_options(request), request.source.frames if request.source else None
+        least = 1 if request.first_frame is None else 2  # a first frame is not denoised, and something must be
+        draw = await _draw(request, "video", source, max(request.frames, least), stages)
         if request.first_frame is not None:
-            first = await asyncio.to_thread(sizes.fitted, request.first_frame[None], request.frame.canvas)
+            first = await asyncio.to_thread(resizing.for_vae, request.first_frame[None], request.frame, options)
             draw = dataclasses.replace(draw, first_frame=await stages.call("vae", Encode(first)))
-        yield await stages.call("vae", DecodeVideo(await stages.call(self.moving, draw), request.frame, request.fps))
+        latents = await stages.call(self.moving, draw)
+        yield await stages.call("vae", DecodeVideo(latents, request.frame, request.fps, request.frames))
 
     async def answer(self, request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
         options = TextOptions.read(request.options)
@@ -88,15 +92,15 @@ async def _draw(
     before: list[Part] = [Template(OPEN.format("system") + system + CLOSE + OPEN.format("user"))]
     if source is not None:
         seen, whole = await asyncio.gather(
-            asyncio.to_thread(sizes.for_tower, source, options.sides(moving=kind == "video")[1]),
-            asyncio.to_thread(sizes.fitted, source, canvas),
+            asyncio.to_thread(resizing.for_tower, source, options, moving=kind == "video"),
+            asyncio.to_thread(resizing.for_vae, source, request.frame, options),
         )
         before.append(Visual(seen, await stages.call("vae", Encode(whole))))
     return Draw(
         before=tuple(before),
         prompt=request.prompt,
         after=Template(CLOSE + OPEN.format("assistant")),
-        grid=grid_of(canvas, (frames - 1) // sizes.STRIDE + 1),
+        grid=grid_of(canvas, sizes.latent_frames(frames)),
         steps=options.num_timesteps,
         guidance=options,
         seed=request.seed,
@@ -114,8 +118,8 @@ def _conversation(turns: tuple[Turn, ...], options: TextOptions, moving: bool) -
             if isinstance(part, str):
                 parts.append(part)
                 continue
-            frames, side = part.frames if isinstance(part, Clip) else part[None], options.sides(moving=moving)[1]
-            parts.append(Visual(sizes.for_tower(frames, side)))
+            frames = part.frames if isinstance(part, Clip) else part[None]
+            parts.append(Visual(resizing.for_tower(frames, options, moving=moving)))
         parts.append(Template(CLOSE))
     return (*parts, Template(OPEN.format("assistant")))
 
@@ -142,8 +146,6 @@ def check_picture(request: ImageRequest) -> None:
 
 
 def check_video(request: VideoRequest) -> None:
-    if request.first_frame is not None and request.frames <= sizes.STRIDE:
-        raise BadRequest("num_frames", f"must be at least {sizes.STRIDE + 1} with a first frame, got {request.frames}")
     check_prompt(request.prompt)
     draw_options(request)
 

@@ -15,6 +15,9 @@ RESOLUTIONS = {
 
 class SourceOptions(Options):
     resolution: str | None = None
+    # These two are not the authors' options. Their code does what "crop" and "reference" do.
+    resize_mode: Literal["fit", "crop"] = "fit"
+    frame_sampling: Literal["uniform", "reference"] = "uniform"
 
     @field_validator("resolution")
     @classmethod

@@ -1,8 +1,8 @@
-"""How Lance fits pictures and videos to its six shapes, and which frames it takes. Imports no torch."""
+"""The sizes at which Lance reads and generates, and which frames of a video it takes. Imports no torch."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,16 @@ import numpy as np
 
 from stages.lance.options import SourceOptions
 from stages.mot import CELL, SIDES
-from stages.mot.flow import MAX_SOURCE_PIXELS, resized, size_of
-from stages.mot.messages import Frames
+from stages.mot.flow import MAX_SOURCE_PIXELS
 from stages.sizes import Frame, Size, Sizes
 from stages.video.messages import ClipLimits
 
 ASPECTS = (21 / 9, 16 / 9, 4 / 3, 1, 3 / 4, 9 / 16)
 TOWER_CELL = 28  # pixels a side of one of the vision tower's tokens
 STRIDE, FPS, MAX_FRAMES = 4, 12, 121  # a latent frame stands for STRIDE frames, but the first for one
-SAMPLED_SECONDS = 6
-CLIP_PIXELS = 1920 * 1088  # of a frame; larger ones are scaled down as they are read
+MAX_SOURCE_FRAMES = 69  # the most that the authors give the model of one video
+MAX_STRETCH = 1.02  # by which a source's aspect may change, to fit a size that is nearly its shape
+CROPPED_CLIP_PIXELS = 1920 * 1088  # of a frame that is read to be cropped; larger ones are scaled down first
 
 
 def buckets(side: int) -> list[Size]:
@@ -40,32 +40,61 @@ def bucket(source: Size, side: int) -> Size:
     return min(buckets(side), key=lambda size: abs(size.width / size.height - source.width / source.height))
 
 
-def fitted(frames: Frames, size: Size) -> Frames:
-    """The largest centre of that shape, at that size. It is rounded as torchvision's RandomResizedCrop rounds."""
-    (width, height), aspect = size_of(frames), size.width / size.height
-    kept = Size(round(math.sqrt(width * height * aspect)), round(math.sqrt(width * height / aspect)))
-    if kept.width > width or kept.height > height:
-        kept = Size(round(height * aspect), height) if width / height > aspect else Size(width, round(width / aspect))
-    kept = Size(*(max(1, side) for side in kept))
-    left, top = (width - kept.width) // 2, (height - kept.height) // 2
-    return np.stack([resized(frame[top : top + kept.height, left : left + kept.width], size) for frame in frames])
+def result_size(source: Size, side: int) -> Size:
+    """The source's shape at about side x side pixels: one of the buckets if it has that shape, or else on the grid."""
+    if _same_shape(source, nearest := bucket(source, side)):
+        return nearest
+    aspect = max(source) / min(source)
+    long = min(round(side * math.sqrt(aspect) / CELL) * CELL, SIDES[1])
+    short = max(round(long / aspect), CELL)
+    on_grid, exact = (_oriented(long, each, source) for each in (round(short / CELL) * CELL, short))
+    return on_grid if _same_shape(source, on_grid) else exact
 
 
-def for_tower(frames: Frames, side: int) -> Frames:
-    """The authors round this bucket to the VAE's cells too, and then trim it to the tower's."""
-    width, height = size = bucket(size_of(frames), side)
-    across, down = width % TOWER_CELL, height % TOWER_CELL
-    return fitted(frames, size)[:, down // 2 : height - down // 2, across // 2 : width - across // 2]
+def inner_size(source: Size, outer: Size) -> Size:
+    """The largest size of the source's shape that lies within `outer`."""
+    scale = min(outer.width / source.width, outer.height / source.height)
+    inner = Size(*(max(1, round(side * scale)) for side in source))
+    return outer if _same_shape(source, outer) or sum(outer) - sum(inner) <= 2 else inner
+
+
+def tower_size(source: Size, side: int) -> Size:
+    """The source's shape in whole tokens of the vision tower, at about side x side pixels. Such a size is kept."""
+    tokens, aspect = (side // TOWER_CELL) ** 2, max(source) / min(source)
+    ideal = math.sqrt(tokens / aspect)  # tokens along the short side
+    if not any(each % TOWER_CELL for each in source) and -1.25 <= min(source) // TOWER_CELL - ideal <= 0.25:
+        return source
+    short = max(1, math.floor(ideal))
+    return _oriented(min(round(short * aspect), tokens) * TOWER_CELL, short * TOWER_CELL, source)
 
 
 def pick(count: int, fps: float) -> list[int]:
-    """4k + 1 frames, spread over the whole video: 12 a second, up to 6 seconds' worth."""
-    wanted = round(min(count / max(1, round(fps)), SAMPLED_SECONDS) * FPS)
+    """12 frames a second, spread from the first frame to the last."""
+    wanted = min(max(round(count / fps * FPS), min(count, 2)), MAX_SOURCE_FRAMES)
+    return list(np.linspace(0, count - 1, wanted).round().astype(int).tolist())
+
+
+def pick_as_reference(count: int, fps: float) -> list[int]:
+    """The authors round the count down to 4k + 1, which leaves a very short video only its first frame."""
+    wanted = min(round(count / max(1, round(fps)) * FPS), MAX_SOURCE_FRAMES)
     return list(np.linspace(0, count - 1, max(wanted - 1, 0) // STRIDE * STRIDE + 1, dtype=int).tolist())
 
 
-def bounded(size: Size) -> Size:
-    scale = min(1, math.sqrt(CLIP_PIXELS / math.prod(size)))
+def latent_frames(frames: int) -> int:
+    """The fewest that decode to at least this many frames."""
+    return math.ceil((frames - 1) / STRIDE) + 1
+
+
+def _same_shape(one: Size, other: Size) -> bool:
+    return 1 / MAX_STRETCH <= one.width * other.height / (one.height * other.width) <= MAX_STRETCH
+
+
+def _oriented(long: int, short: int, like: Size) -> Size:
+    return Size(long, short) if like.width >= like.height else Size(short, long)
+
+
+def _within(size: Size, pixels: int) -> Size:
+    scale = min(1, math.sqrt(pixels / math.prod(size)))
     return Size(*(max(1, round(side * scale)) for side in size))
 
 
@@ -78,14 +107,31 @@ class LanceSizes(Sizes):
         return dataclasses.replace(self, source_options=SourceOptions.read(options))
 
     def like(self, source: Size) -> Size:
-        return bucket(source, self.source_options.sides(moving=self.moving)[0])
+        side = self.source_options.sides(moving=self.moving)[0]
+        return bucket(source, side) if self.source_options.resize_mode == "crop" else result_size(source, side)
 
     def frame(self, size: Size) -> Frame:
         """The authors' widest bucket is past the position table. Only an edit may have it."""
         return Frame(size, size) if size == WIDEST and not self.moving else super().frame(size)
 
 
+class LanceClips(ClipLimits):
+    def given(self, options: Mapping[str, Any], result: Callable[[Size], Size] | None = None) -> ClipLimits:
+        chosen = SourceOptions.read(options)
+        side = chosen.sides(moving=True)[1]
+
+        def fit(source: Size) -> Size:
+            """No more pixels than the larger of the vision tower and the VAE will get."""
+            if chosen.resize_mode == "crop":
+                return _within(source, CROPPED_CLIP_PIXELS)
+            if result is None:
+                return tower_size(source, side)
+            return max(inner_size(source, result(source)), _within(source, side**2), key=math.prod)
+
+        return LanceClips(self.seconds, pick_as_reference if chosen.frame_sampling == "reference" else pick, fit)
+
+
 WIDEST = buckets(768)[0]
 PICTURES = LanceSizes(Size(768, 768), CELL, SIDES, None, source_aspect=math.inf, source_pixels=MAX_SOURCE_PIXELS)
 VIDEOS = dataclasses.replace(PICTURES, default=Size(848, 480), moving=True)
-WATCHED, EDITED = ClipLimits(60, pick, bounded), ClipLimits(15, pick, bounded)
+WATCHED, EDITED = (LanceClips(seconds, pick, Size._make).given({}) for seconds in (60, 15))

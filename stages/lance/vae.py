@@ -11,7 +11,7 @@ from torch import Tensor
 from stages.ar.cache import one_off_attention
 from stages.contract import StageOptions
 from stages.lance.flow import DecodeVideo
-from stages.lance.sizes import STRIDE
+from stages.lance.sizes import STRIDE, latent_frames
 from stages.lance.wan import DEVIATION, MEAN, load_vae
 from stages.mot import CELL
 from stages.mot.coder import Coder, PiecesJob, posterior
@@ -33,7 +33,7 @@ class VaeStage(Coder):
 
     def open_pieces(self, message: Encode | DecodeVideo) -> PiecesJob:
         if isinstance(message, Encode):
-            total, cost = (len(message.frames) - 1) // STRIDE + 1, message.frames[0].size / CELL
+            total, cost = latent_frames(len(message.frames)), message.frames[0].size / CELL
             return PiecesJob(pieces=self._encode(message.frames), total=total, step_cost=cost)
         values = message.latents.values
         return PiecesJob(pieces=self._film(message), total=len(values) + 1, step_cost=STRIDE * values[0].size)
@@ -55,11 +55,13 @@ class VaeStage(Coder):
             self.rehearse_picture(side, (1, side // CELL, side // CELL, len(MEAN)))
 
     def _encode(self, frames: Frames) -> Iterator[Posterior | None]:
+        """The last frame is repeated up to a count of 4k + 1."""
         cache, pieces = frame_cache(self.model.encoder), list[Tensor]()
-        for last in range(0, len(frames), STRIDE):
+        for last in range(0, latent_frames(len(frames)) * STRIDE, STRIDE):
             if pieces:
                 yield None
-            with one_off_attention(pixels := self.signed(frames[max(0, last + 1 - STRIDE) : last + 1])):
+            indices = [min(index, len(frames) - 1) for index in range(max(0, last + 1 - STRIDE), last + 1)]
+            with one_off_attention(pixels := self.signed(frames[indices])):
                 pieces.append(self.model.encoder(patchify(pixels[None], 2), feat_cache=cache, feat_idx=[0]))
         mean, log_variance = self.model.quant_conv(torch.cat(pieces, 2))[0].float().chunk(2)
         # The authors scale only the mean.
@@ -68,11 +70,13 @@ class VaeStage(Coder):
     def _film(self, message: DecodeVideo) -> Iterator[Future[Video] | None]:
         (size, canvas), values = (message.frame.size, message.frame.canvas), message.latents.values
         left, top = (canvas.width - size.width) // 2, (canvas.height - size.height) // 2
+        count = missing = message.frames or (len(values) - 1) * STRIDE + 1
         file, added = Mp4Writer(size, message.fps), None
         for piece in self.decode_pieces(self.runtime.tensor(values)):
             if not piece.isfinite().all():
                 raise FloatingPointError("the model gave frames with values that are not finite")
-            kept = piece[:, :, top : top + size.height, left : left + size.width].float().clamp(-1, 1)
+            kept = piece[:missing, :, top : top + size.height, left : left + size.width].float().clamp(-1, 1)
+            missing -= len(kept)
             pixels = ((kept * 0.5 + 0.5) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
             if added:
                 added.result()
@@ -80,4 +84,4 @@ class VaeStage(Coder):
             yield None
         assert added is not None
         added.result()
-        yield self.writer.submit(lambda: Video(file.finish(), size, (len(values) - 1) * STRIDE + 1, message.fps))
+        yield self.writer.submit(lambda: Video(file.finish(), size, count, message.fps))

@@ -1,6 +1,6 @@
 """What a model says of the pictures and videos that it takes, and the messages that carry videos. Imports no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,10 @@ class ClipLimits:
     seconds: float  # the longest that is taken
     pick: Callable[[int, float], Sequence[int]]  # which frames to keep, given their count and mean rate
     fit: Callable[[Size], Size]  # the size to keep them at
+
+    def given(self, options: Mapping[str, Any], result: Callable[[Size], Size] | None = None) -> "ClipLimits":
+        """These limits under a request's model options. For an edit, `result` gives its size from its source's."""
+        return self
 
 
 @dataclass(frozen=True)

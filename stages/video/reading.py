@@ -13,6 +13,7 @@ from PIL import Image
 from stages.errors import BadRequest
 from stages.messages import Pixels
 from stages.sizes import Size
+from stages.transparency import Colour, background_for, flatten
 from stages.video.messages import Clip, ClipLimits
 
 FORMATS = ("mp4", "mov", "webm", "matroska", "avi", "mpegts", "gif")  # no playlist, which would lead to other files
@@ -32,7 +33,7 @@ def read_clip(data: bytes, limits: ClipLimits) -> tuple[Size, Clip]:
     times, rate = _timeline(data, limits.seconds)
     wanted = _at_even_pace(times, rate)[list(limits.pick(len(times), rate))]
     kept, count = np.empty(0, np.uint8), 0
-    with _opened(data) as (file, stream):
+    with open_video(data) as (file, stream):
         for count, frame in enumerate(file.decode(stream), 1):
             _check_size(frame)
             if time.monotonic() > deadline:
@@ -50,7 +51,8 @@ def read_clip(data: bytes, limits: ClipLimits) -> tuple[Size, Clip]:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
+def open_video(data: bytes) -> Iterator[tuple[Any, Any]]:
+    """The container and its video stream. FFmpeg's errors within the block become a refusal."""
     import av
 
     allowed = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "none"}
@@ -79,7 +81,7 @@ def _check_size(video: Any) -> None:
 def _timeline(data: bytes, seconds: float) -> tuple[NDArray[np.float64], float]:
     """When each frame is shown, from 0, and their mean rate. A header may lack both, or be wrong."""
     stamps, end = [], 0.0
-    with _opened(data) as (file, stream):
+    with open_video(data) as (file, stream):
         for packet in file.demux():
             if packet.is_corrupt:
                 raise BadRequest("video", "is damaged or cut off")
@@ -126,9 +128,15 @@ class _Screen:
         self.fitted, self.converter = limits.fit(self.size), VideoReformatter()
         hdr = first.color_trc in HDR_CURVES
         self.colour: dict[str, Any] = {"dst_color_trc": "BT709", "dst_color_primaries": "BT709"} if hdr else {}
+        self.background: Colour | None = None  # chosen once, so that it does not flicker
 
     def show(self, frame: Any) -> Pixels:
-        picture = Image.fromarray(self.converter.reformat(frame, format="rgb24", **self.colour).to_ndarray())
+        transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        layout = "rgba" if transparent else "rgb24"
+        picture = Image.fromarray(self.converter.reformat(frame, format=layout, **self.colour).to_ndarray())
+        if transparent:
+            self.background = self.background or background_for(picture)
+            picture = flatten(picture, picture, self.background)
         for turn in self.turns:
             picture = picture.transpose(turn)
         return np.asarray(picture.resize(self.fitted, Image.Resampling.BICUBIC))
