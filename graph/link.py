@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 import math
+import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -21,6 +23,8 @@ from stages.weights.commands import Sleep, Wake
 
 STATUS_TIMEOUT_S = 3.0
 MOVE_PERIOD_S = 1.0
+LOG_PERIOD_S = 60.0  # between two lines about one kind of failure, since probes repeat it
+log = logging.getLogger("ray.serve")
 
 
 class InLine(Progress):
@@ -35,6 +39,7 @@ class ServeLink:
         self.streaming = ray_internals.with_transport(handle.options(stream=True, method_name="submit"), grpc=direct)
         self._queued: list[asyncio.Timeout] = []  # oldest first; ending one sends its call again
         self._mover: asyncio.Task[None] | None = None
+        self._logged_at: dict[tuple[str, type], float] = {}
 
     async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
         while True:
@@ -89,7 +94,8 @@ class ServeLink:
         try:
             status = await asyncio.wait_for(asyncio.to_thread(serve.status), STATUS_TIMEOUT_S)
             stage = status.applications[self.handle.app_name].deployments[self.name]
-        except Exception:  # without Serve's controller, nothing wakes
+        except Exception as error:  # without Serve's controller, nothing wakes
+            self._log_failure("Serve's controller for the status", error)
             return False
         if stage.status in ("UNHEALTHY", "DEPLOY_FAILED"):
             return False
@@ -102,14 +108,27 @@ class ServeLink:
         """The answers that come in time. Serve's own timeout would let one silent replica hide all the others."""
         try:
             calls = await asyncio.wait_for(ray_internals.broadcast(self.handle, method), STATUS_TIMEOUT_S)
-        except Exception:  # whatever the cause, no replica can be shown to serve
+        except DeploymentUnavailableError:  # it has no replica, which is usual for a stage that scales to zero
+            return []
+        except Exception as error:  # whatever the cause, no replica can be shown to serve
+            self._log_failure(f"the replicas for the {method}", error)
             return []
         waits = (asyncio.wait_for(call, STATUS_TIMEOUT_S) for call in calls)
-        return [
-            each
-            for each in await asyncio.gather(*waits, return_exceptions=True)
-            if isinstance(each, ReplicaState | tuple)
-        ]
+        answers = await asyncio.gather(*waits, return_exceptions=True)
+        for failure in (each for each in answers if isinstance(each, BaseException)):
+            self._log_failure(f"a replica for the {method}", failure)
+        return [each for each in answers if not isinstance(each, BaseException)]
+
+    def _log_failure(self, question: str, error: BaseException) -> None:
+        kind, now = (question, type(error)), time.monotonic()
+        if now - self._logged_at.get(kind, -math.inf) < LOG_PERIOD_S:
+            return
+        self._logged_at[kind] = now
+        cause = f"no answer in {STATUS_TIMEOUT_S:g} s" if isinstance(error, TimeoutError) else repr(error)
+        expected = isinstance(error, TimeoutError | RayActorError)
+        log.warning(
+            "Could not ask %s of stage %s: %s", question, self.name, cause, exc_info=None if expected else error
+        )
 
     async def _turn(self, response: Any) -> Any:
         """What the call's first step gives, or None if the call should go elsewhere."""
