@@ -129,6 +129,23 @@ def test_an_output_finished_aside_holds_up_no_other_call():
     asyncio.run(scenario())
 
 
+def test_no_request_waits_for_the_next_stages_replicas_to_answer(monkeypatch):
+    monkeypatch.setattr(pacing, "POLL_S", 0.001)
+
+    async def scenario():
+        answers = asyncio.Queue()
+        pacer = pacing.Pacer(answers.get, max_batch=8)
+        with pacer.hold(100) as go:
+            assert go.is_set()
+            answers.put_nowait([Backlog((100,), 0.01)])
+            await until(lambda: pacer._backlogs)
+        with pacer.hold(100) as go:  # the replicas answer no more, and their second of work runs out
+            assert not go.is_set()
+            await until(go.is_set)
+
+    asyncio.run(scenario())
+
+
 def test_work_is_held_for_a_backlog_and_then_runs_as_one_batch(monkeypatch):
     monkeypatch.setattr(pacing, "POLL_S", 0.001)
 
