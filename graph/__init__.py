@@ -21,6 +21,7 @@ def app(args: dict[str, str]) -> "Application":
         from graph.deploy import build
 
         storage.check(config := load_config(args))
+        local_ray.join_for_serve_run()
         application = build(config)
         local_ray.start_for_serve_run()
         return application

@@ -41,13 +41,25 @@ def start_for_serve_run() -> bool:
 
     Does nothing for any other caller, or if there is a cluster for the command to join.
     """
-    if ray.is_initialized() or (options := ray_internals.serve_run_options()) is None:
-        return False
-    address = options.pop("address") or os.environ.get("RAY_ADDRESS") or ray_internals.started_cluster_address()
+    address, options = _serve_run_target()
+    if address == LOCAL:
+        start(**options)
+    return address == LOCAL
+
+
+def join_for_serve_run() -> None:
+    """Connects early to the cluster that `serve run` would join, if any, so that the builder can see its GPUs."""
+    address, options = _serve_run_target()
     if address not in (None, LOCAL):
-        return False
-    start(**options)
-    return True
+        ray.init(address, namespace="serve", **options)
+
+
+def _serve_run_target() -> tuple[str | None, dict[str, Any]]:
+    """The address and the other options for `ray.init`. There is no address unless `serve run` has yet to call it."""
+    if ray.is_initialized() or (options := ray_internals.serve_run_options()) is None:
+        return None, {}
+    named = options.pop("address") or os.environ.get("RAY_ADDRESS")
+    return named or ray_internals.started_cluster_address() or LOCAL, options
 
 
 def start(**options: Any) -> None:

@@ -107,6 +107,7 @@ def http_address() -> tuple[str, int]:
 _constants = _require("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
 _services = _require("ray._private.services", "find_bootstrap_address", "get_node")
 _require("ray._private.services:get_node_ip_address", "ENABLE_RAY_CLUSTER")
+_worker = _require("ray._private.worker:global_worker", "mode")
 _Node = _require("ray._private.node:Node", "start_ray_processes", "dead_processes", "kill_all_processes")
 _require("ray._private.node:Node", "get_logs_dir_path", "node_id", "gcs_address")
 _require("ray._private.node:Node.start_head_processes", "start_api_server")
@@ -142,6 +143,11 @@ def serve_run_options() -> dict[str, Any] | None:
 def started_cluster_address() -> str | None:
     """The address that `ray start` left on this machine."""
     return _services.find_bootstrap_address(None) or None
+
+
+def is_worker() -> bool:
+    """Whether this process runs a task or an actor, and is not a driver."""
+    return bool(_worker.mode == ray.WORKER_MODE)
 
 
 @contextlib.contextmanager

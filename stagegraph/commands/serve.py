@@ -19,6 +19,8 @@ def run(args: Namespace) -> int:
     address = args.address or os.environ.get("RAY_ADDRESS") or local_ray.LOCAL
     if local := address == local_ray.LOCAL:
         _try_port(args.host, args.port)
+    else:
+        ray.init(address, namespace="serve")  # first, since the stages are placed on the cluster's GPUs
     application = graph.app(args.settings)
     for kind in (signal.SIGINT, signal.SIGHUP):  # a background job inherits SIGINT as ignored
         if kind == signal.SIGINT or signal.getsignal(kind) != signal.SIG_IGN:
@@ -26,8 +28,6 @@ def run(args: Namespace) -> int:
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         if local:
             local_ray.start()
-        else:
-            ray.init(address, namespace="serve")
         stack.callback(ray.shutdown)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
