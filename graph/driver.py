@@ -31,6 +31,7 @@ class ReplicaState:
     queued: int
     backlog: Backlog
     rank_pids: Sequence[int] = ()
+    gpus: Sequence[str] = ()  # the id that Ray gave each rank, on its node
 
 
 class Link(Protocol):

@@ -74,6 +74,7 @@ class StageReplica:
         self.fed = fed and ServeLink(fed)
         self.pacer = Pacer(self._backlogs, self.loop.stage.max_batch)
         self.device = self.loop.stage.device_name
+        self.gpus = self.loop.stage.rank_gpus or [str(each) for each in ray.get_gpu_ids()]
         if self.device != "cpu":
             self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
         self.load, self.gauges = Load(self.loop.stage.max_batch), Gauges(self.device)
@@ -113,7 +114,8 @@ class StageReplica:
     async def state(self) -> ReplicaState:
         loop, node = self.loop, ray.get_runtime_context().get_node_id()
         loop.check_health()
-        return ReplicaState(os.getpid(), node, self.device, *loop.load(), loop.backlog(), loop.stage.rank_pids)
+        ranks = loop.stage.rank_pids, self.gpus
+        return ReplicaState(os.getpid(), node, self.device, *loop.load(), loop.backlog(), *ranks)
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         name = serve.get_replica_context().replica_id.unique_id

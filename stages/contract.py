@@ -43,6 +43,7 @@ class Stage(ABC, Generic[J]):
     max_batch = 1
     device_name = "cpu"
     rank_pids: Sequence[int] = ()
+    rank_gpus: Sequence[str] = ()
 
     @abstractmethod
     def open(self, message: Any) -> J:
@@ -154,6 +155,7 @@ class StageSpec:
     checkpoint: Checkpoint | None = None  # if it is not the model's own
     trainable: bool = False  # it takes weight updates and LoRAs, and all of its model's stages can sleep
     realtime: bool = False  # a listener waits for each of its many small messages; it sends no Progress
+    defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # its own, for fields of StageOptions
 
 
 class Stages(Protocol):

@@ -19,14 +19,14 @@ LOADING = timedelta(hours=2)  # the longest that one rank waits for another, whi
 IDLE = timedelta(days=3650)
 
 
-def _join(options: StageOptions, rank: int, address: tuple[str, int], listener: int | None) -> tuple[Any, list[int]]:
-    """The group that carries commands, and each rank's process id."""
+def _join(options: StageOptions, rank: int, address: tuple[str, int], listener: int | None) -> tuple[Any, list[Any]]:
+    """The group that carries commands, and each rank's process id and GPU."""
     store = dist.TCPStore(*address, options.ranks, rank == 0, LOADING, master_listen_fd=listener)
     backend = "nccl" if options.gpu and torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=options.ranks, timeout=LOADING)
-    commands, pids = dist.new_group(backend="gloo", timeout=IDLE), [0] * options.ranks
-    dist.all_gather_object(pids, os.getpid(), commands)
-    return commands, pids
+    commands, ranks = dist.new_group(backend="gloo", timeout=IDLE), [0] * options.ranks
+    dist.all_gather_object(ranks, (os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES", "")), commands)
+    return commands, ranks
 
 
 def follow(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str, int]) -> None:
@@ -54,7 +54,8 @@ class Leader(Stage[Job]):
 
     def __init__(self, spec: StageSpec, options: StageOptions, address: tuple[str, int], listener: int) -> None:
         self.name, self.broken = spec.name, False
-        self.commands, self.rank_pids = _join(options, 0, address, listener)
+        self.commands, ranks = _join(options, 0, address, listener)
+        self.rank_pids, self.rank_gpus = [pid for pid, _ in ranks], [gpu for _, gpu in ranks if options.gpu]
         self.stage = load_stage(spec, options)
         self.max_batch, self.device_name = self.stage.max_batch, self.stage.device_name
         self.keys = itertools.count()
