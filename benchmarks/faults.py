@@ -154,7 +154,7 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder, local_cluster(2, 2, 2) as cluster:
         pkgutil.resolve_name("tests.tiny:save_checkpoint")(folder)
-        with serving(f"model={folder}", "num_gpus=6", cluster=cluster) as server:
+        with serving(f"model={folder}", "num_gpus=6", target="benchmarks.logical_gpus:app", cluster=cluster) as server:
             figures = asyncio.run(kills(server.url, args.requests, cluster))
             show("kills", **figures, retries=server.log.read_text().count("trying again"))
 

@@ -1,9 +1,9 @@
 """Where a torch stage runs: its device and precision, its weights, and its compiled functions."""
 
+import contextlib
 import functools
-import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.contract import J, Stage, StageOptions
+from stages.cuda_check import require_cuda
 from stages.errors import BadSetup
 from stages.quantize import Linear8
 from stages.residence import Residence
 
-log = logging.getLogger(__name__)
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
 
 
@@ -31,12 +31,13 @@ def read_weights(file: Path) -> dict[str, Tensor]:
 class Runtime:
     def __init__(self, options: StageOptions) -> None:
         self.options, self.checkpoint = options, options.checkpoint
-        self.gpu = options.gpu and torch.cuda.is_available()
-        if options.gpu and not self.gpu:
-            log.warning("This stage was given a GPU, but torch %s cannot use it: running on the CPU", torch.__version__)
+        self.gpu = options.gpu
+        if self.gpu:
+            require_cuda()
         self.device = torch.device("cuda" if self.gpu else "cpu")
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
         self.tuned = self.gpu and not options.enforce_eager
+        self.may_compile = True  # if not, a shape that has no compiled code runs eagerly
         if options.quantization == "fp8" and self.gpu and torch.cuda.get_device_capability() < (8, 9):
             raise BadSetup(f"quantization: {torch.cuda.get_device_name()} has no fp8; use int8")
         self.weights = Residence(options, self.device)
@@ -127,13 +128,22 @@ class Runtime:
         # Left alone, the compiler picks among reductions by timing them, so two replicas could round differently.
         settings: Any = {"deterministic": self.options.deterministic}
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=settings)
+        compiled_or_eager = torch._dynamo.run(function)  # `set_stance` would do this for the whole process
 
         def call(*args: Any) -> Any:
             for tensor in args[:rows]:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            return compiled(*args)
+            return (compiled if self.may_compile else compiled_or_eager)(*args)
 
         return call
+
+    @contextlib.contextmanager
+    def without_compiling(self) -> Iterator[None]:
+        before, self.may_compile = self.may_compile, False
+        try:
+            yield
+        finally:
+            self.may_compile = before
 
     def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -182,13 +192,8 @@ class TorchStage(Stage[J]):
 
     def warm_up(self) -> None:
         self.runtime.weights.settle()
-        if not self.runtime.tuned:
-            self.rehearse()
-        else:
-            torch.compiler.set_stance("default")
-            self.rehearse()
-            # Should some shape still miss the compiled code, it runs eagerly and nobody waits for a compiler.
-            torch.compiler.set_stance("eager_on_recompile")
+        self.rehearse()
+        self.runtime.may_compile = False  # so that no request waits for the compiler
         self.recover()
         self.rest()
 

@@ -92,6 +92,7 @@ def test_edits_at_new_sizes_need_no_recompile_and_match_the_cpu(checkpoint):
     torch.compiler.reset()
     ar, dit = (load_stage(spec, StageOptions(model.checkpoint, gpu=True)) for spec in model.stages[:2])
     plain = load_stage(model.stages[1], StageOptions(model.checkpoint))
+    ar.runtime.may_compile = dit.runtime.may_compile = True
     plain.noise = lambda seed, shape: dit.noise(seed, shape).cpu()
     with torch.compiler.set_stance("fail_on_recompile"):
         for size, prompt, sources in [((32, 32), "a", 0), ((416, 96), '"ab" "c"', 2), ((640, 704), '"abcdefg"', 1)]:
@@ -117,7 +118,9 @@ def test_a_text_model_scores_as_on_the_cpu(tmp_path, options):
 @pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}, {"enable_layerwise_offload": True}], ids=str)
 def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, options):
     torch.compiler.reset()
-    fast, plain = (denoiser(qwen.folder, gpu=gpu, store=str(tmp_path), **options) for gpu in (True, False))
+    options = {"store": str(tmp_path), "deterministic": False, **options}  # so that requests share steps
+    fast, plain = (denoiser(qwen.folder, gpu=gpu, **options) for gpu in (True, False))
+    fast.runtime.may_compile = True
     times = plain.dit.times
     plain.dit.times = lambda fractions: times((fractions * 1000).bfloat16() / 1000)  # as diffusers rounds them on a GPU
     store, tensors = Store(tmp_path), nudged(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)

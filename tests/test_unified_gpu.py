@@ -21,8 +21,7 @@ def pair(request):
     """The family's name, its tuned stages on the GPU, and its plain ones on the CPU."""
     gc.collect()  # an earlier model's graphs may not be destroyed while new ones are recorded
     options = cached(scm_steps_mask_policy="fast", scm_steps_policy="static")
-    yield request.param, *(Local(FOLDERS[request.param], gpu=gpu, **options) for gpu in (True, False))
-    torch.compiler.set_stance("default")
+    return request.param, *(Local(FOLDERS[request.param], gpu=gpu, **options) for gpu in (True, False))
 
 
 def error(ours, plain):

@@ -74,7 +74,7 @@ class Replays:
         graphs, more = [], True
         while more:
             graphs.append(graph := torch.cuda.CUDAGraph())
-            with torch.cuda.stream(self._main), torch.compiler.set_stance("eager_on_recompile"):
+            with torch.cuda.stream(self._main), self.runtime.without_compiling():
                 graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 self._recording = True
                 try:
