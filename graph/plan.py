@@ -1,5 +1,6 @@
 """Turns the configuration into one checked plan for each stage, before anything is deployed."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,8 @@ from stages.contract import Model, StageOptions, StageSpec
 from stages.errors import BadSetup
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import fresh_folder
+
+log = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,13 @@ def plan_lineup(config: Config, lineup: Lineup) -> list[Plan]:
         holds = given.pop("hold_for_backlog", shared)
         if given.get("quantization") == "none":
             del given["quantization"]
+        if stage.engine == "vllm" and given.setdefault("deterministic", False):
+            raise BadSetup("deterministic: engine vllm cannot honour it; leave it out, or set engine: builtin")
         options = StageOptions(checkpoint, gpu=share > 0, **given, **tunings.get(key, {}))
         _check(spec, options)
+        if not options.deterministic:
+            cause = "engine is vllm" if options.engine == "vllm" else "deterministic is false"
+            log.warning("Stage %s may give another result for the same seed, as its %s", key, cause)
         plans.append(
             Plan(replace(spec, checkpoint=checkpoint), options, stage.num_replicas, share, holds, key, name, stage)
         )
@@ -111,8 +119,8 @@ def _stage_configs(config: Config, section: ModelConfig, specs: Mapping[str, Sta
 
 def _check(spec: StageSpec, options: StageOptions) -> None:
     check_options(options)
-    if options.speculative_tokens and (options.deterministic or options.engine != "builtin"):
-        raise BadSetup("speculative_tokens: needs the built-in engine, and cannot go with deterministic")
+    if options.speculative_tokens and options.engine != "builtin":
+        raise BadSetup("speculative_tokens: needs the built-in engine")
     if options.enable_cpu_offload and options.ranks > 1:
         raise BadSetup("enable_cpu_offload: cannot go with several ranks; enable_layerwise_offload can")
     if options.cache and (always := options.cache.Fn_compute_blocks + options.cache.Bn_compute_blocks) >= spec.blocks:

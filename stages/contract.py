@@ -103,7 +103,7 @@ class StageOptions:
     kv_cache_tokens: int = 49152  # a full batch at 1024x1024, with prompts of 256 tokens
     engine: str = "builtin"  # or "vllm"
     quantization: str | None = None
-    deterministic: bool = False
+    deterministic: bool = True  # a seed gives the same result in any batch, and after a restart
     speculative_tokens: int = 0
     cache_backend: str = "none"
     cache_config: CacheConfig = field(default_factory=CacheConfig)

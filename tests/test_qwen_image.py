@@ -181,8 +181,9 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
             assert distance(pictures(edit(api, *map(saved, sources), negative_prompt="grey", **form))[0], ours) == 0
 
 
-def test_rows_of_a_batch_equal_their_solo_runs(qwen):
-    stage, rng = denoiser(qwen.folder), random.Random(0)
+@pytest.mark.parametrize(("options", "error"), [({}, 0), ({"deterministic": False}, 1e-4)], ids=str)
+def test_rows_of_a_batch_equal_their_solo_runs(qwen, options, error):
+    stage, rng = denoiser(qwen.folder, **options), random.Random(0)
     messages = [
         message(
             seed,
@@ -197,7 +198,7 @@ def test_rows_of_a_batch_equal_their_solo_runs(qwen):
     messages += [message(seed) for seed in range(3)]  # alike, so that they share attention's call
     for job, each in zip(run_together(stage, messages, rng), messages, strict=True):
         for ours, solo in zip(job.outputs, stage.run_alone(each), strict=True):
-            torch.testing.assert_close(vars(ours), vars(solo), atol=1e-4, rtol=0)
+            torch.testing.assert_close(vars(ours), vars(solo), atol=error, rtol=0)
 
 
 def test_only_small_jobs_on_the_same_weights_share_a_step(qwen):

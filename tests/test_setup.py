@@ -1,5 +1,6 @@
 """Configuration, placement, checkpoints and the packages' boundaries."""
 
+import logging
 import random
 import shutil
 import subprocess
@@ -76,7 +77,7 @@ def test_shipped_configs_load_and_exact_is_the_default():
         ({"cache_config": '{"Fn_blocks": 1}'}, "did you mean Fn_compute_blocks?"),
         ({"cache_backend": "cache_dit", "cache_config": {"Fn_compute_blocks": 8}}, "none of the 6 blocks"),
         ({"ulysses_degree": 2, "num_gpus": 1}, "2 ranks need a GPU each"),
-        ({"speculative_tokens": 4, "deterministic": True}, "speculative_tokens"),
+        ({"engine": "vllm", "deterministic": True}, "deterministic: engine vllm cannot"),
     ],
 )
 def test_a_bad_setup_is_refused_in_one_line(args, words):
@@ -84,6 +85,17 @@ def test_a_bad_setup_is_refused_in_one_line(args, words):
         graph.app(args)
     assert words in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+def test_seeds_repeat_unless_the_start_says_otherwise(caplog, monkeypatch):
+    monkeypatch.setattr("graph.plan.check_options", lambda options: None)  # vLLM is not installed
+    monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
+    for args in ({}, {"config": "fast"}, {"speculative_tokens": 4}):
+        assert all(each.options.deterministic for each in planned(**args).values())
+    assert "same seed" not in caplog.text
+    planned(engine="vllm", stages={"dit": {"deterministic": False}})
+    assert "Stage ar may give another result for the same seed, as its engine is vllm" in caplog.text
+    assert "Stage dit may give another result for the same seed, as its deterministic is false" in caplog.text
 
 
 def test_serve_run_exits_with_that_line(tmp_path):

@@ -214,7 +214,7 @@ def test_an_incomplete_checkpoint_is_refused(lm, tmp_path, name, cause):
         open_model(str(tmp_path))
 
 
-@pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"deterministic": True}, {"enable_cpu_offload": True}])
+@pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"enable_cpu_offload": True}])
 def test_vllm_is_refused_with_an_option_that_it_would_ignore(lm, option):
     with pytest.raises(BadSetup, match=f"^{next(iter(option))}: engine vllm cannot"):
         check_options(StageOptions(open_model(str(lm)).checkpoint, engine="vllm", **option))

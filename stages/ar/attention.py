@@ -15,7 +15,8 @@ def _rotated(head: tl.tensor, d: tl.tensor, valid: tl.tensor, table: tl.tensor, 
     low = d < ROTARY // 2
     own = tl.load(head + d, mask=valid, other=0.0)
     partner = tl.load(head + tl.where(low, d + ROTARY // 2, d - ROTARY // 2), mask=valid & turning, other=0.0)
-    return (own.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(low, -sin, sin)).to(own.dtype)
+    # Two kernels store rotated keys. Left to itself, the compiler might fuse a different product in each.
+    return tl.fma(own.to(tl.float32), cos, partner.to(tl.float32) * tl.where(low, -sin, sin)).to(own.dtype)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from stages import causal_lm
 from stages.contract import StageOptions
 from stages.errors import BadSetup
 
-BUILTIN_ONLY = ("quantization", "deterministic", "enable_cpu_offload")
+BUILTIN_ONLY = ("quantization", "enable_cpu_offload")
 
 
 def check_options(options: StageOptions) -> None:

@@ -1,4 +1,8 @@
-"""Decodes many sequences at once. All that a token needs stays on the device between bursts."""
+"""Decodes many sequences at once. All that a token needs stays on the device between bursts.
+
+A sequence gets the same tokens in any batch: its prompt is prefilled alone, and every kernel of a pass is
+batch-invariant.
+"""
 
 import functools
 import time
@@ -56,14 +60,12 @@ def project_prompt(x: Tensor, layer: nn.Module) -> Tensor:
 
 
 def project_batch(x: Tensor, layer: Any) -> Tensor:
-    if not x.is_cuda:  # row by row, so that company cannot change the rounding
+    """A linear layer whose result for a row does not depend on the other rows, or on their number."""
+    if not x.is_cuda:
         return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prompt(x, layer)
-    from stages.ar.products import matmul, matvec
+    from stages.ar.products import matmul
 
-    scale = getattr(layer, "scale", None)  # of 8-bit weights
-    if len(x) == 1:
-        return matvec(x, layer.weight, scale, layer.bias)
-    return project_prompt(x, layer) if scale is None else matmul(x, layer.weight, scale, layer.bias)
+    return matmul(x, layer.weight, getattr(layer, "scale", None), layer.bias)
 
 
 class TokenEngine:
@@ -74,9 +76,7 @@ class TokenEngine:
         self.tokens, self.keys = torch.zeros(2, self.cache.slots, dtype=torch.int64, device=runtime.device)
         self.salts = runtime.tensor(random_keys([0, 1], model.head.out_features))
         self.window = 1 + runtime.options.speculative_tokens
-        # Kernels are chosen by the number of rows, so with one number, company cannot change the rounding.
-        ladder = (max_rows,) if runtime.options.deterministic else (1, 2, 4, *range(8, max_rows + 8, 8))
-        self.sizes = sorted({min(size, max_rows) for size in ladder})
+        self.sizes = sorted({min(size, max_rows) for size in (1, 2, 4, *range(8, max_rows + 8, 8))})  # of the graphs
         self.padded = runtime.gpu  # whether a batch is filled up to the next of those sizes
         # By row. Padding rows rest on slot 0, which is also their last.
         rows = max(max_rows, self.window)

@@ -1,69 +1,94 @@
-"""Triton products for a few rows, which are bound by reading the weights. 8-bit ones are widened as they are read."""
+"""The Triton matmul of decoding, which is bound by reading the weights. 8-bit weights are widened as they are read.
 
+It is batch-invariant: the order of a token's sums depends on the layer's shape alone, so a token gets the same bits
+in any batch. cuBLAS picks its kernel, and with it that order, by the number of tokens.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-
-@triton.jit
-def _matvec(
-    x: tl.tensor, weight: tl.tensor, scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    lines = weight + tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)
-    for offset in range(0, K, BLOCK):
-        k = offset + tl.arange(0, BLOCK)
-        w = tl.load(lines + k[None, :], mask=(k < K)[None, :], other=0.0, eviction_policy="evict_first")
-        sums += w.to(tl.float32) * tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)[None, :]
-    total = tl.sum(sums, 1)
-    if scale is not None:
-        total *= tl.load(scale + rows, mask=rows < N)
-    if bias is not None:
-        total += tl.load(bias + rows, mask=rows < N).to(tl.float32)
-    tl.store(out + rows, total, mask=rows < N)
-
-
-# Weight rows, columns and warps of a program, by bytes a weight and whether its rows are long. Tuned on an H200.
-TILES = {(2, False): (2, 2048, 4), (2, True): (4, 1024, 4), (1, False): (2, 4096, 4), (1, True): (8, 1024, 4)}
-
-
-def matvec(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    """`F.linear` for one row."""
-    n, k = weight.shape
-    rows, block, warps = TILES[min(weight.element_size(), 2), k > 8192]
-    out, block = x.new_empty(1, n), min(block, triton.next_power_of_2(k))
-    _matvec[(triton.cdiv(n, rows),)](x, weight, scale, bias, out, n, k, rows, block, num_warps=warps)
-    return out
+COLUMNS = 128  # of the weights, in one block of a program's loop
 
 
 @triton.jit(do_not_specialize=["m"])
 def _matmul(
-    x: tl.tensor, weight: tl.tensor, scale: tl.tensor, bias: tl.tensor, out: tl.tensor, m: int,
-    N: tl.constexpr, K: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, scale: tl.tensor, bias: tl.tensor, out: tl.tensor, m: int, n: int, k: int,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tokens, rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    lines = weight + tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K
-    inputs = x + tl.minimum(tokens, m - 1)[None, :] * K
+    """One tile of tokens and weight rows, over one split of K. `out` is (splits, m, n)."""
+    tokens, split = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) % SPLITS
+    rows = tl.program_id(1) // SPLITS * ROWS + tl.arange(0, ROWS)
+    lines = weight + tl.minimum(rows, n - 1).to(tl.int64)[:, None] * k
+    inputs = x + tokens[None, :] * k
     total = tl.zeros((ROWS, TOKENS), tl.float32)
-    for offset in range(0, K, BLOCK):
-        k = offset + tl.arange(0, BLOCK)
-        w = tl.load(lines + k[None, :], mask=(k < K)[None, :], other=0.0)
-        v = tl.load(inputs + k[:, None], mask=(k < K)[:, None], other=0.0)
+    for offset in range(split * BLOCK, k, SPLITS * BLOCK):
+        at = offset + tl.arange(0, BLOCK)
+        w = tl.load(lines + at[None, :], mask=(at < k)[None, :], other=0.0, eviction_policy="evict_first")
+        v = tl.load(inputs + at[:, None], mask=(at < k)[:, None] & (tokens < m)[None, :], other=0.0)
+        if w.dtype.is_fp8():  # the direct conversion to bfloat16 is slower than the read itself
+            w = w.to(tl.float32)
         total = tl.dot(w.to(v.dtype), v, total)
-    total *= tl.load(scale + rows, mask=rows < N)[:, None]
+    if scale is not None:
+        total *= tl.load(scale + rows, mask=rows < n)[:, None]
     if bias is not None:
-        total += tl.load(bias + rows, mask=rows < N).to(tl.float32)[:, None]
-    tl.store(out + tokens[None, :] * N + rows[:, None], total, mask=(tokens < m)[None, :] & (rows < N)[:, None])
+        total += tl.load(bias + rows, mask=(rows < n) & (split == 0), other=0.0).to(tl.float32)[:, None]
+    places = (split * m + tokens[None, :]) * n + rows[:, None]
+    tl.store(out + places, total, mask=(tokens < m)[None, :] & (rows < n)[:, None])
 
 
-def matmul(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for a decoding batch and 8-bit weights."""
-    (n, k), tokens = weight.shape, 16 if len(x) <= 16 else 32
-    rows, block, stages = (64, 128, 6) if n > 4096 else (32, 256, 4)
-    out, block = x.new_empty(len(x), n), min(block, max(16, triton.next_power_of_2(k)))
-    _matmul[(triton.cdiv(len(x), tokens), triton.cdiv(n, rows))](
-        x, weight, scale, bias, out, len(x), n, k, tokens, rows, block, num_stages=stages
-    )
+@triton.jit
+def _sum_splits(partial: tl.tensor, out: tl.tensor, count: int, SPLITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(partial + split * count + at, mask=at < count)
+    tl.store(out + at, total, mask=at < count)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # of the weights, in one program
+    splits: int  # programs that share those rows' columns, so that a narrow layer fills the GPU
+    max_tokens: int  # in one program
+    warps: int
+    stages: int  # blocks in flight
+
+
+@functools.cache
+def _tiling(n: int, k: int, weight_bytes: int) -> Tiling:
+    """Tuned on an H200. It may not depend on the number of tokens."""
+    tiles, most_splits = triton.cdiv(n, 64), triton.cdiv(k, 512)
+    if weight_bytes == 1:
+        rows, splits = (64, 1) if tiles > 128 else (32, min(4, most_splits))
+        return Tiling(rows, splits, max_tokens=16, warps=2, stages=4)
+    if tiles > 128:
+        return Tiling(rows=64, splits=1, max_tokens=64, warps=4, stages=4)
+    splits = 1 if tiles >= 64 and k <= 4096 else min(128 // tiles, most_splits)
+    return Tiling(rows=64, splits=splits, max_tokens=64, warps=4, stages=6)
+
+
+@functools.cache
+def _shared_memory(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+
+def matmul(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a decoding batch. `scale` has a factor for each row of 8-bit weights."""
+    m, (n, k) = len(x), weight.shape
+    tiling = _tiling(n, k, weight.element_size())
+    tokens = min(tiling.max_tokens, max(16, triton.next_power_of_2(m)))
+    block_bytes = COLUMNS * (tiling.rows * weight.element_size() + tokens * x.element_size())
+    out = x.new_empty(m, n)
+    partial = out if tiling.splits == 1 else x.new_empty(tiling.splits, m, n, dtype=torch.float32)
+    _matmul[(triton.cdiv(m, tokens), triton.cdiv(n, tiling.rows) * tiling.splits)](
+        x, weight, scale, bias, partial, m, n, k, tokens, tiling.rows, COLUMNS, tiling.splits,
+        num_warps=tiling.warps, num_stages=min(tiling.stages, _shared_memory(x.device) // block_bytes),
+    )  # fmt: skip
+    if tiling.splits > 1:
+        _sum_splits[(triton.cdiv(m * n, 512),)](partial, out, m * n, tiling.splits, 512)
     return out

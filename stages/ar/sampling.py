@@ -27,11 +27,12 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, to
     changes under rounding only when the best two are all but tied.
     """
     ranked = logits.sort(descending=True).values.float()
-    if odd := -ranked.shape[1] % 8:  # a GPU sums an unaligned row in an order that depends on its place in the batch
-        ranked = torch.nn.functional.pad(ranked, (0, odd), value=-torch.inf)
     beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
-    chances = (ranked / temperature.clamp(min=1e-5)).masked_fill(beyond_k, -torch.inf).softmax(-1)
-    dropped = beyond_k | (chances.cumsum(-1) - chances >= top_p)
+    # In fixed point, whose sums are exact. A GPU adds floats in an order that depends on the number of rows.
+    odds = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-5)).exp()
+    weights = (odds * 2.0**40).long().masked_fill(beyond_k, 0)
+    sums = weights.cumsum(-1)
+    dropped = beyond_k | (sums - weights >= (sums[:, -1:].double() * top_p).long())
     dropped[:, 0] = False
     least = ranked.masked_fill(dropped, torch.inf).amin(-1, keepdim=True)
     return torch.addcmul(logits, noise, temperature).masked_fill(logits < least, -torch.inf).argmax(-1)

@@ -35,8 +35,8 @@ class Code2WavStage(TorchStage[ChunkJob]):
         self.books = self.runtime.tensor(range(card.groups)) * card.decoder["codebook_size"]  # where each begins
         self.reach, longest = convolution_reach(card.decoder), whole_reach(card.decoder) + LONGEST_CHUNK
         self.lengths = sorted({min(length, longest) for length in (*LENGTHS, longest)})
-        # A CPU gains nothing from batches, and without them, company cannot change the rounding.
         self.padded, self.max_batch = self.runtime.gpu, ROWS[-1] if self.runtime.gpu else 1
+        self._streams = [torch.cuda.Stream() for _ in range(ROWS[-1])] if self.runtime.gpu else []
         # By row. Padding follows a row's frames, where it cannot affect them.
         self.codes = self.books.new_zeros(ROWS[-1], longest, card.groups)
         self.firsts = self.books.new_zeros(ROWS[-1])  # the frame at which the convolutions begin
@@ -77,7 +77,25 @@ class Code2WavStage(TorchStage[ChunkJob]):
         return min(length, self.reach + LONGEST_CHUNK)
 
     def _decode(self, rows: int, length: int) -> None:
-        latents = self.codec.latents(F.embedding(self.codes[:rows, :length] + self.books, self.vectors).sum(2))
-        places = self.firsts[:rows, None] + torch.arange(self._span(length), device=latents.device)
-        waves = self.codec.samples(latents.take_along_dim(places.clamp(max=length - 1)[..., None], dim=1))
-        self.waves[:rows, : waves.shape[1]].copy_(waves)
+        """Each row is decoded as a batch of one, since cuDNN and cuBLAS round differently at each batch size.
+
+        On a GPU the rows run side by side, each on its own stream.
+        """
+        if not self._streams:
+            for row in range(rows):
+                self._decode_row(row, length)
+            return
+        main = torch.cuda.current_stream()
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # for the transposed convolutions
+            for row, stream in enumerate(self._streams[:rows]):
+                stream.wait_stream(main)
+                with torch.cuda.stream(stream):
+                    self._decode_row(row, length)
+        for stream in self._streams[:rows]:
+            main.wait_stream(stream)
+
+    def _decode_row(self, row: int, length: int) -> None:
+        latents = self.codec.latents(F.embedding(self.codes[row, None, :length] + self.books, self.vectors).sum(2))
+        places = self.firsts[row] + torch.arange(self._span(length), device=latents.device)
+        wave = self.codec.samples(latents[:, places.clamp(max=length - 1)])[0]
+        self.waves[row, : len(wave)].copy_(wave)

@@ -115,7 +115,8 @@ class FrameEngine(TokenEngine):
             codes.append(sample(logits, noises[group], *settings))
             embedded.append(self.tables[group](codes[-1]))
         self.frames[:rows].copy_(torch.stack(codes, dim=1))
-        self.inputs[slots + 1] += torch.stack(embedded).sum(0)
+        # Summed in float64, since the order of a GPU's sum depends on the number of rows.
+        self.inputs[slots + 1] += torch.stack(embedded).sum(0, dtype=torch.float64).to(self.inputs.dtype)
 
     def _first_logits(self, state: Tensor, too_early: Tensor) -> Tensor:
         rows = len(state)

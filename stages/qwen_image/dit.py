@@ -40,6 +40,7 @@ class DenoiseJob(FlowJob):
 class DenoiseStage(Denoiser[DenoiseJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
+        # cuBLAS rounds differently for each number of tokens, so a shared step would change a seed's picture.
         self.max_batch = 1 if options.deterministic else options.max_num_seqs
         self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
         self.dit = Transformer(self.runtime.load(QwenImageTransformer2DModel, "transformer"), self.runtime)

@@ -1,0 +1,96 @@
+"""How many of 16 seeded requests give the same bytes together as alone, over HTTP and with random weights.
+
+python -m benchmarks.seeds images --set config=fast
+python -m benchmarks.seeds speech --model Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice --set aligner=none
+python -m benchmarks.seeds chat --model ByteDance-Seed/BAGEL-7B-MoT --restart
+"""
+
+import argparse
+import asyncio
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import httpx
+
+from benchmarks.common import PROMPT, arguments, nvidia_smi, show
+from benchmarks.server import serving
+from stages.checkpoint import ROOT
+from stages.families import open_model
+
+COUNT = 16
+ROUTES = {"images": "/v1/images/generations", "speech": "/v1/audio/speech", "chat": "/v1/chat/completions"}
+
+
+def fields(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    """Prompts and lengths differ, so that requests meet many batch sizes and places in the batch."""
+    prompt = "a " * seed + PROMPT
+    if args.task == "images":
+        size = f"{args.side}x{args.side}"
+        return {"prompt": prompt, "size": size, "num_inference_steps": args.steps, "response_format": "file"}
+    if args.task == "speech":
+        return {"input": prompt, "max_new_tokens": 60 + seed, "response_format": "pcm"}
+    messages = [{"role": "user", "content": prompt}]
+    return {"messages": messages, "temperature": 1, "top_p": 0.9, "max_tokens": 256 + 3 * seed, "ignore_eos": True}
+
+
+def with_every_token_spelled(model: str, folder: Path) -> str:
+    """BAGEL's shipped tokenizer has only bytes, so an answer's text would hide most of the tokens that it drew."""
+    source = open_model(model, dummy=True).checkpoint.path(ROOT)
+    if not (source / "llm_config.json").is_file() or (source / "tokenizer.json").is_file():
+        return model
+    shutil.copytree(source, folder)
+    size = json.loads((folder / "llm_config.json").read_text())["vocab_size"] - 8  # the stage adds control tokens
+    vocabulary = json.loads((folder / "vocab.json").read_text())
+    vocabulary |= {f"[{index}]": index for index in range(len(vocabulary), size)}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    return str(folder)
+
+
+async def digests(args: argparse.Namespace, url: str, *, together: bool) -> list[str]:
+    async with httpx.AsyncClient(base_url=url, timeout=3600) as client:
+
+        async def ask(seed: int, after_s: float = 0) -> str:
+            await asyncio.sleep(after_s)
+            reply = await client.post(ROUTES[args.task], json=fields(args, seed) | {"seed": seed})
+            if reply.is_error:
+                raise RuntimeError(reply.text)
+            content = json.dumps(reply.json()["choices"]).encode() if args.task == "chat" else reply.content
+            return hashlib.sha256(content).hexdigest()
+
+        if together:
+            return await asyncio.gather(*(ask(seed, 0.03 * seed) for seed in range(COUNT)))
+        return [await ask(seed) for seed in range(COUNT)]
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("task", choices=ROUTES)
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--restart", action="store_true", help="also compare with a server that compiles afresh")
+    args, results = parser.parse_args(), dict[str, list[str]]()
+    for rounds in [("alone", "together"), ("restarted",)][: 1 + args.restart]:
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache),
+            serving(
+                f"model={with_every_token_spelled(args.model, Path(cache, 'model'))}", "load_format=dummy", *args.set
+            ) as server,
+        ):
+            for name in rounds:
+                began = time.perf_counter()
+                results[name] = asyncio.run(digests(args, server.url, together=name != "alone"))
+                same = sum(one == other for one, other in zip(results[name], results["alone"], strict=True))
+                figures = {"same_as_alone": same, "distinct": len(set(results[name])), "of": COUNT}
+                where = {"gpu": nvidia_smi("name") or "none", "model": args.model, "settings": args.set}
+                show(name, **figures, seconds=time.perf_counter() - began, **where)
+
+
+if __name__ == "__main__":
+    main()
