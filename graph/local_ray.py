@@ -106,5 +106,5 @@ def _first_logged_error(logs: Path) -> str | None:
             with contextlib.suppress(OSError):
                 text = (logs / name).read_text(errors="replace")
                 if found := re.search(rf"^\[\S+ \S+ {level} \d+ \d+\] (?:\(\w+\) )?\S+ +(.+)", text, re.MULTILINE):
-                    return found[1].rpartition("Check failed: ")[2][:500]
+                    return re.sub(r".*Check failed: (\S+\(\) )?", "", found[1])[:500]
     return None

@@ -53,6 +53,7 @@ _require("ray.serve._private.replica_result:ReplicaResult", "get_async")
 _require("ray.serve.request_router:RunningReplica.__init__", "_channel")
 _require("ray.serve.request_router:RequestRouter", "_event_loop")
 _set_request_context = _require("ray.serve.context:_set_request_context", "request_id")
+_delete = _require("ray.serve:delete", "_blocking")
 HEAD_NODE_RESOURCE: str = _require("ray._common.constants:HEAD_NODE_RESOURCE_NAME")
 
 
@@ -73,6 +74,11 @@ def grpc_channel(replica: RunningReplica) -> Any:
 
 def router_loop(router: RequestRouter) -> Any:
     return router._event_loop
+
+
+def start_deleting(application: str) -> None:
+    """`serve.delete`, without waiting for the replicas to stop."""
+    _delete(application, _blocking=False)
 
 
 def set_request_id(request_id: str) -> None:
@@ -109,12 +115,13 @@ _services = _require("ray._private.services", "find_bootstrap_address", "get_nod
 _require("ray._private.services:get_node_ip_address", "ENABLE_RAY_CLUSTER")
 _worker = _require("ray._private.worker:global_worker", "mode")
 _Node = _require("ray._private.node:Node", "start_ray_processes", "dead_processes", "kill_all_processes")
-_require("ray._private.node:Node", "get_logs_dir_path", "node_id", "gcs_address")
+_require("ray._private.node:Node", "get_logs_dir_path", "get_session_dir_path", "node_id", "gcs_address")
 _require("ray._private.node:Node.start_head_processes", "start_api_server")
 _require("ray:init", "Node", "_metrics_export_port")
-AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
 _require("ray._private.parameter:RayParams.__init__", *AGENT_PORTS)
 _require("ray._private.parameter:RayParams", "update_if_absent")
+_raylet = _require("ray._raylet", "persist_port", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
 
 
 class NodeStartError(Exception):
@@ -131,13 +138,18 @@ def serve_run_options() -> dict[str, Any] | None:
     if context.command is not _require("ray.serve.scripts:run"):
         return None
     runtime_env_flags = ("runtime_env", "runtime_env_json", "working_dir")
-    _require("ray.serve.scripts:run.callback", "address", "metrics_export_port", *runtime_env_flags)
+    _require("ray.serve.scripts:run.callback", "name", "address", "metrics_export_port", *runtime_env_flags)
     parse_runtime_env = _require("ray.serve.scripts:parse_runtime_env_args", *runtime_env_flags)
     return {
         "address": context.params["address"],
         "runtime_env": parse_runtime_env(**{name: context.params[name] for name in runtime_env_flags}),
         "_metrics_export_port": context.params["metrics_export_port"],
     }
+
+
+def serve_run_application() -> str:
+    """The name under which `serve run`, which must be the caller, deploys."""
+    return str(click.get_current_context().params["name"])
 
 
 def started_cluster_address() -> str | None:
@@ -152,7 +164,10 @@ def is_worker() -> bool:
 
 @contextlib.contextmanager
 def private_node(timeout_s: float, agent_ports: Mapping[str, int]) -> Iterator[None]:
-    """Within this, `ray.init` starts a node on loopback with no dashboard process, or raises `NodeStartError`."""
+    """Within this, `ray.init` starts a node on loopback with no dashboard process, or raises `NodeStartError`.
+
+    Given `agent_ports`, the raylet does not wait for its agents to choose theirs.
+    """
 
     class PrivateNode(_Node):  # type: ignore[misc, valid-type]
         def __init__(self, ray_params: Any, **options: Any) -> None:
@@ -171,6 +186,9 @@ def private_node(timeout_s: float, agent_ports: Mapping[str, int]) -> Iterator[N
 
         def start_ray_processes(self) -> None:
             """After this, Ray waits a fixed 30 seconds for the raylet, whether it is slow or has died."""
+            if agent_ports:  # the raylet always waits for the agent's HTTP port, which only the dashboard would use
+                name, unavailable = _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, -1
+                _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, unavailable)
             super().start_ray_processes()
             deadline = time.monotonic() + timeout_s
             while not self._has_registered():
