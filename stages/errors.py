@@ -48,6 +48,10 @@ class GivenUp(RuntimeError):
     """Every try of a call has lost its replica. The arguments are the stage's name and how many there were."""
 
 
+class GenerationFailed(RuntimeError):
+    """The model gave no usable result. The message is for the client."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class for it on a GPU, and only a message on a CPU."""
     words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")

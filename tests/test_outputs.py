@@ -181,8 +181,8 @@ class Voice:
 
     def run(self, text, view=View.DELTA, *, aligned=False, joined=0):
         task = SpeechTask(talk, None, {}, passage_characters=joined)
-        align = AlignTask(24_000, None) if aligned else None
-        request = SpeechRequest(task, Voicing(), read(text) if isinstance(text, str) else text, align=align)
+        align = AlignTask(24_000, lambda *_: None) if aligned else None
+        request = SpeechRequest(task, Voicing(max_tokens=9), read(text) if isinstance(text, str) else text, align=align)
         return contextlib.aclosing(self.driver.run(speak, [request], view))
 
     def all(self, *args, **more):

@@ -7,8 +7,7 @@ import re
 import pytest
 
 from stages.speech.messages import Word
-from stages.speech.sentences import LONGEST, LONGEST_FIRST, Splitter, read
-from stages.speech.words import MOST_PARTS
+from stages.speech.sentences import LONGEST, LONGEST_FIRST, LONGEST_WORD, Splitter, read
 
 SPOKEN = {
     "1863 2005 1900 2024 1905": "eighteen sixty three two thousand five nineteen hundred twenty twenty four "
@@ -147,11 +146,34 @@ def test_long_sentences_are_cut_at_natural_places():
     assert " ".join(texts(sentences)).split() == (PROSE * 3 + "at last, " + PROSE * 20).split()
 
 
-@pytest.mark.parametrize("unit", ["a", "7", "W", "9,", "1.", "$1", "a.", "好", "<a b=", "x](", "& "])
+@pytest.mark.parametrize("unit", ["a", "7", "W", "9,", "1.", "$1", "a.", "好", "<a b=", "x](", "& ", "7%"])
 def test_monstrous_tokens_are_bounded(unit):
     sentences = read(unit * 5000)
-    assert 0 < max(map(size, sentences)) <= LONGEST
-    assert max(len(word.spoken.split()) for sentence in sentences for word in sentence.words) <= MOST_PARTS
+    assert sentences
+    assert all(map(is_bounded, sentences))
+
+
+def is_bounded(sentence):
+    return 0 < size(sentence) <= (LONGEST if len(sentence.words) > 1 else LONGEST_WORD + 1)
+
+
+@pytest.mark.parametrize("count", [34, 200, 1000])
+def test_every_digit_of_a_long_number_is_said(count):
+    digits = "".join(random.Random(count).choices("0123456789", k=count))
+    names = "zero one two three four five six seven eight nine"
+    words = [word for sentence in read(f"Dial {digits} now.") for word in sentence.words]
+    assert " ".join(word.spoken for word in words[1:-1]).split() == [names.split()[int(digit)] for digit in digits]
+    assert [word.written for word in words[1:-1]] == re.findall(".{1,200}", digits)
+
+
+@pytest.mark.parametrize(
+    ("unit", "said", "count"), [("/harbour", "harbour", 22), ("/5", "five", 400), ("7%", "percent", 150)]
+)
+def test_a_long_address_is_said_to_its_end(unit, said, count):
+    sentences = read(text := f"See {'https://example.com' * (unit[0] == '/')}{unit * count}/last.")
+    spoken = " ".join(word.spoken for sentence in sentences for word in sentence.words).split()
+    assert (spoken.count(said), spoken[-1]) == (count, "last")
+    assert "".join(texts(sentences)).replace(" ", "").rstrip(".") == text.replace(" ", "")[:-1]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -166,7 +188,7 @@ def test_pieces_do_not_matter(seed):
         pieces = re.findall(f"(?s).{{1,{longest}}}", text)
         sentences = [sentence for piece in pieces for sentence in cut.feed(piece)] + cut.finish()
         assert sentences == whole.feed(text) + whole.finish(), text
-        assert all(0 < size(sentence) <= LONGEST for sentence in sentences), text
+        assert all(map(is_bounded, sentences)), text
         if options["english"]:
             spoken = "".join(word.spoken for sentence in sentences for word in sentence.words)
             assert all(letter.isalpha() or letter in " '" for letter in spoken), text

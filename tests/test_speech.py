@@ -114,9 +114,6 @@ def test_word_times_in_the_header(api):
     words = json.loads(reply.headers["x-word-timestamps"])
     assert [word["word"] for word in words] == ["No", "no", "no", "it", "was", "1863", "Café", "costs", "$3.50"]
     assert same(samples(reply.content), hear(api, "No no no, it was **1863**. Café costs $3.50!"))
-    headers = say(api, "go on " * 55, word_timestamps=True, speed=4).headers
-    assert "x-word-timestamps" not in headers
-    assert re.fullmatch(r"oversize; bytes=\d+; limit=4096", headers["x-word-timestamps-omitted"])
 
 
 def test_every_delivery_has_the_same_samples(api):

@@ -15,6 +15,7 @@ import pytest
 
 from graph.api import sound
 from graph.api.voice_store import VoiceStore
+from stages.speech.audio import to_pcm
 from tests.helpers import events, until
 from tests.listening import SPEECH, VOICES, Socket, hear, refused, same, samples, say, serving_here, streamed
 from tests.tiny_speech import WIDTH, save_qwen3_aligner, save_qwen3_tts
@@ -99,11 +100,43 @@ def test_word_times_from_qwens_aligner(named):
     assert 0 < times[-1] <= len(audio) / 48
 
 
-def test_a_model_that_never_stops_is_cut_and_the_reply_says_so(named, cloning):
+def test_a_whole_reply_gives_word_times_or_refuses_before_speaking(named, monkeypatch):
+    reply = say(named, "go on " * 42, word_timestamps=True, max_new_tokens=4)
+    assert len(json.loads(reply.headers["x-word-timestamps"])) == 84
+    monkeypatch.setattr(named.links["talker"].stage, "open", None)
+    assert refused(named.post(SPEECH, json={"input": "go on " * 55, "word_timestamps": True})) == "word_timestamps"
+
+
+def test_a_model_that_never_stops_is_an_error(cloning):
+    asked = {"input": "Hi.", "speaker_embedding": [0.1] * WIDTH}
+    reply = cloning.post(SPEECH, json=asked)
+    assert (reply.status_code, "did not finish saying 'Hi.' in 3 attempts" in reply.text) == (500, True)
+    assert events(cloning.post(SPEECH, json=asked | {"stream": True}).text)[-1]["type"] == "speech.audio.error"
+    with pytest.raises(httpx.TransportError):
+        cloning.post(SPEECH, json=asked | {"stream_format": "audio"})
+
+
+def test_a_passage_that_does_not_stop_is_sampled_again_and_its_seed_repeats_it(named, monkeypatch):
+    talker, opened, usual = named.links["talker"].stage, [], hear(named, "Hi.")
+
+    def first_attempt_runs_out(passage):
+        opened.append(passage)
+        return 2 if len(opened) % 2 else 99
+
+    with monkeypatch.context() as patch:
+        patch.setattr("stages.qwen3_tts.talker.frame_limit", first_attempt_runs_out)
+        first, again = say(named, "Hi."), say(named, "Hi.")
+    assert first.content == again.content
+    code2wav = named.links["code2wav"].stage
+    wave = np.concatenate([code2wav.run_alone(chunk)[0].wave for chunk in talker.run_alone(opened[1])])
+    assert same(samples(first.content), to_pcm(wave))
+    assert (first.headers["x-audio-truncated"], same(samples(first.content), usual)) == ("false", False)
+
+
+def test_a_cut_that_the_request_asked_for_is_a_result(cloning):
     voice = {"speaker_embedding": [0.1] * WIDTH}
-    short, long = say(cloning, "Hi.", **voice), say(cloning, "Hi to you.", **voice)
-    assert (short.headers["x-audio-truncated"], say(named, "Hi.").headers["x-audio-truncated"]) == ("true", "false")
-    assert len(short.content) < len(long.content)
+    reply = say(cloning, "Hi.", max_new_tokens=3, ref_text="La.", **voice)
+    assert (reply.headers["x-audio-truncated"], reply.headers["x-ignored-fields"]) == ("true", "ref_text")
     done = streamed(cloning, "Hi.", max_new_tokens=3, **voice)[2][-1]
     assert (done["finish_reason"], done["truncated"], done["usage"]["output_tokens"]) == ("length", True, 3)
     with Socket(cloning, max_new_tokens=3, **voice) as ws:

@@ -21,8 +21,8 @@ from stages.speech.flow import SpeechRequest
 
 
 class ChatVoice:
-    def __init__(self, speaker: Speaker[VoiceFields], *, in_content: bool) -> None:
-        self.speaker, self.in_content = speaker, in_content
+    def __init__(self, speaker: Speaker[VoiceFields], *, in_content: bool, streamed: bool) -> None:
+        self.speaker, self.in_content, self.streamed = speaker, in_content, streamed
         self.format, self.rate = speaker.fields.response_format, speaker.fields.sample_rate
         self.modalities = [Modality.AUDIO, *[Modality.TIMESTAMPS] * speaker.fields.word_timestamps]
         self._name = f"audio-{uuid.uuid4().hex}"
@@ -45,10 +45,10 @@ class ChatVoice:
             name = "format" if error.field == "response_format" and "format" in audio else error.field
             raise BadRequest(f"audio.{name}" if name in audio else name, error.cause) from None
         ignored += [f"audio.{name}" for name in speaker.ignored]
-        return cls(speaker, in_content=fields.audio is None)
+        return cls(speaker, in_content=fields.audio is None, streamed=fields.stream)
 
     def request(self, seed: int) -> SpeechRequest:
-        request = self.speaker.request
+        request = dataclasses.replace(self.speaker.request, streamed=self.streamed)
         if self.speaker.fields.seed is not None:
             return request
         return dataclasses.replace(request, voicing=dataclasses.replace(request.voicing, seed=seed))

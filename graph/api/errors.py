@@ -8,7 +8,17 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from stages.errors import BadRequest, Conflict, GivenUp, OutOfMemory, Overloaded, PastDeadline, StageLost, Unavailable
+from stages.errors import (
+    BadRequest,
+    Conflict,
+    GenerationFailed,
+    GivenUp,
+    OutOfMemory,
+    Overloaded,
+    PastDeadline,
+    StageLost,
+    Unavailable,
+)
 
 log = logging.getLogger("ray.serve")
 
@@ -28,6 +38,8 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 500, "stage {} lost its replica in all {} tries; this request may be why".format(*error.args)
     elif isinstance(error, OutOfMemory):
         status, message = 500, "a stage ran out of memory on this request alone; ask for less"
+    elif isinstance(error, GenerationFailed):
+        status, message = 500, str(error)
     elif isinstance(error, Overloaded):
         status, message = 429, f"the server has too much work; try again in {error} s"
     elif isinstance(error, PastDeadline):

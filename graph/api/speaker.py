@@ -34,10 +34,10 @@ class Speaker(Generic[F]):
     reports: list[Event] = field(default_factory=list)  # of the latest text
 
     async def outputs(
-        self, sentences: Sequence[Sentence] | AsyncIterable[Sentence], view: View
+        self, sentences: Sequence[Sentence] | AsyncIterable[Sentence], view: View, *, streamed: bool = True
     ) -> AsyncGenerator[Output, None]:
         self.reports = []
-        request = dataclasses.replace(self.request, sentences=sentences)
+        request = dataclasses.replace(self.request, sentences=sentences, streamed=streamed)
         async with contextlib.aclosing(self.driver.run(speak, [request], view)) as events:
             async for event in events:
                 if isinstance(event.item, Report):
@@ -77,6 +77,8 @@ async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker
         max_tokens=fields.max_new_tokens,
         options=fields.extra_params,
     )
+    if fields.ref_text and (reference is None or reference.wave is None):
+        ignored.append("ref_text")
     align = driver.model.align if fields.word_timestamps else None
     request = SpeechRequest(task, voicing, rate=fields.sample_rate, align=align)
     request.check([])

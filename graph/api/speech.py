@@ -18,7 +18,7 @@ from stages.outputs import Modality, Output, View
 from stages.speech.flow import RATE
 from stages.speech.messages import Sentence
 
-MAX_HEADER = 4096
+MAX_HEADER = 4096  # bytes of word times; proxies and clients refuse much longer headers
 router = APIRouter()
 
 
@@ -64,19 +64,32 @@ async def speech(http: Request) -> Response:
 
 
 async def _whole(speaker: Speaker[SpeechFields], sentences: list[Sentence], headers: dict[str, str]) -> Response:
-    final = {output.modality: output async for output in speaker.outputs(sentences, View.FINAL_ONLY)}
+    if speaker.fields.word_timestamps:
+        _check_header_size(sentences)
+    final = {output.modality: output async for output in speaker.outputs(sentences, View.FINAL_ONLY, streamed=False)}
     audio, fields, usage = final[Modality.AUDIO], speaker.fields, speaker.usage()
     headers |= {f"x-vllm-omni-{kind}-tokens": str(usage[f"{kind}_tokens"]) for kind in ("input", "output", "total")}
     headers["x-audio-truncated"] = json.dumps(audio.finish_reason == "length")
     headers["x-stage-durations"] = json.dumps(speaker.metrics()["stage_durations"])
     if fields.word_timestamps:
-        words = json.dumps(words_of(final[Modality.TIMESTAMPS]), separators=(",", ":"))
-        if len(words) <= MAX_HEADER:
-            headers["x-word-timestamps"] = words
-        else:
-            headers["x-word-timestamps-omitted"] = f"oversize; bytes={len(words)}; limit={MAX_HEADER}"
+        headers["x-word-timestamps"] = _compact(words_of(final[Modality.TIMESTAMPS]))
     file = await asyncio.to_thread(sound.encode, audio.data[Modality.AUDIO], fields.response_format, fields.sample_rate)
     return Response(file, headers=headers)
+
+
+def _check_header_size(sentences: list[Sentence]) -> None:
+    """The times are not known yet, so each is taken to have five digits."""
+    words = [{"word": word.written, "start_ms": 10_000, "end_ms": 10_000} for each in sentences for word in each.words]
+    if len(_compact(words)) > MAX_HEADER:
+        raise BadRequest(
+            "word_timestamps",
+            f"the times of {len(words)} words do not fit in a whole file's header of {MAX_HEADER} bytes; "
+            "use stream_format sse, or send less text",
+        )
+
+
+def _compact(words: list[dict[str, Any]]) -> str:
+    return json.dumps(words, separators=(",", ":"))
 
 
 async def _encoded(

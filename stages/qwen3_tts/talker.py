@@ -42,9 +42,11 @@ class TalkerStage(TokenStage[TalkJob]):
 
     def open(self, message: Passage) -> TalkJob:
         voicing, layout = message.voicing, self.prompter.lay_out(message)
-        total = min(frame_limit(message), self.capacity - len(layout))
-        if total < 1:
+        if (room := self.capacity - len(layout)) < 1:
             raise BadRequest("input", f"a passage takes {len(layout)} tokens, and must fit in {self.capacity}")
+        if (voicing.max_tokens or 0) > room:
+            raise BadRequest("max_new_tokens", f"may be at most {room}, the room that kv_cache_tokens leaves a passage")
+        total = min(frame_limit(message), room)
         sampling, rest_sampling = samplers(voicing.options)
         return TalkJob(
             prompt=self.prompter.text_track(layout, 0),
@@ -53,7 +55,7 @@ class TalkerStage(TokenStage[TalkJob]):
             sampling=sampling,
             rest_sampling=rest_sampling,
             penalty=voicing.options["repetition_penalty"],
-            seed=message.index * 2**64 + voicing.seed % 2**64,
+            seed=message.attempt * 2**128 + message.index * 2**64 + voicing.seed % 2**64,
             layout=layout,
             reference=voicing.reference,
             chunker=Chunker(voicing.options["initial_codec_chunk_frames"], whole_reach(self.card.decoder)),

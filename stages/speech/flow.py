@@ -7,6 +7,8 @@ talker --chunks--> code2wav --audio chunks--> client
 import asyncio
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +16,18 @@ from typing import Any
 import numpy as np
 
 from stages.contract import AlignTask, SpeechTask, Stages, TextTask
-from stages.errors import BadRequest
+from stages.errors import GenerationFailed
 from stages.outputs import Fold, Modality, Output, View
 from stages.speech.audio import Converter, resample
 from stages.speech.messages import AlignRequest, Passage, Samples, Sentence, Truncated, Voicing, Wave
+from stages.speech.sayable import accepts, sayable
 from stages.speech.sentences import Splitter
 from stages.streams import merge
 from stages.text_messages import TextRequest
 
 RATE = 24_000  # what OpenAI's clients take PCM to be
 CHUNKS_AHEAD = 4  # of a slow listener, or while the aligner works
+ATTEMPTS = 3  # at a passage whose talker does not stop
 TIMES = np.dtype([("word", object), ("start_ms", np.int32), ("end_ms", np.int32)])
 
 
@@ -34,6 +38,8 @@ class SpeechRequest:
     sentences: Sequence[Sentence] | AsyncIterable[Sentence] = ()  # the second for text that is still arriving
     rate: int = RATE
     align: AlignTask | None = None  # given if word times are wanted
+    streamed: bool = True  # if not, a passage is held until it has ended, so that it can be sampled again
+    first_passage: int = 0  # its index, where this request goes on from an earlier one
 
     @property
     def language(self) -> str | None:
@@ -48,12 +54,16 @@ class SpeechRequest:
         if self.align:
             self.align.check(words, self.language)
 
+    def sayable(self, sentence: Sentence) -> Sentence | None:
+        return sayable(sentence, functools.partial(self.task.check, self.voicing))
+
 
 @dataclass(frozen=True)
 class Ended:
     """Follows a passage's last chunk."""
 
-    truncated: bool
+    truncated: bool  # at the request's own limit
+    discarded: bool = False  # the talker did not stop, and the passage comes again
 
 
 async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output]:
@@ -84,16 +94,15 @@ async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output]
 
 
 async def answer_aloud(request: tuple[TextTask, TextRequest, SpeechRequest], stages: Stages) -> AsyncIterator[Output]:
-    """Writes an answer, and speaks each sentence as soon as it is whole. One that the voice cannot say is left out."""
+    """Writes an answer, and speaks each sentence once it is whole. Only what the voice cannot say is left out."""
     task, question, speech = request
     sentences, splitter = asyncio.Queue[Sentence | None](), speech.splitter()
 
     async def write() -> AsyncIterator[Output]:
         async for output in task.flow(question, stages):
             for sentence in splitter.feed(output.text) + (splitter.finish() if output.finish_reason else []):
-                with contextlib.suppress(BadRequest):
-                    speech.check([sentence])
-                    sentences.put_nowait(sentence)
+                if kept := speech.sayable(sentence):
+                    sentences.put_nowait(kept)
             yield output
         sentences.put_nowait(None)
 
@@ -130,40 +139,60 @@ async def _passages(request: SpeechRequest) -> AsyncIterator[Sequence[Sentence]]
 
 
 async def _talk(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[Passage, Any]]:
-    index = 0
+    index = request.first_passage
     async for sentences in _passages(request):
         words = tuple(word for sentence in sentences for word in sentence.words)
-        passage = Passage(" ".join(sentence.text for sentence in sentences), words, request.voicing, index)
-        index, truncated = index + 1, False
-        async for message in request.task.talk(passage, stages):
-            if not (truncated := isinstance(message, Truncated)):
-                yield passage, message
-        yield passage, Ended(truncated)
+        text = " ".join(sentence.text for sentence in sentences)
+        for attempt in range(1 if request.streamed else ATTEMPTS):
+            passage, truncated = Passage(text, words, request.voicing, index, attempt), False
+            async for message in request.task.talk(passage, stages):
+                if not (truncated := isinstance(message, Truncated)):
+                    yield passage, message
+            if not truncated or request.voicing.max_tokens is not None:
+                yield passage, Ended(truncated)
+                break
+            yield passage, Ended(truncated=False, discarded=True)
+        else:
+            tries = "" if request.streamed else f" in {ATTEMPTS} attempts"
+            raise GenerationFailed(
+                f"the model did not finish saying {text[:60]!r}{tries}; "
+                "try another seed or a higher temperature, or set max_new_tokens to accept a cut"
+            )
+        index += 1
 
 
 async def _decode(request: SpeechRequest, stages: Stages) -> AsyncGenerator[tuple[Passage, Wave | Ended], None]:
     tempo = 1.0 if request.task.controls_speed else request.voicing.speed
     converter = Converter(request.rate, tempo)
+    held: list[Wave] = []
     async with contextlib.aclosing(merge(_talk(request, stages), ahead=2)) as messages:
         async for passage, message in messages:
             if isinstance(message, Ended):
-                if len(tail := converter.finish()):
-                    yield passage, tail
-                yield passage, message
-                converter = Converter(request.rate, tempo)
+                if not message.discarded:
+                    for wave in filter(len, [*held, converter.finish()]):
+                        yield passage, wave
+                    yield passage, message
+                converter, held = Converter(request.rate, tempo), []
                 continue
             async for samples in stages.stream("code2wav", message):
-                if len(wave := converter.add(samples)):
+                wave = converter.add(samples)
+                if not request.streamed:
+                    held.append(wave)
+                elif len(wave):
                     yield passage, wave
 
 
 async def _align(
     request: SpeechRequest, task: AlignTask, passage: Passage, heard: Output, meta: dict[str, Any], stages: Stages
 ) -> Output:
+    """A word that the aligner cannot take gets no time, at the end of the word before it."""
     times = np.zeros(len(passage.words), TIMES)
-    if Modality.AUDIO in heard.data:
+    known = [accepts(lambda words: task.check(words, request.language), word) for word in passage.words]
+    if Modality.AUDIO in heard.data and any(known):
         wave = await asyncio.to_thread(resample, Samples(heard.data[Modality.AUDIO], request.rate), task.rate)
-        found = await stages.call("aligner", AlignRequest(wave, passage.words, request.language))
+        words, found = tuple(itertools.compress(passage.words, known)), np.zeros((len(known), 2), np.int32)
+        found[known] = await stages.call("aligner", AlignRequest(wave, words, request.language))
+        found = np.where(np.array(known)[:, None], found, np.maximum.accumulate(found[:, 1:]))
         times["start_ms"], times["end_ms"] = found.clip(0, 1000 * len(heard.data[Modality.AUDIO]) // request.rate).T
     times["word"] = [word.written for word in passage.words]
     times["start_ms"] += meta["start_ms"]

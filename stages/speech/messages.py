@@ -53,11 +53,15 @@ class Passage:
     words: tuple[Word, ...]
     voicing: Voicing
     index: int = 0  # among the request's passages; with the seed, it seeds this one
+    attempt: int = 0  # how often it has been sampled and thrown away; a talker that samples adds this to its seed
 
 
 @dataclass(frozen=True)
 class Truncated:
-    """A talker's last output for a passage that it cut at its length limit."""
+    """A talker's last output for a passage that it cut at its length limit.
+
+    That is a result only if the request set `max_tokens`. Otherwise the talker failed to stop.
+    """
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from stages.speech.words import DOTTED, is_address, say
 
 # In spoken characters. The listener waits for the whole of the first sentence to pass through the talker.
 LONGEST, LONGEST_FIRST, SHORTEST_CUT = 250, 90, 15
+LONGEST_WORD = 1200  # enough for 200 digits; a word that passes LONGEST is a sentence by itself
 WRAPPED_LINE = 60  # a line this long was probably broken to fit a page
 
 PAUSES = {"?": "?？؟", "!": "!！", ".": ".。．…।۔", ";": ";；؛", ":": ":：", ",": ",，、،—–-|)）"}  # strongest first
@@ -132,6 +133,9 @@ class Splitter:
         else:
             spoken = parts.word if parts.word in en.SYMBOLS or any(map(str.isalnum, parts.word)) else ""
         text = " " * parts.token.spaced + parts.token.text
+        if len(spoken) > LONGEST_WORD:  # a talker's memory grows with the square of its passage
+            self._settle_halves(parts, after)
+            return
         if spoken:
             self._add(Piece(text, Word(parts.word, spoken, pause), len(spoken) + 1))
         else:
@@ -142,6 +146,14 @@ class Splitter:
         self._held, self._before = None, "" if pause else parts.word
         if pause in self.ends and not parts.token.numbers_item:
             self._end(pause)
+
+    def _settle_halves(self, parts: Parts, after: str) -> None:
+        token, middle = parts.token, len(parts.word) // 2
+        cut = token.text.index(parts.word) + middle
+        self._held = Parts(Token(token.text[:cut], token.spaced), parts.word[:middle])
+        self._settle("")
+        self._held = parts._replace(token=Token(token.text[cut:], spaced=False), word=parts.word[middle:])
+        self._settle(after)
 
     def _add(self, piece: Piece) -> None:
         while self._pieces and self._size + piece.size > self._limit:

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from stages.speech import english as en
 from stages.speech import numbers
 
-LONGEST_SPOKEN, MOST_PARTS = 200, 32  # in characters and in words; the rest of a long URL or code goes unsaid
-
 N = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)*"
 YEAR = r"(?:1[1-9]|20)\d\d"
 CURRENCY = "[$€£¥₹]"
@@ -42,8 +40,7 @@ def say(word: str, before: str = "", after: str = "", *, dotted: bool = False) -
         word = VULGAR.sub(lambda found: f"{found[1]}&{found[2]}" if found[1] else found[2], word)
         word = unicodedata.normalize("NFKC", word).replace("’", "'").replace("⁄", "/").replace("\u2010", "-")
     said = _short_form(word, before, after, dotted) or _in_context(word, before, after) or _alone(word)
-    said = " ".join(said.split()[:MOST_PARTS])
-    return said if len(said) <= LONGEST_SPOKEN else said[: LONGEST_SPOKEN + 1].rsplit(" ", 1)[0][:LONGEST_SPOKEN]
+    return " ".join(said.split())
 
 
 def is_address(word: str, before: str) -> bool:
