@@ -71,7 +71,13 @@ def _parsers() -> dict[str, Parser]:
     _add_model(check)
     check.add_argument("--against-reference", action="store_true", help="compare a picture with diffusers'")
     check.add_argument("-s", "--set", action="append", default=[], metavar="FIELD=VALUE", help="for that picture")
-    return {"serve": serve, "generate": generate, "bench": bench, "check": check}
+    assign = Parser("stagegraph assign", description="List jobs and voices whose API key is gone; give them to a key.")
+    assign.add_argument("words", nargs="*", metavar="KEY=VALUE", help="the server's config keys")
+    assign.add_argument("--config", help="the server's config file")
+    assign.add_argument("--api-key", dest="api_keys", action="extend", nargs="+", metavar="KEY")
+    assign.add_argument("--from", dest="source", metavar="OWNER", help="as it is listed; needed if there are several")
+    assign.add_argument("--to", metavar="KEY", help="a key's name, or its number in api_keys; `none` for no key")
+    return {"serve": serve, "generate": generate, "bench": bench, "check": check, "assign": assign}
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,29 +1,34 @@
 """The API in a process that can be killed, before a model whose video depends on all of its request.
 
 A prompt that begins with `wait` does so until the file `go` is in its folder. `crash` waits too, and then kills the
-process. Each run adds its prompt to the file `runs`.
+process. Each run adds its prompt to the file `runs`, and the log goes to the file `log`.
 """
 
 import asyncio
 import contextlib
 import dataclasses
 import json
+import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 import zlib
 from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 import uvicorn
 
 from graph.api import create_app, video_jobs
 from graph.config import load_config
 from graph.lineup import Lineup
-from stages.batching import StepLoop
+from graph.local import LocalLink
+from stages.checkpoint import Checkpoint
 from stages.video.messages import Video
 from stages.video.mp4 import Mp4Writer
 from tests.filming import STAND_IN, Worker
@@ -49,18 +54,21 @@ def serve(listener, folder, settings):
         yield Video(writer.finish(), size, request.frames, request.fps)
 
     os.environ["XDG_DATA_HOME"] = str(folder / "data")
-    video_jobs.REST_S, video_jobs.POLL_S, video_jobs.WAIT_FOR_ROOM_S = 0.005, 0.1, settings.pop("wait_for_room_s", 30)
+    video_jobs.REST_S, video_jobs.POLL_S = 0.005, 0.1
+    logging.getLogger("ray.serve").addHandler(logging.FileHandler(folder / "log"))
     model = dataclasses.replace(STAND_IN, video=dataclasses.replace(STAND_IN.video, flow=film))
-    lineup = Lineup({settings.pop("name", "stand-in"): model}, {"speech": "none"})
-    links = {name: StepLoop(lambda: Worker(None)) for name in ("core", "vae")}
+    sources = settings.pop("checkpoints", {settings.pop("name", "stand-in"): "stand-in"})  # by served name
+    models = {name: dataclasses.replace(model, checkpoint=Checkpoint(source)) for name, source in sources.items()}
+    lineup = Lineup(models, {"speech": "none"})
+    links = {name: LocalLink(lambda: Worker(None)) for name in ("core", "vae")}
     app = create_app(lineup, links, load_config({"job_lease_s": 0.5, **settings}))
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
 @contextlib.contextmanager
-def ingress(folder, **settings):
+def ingress(folder, port=0, **settings):
     """A client, with the server in `process`. The end of the block is a kill -9."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         process, url = FORKS.Process(target=serve, args=(listener, folder, settings)), address(listener)
         process.start()
     try:
@@ -70,6 +78,26 @@ def ingress(folder, **settings):
     finally:
         process.kill()
         process.join()
+
+
+@contextlib.contextmanager
+def ingress_with_small_disk(folder, **settings):
+    """As `ingress`, with 2 MiB mounted on `folder/data` for the server alone. The client sees that disk in `disk`."""
+    (data := folder / "data").mkdir()
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', str(data)]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "tests.ingress", str(listener.fileno()), str(folder), json.dumps(settings)]
+        process = subprocess.Popen([*mounted, *command], cwd=Path(__file__).parents[1], pass_fds=[listener.fileno()])
+        url = address(listener)
+    try:
+        with httpx.Client(base_url=url, timeout=60) as client:
+            client.disk = Path(f"/proc/{process.pid}/root{data}")
+            yield client
+    finally:
+        process.kill()
+        process.wait()
 
 
 def address(listener):

@@ -115,11 +115,27 @@ def test_a_key_has_its_own_voices_beside_those_from_before_keys(tmp_path, monkey
         assert same(hear(http, "Hi.", voice="old", max_new_tokens=2), old)
         http.headers.update(key(ANN))
         assert hear(http, "Hi.", voice="mine", max_new_tokens=2).any()
+        assert same(hear(http, "Hi.", voice="old", max_new_tokens=2), old)
         assert http.delete(f"{VOICES}/mine").is_success
+        assert http.delete(f"{VOICES}/old").is_success  # as the first key
+        assert http.get(VOICES).json()["voices"] == []
     assert [path.name for path in (tmp_path / "data/stagegraph").iterdir()] == ["voices"]
 
 
-@pytest.mark.parametrize("given", [" , ", [""], {"ann": ANN}])
+@pytest.mark.parametrize(
+    "given",
+    [
+        " , ",
+        [""],
+        {"ann": ANN},
+        [{"ann": ANN}],
+        [{"name": "ann"}],
+        [{"name": "../ann", "key": ANN}],
+        [{"name": "ann", "key": ANN}, {"name": "ann", "key": BOB}],
+        [{"name": "ann", "key": ANN}, ANN],
+        f'[{{"name": "ann", "key": "{ANN}"',
+    ],
+)
 def test_keys_that_are_not_keys_stop_the_start(given):
     with pytest.raises(BadSetup, match=r"^api_keys: ") as caught:
         load_config({"api_keys": given})

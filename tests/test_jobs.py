@@ -1,13 +1,14 @@
 """Jobs and `url` results through kills, replicas, full disks and upgrades, on SQLite and PostgreSQL."""
 
+import asyncio
 import collections
 import contextlib
 import shutil
 import signal
 import socket
 import sqlite3
-import subprocess
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +21,7 @@ import sqlalchemy as sql
 from PIL import Image
 
 from benchmarks import postgres
-from benchmarks.server import ROOT
-from graph.api import storage
+from graph.api import storage, store_health
 from graph.api.video_jobs import MAX_TRIES
 from graph.config import load_config
 from graph.storage import database
@@ -29,7 +29,7 @@ from graph.storage.store import Store
 from stages.errors import BadSetup
 from tests.filming import VIDEOS, cards, filmed, video_url, watched
 from tests.helpers import GENERATIONS, data_url, until
-from tests.ingress import address, ingress
+from tests.ingress import ingress, ingress_with_small_disk
 
 GOLDEN = Path(__file__).parent / "golden/jobs_1"
 KINDS = [
@@ -173,51 +173,98 @@ def test_a_clean_stop_hands_jobs_back_and_costs_no_try(tmp_path):
         once(api, {"id": name})
 
 
-def test_servers_with_the_default_store_keep_apart(tmp_path):
-    with ingress(tmp_path) as first:
-        kept = begin(first, "wait 1")
-        with ingress(tmp_path) as second:
-            lost = begin(second, "wait 2")
-            assert (listed(first), listed(second)) == ([kept["id"]], [lost["id"]])
-        with ingress(tmp_path, name="another model") as other:
-            assert listed(other) == []
-        with ingress(tmp_path) as second:
-            assert listed(second) == [lost["id"]]
+def fill(api):
+    """Until a job is refused, since a journal that comes and goes leaves room."""
+
+    def refused():
+        with contextlib.suppress(OSError), open(api.disk / "filler", "ab", 0) as filler:
+            while filler.write(bytes(4096)):
+                pass
+        return (reply := api.post(VIDEOS, json={"prompt": "late"})).is_error and reply
+
+    return until(refused, 10)
 
 
 def test_a_full_disk_is_said_and_harms_no_earlier_job(tmp_path):
-    """On a disk of 2 MiB that only the server has mounted."""
-    (data := tmp_path / "data").mkdir()
-    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', str(data)]
-    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
-        pytest.skip("a small disk cannot be mounted here")
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        command = [sys.executable, "-m", "tests.ingress", str(listener.fileno()), str(tmp_path)]
-        process = subprocess.Popen(
-            [*mounted, *command, '{"wait_for_room_s": 2}'], cwd=ROOT, pass_fds=[listener.fileno()]
-        )
-        stack.callback(lambda: (process.kill(), process.wait()))
-        api = stack.enter_context(httpx.Client(base_url=address(listener), timeout=60))
+    with ingress_with_small_disk(tmp_path) as api:
         early, spare = begin(api, "early"), once(api, begin(api, "spare", size="256x256"))
-        too_large = begin(api, "large", size="512x512", num_frames=33)
-        assert once(api, too_large, "failed")["error"]["code"] == "507"
         video, waiting = content(api, early), once(api, begin(api, "wait", **KINDS[3]), "in_progress")
-
-        def fill():
-            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/root{data}/filler", "ab", 0) as filler:
-                while filler.write(bytes(4096)):
-                    pass
-            return api.post(VIDEOS, json={"prompt": "late"})
-
-        reply = until(lambda: (reply := fill()).is_error and reply, 10)  # a journal that comes and goes leaves room
+        reply = fill(api)
         assert (reply.status_code, "is full" in reply.json()["error"]["message"]) == (507, True)
-        assert (fill().status_code, picture(api).status_code, content(api, early)) == (507, 507, video)
+        assert (fill(api).status_code, picture(api).status_code, content(api, early)) == (507, 507, video)
         (tmp_path / "go").touch()
         time.sleep(0.3)
         api.delete(f"{VIDEOS}/{spare['id']}").raise_for_status()
         assert len(watched(content(api, waiting))[0]) == 9
         assert (content(api, early), picture(api).status_code) == (video, 200)
+
+
+def test_deleting_works_when_the_disk_of_the_database_is_full(tmp_path):
+    """The videos are on another disk, so removing one makes no room for the database."""
+    with ingress_with_small_disk(tmp_path, results_store=str(results := tmp_path / "results")) as api:
+        done = [once(api, begin(api, f"done {index}")) for index in range(3)]
+        waiting = once(api, begin(api, "wait"), "in_progress")
+        fill(api)
+        (tmp_path / "go").touch()
+        until(lambda: api.get("/health").json() == {"status": "degraded", "degraded": {"database": "full"}}, 10)
+        for job in done:
+            fill(api)
+            assert api.delete(url := f"{VIDEOS}/{job['id']}").status_code == 200
+            assert (api.get(url).status_code, list(results.glob(f"{job['id']}*"))) == (404, [])
+        (api.disk / "filler").unlink()
+        assert (len(watched(content(api, waiting))[0]), runs(tmp_path)["wait"]) == (9, 1)
+
+
+def test_a_full_results_store_refuses_jobs_and_is_named_by_health(tmp_path):
+    settings = {"database": str(tmp_path / "jobs.sqlite"), "results_store": str(tmp_path / "data/results")}
+    with ingress_with_small_disk(tmp_path, **settings) as api:
+        waiting = once(api, begin(api, "wait", size="256x256"), "in_progress")
+        assert (fill(api).status_code, listed(api)) == (507, [waiting["id"]])
+        reply = api.get("/health")
+        assert (reply.status_code, reply.json()) == (200, {"status": "degraded", "degraded": {"results_store": "full"}})
+        (tmp_path / "go").touch()
+        until(lambda: (tmp_path / "log").read_text().count("No space left") > 5, 20)
+        assert api.get(f"{VIDEOS}/{waiting['id']}").json()["status"] == "in_progress"
+        (api.disk / "filler").unlink()
+        assert (len(watched(content(api, waiting))[0]), runs(tmp_path)) == (9, {"wait": 1})
+        until(lambda: api.get("/health").json() == {"status": "healthy"}, 10)
+
+
+def test_a_delete_that_fails_changes_nothing(tmp_path):
+    store = Store(path := str(tmp_path / "jobs.sqlite"), str(tmp_path / "files"))
+    store.add("", {}, {"id": "a", "model": "m"}, None)
+    store.finish(store.claim(["m"], 60, [], 2), {"status": "completed", "expires_at": time.time() + 60}, b"video")
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute("CREATE TRIGGER fault BEFORE DELETE ON stagegraph_jobs BEGIN SELECT RAISE(FAIL, 'fault'); END")
+    with pytest.raises(sql.exc.DBAPIError):
+        store.delete("", "a")
+    assert store.video("", "a") == b"video"
+
+
+@pytest.mark.parametrize(("key", "name"), [("database", "jobs.sqlite"), ("results_store", "files")])
+def test_a_store_that_is_gone_refuses_jobs_and_is_named_by_health(tmp_path, key, name):
+    with ingress(tmp_path, database=str(tmp_path / "jobs.sqlite"), results_store=str(tmp_path / "files")) as api:
+        once(api, begin(api, "early"))
+        (tmp_path / name).rename(tmp_path / "away")
+        assert api.post(VIDEOS, json={"prompt": "a"}).status_code == 503
+        reply = until(lambda: (reply := api.get("/health")).json()["status"] != "healthy" and reply, 5)
+        assert (reply.status_code, reply.json()) == (200, {"status": "degraded", "degraded": {key: "unavailable"}})
+        (tmp_path / "away").rename(tmp_path / name)
+        once(api, begin(api, "late"))
+        until(lambda: api.get("/health").json() == {"status": "healthy"}, 10)
+
+
+def test_a_store_that_hangs_does_not_hold_up_health(monkeypatch):
+    monkeypatch.setattr(store_health, "HUNG_S", 0)
+    release, calls = threading.Event(), []
+    probe = store_health.Probe(lambda: calls.append(1) or release.wait(30))
+
+    async def ask():
+        hung = await asyncio.gather(*(probe.fault() for _ in range(20)))
+        release.set()
+        return hung
+
+    assert (asyncio.run(ask()), calls) == (["unavailable"] * 20, [1])
 
 
 def test_a_job_outwaits_a_database_that_is_down(tmp_path, postgres_url):
@@ -230,6 +277,9 @@ def test_a_job_outwaits_a_database_that_is_down(tmp_path, postgres_url):
             (tmp_path / "go").touch()
             time.sleep(0.6)  # longer than a lease
             assert (api.get(VIDEOS).status_code, api.post(VIDEOS, json={"prompt": "a"}).status_code) == (503, 503)
+            until(
+                lambda: api.get("/health").raise_for_status().json().get("degraded") == {"database": "unavailable"}, 10
+            )
             admin.exec_driver_sql("ALTER ROLE shaky LOGIN")
             assert (len(watched(content(api, job))[0]), runs(tmp_path)) == (9, {"wait": 1})
 
@@ -266,15 +316,18 @@ def test_a_migration_is_whole_or_nothing_and_a_newer_schema_is_refused(shared, m
         db.exec_driver_sql("ALTER TABLE stagegraph_jobs ADD COLUMN more TEXT")
 
     Store(*shared.values()).add("", {}, {"id": "a", "model": "m"}, None)
+    steps = database.MIGRATIONS
     with monkeypatch.context() as patch:
-        patch.setattr(database, "MIGRATIONS", [add_column, lambda db: db.exec_driver_sql("nonsense")])
+        patch.setattr(database, "MIGRATIONS", [*steps, add_column, lambda db: db.exec_driver_sql("nonsense")])
         with pytest.raises(BadSetup, match="syntax error"):
             database.connect(shared["database"])
-        patch.setattr(database, "MIGRATIONS", [add_column])
+        patch.setattr(database, "MIGRATIONS", [*steps, add_column])
         for _ in range(2):
             with database.connect(shared["database"]).begin() as db:
                 assert db.execute(sql.text("SELECT id, more FROM stagegraph_jobs")).all() == [("a", None)]
-    with pytest.raises(BadSetup, match="has version 2, and this stagegraph reads up to 1"):
+    with pytest.raises(
+        BadSetup, match=f"has version {len(steps) + 2}, and this stagegraph reads up to {len(steps) + 1}"
+    ):
         storage.check(load_config(shared))
 
 

@@ -22,12 +22,14 @@ from graph.api import (
     speech,
     speech_socket,
     status,
+    storage,
     telemetry,
     videos,
     voices,
 )
 from graph.api.catalog import Catalog
 from graph.api.storage import Storage
+from graph.api.store_health import StoreHealth
 from graph.api.video_jobs import VideoJobs
 from graph.api.video_store import VideoStore
 from graph.api.voice_store import VoiceStore
@@ -40,7 +42,8 @@ from graph.plan import Plan
 def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans: Sequence[Plan] = ()) -> FastAPI:
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_living)
     app.state.catalog, app.state.config, app.state.plans = Catalog(lineup, links, config), config, plans
-    app.state.storage, app.state.voices = Storage(config, lineup), VoiceStore(config.voices_dir)
+    app.state.storage, app.state.voices = Storage(config, lineup), VoiceStore(config.voices_dir, config.api_keys)
+    app.state.store_health = StoreHealth(app.state.storage)
     app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
     if "speech" not in lineup.missing:
         sound.preload()
@@ -49,6 +52,7 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     admin.install(app, plans)
+    storage.install(app)
     for part in (playground, limits, access, origins, telemetry):  # of their middleware, the last sees a request first
         part.install(app)
     return app
@@ -56,6 +60,7 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
 
 @contextlib.asynccontextmanager
 async def _living(app: FastAPI) -> AsyncIterator[None]:
+    storage.report_orphans("voices", await asyncio.to_thread(app.state.voices.orphans))
     tasks = [asyncio.create_task(app.state.video_jobs.work()), asyncio.create_task(app.state.storage.keep_tidy())]
     try:
         yield

@@ -7,17 +7,17 @@ from contextvars import ContextVar
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
-from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graph.api.errors import explain
+from graph.api_keys import ApiKey
 
 OPEN = re.compile(r"/|/health|/favicon\.ico|/playground(/.*)?|/v1/images/content/[^/]+")  # a picture's name is its key
 ADMIN = re.compile(r"/v1/(sleep|wake|weights(/.*)?)")  # these check the admin key themselves
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can give a WebSocket no headers
-OWNER = ContextVar("owner", default="")  # stands for the request's key in what is stored
+API_KEY: ContextVar[ApiKey | None] = ContextVar("api_key", default=None)  # the request's
 
 
 def install(app: FastAPI) -> None:
@@ -31,13 +31,10 @@ def bearer(headers: Headers) -> bytes:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Sequence[SecretStr]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[ApiKey]) -> None:
         self.app = app
-        # Looked up by digest, so the time taken says nothing of a key. The stored name is slow to guess from.
-        self.owners = {
-            hashlib.sha256(key).digest(): hashlib.pbkdf2_hmac("sha256", key, b"stagegraph owner", 10_000, 16).hex()
-            for key in (each.get_secret_value().encode() for each in keys)
-        }
+        # Looked up by digest, so the time taken says nothing of a key.
+        self.keys = {hashlib.sha256(each.key.get_secret_value().encode()).digest(): each for each in keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removeprefix(scope.get("root_path", "")) or "/"
@@ -47,13 +44,13 @@ class Gate:
         if in_protocol := next((name for name in offered if name.startswith(KEY_PROTOCOL)), None):
             key = in_protocol.removeprefix(KEY_PROTOCOL).encode()
             send = _choosing(send, next((name for name in offered if name != in_protocol), in_protocol))
-        if (owner := self.owners.get(hashlib.sha256(key).digest())) is None:
+        if (known := self.keys.get(hashlib.sha256(key).digest())) is None:
             return await _refuse(scope, receive, send)
-        token = OWNER.set(owner)
+        token = API_KEY.set(known)
         try:
             await self.app(scope, receive, send)
         finally:
-            OWNER.reset(token)
+            API_KEY.reset(token)
 
 
 def _choosing(send: Send, protocol: str) -> Send:

@@ -42,7 +42,11 @@ async def health(http: Request, model: str | None = None) -> JSONResponse:
     stages = [(driver, stage) for driver in _drivers(http, model) for stage in driver.stages]
     able = await asyncio.gather(*(_can_serve(http, driver, stage) for driver, stage in stages))
     down = [stage for (driver, stage), can in zip(stages, able, strict=True) if not can or driver.name in asleep]
-    return JSONResponse({"status": "unhealthy", "stages": down}, 503) if down else JSONResponse({"status": "healthy"})
+    if down:
+        return JSONResponse({"status": "unhealthy", "stages": down}, 503)
+    # Still a 200, so that a load balancer keeps sending the requests that need no store.
+    faults = await http.app.state.store_health.faults()
+    return JSONResponse({"status": "degraded", "degraded": faults} if faults else {"status": "healthy"})
 
 
 @router.get("/v1/models")

@@ -22,7 +22,6 @@ MAX_TRIES = 4
 LONE_AFTER = 2  # tries. Then a job runs alone, so that one that kills its server takes no other down with it
 POLL_S = 1.0  # for what other replicas have added or deleted
 REST_S = 0.05  # between turns, however much news there is
-WAIT_FOR_ROOM_S = 30
 log = logging.getLogger("ray.serve")
 
 
@@ -37,7 +36,6 @@ class VideoJobs:
     def __init__(self, state: State) -> None:
         self.state, self.lease_s = state, state.config.job_lease_s
         self.storage: Storage = state.storage
-        self.models = [driver.name for driver in state.catalog.drivers if driver.model.video]
         self._running: dict[str, Attempt] = {}  # by lease
         self._news = asyncio.Event()
 
@@ -47,7 +45,7 @@ class VideoJobs:
     async def work(self) -> None:
         """Until it is cancelled. Then it hands its jobs back."""
         try:
-            while self.models:
+            while self.storage.models:
                 self._news.clear()
                 with contextlib.suppress(Full, Unavailable):
                     await self._renew()
@@ -75,7 +73,7 @@ class VideoJobs:
         if len(jobs) >= self.state.config.max_running_jobs or any(job.tries > LONE_AFTER for job in jobs):
             return
         names = [job.id for job in jobs]
-        if job := await self.storage.use(lambda store: store.claim(self.models, self.lease_s, names, LONE_AFTER)):
+        if job := await self.storage.use_jobs(lambda store: store.claim(self.lease_s, names, LONE_AFTER)):
             attempt = self._running[job.lease] = Attempt(job, job.record | {"status": "queued", "progress": 0})
             attempt.task = asyncio.create_task(self._run(attempt))
             attempt.task.add_done_callback(lambda _: self._running.pop(job.lease))
@@ -90,7 +88,7 @@ class VideoJobs:
                 raise HTTPException(500, f"the server stopped in all {MAX_TRIES} tries of this job, which may be why")
             await self._end(job, *await self._make(attempt))
         except Exception as failure:
-            if isinstance(failure, StageLost | Unavailable) and job.tries < MAX_TRIES:
+            if isinstance(failure, StageLost | Unavailable | Full) and job.tries < MAX_TRIES:
                 log.warning("Job %s was cut short by %r, and runs again when its lease ends", job.id, failure)
                 return
             error = explain(failure)[1]["error"]
@@ -99,8 +97,9 @@ class VideoJobs:
 
     async def _make(self, attempt: Attempt) -> tuple[Record, bytes]:
         job, given = attempt.job, dict(attempt.job.request)
+        given["model"] = await self.storage.use_jobs(lambda store: store.model_for(job))
         if job.file:
-            if (source := await self.storage.use(lambda store: store.files.read(job.file))) is None:
+            if (source := await self.storage.use(lambda store: store.result(job.file))) is None:
                 raise HTTPException(500, "the job's source is not in results_store, which all replicas must share")
             given[given.pop("source")] = source
         order = await take_order(self.state, given)
@@ -112,14 +111,10 @@ class VideoJobs:
         return order.record, order.video.data
 
     async def _end(self, job: Any, record: Record, video: bytes | None) -> None:
-        """Outwaits a store that is down. On a full disk it gives up a video after a while, but never the bad news."""
-        began = time.monotonic()
+        """Waits for a store that is down or full, for as long as the job is not deleted."""
         while True:
             record.update(completed_at=int(time.time()), expires_at=int(time.time()) + video_store.LIFETIME_S)
-            try:
+            with contextlib.suppress(Full, Unavailable):
                 await self.storage.use(lambda store: store.finish(job, record, video))
                 return self.storage.tidy()
-            except (Full, Unavailable) as error:
-                if isinstance(error, Full) and video is not None and time.monotonic() - began >= WAIT_FOR_ROOM_S:
-                    raise
             await asyncio.sleep(POLL_S)

@@ -1,39 +1,60 @@
 """Keeps uploaded voices in a folder: one safetensors file each, with its card in the metadata."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
+import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fastapi import HTTPException
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from graph.api.access import OWNER
-from graph.service_config import data_folder
+from graph.api.access import API_KEY
+from graph.api_keys import ApiKey
+from graph.storage import voice_owners
+from graph.storage.owners import label, resolve
+from graph.storage.paths import voices_folder
+from graph.storage.space import is_full
 from stages.errors import BadRequest
 from stages.speech.audio import resample
 from stages.speech.messages import Reference, Samples
 
 FORMAT_VERSION = 1
 MAX_VOICES = 1000
+DRAFT_S = 3600  # after which an upload that was never finished is removed
 log = logging.getLogger("ray.serve")
 
 
 class VoiceStore:
     """Names match in any case. Every call reads the folder, so replicas that share it share their voices.
 
-    Each API key has a folder within it. All keys may speak with the voices at the top, and none may change them.
+    Each owner has a folder within it. The voices at the top were uploaded with no keys: all keys may speak with them,
+    and the first key may delete them.
     """
 
-    def __init__(self, folder: Path | None) -> None:
-        self.shared = (folder or data_folder() / "voices").expanduser()
+    def __init__(self, folder: Path | None, keys: Sequence[ApiKey] = ()) -> None:
+        self.shared, self.keys = voices_folder(folder), keys
+        self._owners = resolve(keys, voice_owners.read(self.shared) if keys else []).ids
+        self._recorded = False
+        if self.shared.is_dir():
+            with contextlib.suppress(OSError):  # a folder that is full or read-only still gives its voices
+                self._record_owners()
+                self._remove_drafts()
 
     @property
     def folder(self) -> Path:
-        return self.shared / OWNER.get()
+        return self.shared / self._owners[API_KEY.get()]
+
+    def orphans(self) -> dict[str, int]:
+        """How many voices belong to each owner that none of the server's keys is."""
+        records, counts = voice_owners.read(self.shared), voice_owners.count(self.shared)
+        return {label(owner, records): count for owner, count in counts.items() if owner not in self._owners.values()}
 
     def cards(self) -> list[dict[str, Any]]:
         cards = []
@@ -63,6 +84,24 @@ class VoiceStore:
 
     def put(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
         """True if it replaced a voice of that name."""
+        try:
+            self._record_owners()
+            return self._write(card, voice, rate)
+        except OSError as error:
+            if is_full(error):
+                raise HTTPException(507, "the server's disk for voices is full; delete some") from None
+            raise
+
+    def delete(self, name: str) -> bool:
+        own = self._path(name)
+        is_first_key = bool(self.keys) and API_KEY.get() == self.keys[0]
+        for path in (own, self.shared / own.name) if is_first_key else (own,):
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+                return True
+        return False
+
+    def _write(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
         path = self._path(card["name"])
         if not (replaced := path.exists()) and len(list(self.folder.glob("*.safetensors"))) >= MAX_VOICES:
             raise BadRequest("name", f"at most {MAX_VOICES} voices may be kept; delete one first")
@@ -80,12 +119,14 @@ class VoiceStore:
             draft.unlink(missing_ok=True)
         return replaced
 
-    def delete(self, name: str) -> bool:
-        try:
-            self._path(name).unlink()
-        except FileNotFoundError:
-            return False
-        return True
+    def _record_owners(self) -> None:
+        if not self._recorded:
+            self._owners, self._recorded = voice_owners.register(self.shared, self.keys).ids, True
+
+    def _remove_drafts(self) -> None:
+        for draft in (*self.shared.glob("*.draft"), *self.shared.glob("*/*.draft")):
+            if draft.stat().st_mtime < time.time() - DRAFT_S:
+                draft.unlink()
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{hashlib.sha256(name.casefold().encode(errors='replace')).hexdigest()}.safetensors"

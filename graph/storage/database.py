@@ -1,44 +1,18 @@
-"""The schema, and the way to it from an empty database or an earlier version."""
+"""Opens the database, and brings it to the newest schema from an empty one or an earlier version."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import sqlalchemy as sql
-from sqlalchemy import BigInteger, Column, Double, Integer, Text
 
+from graph.storage.schema import MIGRATIONS, tables, versions
 from stages.errors import BadSetup
 
-# The first takes version 1 to 2, and so on. Add one with each change to the tables, or to the JSON in them.
-MIGRATIONS: list[Callable[[sql.Connection], object]] = []
 DRIVERS = {"sqlite": "sqlite", "postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}
 # So that a host that has gone holds up no call for long.
 POSTGRES_LIMITS = {"connect_timeout": "10", "tcp_user_timeout": "20000", "keepalives_idle": "10"}
-MIGRATION_LOCK = int.from_bytes(b"stagegr")
-
-tables = sql.MetaData()
-versions = sql.Table("stagegraph_version", tables, Column("version", Integer, nullable=False))
-files = sql.Table(
-    "stagegraph_files",
-    tables,
-    Column("name", Text, primary_key=True),
-    Column("expires_at", Double, index=True),  # null while an unfinished job needs it
-)
-jobs = sql.Table(
-    "stagegraph_jobs",
-    tables,
-    Column("id", Text, primary_key=True),
-    Column("owner", Text, nullable=False),
-    Column("model", Text, nullable=False),
-    Column("request", sql.JSON, nullable=False),  # the fields of POST /v1/videos, with the defaults filled in
-    Column("record", sql.JSON, nullable=False),  # the job as its routes give it
-    Column("file", Text),  # its source until it ends, and then its video
-    Column("source_bytes", BigInteger, nullable=False),
-    Column("tries", Integer, nullable=False, default=0),
-    Column("lease", Text),
-    Column("leased_until", Double, nullable=False, default=0),
-    Column("expires_at", Double, index=True),  # null until it ends
-    sql.Index("stagegraph_jobs_by_owner", "owner", "id"),
-)
+# A deleted prompt does not stay in free pages, and the journal keeps its room on the disk between transactions.
+SQLITE_SETTINGS = "PRAGMA secure_delete = ON; PRAGMA journal_mode = PERSIST"
+ADVISORY_LOCK = int.from_bytes(b"stagegr")
 
 
 def connect(address: str) -> sql.Engine:
@@ -51,6 +25,12 @@ def connect(address: str) -> sql.Engine:
     finally:
         engine.dispose()
     return engine
+
+
+def lock(db: sql.Connection) -> None:
+    """Makes this transaction wait for the others that lock. Call it before the transaction's first write."""
+    on_sqlite = db.dialect.name == "sqlite"
+    db.exec_driver_sql("BEGIN IMMEDIATE" if on_sqlite else f"SELECT pg_advisory_xact_lock({ADVISORY_LOCK})")
 
 
 def _engine(address: str) -> sql.Engine:
@@ -74,7 +54,9 @@ def _engine(address: str) -> sql.Engine:
         raise BadSetup(f"database: its folder cannot be made: {error.strerror}") from None
     # Not in WAL mode, which needs room on the disk even to read. The one connection is taken in turns.
     options = {"hide_parameters": True, "pool_size": 1, "max_overflow": 0, "connect_args": {"timeout": 30}}
-    return sql.create_engine(url.set(database=str(path)), **options)
+    engine = sql.create_engine(url.set(database=str(path)), **options)
+    sql.event.listen(engine, "connect", lambda connection, _: connection.executescript(SQLITE_SETTINGS))
+    return engine
 
 
 def _migrate(engine: sql.Engine) -> None:
@@ -83,8 +65,7 @@ def _migrate(engine: sql.Engine) -> None:
     with engine.begin() as db:
         if _version(db) == newest:
             return
-        on_sqlite = engine.dialect.name == "sqlite"
-        db.exec_driver_sql("BEGIN IMMEDIATE" if on_sqlite else f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")
+        lock(db)
         if (found := _version(db)) is None:
             tables.create_all(db)
             db.execute(versions.insert().values(version=newest))

@@ -1,37 +1,51 @@
 """Jobs and results. A file is listed before it is written, and unlisted once it is gone, so a crash strands none."""
 
 import contextlib
+import os
 import secrets
 import time
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
 import sqlalchemy as sql
 
-from graph.storage.database import connect, files, jobs
-from graph.storage.files import Files
+from graph.storage import space
+from graph.storage.database import connect, lock
+from graph.storage.results import ResultFiles
+from graph.storage.schema import files, jobs, versions
 
 DRAFT_S = 3600  # for a file whose job was never recorded
+UNFOUND_S = 30 * 24 * 3600  # how long an expired file stays listed, for the server whose results store has it
 Record = dict[str, Any]
 Row = Any  # with its columns as attributes
+Condition = sql.ColumnElement[bool]
+T = TypeVar("T")
 UNFINISHED = jobs.c.expires_at.is_(None)
 
 
 class Store:
-    def __init__(self, database: str, results: str) -> None:
-        self.engine, self.files = connect(database), Files(results)
+    def __init__(self, database: str, results: str, default_folder: Path | None = None) -> None:
+        self.engine, self.files = connect(database), ResultFiles(results, default_folder)
+        self._sqlite_file = self.engine.url.database if self.engine.dialect.name == "sqlite" else None
+        self._inode = os.stat(self._sqlite_file).st_ino if self._sqlite_file else None
+        self.reserve_room()
 
     def put_result(self, name: str, content: bytes, lifetime_s: float) -> None:
         with self._writing(name, content, lifetime_s):
             pass
 
     def result(self, name: str) -> bytes | None:
-        listed = self._rows(sql.select(files).where(files.c.name == name, files.c.expires_at > time.time()))
-        return self.files.read(name) if listed else None
+        """A file that has not expired."""
+        alive = files.c.expires_at.is_(None) | (files.c.expires_at > time.time())
+        listed = self.rows(sql.select(files).where(files.c.name == name, alive))
+        return self.files.read(name, listed[0].location) if listed else None
 
-    def add(self, owner: str, request: Mapping[str, Any], record: Record, source: bytes | None) -> None:
+    def add(self, owner: str, request: Mapping[str, Any], record: Record, source: bytes | None, **origin: Any) -> None:
+        """`origin` has the job's `checkpoint`, which is by default its model's name, its `server` and its `address`."""
         file = None if source is None else f"{record['id']}.source"
         row = {"id": record["id"], "model": record["model"], "request": request, "record": record, "file": file}
+        row |= {"checkpoint": record["model"], "runnable_at": time.time(), **origin}
         with self._writing(file, source, DRAFT_S), self.engine.begin() as db:
             db.execute(jobs.insert().values(**row, owner=owner, source_bytes=len(source or b"")))
             db.execute(_expiring(file, None))
@@ -39,52 +53,65 @@ class Store:
     def backlog(self, owner: str) -> tuple[int, int]:
         """How many jobs are unfinished, and the bytes of their sources."""
         totals = sql.select(sql.func.count(), sql.func.sum(jobs.c.source_bytes))
-        [(count, size)] = self._rows(totals.where(UNFINISHED, jobs.c.owner == owner))
+        [(count, size)] = self.rows(totals.where(UNFINISHED, jobs.c.owner == owner))
         return count, int(size or 0)
 
     def job(self, owner: str, name: str) -> Row | None:
-        return next(iter(self._rows(_visible(owner).where(jobs.c.id == name))), None)
+        return next(iter(self.rows(_visible(owner).where(jobs.c.id == name))), None)
 
     def video(self, owner: str, name: str) -> bytes | None:
         job = self.job(owner, name)
-        return self.files.read(job.file) if job and job.record["status"] == "completed" else None
+        return self.result(job.file) if job and job.record["status"] == "completed" else None
 
-    def page(self, owner: str, after: str | None, limit: int, *, newest_first: bool) -> list[Record]:
-        query = _visible(owner).order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
+    def page(self, owner: str, after: str | None, limit: int, *only: Condition, newest_first: bool) -> list[Record]:
+        query = _visible(owner).where(*only).order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
         if after is not None:
             query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
-        return [job.record for job in self._rows(query)]
+        return [job.record for job in self.rows(query)]
 
     def delete(self, owner: str, name: str) -> None:
-        """The file goes first: on a full disk, that makes the room to change the database."""
-        if job := self.job(owner, name):
-            if job.file:
-                self.files.remove(job.file)
-            with self.engine.begin() as db:
-                for file in db.scalars(jobs.delete().where(jobs.c.id == name).returning(jobs.c.file)).all():
-                    db.execute(_expiring(file, 0))
+        """The commit is the deletion. The file goes after it, or else at the next sweep."""
 
-    def claim(self, models: Collection[str], lease_s: float, running: Collection[str], lone: int) -> Row | None:
+        deleting = jobs.delete().where(jobs.c.id == name, jobs.c.owner == owner).returning(jobs.c.file)
+        try:
+            with self.engine.begin() as db:
+                found = db.execute(_expiring(db.scalar(deleting), time.time()).returning(files)).all()
+        except sql.exc.DBAPIError as error:
+            if not space.is_full(error):
+                raise
+            with self.engine.begin() as db:  # an index had to grow for the update
+                found = db.execute(sql.select(files).where(files.c.name == db.scalar(deleting))).all()
+        with contextlib.suppress(Exception):
+            for file in found:
+                self.files.remove(file.name, file.location)
+
+    def claim(
+        self, checkpoints: Collection[str], lease_s: float, running: Collection[str], lone: int, *only: Condition
+    ) -> Row | None:
         """Leases the oldest job that nobody holds, if any. One with `lone` tries waits until none is `running`."""
         while True:
             free = UNFINISHED & (jobs.c.leased_until < self._now())
-            oldest = sql.select(jobs.c.id, jobs.c.tries).order_by(jobs.c.id).limit(1)
-            found = self._rows(oldest.where(free, jobs.c.model.in_(models), jobs.c.id.not_in(running)))
+            oldest = sql.select(jobs.c.id, jobs.c.tries).where(*only).order_by(jobs.c.id).limit(1)
+            found = self.rows(oldest.where(free, jobs.c.checkpoint.in_(checkpoints), jobs.c.id.not_in(running)))
             if not found or (found[0].tries >= lone and running):
                 return None
             lease = {"lease": secrets.token_hex(16), "leased_until": self._now() + lease_s, "tries": jobs.c.tries + 1}
-            if won := self._rows(jobs.update().where(free, jobs.c.id == found[0].id).values(lease).returning(jobs)):
+            if won := self.rows(jobs.update().where(free, jobs.c.id == found[0].id).values(lease).returning(jobs)):
                 return won[0]
 
     def renew(self, records: Mapping[str, Record], lease_s: float) -> list[str]:
         """Saves the records, which are by lease. Returns the leases whose jobs were deleted or taken over."""
-        lost = []
-        with self.engine.begin() as db:
-            for lease, record in records.items():
-                news = {"record": record, "leased_until": self._now() + lease_s}
-                if not db.execute(jobs.update().where(_held(record["id"], lease)).values(news)).rowcount:
-                    lost.append(lease)
-        return lost
+        try:
+            with self.engine.begin() as db:
+                for lease, record in records.items():
+                    news = {"record": record, "leased_until": self._now() + lease_s}
+                    db.execute(jobs.update().where(_held(record["id"], lease)).values(news))
+        except sql.exc.DBAPIError as error:
+            if not space.is_full(error):  # on a full disk no other replica can take the jobs either
+                raise
+        names = [record["id"] for record in records.values()]
+        held = {job.lease for job in self.rows(sql.select(jobs.c.lease).where(jobs.c.id.in_(names)))}
+        return [lease for lease in records if lease not in held]
 
     def release(self, leases: Collection[str]) -> None:
         """Hands jobs back, with the try not counted."""
@@ -93,58 +120,102 @@ class Store:
             db.execute(jobs.update().where(UNFINISHED, jobs.c.lease.in_(leases)).values(back))
 
     def finish(self, job: Row, record: Record, video: bytes | None) -> None:
-        """Changes nothing if the job's lease is lost."""
+        """Changes nothing if the job's lease is lost. After a failure it may be called again."""
         file = None if video is None else f"{job.id}.{secrets.token_hex(4)}.mp4"
         ending = {"record": record, "file": file, "lease": None, "expires_at": record["expires_at"]}
         with self._writing(file, video, DRAFT_S), self.engine.begin() as db:
             ours = db.execute(jobs.update().where(_held(job.id, job.lease)).values(ending)).rowcount
             db.execute(_expiring(file, record["expires_at"] if ours else 0))
             if ours:
-                db.execute(_expiring(job.file, 0))
+                db.execute(_expiring(job.file, time.time()))
 
     def sweep(self) -> None:
-        now = time.time()
-        expired = sql.select(files.c.name).where(files.c.expires_at <= now).limit(500)
-        while names := [row.name for row in self._rows(expired)]:
-            for name in names:
-                self.files.remove(name)
+        """Removes what has expired, whichever server stored it. One results store's fault holds up no other."""
+        now, after, faults = time.time(), "", dict[str | None, Exception]()
+        sources = sql.select(jobs.c.file).where(UNFINISHED, jobs.c.file.is_not(None))
+        unused = files.c.expires_at.is_(None) & files.c.name.not_in(sources)
+        expired = sql.select(files).where((files.c.expires_at <= now) | unused).order_by(files.c.name).limit(50)
+        while found := self.rows(expired.where(files.c.name > after)):
+            gone, after = [], found[-1].name
+            for file in (file for file in found if file.location not in faults):
+                try:
+                    if self.files.remove(file.name, file.location) or (file.expires_at or 0) < now - UNFOUND_S:
+                        gone.append(file.name)
+                except Exception as error:  # each driver has kinds of its own
+                    faults[file.location] = error
+            self._delete_rows(files.delete().where(files.c.name.in_(gone)))
+        # A few at a time, so that the journal fits in its reserved room.
+        ended = sql.select(jobs.c.id).where(jobs.c.expires_at <= now).limit(10)
+        while self._delete_rows(jobs.delete().where(jobs.c.id.in_(ended))):
+            pass
+        self.reserve_room()
+        for fault in faults.values():
+            raise fault
+
+    def reserve_room(self) -> None:
+        """So that deleting works once SQLite's disk is full."""
+        if self._sqlite_file:
             with self.engine.begin() as db:
-                db.execute(files.delete().where(files.c.name.in_(names)))
+                lock(db)
+                self._require_same_file(self._sqlite_file)
+                space.reserve_journal(self._sqlite_file)
+
+    def probe_database(self) -> None:
+        """Raises what a write would raise, and changes nothing."""
         with self.engine.begin() as db:
-            db.execute(jobs.delete().where(jobs.c.expires_at <= now))
+            if self._sqlite_file:
+                db.execute(sql.select(versions)).all()
+                self._require_same_file(self._sqlite_file)
+                space.probe(os.path.dirname(self._sqlite_file))
+            else:
+                db.execute(versions.delete().where(sql.false()))
+
+    def transact(self, change: Callable[[sql.Connection], T]) -> T:
+        with self.engine.begin() as db:
+            return change(db)
+
+    def rows(self, statement: sql.Executable) -> list[Row]:
+        with self.engine.begin() as db:
+            return list(db.execute(statement))
 
     @contextlib.contextmanager
     def _writing(self, name: str | None, content: bytes | None, lifetime_s: float) -> Iterator[None]:
         if name is None or content is None:
             yield
             return
+        row = {"name": name, "expires_at": time.time() + lifetime_s, "location": self.files.location}
         with self.engine.begin() as db:
-            db.execute(files.insert().values(name=name, expires_at=time.time() + lifetime_s))
+            db.execute(files.insert().values(row))
         try:
-            self.files.write(name, content)
+            self.files.own.write(name, content)
             yield
         except Exception:
             # A commit whose answer was lost may have happened. The sweep takes what is left here.
             with contextlib.suppress(Exception):
-                if not self._rows(sql.select(jobs.c.id).where(jobs.c.file == name)):
-                    self.files.remove(name)
+                if not self.rows(sql.select(jobs.c.id).where(jobs.c.file == name)):
+                    self.files.own.remove(name)
+                    self._delete_rows(files.delete().where(files.c.name == name))
             raise
 
-    def _rows(self, statement: sql.Executable) -> list[Row]:
-        with self.engine.begin() as db:
-            return list(db.execute(statement))
+    def _delete_rows(self, statement: sql.Delete) -> int:
+        return self.transact(lambda db: db.execute(statement).rowcount)
+
+    def _require_same_file(self, path: str) -> None:
+        """An open connection goes on reading a file that was deleted."""
+        if os.stat(path).st_ino != self._inode:
+            raise OSError(f"{path} was replaced while it was open")
 
     def _now(self) -> Any:
         """Leases go by one clock, however the nodes' differ."""
-        return time.time() if self.engine.dialect.name == "sqlite" else sql.extract("epoch", sql.func.now())
+        return time.time() if self._sqlite_file else sql.extract("epoch", sql.func.now())
 
 
 def _visible(owner: str) -> Any:
     alive = UNFINISHED | (jobs.c.expires_at > time.time())
-    return sql.select(jobs.c.record, jobs.c.file).where(jobs.c.owner == owner, alive)
+    return sql.select(jobs.c.record, jobs.c.file, jobs.c.server).where(jobs.c.owner == owner, alive)
 
 
-def _held(name: str, lease: str) -> sql.ColumnElement[bool]:
+def _held(name: str, lease: str) -> Condition:
     return (jobs.c.id == name) & (jobs.c.lease == lease)
 
 

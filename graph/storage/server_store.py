@@ -1,0 +1,130 @@
+"""The store as one server uses it: which jobs its keys own, which it lists, and which it may run."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sql
+
+from graph.api_keys import ApiKey
+from graph.storage import job_owners, version_1
+from graph.storage.owners import KEYLESS, label
+from graph.storage.schema import files, jobs
+from graph.storage.servers import ServerRegistry
+from graph.storage.store import UNFINISHED, Condition, Record, Row, Store
+from stages.checkpoint import Checkpoint
+
+DAY_S = 24 * 3600
+ABANDONED_DAYS = 30  # with no server that has its checkpoint, after which an unfinished job fails
+# A job from a folder of version 1 may have its source in the results store of a server that has not started yet.
+SOURCE_KNOWN = jobs.c.server.is_(None) | ~sql.exists().where(files.c.name == jobs.c.file, files.c.location.is_(None))
+
+
+def checkpoint_id(checkpoint: Checkpoint) -> str:
+    """Has no hub revision, since any commit to the repository would strand the waiting jobs."""
+    return f"{checkpoint.source} with random weights" if checkpoint.dummy else checkpoint.source
+
+
+class ServerStore:
+    """`models` are those that run jobs, by served name. Servers that were given one `database` need no `registry`."""
+
+    def __init__(
+        self, store: Store, models: Mapping[str, Checkpoint], keys: Sequence[ApiKey], registry: ServerRegistry | None
+    ) -> None:
+        self.store, self.models, self.keys, self.registry = store, models, keys, registry
+        self.checkpoints = {name: checkpoint_id(checkpoint) for name, checkpoint in models.items()}
+        self.owners = store.transact(lambda db: job_owners.register(db, keys)).ids
+        self._is_ours = jobs.c.checkpoint.in_(self.checkpoints.values()) | jobs.c.model.in_(models)
+        self._listed: Condition | None = None  # once it has joined
+        self._recognise()
+        store.reserve_room()  # moving in a folder of version 1 gives it up
+
+    def join(self, address: str) -> Condition:
+        """Works out which jobs this server lists, and gives its first key those of them that were made with no keys."""
+        if self._listed is None:
+            if self.registry is None:
+                listed = self._is_ours | jobs.c.checkpoint.is_(None)
+            else:
+                likeness = [jobs.c.owner.in_(self.owners.values()), jobs.c.model.in_(self.models)]
+                is_ours = jobs.c.checkpoint.in_(self.checkpoints.values())
+                is_ours |= jobs.c.checkpoint.is_(None) & jobs.c.model.in_(self.models)
+                server = self.registry.join(address, set(self.checkpoints.values()), is_ours, likeness)
+                listed = self._is_ours & (jobs.c.server == server)
+            if self.keys:
+                first = self.owners[self.keys[0]]
+                self.store.transact(lambda db: job_owners.reassign(db, KEYLESS, first, listed))
+            self._listed = listed
+        return self._listed
+
+    def add(
+        self, key: ApiKey | None, address: str, request: Mapping[str, Any], record: Record, source: bytes | None
+    ) -> None:
+        self.join(address)
+        origin = {"server": self.registry.id, "address": address} if self.registry else {}
+        self.store.add(
+            self.owners[key], request, record, source, checkpoint=self.checkpoints[record["model"]], **origin
+        )
+
+    def page(
+        self, key: ApiKey | None, address: str, after: str | None, limit: int, *, newest_first: bool
+    ) -> list[Record]:
+        return self.store.page(self.owners[key], after, limit, self.join(address), newest_first=newest_first)
+
+    def owner_for(self, key: ApiKey | None, name: str) -> str:
+        """The owner as whom a key asks for a job. The first key also finds a stopped server's keyless jobs."""
+        job = self.store.job(KEYLESS, name) if self.keys and key == self.keys[0] else None
+        return KEYLESS if job and job.server not in self._other_servers() else self.owners[key]
+
+    def claim(self, lease_s: float, running: Collection[str], lone: int) -> Row | None:
+        """Another server's job is taken only while that server is stopped."""
+        only = self._not_of_other_servers(), SOURCE_KNOWN
+        return self.store.claim(self.checkpoints.values(), lease_s, running, lone, *only)
+
+    def model_for(self, job: Row) -> str:
+        """The name under which this server has the job's checkpoint."""
+        names = [name for name, checkpoint in self.checkpoints.items() if checkpoint == job.checkpoint]
+        return str(job.model) if job.model in names else names[0]
+
+    def orphans(self) -> dict[str, int]:
+        """How many jobs, of those for this server's models, belong to each owner that none of its keys is."""
+        reachable = {*self.owners.values(), KEYLESS}
+        conditions = self._is_ours, self._not_of_other_servers(), jobs.c.owner.not_in(reachable)
+        with self.store.engine.begin() as db:
+            records = job_owners.read(db)
+            return {label(owner, records): count for owner, count in job_owners.count(db, *conditions).items()}
+
+    def sweep(self) -> None:
+        try:
+            self.store.sweep()
+        finally:
+            self._recognise()
+            self.store.transact(self._fail_abandoned)
+
+    def _recognise(self) -> None:
+        def record(db: sql.Connection) -> None:
+            for rows, checkpoint in version_1.recognise(db, self.models):
+                db.execute(jobs.update().where(rows).values(checkpoint=checkpoint_id(checkpoint)))
+
+        self.store.transact(record)
+        if self.registry:
+            version_1.locate_files(self.store)
+
+    def _fail_abandoned(self, db: sql.Connection) -> None:
+        """Or their prompts and uploads would be kept for ever."""
+        now = int(time.time())
+        runnable = jobs.c.checkpoint.in_(self.checkpoints.values()) & SOURCE_KNOWN & (jobs.c.runnable_at < now - DAY_S)
+        db.execute(jobs.update().where(UNFINISHED, runnable | jobs.c.runnable_at.is_(None)).values(runnable_at=now))
+        abandoned = UNFINISHED & (jobs.c.runnable_at < now - ABANDONED_DAYS * DAY_S)
+        message = f"no server has had this job's checkpoint for {ABANDONED_DAYS} days"
+        error = {"message": message, "type": "server_error", "param": None, "code": "503"}
+        for job in db.execute(sql.select(jobs).where(abandoned)).all():
+            record = job.record | {"status": "failed", "error": error, "completed_at": now, "expires_at": now + DAY_S}
+            ending = {"record": record, "file": None, "lease": None, "expires_at": now + DAY_S}
+            if db.execute(jobs.update().where(abandoned, jobs.c.id == job.id).values(ending)).rowcount:
+                db.execute(files.update().where(files.c.name == job.file).values(expires_at=now))
+
+    def _other_servers(self) -> set[str]:
+        return self.registry.others() if self.registry else set()
+
+    def _not_of_other_servers(self) -> Condition:
+        return jobs.c.server.is_(None) | jobs.c.server.not_in(self._other_servers())

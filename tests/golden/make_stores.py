@@ -1,0 +1,115 @@
+"""Makes a sample of all that servers store, with the code of the checkout that is on PYTHONPATH.
+
+    PYTHONPATH=CHECKOUT python tests/golden/make_stores.py tests/golden/stores_VERSION
+
+Databases are kept as SQL, and what has ended expires in 2100. `contents.json` lists what each server was given.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from benchmarks import postgres
+from tests.filming import STAND_IN, VIDEOS, cards, filmed, standing_in, video_url
+from tests.helpers import GENERATIONS, until
+from tests.ingress import ingress
+
+POSTPONE = "UPDATE stagegraph_{} SET expires_at = 4102444800 WHERE expires_at > 0"
+WORK = Path(tempfile.gettempdir(), "stagegraph-sample")  # rows may name this path
+contents = {"jobs": [], "pictures": [], "voices": []}
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def program(name):
+    return Path(postgres.INITDB).resolve().with_name(name)
+
+
+def store_picture(api, server, key):
+    asked = {"prompt": server, "size": "16x16", "response_format": "url"}
+    path = httpx.URL(api.post(GENERATIONS, json=asked, headers=bearer(key)).json()["data"][0]["url"]).path
+    contents["pictures"].append({"server": server, "path": path, "sha256": digest(api.get(path))})
+
+
+def digest(reply):
+    return hashlib.sha256(reply.raise_for_status().content).hexdigest()
+
+
+def store_work(api, server, keys):
+    """For each key, a finished job and a running one with a source."""
+    for key in keys:
+        api.headers.update(bearer(key))
+        finished = {"prompt": f"{server} {key}", "seed": 1, "size": "16x16", "num_frames": 1}
+        running = {"prompt": f"wait {server} {key}", "seed": 2, "input_reference": video_url(filmed(cards(9, 16, 16)))}
+        for request, status in ((finished, "completed"), (running, "in_progress")):
+            url = f"{VIDEOS}/{api.post(VIDEOS, json=request).raise_for_status().json()['id']}"
+            until(lambda url=url, status=status: api.get(url).json()["status"] == status, 20)
+            outcome = {"sha256": digest(api.get(f"{url}/content"))} if request is finished else {"request": request}
+            contents["jobs"].append({"server": server, "key": key, "id": url.rpartition("/")[2], **outcome})
+    store_picture(api, server, keys[0])
+
+
+def store_voices():
+    from tests.listening import serving_here
+    from tests.test_voices import recording, upload
+    from tests.tiny_speech import save_qwen3_tts
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = str(save_qwen3_tts(Path(folder), "Base"))
+        for keys in ([], ["ann", "bob"]):
+            with serving_here(model=model, aligner="none", api_keys=keys) as api:
+                for key in keys or [None]:
+                    api.headers.update(bearer(key))
+                    upload(api, name := f"of {key or 'all'}", recording()).raise_for_status()
+                    contents["voices"].append({"key": key, "name": name})
+
+
+def main(out):
+    WORK.mkdir()
+    os.environ["XDG_DATA_HOME"] = str(WORK / "data")
+    with standing_in(dataclasses.replace(STAND_IN, video=None)) as api:
+        store_picture(api, "pictures", None)
+    store_voices()
+    with postgres.postgres() as url:
+        sqlite, elsewhere = {"database": str(WORK / "named.sqlite")}, {"results_store": str(WORK / "results")}
+        servers = {
+            "keyed": {"api_keys": ["ann", "bob"]},
+            "open": {},
+            "elsewhere": {"name": "other", "api_keys": ["cy"], **elsewhere},
+            "sqlite keyed": {"api_keys": ["ann", "bob"], **sqlite},
+            "sqlite open": sqlite,
+            "postgres keyed": {"api_keys": ["ann", "bob"], "database": url, **elsewhere},
+            "postgres open": {"database": url, **elsewhere},
+        }
+        with contextlib.ExitStack() as running:
+            for server, settings in servers.items():
+                api = running.enter_context(ingress(WORK, **settings))
+                store_work(api, server, settings.get("api_keys", [None]))
+        for table in ("jobs", "files"):
+            subprocess.run([program("psql"), url, "-qc", POSTPONE.format(table)], check=True)
+        dump = subprocess.check_output([program("pg_dump"), url, "--inserts", "-O"], text=True)
+    kept = (line for line in dump.splitlines() if line and not line.startswith(("--", "\\", "SET ", "SELECT ")))
+    (WORK / "postgres.sql").write_text("\n".join(kept).replace("public.", "") + "\n")
+    for path in list(WORK.rglob("*.sqlite")):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            db.executescript(f"{POSTPONE.format('jobs')}; {POSTPONE.format('files')}")
+            Path(f"{path}.sql").write_text("\n".join(db.iterdump()) + "\n")
+    (WORK / "contents.json").write_text(json.dumps(contents, indent=1) + "\n")
+    shutil.copytree(WORK, out, ignore=shutil.ignore_patterns("*.sqlite", "*-journal", "runs", "log"))
+    shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,42 @@
+CREATE TABLE stagegraph_files (
+    name text NOT NULL,
+    expires_at double precision
+);
+CREATE TABLE stagegraph_jobs (
+    id text NOT NULL,
+    owner text NOT NULL,
+    model text NOT NULL,
+    request json NOT NULL,
+    record json NOT NULL,
+    file text,
+    source_bytes bigint NOT NULL,
+    tries integer NOT NULL,
+    lease text,
+    leased_until double precision NOT NULL,
+    expires_at double precision
+);
+CREATE TABLE stagegraph_version (
+    version integer NOT NULL
+);
+INSERT INTO stagegraph_files VALUES ('video_18f5b59dbfa51908d030d13f603369fbaf4a7ff6f18b7490.source', NULL);
+INSERT INTO stagegraph_files VALUES ('video_18f5b59dd28fd02855106669942be6df2cbb2a163d988609.source', NULL);
+INSERT INTO stagegraph_files VALUES ('video_18f5b59e2b1dd8ddc6860b8b2a29ccec5ea94dc65bed7a81.source', NULL);
+INSERT INTO stagegraph_files VALUES ('video_18f5b59d9b912ef48fe172f9cf40d56e092189ec8ab0086f.6b3e2c52.mp4', 4102444800);
+INSERT INTO stagegraph_files VALUES ('video_18f5b59dca22cdbfec7d7791ad68ba5a719d4f3a24a7ca5c.dfd8cf92.mp4', 4102444800);
+INSERT INTO stagegraph_files VALUES ('JgbksxEQ1qmdIXgolomH4yMouLaXzPT1.png', 4102444800);
+INSERT INTO stagegraph_files VALUES ('video_18f5b59e1ad1f679786100d7833f41134a000bb575b5e46d.10fac193.mp4', 4102444800);
+INSERT INTO stagegraph_files VALUES ('f5lzNuG8Ke0b-7voHU3N-bHryGTNUJpR.png', 4102444800);
+INSERT INTO stagegraph_jobs VALUES ('video_18f5b59dd28fd02855106669942be6df2cbb2a163d988609', '54353c18b3a237e011c99b1f3ffd71c5', 'stand-in', '{"prompt": "wait postgres keyed bob", "seed": 2, "return_stage_metrics": false, "extra_params": {}, "model": "stand-in", "size": "16x16", "num_inference_steps": 4, "guidance_scale": 4.0, "source": "video"}', '{"id": "video_18f5b59dd28fd02855106669942be6df2cbb2a163d988609", "object": "video", "status": "in_progress", "progress": 90, "error": null, "model": "stand-in", "prompt": "wait postgres keyed bob", "seed": 2, "media_type": "video/mp4", "created_at": 1798543315, "completed_at": null, "expires_at": null, "remixed_from_video_id": null, "file_name": null, "inference_time_s": null, "stage_durations": {}, "peak_memory_mb": 0.0, "metrics": null, "size": "16x16", "num_frames": 5, "fps": 6.667, "seconds": "1", "duration_s": 0.75}', 'video_18f5b59dd28fd02855106669942be6df2cbb2a163d988609.source', 1800, 1, '11309e4816e4663948851f2eeed503a2', 1798543317.766155, NULL);
+INSERT INTO stagegraph_jobs VALUES ('video_18f5b59d9b912ef48fe172f9cf40d56e092189ec8ab0086f', '65243f411266b12bf9ece616b0c13bc0', 'stand-in', '{"prompt": "postgres keyed ann", "size": "16x16", "seed": 1, "return_stage_metrics": false, "extra_params": {}, "num_frames": 1, "model": "stand-in", "num_inference_steps": 4, "guidance_scale": 4.0, "fps": 12}', '{"id": "video_18f5b59d9b912ef48fe172f9cf40d56e092189ec8ab0086f", "object": "video", "status": "completed", "progress": 100, "error": null, "model": "stand-in", "prompt": "postgres keyed ann", "seed": 1, "media_type": "video/mp4", "created_at": 1798543314, "completed_at": 1798543314, "expires_at": 1798629714, "remixed_from_video_id": null, "file_name": "video_18f5b59d9b912ef48fe172f9cf40d56e092189ec8ab0086f.mp4", "inference_time_s": 0.075, "stage_durations": {"core": 0.0001, "vae": 0.0, "queue_wait_ms": 0.2}, "peak_memory_mb": 148.3, "metrics": {"stage_durations": {"core": 0.0001, "vae": 0.0, "queue_wait_ms": 0.2}, "peak_memory_mb": 148.3}, "size": "16x16", "num_frames": 1, "fps": 12.0, "seconds": "1", "duration_s": 0.083}', 'video_18f5b59d9b912ef48fe172f9cf40d56e092189ec8ab0086f.6b3e2c52.mp4', 0, 1, NULL, 1798543315.437516, 4102444800);
+INSERT INTO stagegraph_jobs VALUES ('video_18f5b59dca22cdbfec7d7791ad68ba5a719d4f3a24a7ca5c', '54353c18b3a237e011c99b1f3ffd71c5', 'stand-in', '{"prompt": "postgres keyed bob", "size": "16x16", "seed": 1, "return_stage_metrics": false, "extra_params": {}, "num_frames": 1, "model": "stand-in", "num_inference_steps": 4, "guidance_scale": 4.0, "fps": 12}', '{"id": "video_18f5b59dca22cdbfec7d7791ad68ba5a719d4f3a24a7ca5c", "object": "video", "status": "completed", "progress": 100, "error": null, "model": "stand-in", "prompt": "postgres keyed bob", "seed": 1, "media_type": "video/mp4", "created_at": 1798543315, "completed_at": 1798543315, "expires_at": 1798629715, "remixed_from_video_id": null, "file_name": "video_18f5b59dca22cdbfec7d7791ad68ba5a719d4f3a24a7ca5c.mp4", "inference_time_s": 0.009, "stage_durations": {"core": 0.0001, "vae": 0.0, "queue_wait_ms": 0.1}, "peak_memory_mb": 169.1, "metrics": {"stage_durations": {"core": 0.0001, "vae": 0.0, "queue_wait_ms": 0.1}, "peak_memory_mb": 169.1}, "size": "16x16", "num_frames": 1, "fps": 12.0, "seconds": "1", "duration_s": 0.083}', 'video_18f5b59dca22cdbfec7d7791ad68ba5a719d4f3a24a7ca5c.dfd8cf92.mp4', 0, 1, NULL, 1798543316.055234, 4102444800);
+INSERT INTO stagegraph_jobs VALUES ('video_18f5b59e1ad1f679786100d7833f41134a000bb575b5e46d', '', 'stand-in', '{"prompt": "postgres open None", "size": "16x16", "seed": 1, "return_stage_metrics": false, "extra_params": {}, "num_frames": 1, "model": "stand-in", "num_inference_steps": 4, "guidance_scale": 4.0, "fps": 12}', '{"id": "video_18f5b59e1ad1f679786100d7833f41134a000bb575b5e46d", "object": "video", "status": "completed", "progress": 100, "error": null, "model": "stand-in", "prompt": "postgres open None", "seed": 1, "media_type": "video/mp4", "created_at": 1798543316, "completed_at": 1798543316, "expires_at": 1798629716, "remixed_from_video_id": null, "file_name": "video_18f5b59e1ad1f679786100d7833f41134a000bb575b5e46d.mp4", "inference_time_s": 0.009, "stage_durations": {"core": 0.0001, "vae": 0.0, "queue_wait_ms": 0.4}, "peak_memory_mb": 170.1, "metrics": {"stage_durations": {"core": 0.0001, "vae": 0.0, "queue_wait_ms": 0.4}, "peak_memory_mb": 170.1}, "size": "16x16", "num_frames": 1, "fps": 12.0, "seconds": "1", "duration_s": 0.083}', 'video_18f5b59e1ad1f679786100d7833f41134a000bb575b5e46d.10fac193.mp4', 0, 1, NULL, 1798543317.426061, 4102444800);
+INSERT INTO stagegraph_jobs VALUES ('video_18f5b59dbfa51908d030d13f603369fbaf4a7ff6f18b7490', '65243f411266b12bf9ece616b0c13bc0', 'stand-in', '{"prompt": "wait postgres keyed ann", "seed": 2, "return_stage_metrics": false, "extra_params": {}, "model": "stand-in", "size": "16x16", "num_inference_steps": 4, "guidance_scale": 4.0, "source": "video"}', '{"id": "video_18f5b59dbfa51908d030d13f603369fbaf4a7ff6f18b7490", "object": "video", "status": "in_progress", "progress": 90, "error": null, "model": "stand-in", "prompt": "wait postgres keyed ann", "seed": 2, "media_type": "video/mp4", "created_at": 1798543315, "completed_at": null, "expires_at": null, "remixed_from_video_id": null, "file_name": null, "inference_time_s": null, "stage_durations": {}, "peak_memory_mb": 0.0, "metrics": null, "size": "16x16", "num_frames": 5, "fps": 6.667, "seconds": "1", "duration_s": 0.75}', 'video_18f5b59dbfa51908d030d13f603369fbaf4a7ff6f18b7490.source', 1800, 1, '7e8f90c1c6f78fc32d99deda7f8dac39', 1798543317.766155, NULL);
+INSERT INTO stagegraph_jobs VALUES ('video_18f5b59e2b1dd8ddc6860b8b2a29ccec5ea94dc65bed7a81', '', 'stand-in', '{"prompt": "wait postgres open None", "seed": 2, "return_stage_metrics": false, "extra_params": {}, "model": "stand-in", "size": "16x16", "num_inference_steps": 4, "guidance_scale": 4.0, "source": "video"}', '{"id": "video_18f5b59e2b1dd8ddc6860b8b2a29ccec5ea94dc65bed7a81", "object": "video", "status": "in_progress", "progress": 90, "error": null, "model": "stand-in", "prompt": "wait postgres open None", "seed": 2, "media_type": "video/mp4", "created_at": 1798543317, "completed_at": null, "expires_at": null, "remixed_from_video_id": null, "file_name": null, "inference_time_s": null, "stage_durations": {}, "peak_memory_mb": 0.0, "metrics": null, "size": "16x16", "num_frames": 5, "fps": 6.667, "seconds": "1", "duration_s": 0.75}', 'video_18f5b59e2b1dd8ddc6860b8b2a29ccec5ea94dc65bed7a81.source', 1800, 1, 'b1a32ab30bbd8a997bf05525c8c3276b', 1798543317.802998, NULL);
+INSERT INTO stagegraph_version VALUES (1);
+ALTER TABLE ONLY stagegraph_files
+    ADD CONSTRAINT stagegraph_files_pkey PRIMARY KEY (name);
+ALTER TABLE ONLY stagegraph_jobs
+    ADD CONSTRAINT stagegraph_jobs_pkey PRIMARY KEY (id);
+CREATE INDEX ix_stagegraph_files_expires_at ON stagegraph_files USING btree (expires_at);
+CREATE INDEX ix_stagegraph_jobs_expires_at ON stagegraph_jobs USING btree (expires_at);
+CREATE INDEX stagegraph_jobs_by_owner ON stagegraph_jobs USING btree (owner, id);
