@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field
 
 from graph.api.access import bearer
 from graph.api.body import read_fields
+from graph.api.receiving import chunks
 from graph.api.schema import Fields
 from graph.api.updates import Update, Updates, needing_room
 from graph.keeper import Keeper
@@ -123,7 +124,7 @@ async def begin(http: Request, keeper: Kept) -> dict[str, Any]:
 async def bucket(http: Request, update: Open, index: str) -> dict[str, Any]:
     if not (index.isascii() and index.isdigit() and len(index) < 7):
         raise BadRequest("index", "must be a whole number from 0 to 999999")
-    return {"tensors": await update.receive(int(index), http.stream())}
+    return {"tensors": await update.receive(int(index), chunks(http))}
 
 
 @router.post("/v1/weights/updates/{name}/commit")

@@ -1,43 +1,43 @@
 """Reads a JSON, multipart or URL-encoded body into one dict of fields. Uploads become bytes."""
 
-import json
+import asyncio
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
 from urllib.parse import quote
 
 from fastapi import Request
-from starlette.exceptions import HTTPException
-from starlette.types import Message
+from starlette.datastructures import Headers
 
-from stages.errors import BadRequest
+from graph.api import receiving
+from graph.api.forms import FORM_TYPES, parse_form
+from graph.api.json_limits import parse_json
+from graph.driver import DEADLINE
+from stages.errors import BadRequest, PastDeadline
 
-FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
-BRACKETED = re.compile(r"([^\[\]]+)(?:\[([^\[\]]+)\])?(\[\])?")  # name, name[], name[key], name[key][]
-REPEATABLE = ("image", "url", "input_references")
-JSON_TEXT = (
-    *("extra_params", "extra_args", "sampling_params_list", "video_params"),
-    *("extra_body", "images", "lora", "speaker_embedding"),
-)
-SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?(e[-+]?[0-9]{1,2})?", re.I | re.A)
+ITEM_BYTES = 32  # about what a parsed JSON value takes beyond its text
+LARGE_BYTES = 4 * 2**20
+# Parsing takes several times a body's size in memory, so large ones go one at a time. Others do not wait behind them.
+PARSERS = {False: ThreadPoolExecutor(2, "parse"), True: ThreadPoolExecutor(1, "parse-large")}
 
 
-async def read_fields(request: Request) -> dict[str, Any]:
-    """Null means unset, so such fields are left out."""
-    megabytes = request.app.state.config.max_body_mb
-    limit, too_large = megabytes * 2**20, BadRequest("body", f"may be at most {megabytes} MiB")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    # `curl -d` labels JSON as a form unless it is told otherwise.
-    if request.headers.get("content-type", "").lower().startswith(FORM_TYPES) and not re.match(rb"\s*\{", body):
-        fields = without_nulls(await _form(request, bytes(body)), "body")
-    else:
-        fields = without_nulls(from_json(body, "body"), "body")
+async def read_fields(request: Request, *, max_numbers: int = 0) -> dict[str, Any]:
+    """Null means unset, so such fields are left out. `max_numbers` is for a route that takes tensors as JSON."""
+    async with receiving.received(request) as file:
+        size, arguments = file.tell(), (file, request.headers, max_numbers)
+        if size <= receiving.SMALL_BYTES and not _has_form_type(request.headers):
+            fields, items = _parse(*arguments)
+        else:
+            try:
+                async with asyncio.timeout_at(DEADLINE.get()):
+                    parser = PARSERS[size > LARGE_BYTES]
+                    fields, items = await asyncio.get_running_loop().run_in_executor(parser, _parse, *arguments)
+            except TimeoutError:
+                raise PastDeadline from None
+    if size > receiving.SMALL_BYTES:
+        share = request.scope[receiving.SCOPE_KEY]
+        share.grow(min(items * ITEM_BYTES, share.limit // 2))  # alone, any body within max_body_mb fits
     for nested in map(fields.get, ("extra_body", "extra_params", "extra_args")):  # routes pick the model first
         if "model" not in fields and isinstance(nested, dict) and nested.get("model") is not None:
             fields["model"] = nested.pop("model")
@@ -66,49 +66,19 @@ def ignoring(fields: Sequence[str]) -> dict[str, str]:
     return {"x-ignored-fields": names[:2000]} if names else {}
 
 
-def from_json(text: str | bytes | bytearray, field: str) -> Any:
+def _has_form_type(headers: Headers) -> bool:
+    return headers.get("content-type", "").lower().startswith(FORM_TYPES)
+
+
+def _parse(file: IO[bytes], headers: Headers, max_numbers: int) -> tuple[dict[str, Any], int]:
+    file.seek(0)
+    # `curl -d` labels JSON as a form unless it is told otherwise.
+    is_form = _has_form_type(headers) and not re.match(rb"\s*\{", file.read(receiving.SMALL_BYTES))
+    file.seek(0)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(field, f"is not valid JSON ({error})") from None
-
-
-def scalar(value: Any) -> Any:
-    """A form has only text, and a model option has no schema here to say that it is a number or a boolean."""
-    return json.loads(value.lower()) if isinstance(value, str) and SCALAR.fullmatch(value) else value
-
-
-def option_value(value: Any, field: str) -> Any:
-    """A model option as JSON would give it. In a form, a list or an object is JSON text or repeated fields."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        return from_json(value, field)
-    return [*map(scalar, value)] if isinstance(value, list) else scalar(value)
-
-
-async def _form(request: Request, body: bytes) -> dict[str, Any]:
-    async def replay() -> Message:
-        return {"type": "http.request", "body": body}
-
-    try:
-        async with Request(request.scope, replay).form(max_part_size=len(body)) as form:
-            items: list[tuple[str, Any]] = [
-                (key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()
-            ]
-    except (HTTPException, ValueError) as error:
-        raise BadRequest("body", f"is not a valid form ({error})") from None
-    fields: dict[str, Any] = {}
-    for key, value in items:
-        if value == "" and key not in ("prompt", "negative_prompt", "input"):
-            continue
-        name, inner, listed = found.groups() if (found := BRACKETED.fullmatch(key)) else (key, None, None)
-        holder, slot = (fields.setdefault(name, {}), inner) if inner else (fields, name)
-        listed = listed or key in REPEATABLE
-        if not isinstance(holder, dict) or (slot in holder and not (listed and isinstance(holder[slot], list))):
-            raise BadRequest(name, "is given twice")
-        if name in JSON_TEXT and inner:
-            value = scalar(value)
-        if listed:
-            holder.setdefault(slot, []).append(value)
-        else:
-            holder[slot] = from_json(value, key) if key in JSON_TEXT else value
-    return fields
+        value, items = parse_form(headers, file.read()) if is_form else parse_json(file.read(), "body", max_numbers)
+    except BadRequest as error:
+        refusal = BadRequest(error.field, error.cause)  # without the traceback, whose frames hold the body
+    else:
+        return without_nulls(value, "body"), items
+    raise refusal

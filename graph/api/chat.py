@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
 
 from graph.api import sse, text
 from graph.api.body import read_fields, without_nulls
 from graph.api.image_order import ImageOrder, take_order
+from graph.api.replies import json_reply
 from graph.api.schema import Fields
 from graph.driver import Driver
 from stages.contract import Model
@@ -93,7 +93,12 @@ async def _draw(http: Request, fields: dict[str, Any]) -> Response:
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": order.created, "model": order.driver.name}
     if order.fields.stream:
         return await sse.EventStream.open(_chunks(order, head), order.headers)
-    images = [_image(order, index, picture) for index, picture in enumerate(await order.pictures())]
+    made = await order.pictures()
+    return await json_reply(lambda: _completion(order, head, made), order.headers)
+
+
+def _completion(order: ImageOrder, head: dict[str, Any], pictures: list[bytes]) -> dict[str, Any]:
+    images = [_image(order, index, picture) for index, picture in enumerate(pictures)]
     content = [{**image, **order.metrics(image["index"])} for image in images]
     message = {
         "role": "assistant",
@@ -101,9 +106,7 @@ async def _draw(http: Request, fields: dict[str, Any]) -> Response:
         "images": images,
     }
     choice = {"index": 0, "message": message, "finish_reason": "stop"}
-    return JSONResponse(
-        {**head, "object": "chat.completion", "choices": [choice], **_summary(order)}, headers=order.headers
-    )
+    return {**head, "object": "chat.completion", "choices": [choice], **_summary(order)}
 
 
 def _read_messages(messages: Any) -> tuple[str, list[Any]]:

@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
-from graph.api.body import by_name, option_value, without_nulls
+from graph.api.body import by_name, without_nulls
+from graph.api.forms import option_value
 from graph.api.schema import Fields, Seed
 from stages.contract import ImageTask
 from stages.errors import BadRequest

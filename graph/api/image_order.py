@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from stages.contract import ImageTask
 from stages.errors import BadRequest, Conflict
 from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling, Weights
 from stages.sizes import Size
+from stages.streams import merge
 
 
 async def take_order(
@@ -87,8 +89,14 @@ class ImageOrder:
         self._reports: list[Event] = []
         self.thoughts: dict[int, str] = {}  # by sample
 
-    async def events(self) -> AsyncGenerator[Event, None]:
-        """Progress, previews, and each finished picture."""
+    def events(self) -> AsyncGenerator[Event, None]:
+        """Progress, previews, and each finished picture.
+
+        The work does not wait for a slow reader, who would hold up weight commits and count as load meanwhile.
+        """
+        return merge(self._events(), ahead=sys.maxsize)
+
+    async def _events(self) -> AsyncGenerator[Event, None]:
         async with self.pinned():
             samples = [dataclasses.replace(self.request, seed=self.seed(index)) for index in range(self.fields.n)]
             async with contextlib.aclosing(self.run(self.task.flow, samples)) as events:

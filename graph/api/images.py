@@ -1,5 +1,6 @@
 """`/v1/images/generations` and `/v1/images/edits`."""
 
+import asyncio
 import base64
 import contextlib
 import io
@@ -9,12 +10,12 @@ from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from graph.api import results, sse
 from graph.api.body import read_fields
 from graph.api.image_fields import pop_pictures
 from graph.api.image_order import ImageOrder, take_order
+from graph.api.replies import json_reply
 from stages.errors import BadRequest
 from stages.messages import Progress
 
@@ -40,18 +41,20 @@ async def _answer(http: Request, order: ImageOrder, kind: str) -> Response:
         return await sse.EventStream.open(_events(order, kind), order.headers)
     pictures = await order.pictures()
     if fields.response_format == "file":
-        return _as_file(order, pictures)
+        return await asyncio.to_thread(_as_file, order, pictures)
+    kept = pictures if fields.response_format == "url" else []
+    urls = [await results.keep(http, picture, fields.output_format) for picture in kept]
+    return await json_reply(lambda: _as_json(order, pictures, urls), order.headers)
+
+
+def _as_json(order: ImageOrder, pictures: list[bytes], urls: list[str]) -> dict[str, Any]:
     data = []
     for index, picture in enumerate(pictures):
-        if fields.response_format == "url":
-            item = {"url": await results.keep(http, picture, fields.output_format)}
-        else:
-            item = {"b64_json": base64.b64encode(picture).decode()}
+        item = {"url": urls[index]} if urls else {"b64_json": base64.b64encode(picture).decode()}
         if index in order.thoughts:
             item["revised_prompt"] = order.thoughts[index]
         data.append({**item, "seed": order.seed(index)})
-    reply = {"created": order.created, "data": data, "output_format": fields.output_format, **order.summary()}
-    return JSONResponse(reply, headers=order.headers)
+    return {"created": order.created, "data": data, "output_format": order.fields.output_format, **order.summary()}
 
 
 def _as_file(order: ImageOrder, pictures: list[bytes]) -> Response:

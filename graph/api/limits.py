@@ -1,4 +1,4 @@
-"""Gives each request its deadline: the server's, or an earlier one from the header `x-request-timeout`."""
+"""Installs the limits on each request. Its deadline is the server's, or an earlier one from `x-request-timeout`."""
 
 import asyncio
 import math
@@ -9,6 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graph.api.errors import explain
+from graph.api.receiving import BodyLimitMiddleware
+from graph.api.replies import ChunkedReplyMiddleware
 from graph.driver import DEADLINE
 from stages.errors import BadRequest
 
@@ -16,6 +18,8 @@ HEADER = "x-request-timeout"
 
 
 def install(app: FastAPI) -> None:
+    app.add_middleware(ChunkedReplyMiddleware)
+    app.add_middleware(BodyLimitMiddleware, max_body_mb=app.state.config.max_body_mb)
     app.add_middleware(Deadlines, most_s=app.state.config.deadline_s or math.inf)
 
 

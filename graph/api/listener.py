@@ -8,15 +8,18 @@ import asyncio
 import contextlib
 import functools
 import ipaddress
+import math
 import sys
 import time
 from pathlib import Path
 
 from starlette.types import Message, Scope, Send
 
+from graph.driver import DEADLINE
+
 LOOK_EVERY = 256 * 2**10  # bytes sent
 BEHIND = 32 * 2**10  # bytes that the client's machine has not taken
-PERIOD_S = 0.1
+PERIOD_S, LONGEST_PERIOD_S = 0.1, 2
 
 
 def paced(scope: Scope, send: Send) -> Send:
@@ -25,13 +28,23 @@ def paced(scope: Scope, send: Send) -> Send:
     async def send_in_turn(message: Message) -> None:
         nonlocal sent
         if sent >= LOOK_EVERY:
-            sent, connection = 0, _connection(scope)
-            while (await asyncio.to_thread(_unsent, time.monotonic() // PERIOD_S)).get(connection, 0) > BEHIND:
-                await asyncio.sleep(PERIOD_S)
+            sent = 0
+            await _caught_up(_connection(scope))
         sent += len(message.get("body") or message.get("bytes") or message.get("text") or "")
         await send(message)
 
     return send_in_turn
+
+
+async def _caught_up(connection: str) -> None:
+    """Waits no longer than the request's deadline, so that the reply can go on to its error."""
+    loop = asyncio.get_running_loop()
+    began, deadline = loop.time(), DEADLINE.get() or math.inf
+    while loop.time() < deadline:
+        if (await asyncio.to_thread(_unsent, time.monotonic() // PERIOD_S)).get(connection, 0) <= BEHIND:
+            return
+        # The longer a client has stalled, the less often it is looked at, so that many cost little.
+        await asyncio.sleep(min(max(PERIOD_S, (loop.time() - began) / 10), LONGEST_PERIOD_S))
 
 
 def _connection(scope: Scope) -> str:

@@ -14,11 +14,13 @@ from safetensors import SafetensorError, deserialize
 
 from graph.api.body import by_name, without_nulls
 from graph.api.image_fields import ALIASES, MAX_PROMPT
+from graph.api.json_limits import check_items
 from graph.api.schema import Fields, Seed
 from stages.errors import BadRequest
 from stages.rollouts import Prompt, Row, Sde
 
 MAX_ROWS = 512
+MAX_NUMBERS = 6_000_000  # in a body's JSON arrays; at 11 bytes each they would fill the default max_body_mb
 Step = Annotated[int, Field(ge=0, le=200, strict=True)]
 OWN_ALIASES = ALIASES | {"seeds": "seed", "prompt_ids": "prompt_token_ids"}
 OWN_ALIASES |= {"negative_prompt_token_ids": "negative_prompt_ids", "num_images_per_prompt": "n"}
@@ -33,7 +35,7 @@ DTYPES |= {"I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 class RolloutFields(Fields):
     algorithm: Literal["dpo", "flow_grpo"] = "dpo"
     n: int = Field(1, ge=1, le=MAX_ROWS)
-    seed: Seed | list[Seed] | None = None
+    seed: Seed | Annotated[list[Seed], Field(max_length=MAX_ROWS)] | None = None
     sigmas: list[Annotated[float, Field(ge=1e-6, le=1)]] | None = Field(None, min_length=1, max_length=200)
     generator_device: Literal["cpu", "cuda"] = "cpu"
     noise_level: float = Field(0.7, ge=0, le=10)
@@ -78,6 +80,7 @@ def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     extra = general["extra_params"] = without_nulls(general.get("extra_params", {}), "extra_params")
     names = {*RolloutFields.model_fields, *PROMPT, *NEGATIVE, "latents"}
     own = {name: layer.pop(name) for layer in (general, extra) for name in names & layer.keys()}
+    check_items([general, [own[name] for name in own.keys() - set(TENSORS)]], "body")
     return by_name([*own.items(), *_unpack(general.pop("tensors", None)).items()], {}), general
 
 
@@ -119,6 +122,10 @@ def _rows(field: str, value: Any, axes: int, kind: Literal["i", "f"]) -> list[ND
     wrong = BadRequest(field, f"must be {'whole ' * (kind == 'i')}numbers in {axes} or {axes + 1} axes, none empty")
     if depth not in (axes, axes + 1):
         raise wrong
+    if depth > axes and len(value) > MAX_ROWS:
+        raise BadRequest(field, f"may have at most {MAX_ROWS} rows, got {len(value)}")
+    if not _only_numbers(value):  # one long string would have NumPy pad every other value to its length
+        raise wrong
     try:
         rows = [np.asarray(row) for row in ([value] if depth == axes else value)]
     except ValueError:
@@ -131,6 +138,12 @@ def _rows(field: str, value: Any, axes: int, kind: Literal["i", "f"]) -> list[ND
     if not all(np.isfinite(row).all() for row in rows):
         raise BadRequest(field, "has values that are NaN or infinite")
     return rows
+
+
+def _only_numbers(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, list) and depth:
+        return set(map(type, value)) <= {int, float, bool} or all(_only_numbers(each, depth - 1) for each in value)
+    return isinstance(value, np.ndarray)
 
 
 def _unpack(text: Any) -> dict[str, NDArray[Any]]:

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from graph.api.body import ignoring, read_fields
 from graph.api.image_fields import pop_pictures
 from graph.api.image_order import ImageOrder, take_order
-from graph.api.rollout_fields import NEGATIVE, PROMPT, RolloutFields, read_prompts, split
+from graph.api.rollout_fields import MAX_NUMBERS, NEGATIVE, PROMPT, RolloutFields, read_prompts, split
 from stages.errors import BadRequest
 from stages.rollouts import Rollout, RolloutRequest
 
@@ -23,7 +23,7 @@ router = APIRouter()
 
 @router.post("/v1/rollouts")
 async def rollouts(http: Request) -> Response:
-    own, general = await asyncio.to_thread(split, await read_fields(http))
+    own, general = await asyncio.to_thread(split, await read_fields(http, max_numbers=MAX_NUMBERS))
     fields, driver = RolloutFields.checked(own), http.app.state.catalog.find(general.get("model"), "rollouts")
     task = driver.model.rollouts
     prompts, negatives = [await asyncio.to_thread(read_prompts, own, names) for names in (PROMPT, NEGATIVE)]
@@ -42,11 +42,12 @@ async def rollouts(http: Request) -> Response:
     if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):
         raise BadRequest("sigmas", "must have one value for each of num_inference_steps")
     order.request = dataclasses.replace(order.request, steps=len(fields.sigmas or ()) or order.request.steps)
-    sde, rows = fields.sde(order.request.steps), fields.rows(len(prompts), order.request.seed, own.get("latents"))
+    sde = fields.sde(order.request.steps)
+    rows = await asyncio.to_thread(fields.rows, len(prompts), order.request.seed, own.get("latents"))
     if sde and sde.logprobs:
         _refuse_lossy(order)
     request = RolloutRequest(order.request, prompts, negatives, rows, fields.sigmas, fields.generator_device, sde)
-    task.check(request)
+    await asyncio.to_thread(task.check, request)
 
     async with order.pinned():
         events = order.run(task.flow, [dataclasses.replace(request, image=order.request)])

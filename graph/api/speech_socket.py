@@ -11,8 +11,9 @@ import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from graph.api import sound
-from graph.api.body import from_json, without_nulls
+from graph.api.body import without_nulls
 from graph.api.errors import explain
+from graph.api.json_limits import from_json
 from graph.api.listener import paced
 from graph.api.speaker import Speaker, hire, words_of
 from graph.api.speech_fields import VoiceFields

@@ -1,16 +1,26 @@
 """Streamed replies. A refusal still gets its own status, and a failure ends an event stream with an error."""
 
+import asyncio
+import contextlib
 import json
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, Self
 
 from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from graph.api.errors import explain
 from graph.api.listener import paced
+from graph.driver import DEADLINE
 
 DONE = "data: [DONE]\n\n"
+STALL_S = 600  # that a client may take nothing for
+GRACE_S = 3  # past a deadline, for the error event to leave
+
+
+class StalledError(Exception):
+    """The client has stopped reading."""
 
 
 def data(payload: Mapping[str, Any], *, named: bool = False) -> str:
@@ -41,8 +51,19 @@ class Stream(StreamingResponse):
             yield piece
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, paced_send = asyncio.get_running_loop(), paced(scope, send)
+
+        async def send_in_time(message: Message) -> None:
+            left_s = max((DEADLINE.get() or math.inf) - loop.time(), 0)
+            try:
+                async with asyncio.timeout(min(STALL_S, left_s + GRACE_S)):
+                    await paced_send(message)
+            except TimeoutError:
+                raise StalledError from None
+
         try:
-            await super().__call__(scope, receive, paced(scope, send))
+            with contextlib.suppress(StalledError):  # a reply that is left unfinished has its connection closed
+                await super().__call__(scope, receive, send_in_time)
         finally:
             await self.rest.aclose()
 

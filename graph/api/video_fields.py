@@ -6,7 +6,9 @@ from typing import Any
 from pydantic import Field
 
 from graph.api import image_fields
-from graph.api.body import by_name, from_json, option_value, without_nulls
+from graph.api.body import by_name, without_nulls
+from graph.api.forms import option_value
+from graph.api.json_limits import from_json
 from stages.contract import VideoTask
 from stages.errors import BadRequest
 

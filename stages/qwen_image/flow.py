@@ -77,7 +77,18 @@ async def roll_out(card: Card, rollout: RolloutRequest, stages: Stages) -> Async
 
     async with contextlib.aclosing(merge(*map(draw, rollout.rows))) as items:
         made = {(row, type(item)): item async for row, item in items}
-    rows, (width, height) = rollout.rows, request.frame.size
+    tensors = await asyncio.to_thread(_stacked_rows, rollout, made, prompts, negated, sources)
+    yield Rollout(tensors, _notice(prompts + negated))
+
+
+def _stacked_rows(
+    rollout: RolloutRequest,
+    made: dict[tuple[Row, type], Any],
+    prompts: Sequence[Embedding],
+    negated: Sequence[Embedding],
+    sources: Sequence[Floats],
+) -> dict[str, NDArray[Any]]:
+    rows, (width, height) = rollout.rows, rollout.image.frame.size
     pixels = [np.frombuffer(made[row, Picture].data, np.uint8).reshape(height, width, 3) for row in rows]
     tensors = {
         "image": np.stack(pixels).transpose(0, 3, 1, 2),
@@ -87,9 +98,9 @@ async def roll_out(card: Card, rollout: RolloutRequest, stages: Stages) -> Async
         **(stacked([made[row, Trajectory] for row in rows]) if rollout.sde else {}),
     }
     if sources:
-        packed = np.concatenate([each.reshape(-1, card.channels) for each in sources])
+        packed = np.concatenate([each.reshape(-1, each.shape[-1]) for each in sources])
         tensors["condition_image_latents"] = np.broadcast_to(packed, (len(rows), *packed.shape))
-    yield Rollout(tensors, _notice(prompts + negated))
+    return tensors
 
 
 def unpack(latents: Latents, request: ImageRequest) -> Latents:
