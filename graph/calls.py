@@ -3,14 +3,12 @@
 import asyncio
 import collections
 import contextlib
-import dataclasses
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from graph.replay import Diverged, SentOutputs
 from stages.errors import Crowded, GivenUp, OutOfMemory, StageLost
 from stages.messages import Progress, Report
 
@@ -43,34 +41,39 @@ class Calls:
         self._open: set[AsyncGenerator[Any, None]] = set()
 
     async def stream(self, stage: str, message: Any) -> AsyncIterator[Any]:
-        """A second try must begin with what the first has given, and goes on from there."""
-        given: list[Any] = []
-        self._open.add(items := self._tries(stage, message))
-        async for index, item in items:
-            if index == len(given):
-                given.append(item)
-                yield item
-            elif not _same(item, given[index]):
-                raise StageLost(stage)
+        """A second try must begin with what the first has given, and goes on from there.
+
+        An answer is first sampled again from its start, which on a batch-invariant engine keeps the seed's result.
+        If its tokens differ, the stage is asked to continue from those that were sent.
+        """
+        self._open.add(items := self._tries(stage, message, SentOutputs()))
+        async for item in items:
+            yield item
         self._open.discard(items)
 
     async def call(self, stage: str, message: Any) -> Any:
-        return [item async for _, item in self._tries(stage, message)][-1]
+        return [item async for item in self._tries(stage, message, None)][-1]
 
     async def aclose(self) -> None:
         """Stops every stage that still works for this sample."""
         while self._open:
             await self._open.pop().aclose()
 
-    async def _tries(self, stage: str, message: Any) -> AsyncGenerator[tuple[int, Any], None]:
-        """Each output, with its place within its try."""
+    async def _tries(self, stage: str, message: Any, sent: SentOutputs | None) -> AsyncGenerator[Any, None]:
+        """The outputs of every try, less those that `sent` has."""
         losses = shrinks = 0
         while True:
+            if sent:
+                sent.begin_try()
             try:
                 async with contextlib.aclosing(self._try(stage, message, alone=1 < losses == self.retries.most)) as run:
                     async for output in run:
-                        yield output
+                        for new in sent.unsent(output) if sent else [output]:
+                            yield new
                 return
+            except Diverged:
+                if (message := sent and sent.continuation(message)) is None:
+                    raise StageLost(stage) from None
             except Crowded:
                 if (shrinks := shrinks + 1) > MAX_SHRINKS:
                     raise OutOfMemory from None
@@ -80,8 +83,7 @@ class Calls:
                 log.warning("A replica of stage %s was lost; trying again", stage)
                 await asyncio.sleep(PAUSE_S)
 
-    async def _try(self, stage: str, message: Any, *, alone: bool) -> AsyncGenerator[tuple[int, Any], None]:
-        index = 0
+    async def _try(self, stage: str, message: Any, *, alone: bool) -> AsyncGenerator[Any, None]:
         async with (
             self.retries.turns[stage] if alone else contextlib.nullcontext(),
             contextlib.aclosing(self.links[stage].submit(message)) as items,
@@ -90,15 +92,4 @@ class Calls:
                 if isinstance(item, Progress | Report):
                     self.emit(Event(self.sample, item, stage))
                 else:
-                    yield index, item
-                    index += 1
-
-
-def _same(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    if dataclasses.is_dataclass(one):
-        return all(_same(getattr(one, part.name), getattr(other, part.name)) for part in dataclasses.fields(one))
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+                    yield item

@@ -76,7 +76,10 @@ def _open_section(config: ModelConfig) -> Lineup:
         models[name] = _joined(models[name], _open(config, "aligner", "align"))
     else:
         try:
-            models[name] = _joined(models[name], open_default_aligner(models[name]))
+            if aligner := open_default_aligner(models[name]):
+                models[name] = _joined(models[name], aligner)
+            else:
+                missing["align"] = "this speech model has no default aligner; start the server with aligner="
         except BadSetup as error:
             missing["align"] = f"the default aligner could not be fetched ({error}); restart online, or set aligner"
     return Lineup(with_defaults(models, config.defaults), missing)

@@ -37,9 +37,11 @@ def open_model(name: str | None, *, dummy: bool = False, revision: str | None = 
     return _describe(checkpoint, name)
 
 
-def open_default_aligner(voice: Model) -> Model:
-    """Fetches its weights too, so that a server can start without it if they cannot be had."""
-    name = next(aligner for family, aligner in ALIGNERS if family.recognises(voice.checkpoint))
+def open_default_aligner(voice: Model) -> Model | None:
+    """Fetches its weights too, so that a server can start without it if they cannot be had. A plugin has none."""
+    name = next((aligner for family, aligner in ALIGNERS if family.recognises(voice.checkpoint)), None)
+    if name is None:
+        return None
     if not voice.checkpoint.dummy and (cached := Checkpoint.cached(name)):
         return _describe(cached, name)
     aligner = open_model(name, dummy=voice.checkpoint.dummy)

@@ -27,6 +27,7 @@ class TextRequest:
     stop: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     ignore_eos: bool = False  # an end token is still counted and not shown, but ends nothing
+    sent_tokens: tuple[int, ...] = ()  # of a lost try; the answer begins with them, and so do its deltas
 
 
 @dataclass(frozen=True)

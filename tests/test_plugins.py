@@ -17,6 +17,7 @@ from benchmarks.server import Process, free_port, quiet_environment
 from stages.errors import BadSetup
 from stages.families import open_model
 from tests.helpers import distance, draw, until
+from tests.listening import SPEECH, hear, refused, serving_here
 from tests.trainer_side import run
 
 EXAMPLE = Path(__file__).parents[1] / "examples/flux"
@@ -79,3 +80,47 @@ def test_a_broken_plugin_is_named_and_stops_no_other_model(tmp_path, monkeypatch
     assert open_model("zai-org/GLM-Image", dummy=True).images
     with pytest.raises(BadSetup, match=f"plugin broken .*{cause}"):
         open_model(str(tmp_path))
+
+
+VOICE_PLUGIN = """
+import numpy as np
+from stages.contract import Job, Model, SpeechTask, Stage, StageSpec
+from stages.speech.flow import talk
+from stages.speech.messages import Samples
+
+NAME = "hum"
+
+
+class Hum(Stage):
+    def __init__(self, options):
+        pass
+
+    def open(self, message):
+        return Job()
+
+    def step(self, jobs):
+        for job in jobs:
+            job.outputs, job.done = [Samples(np.full(240, 0.5, np.float32), 24_000)], 1
+
+
+def recognises(checkpoint):
+    return "hum" in checkpoint.read("config.json", required=False)
+
+
+def describe(checkpoint):
+    stages = tuple(StageSpec(name, f"{__name__}:Hum", 1) for name in ("talker", "code2wav"))
+    return Model(checkpoint, stages, speech=SpeechTask(talk, lambda voicing, words: None, {"hum": None}))
+"""
+
+
+def test_a_plugins_speech_model_starts_with_no_aligner(tmp_path, monkeypatch):
+    (info := tmp_path / "hum-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: hum\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[stagegraph.families]\nhum = hum_family\n")
+    (tmp_path / "hum_family.py").write_text(VOICE_PLUGIN)
+    (tmp_path / "config.json").write_text('{"hum": true}')
+    monkeypatch.syspath_prepend(tmp_path)
+    with serving_here(model=str(tmp_path)) as api:
+        assert hear(api, "Hello.").tolist() == [16384] * 240
+        reply = api.post(SPEECH, json={"input": "Hello.", "word_timestamps": True})
+        assert (refused(reply), "aligner=" in reply.text) == ("word_timestamps", True)

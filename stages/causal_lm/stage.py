@@ -30,12 +30,16 @@ GPU_BURST = 4  # tokens a delta; a CPU is slow enough to send each one
 class ChatJob(TokenJob):
     transcript: Transcript
     ignore_eos: bool = False
+    sent_tokens: tuple[int, ...] = ()  # the answer's first tokens, which are prefilled with the prompt
     read: int = 0  # tokens that the transcript has been given
 
     def delta(self, generated: NDArray[np.int64], ends: Container[int | None]) -> TextDelta:
         """Takes the new tokens one by one, since a burst may run past the answer's end."""
         tokens: list[int] = []
-        ended = False
+        ended, resumed = False, () if self.read else self.sent_tokens
+        for token in resumed:
+            if token not in ends:
+                self.transcript.add(token)
         for token in generated[self.read :].tolist():
             tokens.append(token)
             ended = token in ends and not self.ignore_eos
@@ -44,10 +48,10 @@ class ChatJob(TokenJob):
             if ended or self.transcript.stopped:
                 self.total = self.done = self.read + len(tokens)
                 break
-        self.read, self.usage = self.done, dataclasses.replace(self.usage, output=self.done)
+        self.read, self.usage = self.done, dataclasses.replace(self.usage, output=len(self.sent_tokens) + self.done)
         text = self.transcript.take(final=self.done == self.total)
         reason: FinishReason = "stop" if ended or self.transcript.stopped else "length"
-        return TextDelta(text, tuple(tokens), reason if self.done == self.total else None)
+        return TextDelta(text, (*resumed, *tokens), reason if self.done == self.total else None)
 
 
 def answer_length(prompt: int, context: int, asked: int | None, usual: int) -> int:
@@ -58,6 +62,11 @@ def answer_length(prompt: int, context: int, asked: int | None, usual: int) -> i
     if asked is not None and asked > room:
         raise BadRequest("max_tokens", f"may be at most {room}, as messages take {prompt} of {context}; got {asked}")
     return min(room, usual) if asked is None else asked
+
+
+def seed_after(seed: int, sent: int) -> int:
+    """With the request's own seed, an answer that is continued would reuse the noise of its first tokens."""
+    return int(np.random.default_rng([seed % 2**64, sent]).integers(2**63)) if sent else seed
 
 
 class ChatStage(TokenStage[ChatJob]):
@@ -81,17 +90,18 @@ class ChatStage(TokenStage[ChatJob]):
 
     def open(self, message: TextRequest) -> ChatJob:
         self.check_sampling(message.sampling)
-        prompt = self._tokenise(message.turns)
+        prompt, sent = self._tokenise(message.turns), message.sent_tokens
         total = answer_length(len(prompt), self.context, message.max_tokens, DEFAULT_MAX_TOKENS)
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return ChatJob(
-            prompt=np.array(prompt, np.int64),
+            prompt=np.array([*prompt, *sent], np.int64),
             positions=np.arange(len(prompt) + total, dtype=np.int64)[None],
-            total=total,
+            total=total - len(sent),
             sampling=message.sampling,
-            seed=message.seed,
+            seed=seed_after(message.seed, len(sent)),
             transcript=Transcript(decode, message.stop),
             ignore_eos=message.ignore_eos,
+            sent_tokens=sent,
             usage=Usage(text=len(prompt)),
         )
 

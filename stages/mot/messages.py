@@ -48,6 +48,7 @@ class Write:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    sent_tokens: tuple[int, ...] = ()  # as in `TextRequest`
 
 
 @dataclass(frozen=True)

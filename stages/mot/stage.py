@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stages.ar.engine import TokenEngine
-from stages.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length
+from stages.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
 from stages.causal_lm.transcript import Transcript
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest, is_out_of_memory
@@ -139,17 +139,22 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         context, first = self.lay_out_answer(message)
         usage = usage_of((*context, first))
         total = answer_length(usage.text + usage.image, capacity, message.max_tokens, self.usual_tokens)
+        if sent := message.sent_tokens:
+            context = (*context, Block([*first.ids, *sent[:-1]], first.positions + np.arange(len(sent))))
+            first, total = Block(sent[-1:], first.positions + len(sent)), total - len(sent)
+        length = usage.text + usage.image + len(sent)
         decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
         return WriteJob(
             context=context,
-            prompt=np.full(usage.text + usage.image, first.ids[0], np.int64),  # the engine reads only the last
+            prompt=np.full(length, first.ids[0], np.int64),  # the engine reads only the last
             positions=np.hstack([*(block.positions for block in context), first.positions + np.arange(total + 1)]),
             total=total,
             step_cost=TOKEN_COST,
             sampling=message.sampling,
-            seed=message.seed,
+            seed=seed_after(message.seed, len(sent)),
             transcript=Transcript(decode, message.stop),
             ignore_eos=message.ignore_eos,
+            sent_tokens=sent,
             usage=usage,
         )
 
