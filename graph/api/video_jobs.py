@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import HTTPException
-from ray.serve.context import _set_request_context
 from starlette.datastructures import State
 
+from graph import ray_internals
 from graph.api import video_store
 from graph.api.errors import explain
 from graph.api.storage import Full, Storage
@@ -82,7 +82,7 @@ class VideoJobs:
 
     async def _run(self, attempt: Attempt) -> None:
         job = attempt.job
-        _set_request_context(request_id=job.id)  # for the lines that the ingress and the stages log
+        ray_internals.set_request_id(job.id)  # for the lines that the ingress and the stages log
         try:
             if job.tries > MAX_TRIES:
                 raise HTTPException(500, f"the server stopped in all {MAX_TRIES} tries of this job, which may be why")
