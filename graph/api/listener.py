@@ -47,6 +47,12 @@ async def _caught_up(connection: str) -> None:
         await asyncio.sleep(min(max(PERIOD_S, (loop.time() - began) / 10), LONGEST_PERIOD_S))
 
 
+def unsent_connections(port: int) -> set[str]:
+    """This machine's connections from that port whose client has yet to take all that was sent."""
+    sizes = _unsent(time.monotonic() // PERIOD_S)
+    return {name for name, size in sizes.items() if size and name.split()[0].endswith(f":{port:04X}")}
+
+
 def _connection(scope: Scope) -> str:
     """Both ends as the kernel prints them, or nothing that it would."""
     try:
