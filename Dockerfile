@@ -1,4 +1,5 @@
-# One image for the head and the workers. torch's wheels bring CUDA; the host needs only NVIDIA's driver and toolkit.
+# One image for the head and the workers. torch's wheels bring CUDA 13.
+# The host needs NVIDIA's container toolkit, and driver 580 or later.
 FROM python:3.11-slim
 
 # Triton and torch.compile need a compiler, the cluster launcher rsync and ssh, and KubeRay's probes wget.
@@ -7,13 +8,19 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /app
-COPY pyproject.toml README.md LICENSE* ./
+COPY pyproject.toml requirements-lock.txt README.md LICENSE* ./
 COPY graph graph
 COPY stages stages
 COPY stagegraph stagegraph
 COPY configs configs
-RUN pip install --no-cache-dir ".[postgres]" "ray[serve]==2.61.0" boto3 s3fs
+# Ray's autoscaler needs boto3. s3fs is held to fsspec's version, or pip takes a very old one to suit the newest boto3.
+RUN pip install --no-cache-dir --constraint requirements-lock.txt ".[postgres]" "ray[serve]==2.61.0" \
+    && pip install --no-cache-dir "$(sed -n 's/^fsspec==/s3fs==/p' requirements-lock.txt)" boto3
 COPY deploy/serve.yaml deploy/
 
 ENV HF_HOME=/models XDG_DATA_HOME=/data RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
-CMD ["serve", "run", "graph:app"]
+# GKE mounts the driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
+EXPOSE 8000
+# A published port reaches the container's own interface, not its loopback.
+CMD ["stagegraph", "serve", "--host", "0.0.0.0"]

@@ -1,4 +1,4 @@
-# ray up cluster.yaml: a CPU head, and GPU workers that come and go. See docs/cluster.md.
+# ray up cluster.yaml, from this folder: a CPU head, and GPU workers that come and go. See docs/cluster.md.
 cluster_name: stagegraph
 auth_mode: token
 max_workers: 16
@@ -12,8 +12,11 @@ docker:
   image: YOUR_REGISTRY/stagegraph:0.1.0 # built from the Dockerfile
   container_name: stagegraph
   run_options: ["--ulimit nofile=65536:65536", "--volume stagegraph-models:/models"]
-  # stagegraph.env may set STAGEGRAPH_API_KEYS and STAGEGRAPH_DATABASE. Without the second, jobs are kept in /data.
-  head_run_options: ["--env-file /home/ubuntu/stagegraph.env", "--volume stagegraph-data:/data"]
+  head_run_options: ["--volume stagegraph-data:/data"] # jobs are kept here, unless STAGEGRAPH_DATABASE is set
+  worker_run_options: ["--gpus all"] # the launcher adds only --runtime=nvidia, which by itself shows no GPU
+
+# Copied to every node by each `ray up`. deploy/secrets.env may set HF_TOKEN, STAGEGRAPH_API_KEYS and STAGEGRAPH_DATABASE.
+file_mounts: {/app/deploy: deploy}
 
 head_node_type: ray.head.default
 available_node_types:
@@ -21,6 +24,8 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.2xlarge
+      # An Ubuntu AMI with Docker, NVIDIA's container toolkit and driver 580 or later. Ray's own default is too old.
+      ImageId: &ami YOUR_AMI
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
   gpu:
     min_workers: 0
@@ -28,15 +33,21 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6e.2xlarge # one L40S, 48 GB
+      ImageId: *ami
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
 
-initialization_commands: ["(umask 077; touch /home/ubuntu/stagegraph.env)"]
+initialization_commands: [] # for a private registry, a `docker login` that needs no input
 setup_commands: []
 head_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    set -a; test -f /app/deploy/secrets.env && . /app/deploy/secrets.env;
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
   - serve deploy /app/deploy/serve.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - >-
+    set -a; test -f /app/deploy/secrets.env && . /app/deploy/secrets.env;
+    ray start --address=$RAY_HEAD_IP:6379

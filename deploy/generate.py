@@ -10,28 +10,42 @@ import yaml
 HERE = Path(__file__).parent
 NAME, RAY_VERSION = "stagegraph", "2.61.0"
 LABELS = {"app.kubernetes.io/part-of": NAME}
+# KubeRay gives the head's service exactly the ports that its container names, and deploys through `dashboard`.
+HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "serve": 8000}
+# A deleted pod drains for up to DRAIN_S. Serve keeps each replica in use until its replacement is up, or until only its
+# graceful_shutdown_timeout_s is left, which is FINISH_S for a stage. The head waits as long, since it directs this.
+DRAIN_S, FINISH_S = 600, 300
 
 
-def _secret(key: str) -> dict[str, Any]:
-    return {"valueFrom": {"secretKeyRef": {"name": NAME, "key": key}}}
+def _secret(key: str, **options: bool) -> dict[str, Any]:
+    return {"valueFrom": {"secretKeyRef": {"name": NAME, "key": key, **options}}}
 
 
 def _pod(image: str, limits: dict[str, Any], *, worker: bool = True) -> dict[str, Any]:
     alive = {"httpGet": {"path": "/api/healthz", "port": 52365}, "timeoutSeconds": 5, "periodSeconds": 5}
     # Not /health: a stage that is down is so for every pod, and the server's own 503 says more than a refusal.
     ready = alive | {"httpGet": {"path": "/-/healthz", "port": 8000}} if worker else alive
+    ports = {"serve": HEAD_PORTS["serve"]} if worker else HEAD_PORTS
+    environment = [
+        *({"name": f"STAGEGRAPH_{key.upper()}", **_secret(key)} for key in ("api_keys", "database")),
+        {"name": "HF_TOKEN", **_secret("hf_token", optional=True)},
+        {"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(DRAIN_S)},
+    ]
     container = {
         "name": "ray",
         "image": image,
         "resources": {"limits": limits, "requests": limits},
-        "ports": [{"name": "serve", "containerPort": 8000}],
-        "env": [{"name": f"STAGEGRAPH_{key.upper()}", **_secret(key)} for key in ("api_keys", "database")],
+        "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
+        "env": environment,
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in ("models", "data")],
         "livenessProbe": alive | {"initialDelaySeconds": 30, "failureThreshold": 120},
         "readinessProbe": ready | {"initialDelaySeconds": 10, "failureThreshold": 2 if worker else 10},
     }
     volumes = [{"name": name, "persistentVolumeClaim": {"claimName": f"{NAME}-{name}"}} for name in ("models", "data")]
-    return {"metadata": {"labels": LABELS}, "spec": {"containers": [container], "volumes": volumes}}
+    spec = {"terminationGracePeriodSeconds": DRAIN_S + 30, "containers": [container], "volumes": volumes}
+    if "nvidia.com/gpu" in limits:  # the usual taint of GPU nodes, which not every cluster tolerates by itself
+        spec["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    return {"metadata": {"labels": LABELS}, "spec": spec}
 
 
 def _resource(api: str, kind: str, name: str, spec: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +58,8 @@ def kubernetes() -> list[dict[str, Any]]:
     served |= {"proxy_location": "EveryNode", "http_options": served["http_options"] | {"host": "0.0.0.0"}}
     args = served["applications"][0]["args"]  # the ingresses leave the head, so that they outlive it
     args |= {"ingress_resource": "ingress", "results_store": "/data/results", "voices_dir": "/data/voices"}
+    for stage in args["stages"].values():
+        stage.setdefault("graceful_shutdown_timeout_s", FINISH_S)
     image, ingresses = launcher["docker"]["image"], args["ingress_replicas"]
     groups = [
         {
@@ -73,8 +89,9 @@ def kubernetes() -> list[dict[str, Any]]:
         "workerGroupSpecs": groups,
     }
     service = {"serveConfigV2": yaml.safe_dump(served, sort_keys=False), "excludeHeadPodFromServeSvc": True}
-    operator = {"podSelector": {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}}}
-    operator["namespaceSelector"] = {"matchLabels": {"kubernetes.io/metadata.name": "ray-system"}}
+    service["rayClusterDeletionDelaySeconds"] = FINISH_S  # after an upgrade, for the old cluster's open requests
+    operator: dict[str, Any] = {"podSelector": {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}}}
+    operator["namespaceSelector"] = {}  # in any namespace; the dashboard also asks for Ray's token
     own = {"podSelector": {"matchLabels": LABELS}}
     rules = [{"from": [own]}, {"from": [operator], "ports": [{"port": 8265}]}, {"ports": [{"port": 8000}]}]
     claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "200Gi"}}}

@@ -13,8 +13,7 @@ spec:
   - from:
     - podSelector:
         matchLabels: {app.kubernetes.io/component: kuberay-operator}
-      namespaceSelector:
-        matchLabels: {kubernetes.io/metadata.name: ray-system}
+      namespaceSelector: {}
     ports:
     - {port: 8265}
   - ports:
@@ -57,21 +56,25 @@ spec:
             autoscaling_config:
               min_replicas: 1
               max_replicas: 2
+            graceful_shutdown_timeout_s: 300
           dit:
             num_gpus: 1
             autoscaling_config:
               min_replicas: 1
               max_replicas: 12
               target_backlog_s: 30
+            graceful_shutdown_timeout_s: 300
           vae:
             num_gpus: 1
             autoscaling_config:
               min_replicas: 1
               max_replicas: 2
+            graceful_shutdown_timeout_s: 300
         ingress_resource: ingress
         results_store: /data/results
         voices_dir: /data/voices
   excludeHeadPodFromServeSvc: true
+  rayClusterDeletionDelaySeconds: 300
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
@@ -89,6 +92,7 @@ spec:
         metadata:
           labels: {app.kubernetes.io/part-of: stagegraph}
         spec:
+          terminationGracePeriodSeconds: 630
           containers:
           - name: ray
             image: YOUR_REGISTRY/stagegraph:0.1.0
@@ -96,6 +100,8 @@ spec:
               limits: {cpu: 4, memory: 16Gi}
               requests: {cpu: 4, memory: 16Gi}
             ports:
+            - {name: gcs-server, containerPort: 6379}
+            - {name: dashboard, containerPort: 8265}
             - {name: serve, containerPort: 8000}
             env:
             - name: STAGEGRAPH_API_KEYS
@@ -104,6 +110,10 @@ spec:
             - name: STAGEGRAPH_DATABASE
               valueFrom:
                 secretKeyRef: {name: stagegraph, key: database}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: stagegraph, key: hf_token, optional: true}
+            - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: '600'}
             volumeMounts:
             - {name: models, mountPath: /models}
             - {name: data, mountPath: /data}
@@ -134,6 +144,7 @@ spec:
         metadata:
           labels: {app.kubernetes.io/part-of: stagegraph}
         spec:
+          terminationGracePeriodSeconds: 630
           containers:
           - name: ray
             image: YOUR_REGISTRY/stagegraph:0.1.0
@@ -149,6 +160,10 @@ spec:
             - name: STAGEGRAPH_DATABASE
               valueFrom:
                 secretKeyRef: {name: stagegraph, key: database}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: stagegraph, key: hf_token, optional: true}
+            - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: '600'}
             volumeMounts:
             - {name: models, mountPath: /models}
             - {name: data, mountPath: /data}
@@ -178,6 +193,7 @@ spec:
         metadata:
           labels: {app.kubernetes.io/part-of: stagegraph}
         spec:
+          terminationGracePeriodSeconds: 630
           containers:
           - name: ray
             image: YOUR_REGISTRY/stagegraph:0.1.0
@@ -193,6 +209,10 @@ spec:
             - name: STAGEGRAPH_DATABASE
               valueFrom:
                 secretKeyRef: {name: stagegraph, key: database}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: stagegraph, key: hf_token, optional: true}
+            - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: '600'}
             volumeMounts:
             - {name: models, mountPath: /models}
             - {name: data, mountPath: /data}
@@ -213,3 +233,5 @@ spec:
             persistentVolumeClaim: {claimName: stagegraph-models}
           - name: data
             persistentVolumeClaim: {claimName: stagegraph-data}
+          tolerations:
+          - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -34,7 +34,7 @@ BLOCKS = [
     for block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
 # These need a cloud, a cluster, a rival or a new environment, or run these tests.
-NOT_RUN = ("ray", "kubectl", "vllm", "python3", "pip", "pytest", "export", ".ci/vllm")
+NOT_RUN = ("aws", "docker", "ray", "kubectl", "vllm", "python3", "pip", "pytest", "export", ".ci/vllm")
 LEGACY = "stage_args: [{stage_id: 0, stage_type: llm}, {stage_id: 1, stage_type: diffusion}]"
 
 
