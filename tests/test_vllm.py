@@ -44,6 +44,14 @@ class TestCausalLM:
         with both_engines(save_lm(tmp_path_factory.mktemp("lm"))) as pair:
             yield pair
 
+    def test_a_gpu_would_get_the_model_runner_that_these_tests_run(self, stages, monkeypatch):
+        monkeypatch.setattr("vllm.config.vllm.HAS_TRITON", True)  # as beside any CUDA build of torch
+        config = stages[1].engine.llm.vllm_config
+        assert not config.use_v2_model_runner
+        monkeypatch.delenv("VLLM_USE_V2_MODEL_RUNNER")
+        monkeypatch.setattr("vllm.envs.VLLM_USE_V2_MODEL_RUNNER", None)
+        assert config.use_v2_model_runner  # left to itself
+
     def test_greedy_deltas_equal_the_builtin_engines(self, stages):
         builtin, vllm = stages
         text = "".join(delta.text for delta in builtin.run_alone(request("hi")))

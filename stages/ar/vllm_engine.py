@@ -33,6 +33,8 @@ class VllmEngine:
     ) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        # Where Triton is installed vLLM would take its V2 model runner, which no test here can run.
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
         dummy = runtime.checkpoint.dummy
         arguments = EngineArgs(
             model=str(runtime.checkpoint.path(part, weights=not dummy)),
