@@ -10,7 +10,15 @@ from typing import Any, NoReturn
 from stages.errors import BadSetup
 
 # vLLM-Omni's flags, each for the config key of the same name.
-VALUE_FLAGS = ("served-model-name", "load-format", "quantization", "cache-backend", "cache-config", "max-num-seqs")
+VALUE_FLAGS = (
+    "revision",
+    "served-model-name",
+    "load-format",
+    "quantization",
+    "cache-backend",
+    "cache-config",
+    "max-num-seqs",
+)
 RANK_FLAGS = ("cfg-parallel-size", "ulysses-degree")
 SWITCHES = ("enforce-eager", "enable-cpu-offload", "enable-layerwise-offload", "vae-use-tiling")
 KEYS = ("config", "api-keys", "allowed-origins", *VALUE_FLAGS, *RANK_FLAGS, *SWITCHES)

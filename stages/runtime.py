@@ -55,8 +55,10 @@ class Runtime:
                 module = kind(config) if from_transformers else kind.from_config(config)
             self._randomise(module)
         else:
+            # Left to itself, transformers may fetch kernels from the hub and run them in place of its own layers.
+            own = {"use_kernels": False} if from_transformers else {}
             module, found = kind.from_pretrained(
-                folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True
+                folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **own
             )
             if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")

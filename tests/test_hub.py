@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, snapshot_download
 from safetensors.numpy import load_file, save
+from transformers import T5EncoderModel
 
 from graph.config import load_config
 from graph.lineup import open_lineup
@@ -18,6 +19,7 @@ from stages.contract import StageOptions
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.glm_image import DEMO
+from stages.runtime import Runtime
 from tests.chain import Chain, request
 from tests.helpers import distance
 from tests.mock_hub import mock_hub
@@ -124,7 +126,7 @@ def test_a_revision_pins_every_stage_online_and_offline(hub, checkpoint, go_offl
     assert distance(image(NAME, revision="v1"), expected) == 0 < distance(image(NAME), expected)
     go_offline()
     for revision in ("v1", commit):
-        settings = parse(["serve", NAME, f"revision={revision}"])[1].settings
+        settings = parse(["serve", NAME, "--revision", revision])[1].settings
         assert open_lineup(load_config(settings)).models[NAME].checkpoint.revision == commit
     assert "the hub did not give" in refusal(NAME, revision="v2")
 
@@ -182,3 +184,8 @@ def test_that_config_is_kept_from_a_tokenizer_of_the_released_size(tmp_path):
     (folder / "tokenizer.json").write_text(json.dumps(content))
     model = open_model(str(folder))
     assert len(pkgutil.resolve_name(model.stages[0].target)(StageOptions(model.checkpoint)).tokenizer) > 100_000
+
+
+def test_no_model_is_set_to_fetch_and_run_kernels_from_the_hub(checkpoint):
+    runtime = Runtime(StageOptions(open_model(str(checkpoint)).checkpoint))
+    assert not runtime.load(T5EncoderModel, "text_encoder").use_kernels
