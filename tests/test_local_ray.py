@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import psutil
@@ -130,3 +131,44 @@ def test_every_socket_is_on_loopback(command, checkpoint, tmp_path):
         assert_all_on_loopback(server.popen.pid)
     finally:
         server.kill()
+
+
+def with_agents_that(statement, home):
+    """An environment in which each of Ray's agents first runs a statement."""
+    is_agent = "any(word.endswith(('dashboard/agent.py', 'agent/main.py')) for word in sys.orig_argv)"
+    (home / "sitecustomize.py").write_text(f"import os, sys, time\nif {is_agent}: {statement}\n")
+    return quiet_environment(home) | {"PYTHONPATH": os.pathsep.join([str(home), *sys.path])}
+
+
+@pytest.mark.long
+def test_ray_starts_though_its_agents_take_longer_than_it_would_wait(tmp_path):
+    port = free_port()
+    words = [sys.executable, "-c", SERVE_ON_PORT % port, "run", "benchmarks.sleepy:app", "num_gpus=0"]
+    server = Process(words, with_agents_that("time.sleep(35)", tmp_path), tmp_path / "log")
+    try:
+        server.wait_for("is ready at", 280)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as api:
+            assert draw(api).size == (16, 16)
+        assert_all_on_loopback(server.popen.pid)
+        names = [child.name() for child in psutil.Process(server.popen.pid).children()]
+        assert names.count("gcs_server") == 1  # nothing is left of the first try
+    finally:
+        server.kill()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("command", [["stagegraph", "serve"], ["ray.serve.scripts", "run", "graph:app"]])
+def test_a_ray_that_cannot_start_is_reported_in_one_line(command, tmp_path):
+    own = ["-m", *command, f"--port={free_port()}"]
+    words = own if command[0] == "stagegraph" else ["-c", "from ray.serve.scripts import cli; cli()", *command[1:]]
+    server = Process([sys.executable, *words, *SMALL], with_agents_that("os._exit(3)", tmp_path), tmp_path / "log")
+    try:
+        assert server.popen.wait(200) == 1
+    finally:
+        server.kill()
+    said = server.log.read_text()
+    cause, _, logs = said.splitlines()[-1].partition("; its logs are in ")
+    assert cause.startswith("stagegraph: Ray did not start: its raylet exited: "), said
+    assert "agent" in cause
+    assert (Path(logs, "raylet.out").exists(), "Traceback" in said) == (True, False)
+    print(said)
