@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -129,8 +129,7 @@ class Driver:
         admit: bool = True,
     ) -> AsyncGenerator[Event, None]:
         """The first failure, or closing the stream, stops all samples. Without `admit`, no load refuses it."""
-        kind = type(samples[0])  # a long video says nothing of how long a question will wait
-        admission = self.admissions.setdefault(kind, Admission(self.max_requests, self.max_wait_s))
+        admission = self._admission(type(samples[0]))
         if admit:
             admission.check()
         deadline, run = DEADLINE.get(), Run(self, name or uuid.uuid4().hex, flow, samples, view)
@@ -145,6 +144,17 @@ class Driver:
         finally:
             for task in run.tasks:
                 task.cancel()
+
+    @contextlib.contextmanager
+    def admitted(self, kind: type) -> Iterator[None]:
+        """For costly work that precedes a `run` of samples of this type. It is refused and counted as a run is."""
+        (admission := self._admission(kind)).check()
+        with admission.holding(0):
+            yield
+
+    def _admission(self, kind: type) -> Admission:
+        """One for each type of sample: a long video says nothing of how long a question will wait."""
+        return self.admissions.setdefault(kind, Admission(self.max_requests, self.max_wait_s))
 
     async def survey(self) -> dict[str, list[ReplicaState]]:
         states = await asyncio.gather(*(self.links[stage].replicas() for stage in self.stages))

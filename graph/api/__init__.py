@@ -28,6 +28,7 @@ from graph.api import (
     voices,
 )
 from graph.api.catalog import Catalog
+from graph.api.memory_budget import MemoryBudget
 from graph.api.storage import Storage
 from graph.api.store_health import StoreHealth
 from graph.api.video_jobs import VideoJobs
@@ -45,6 +46,7 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     app.state.storage, app.state.voices = Storage(config, lineup), VoiceStore(config.voices_dir, config.api_keys)
     app.state.store_health = StoreHealth(app.state.storage)
     app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
+    app.state.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
     if "speech" not in lineup.missing:
         sound.preload()
     errors.install(app)

@@ -5,7 +5,7 @@ import dataclasses
 import secrets
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi import Request
@@ -13,32 +13,56 @@ from fastapi import Request
 from graph.api.body import ignoring
 from graph.api.image_fields import ImageFields, parse
 from graph.api.timings import summarise
-from graph.api.uploads import load_sources
+from graph.api.uploads import Upload, Uploads
 from graph.driver import Driver, Event, Flow
 from graph.keeper import Keeper
 from stages.contract import ImageTask
 from stages.errors import BadRequest, Conflict
-from stages.messages import Encoding, ImageRequest, Picture, Progress, Report, Sampling, Weights
+from stages.messages import Encoding, ImageRequest, Picture, Pixels, Progress, Report, Sampling, Weights
 from stages.sizes import Size
 from stages.streams import merge
 
 
 async def take_order(
-    http: Request, given: Mapping[str, Any], pictures: Sequence[Any] = (), task: ImageTask | None = None
+    http: Request,
+    given: Mapping[str, Any],
+    pictures: Sequence[Any] = (),
+    task: ImageTask | None = None,
+    check: Callable[["ImageOrder"], Awaitable[Any]] | None = None,
+    kind: type = ImageRequest,
 ) -> "ImageOrder":
-    """`task` takes the place of the model's own."""
+    """A route with a request type of its own gives that `kind`, a `task` in place of the model's, and its own `check`.
+
+    The pictures are decoded only once the request has passed admission and all checks.
+    """
     driver: Driver = http.app.state.catalog.find(given.get("model"), "images")
     task = task or driver.model.images
     assert task is not None
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
-    sources = await load_sources(pictures, task.sizes, http.app.state.config)
+    keeper, uploads = http.app.state.keepers.get(driver.name), Uploads(http.app.state)
+    sources: list[Upload[Pixels]] = []
+    if pictures:
+        with driver.admitted(kind):
+            sources = await uploads.add_pictures(pictures, task.sizes)
+            request = _resolve(task, fields, sources, keeper)
+            if check:
+                await check(ImageOrder(driver, task, fields, request, ignored, uploads, keeper))
+            await uploads.decode()
+    request = _resolve(task, fields, sources, keeper)
+    stated = fields.model_dump(exclude_none=True) | fields.extra_params
+    ignored += [name for name in (task.unused(request) if task.unused else ()) if name in stated]
+    return ImageOrder(driver, task, fields, request, ignored, uploads, keeper)
 
+
+def _resolve(
+    task: ImageTask, fields: ImageFields, sources: Sequence[Upload[Pixels]], keeper: Keeper | None
+) -> ImageRequest:
     options = fields.options(task.defaults)
     if fields.size:
         size = Size(*map(int, fields.size.split("x")))
     else:
-        size = task.sizes.given(options).for_edit([own for own, _ in sources]) if sources else task.sizes.default
+        size = task.sizes.given(options).for_edit([each.size for each in sources]) if sources else task.sizes.default
     values = {**task.defaults, **(task.edit_defaults if sources else {}), **size._asdict()}
     values |= fields.model_dump(exclude_none=True)
     least, most = task.sizes.sides
@@ -52,7 +76,7 @@ async def take_order(
         guidance=values["guidance_scale"],
         seed=values.get("seed", secrets.randbits(32)),
         sampling=Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0)),
-        sources=tuple(pixels for _, pixels in sources),
+        sources=tuple(each.value for each in sources),
         encoding=Encoding(fields.output_format, fields.output_compression),
         previews=fields.partial_images if fields.stream else 0,
         lossless=fields.quality == "lossless",
@@ -60,15 +84,12 @@ async def take_order(
         negative_prompt=values.get("negative_prompt"),
     )
     task.check(request)
-    stated = fields.model_dump(exclude_none=True) | fields.extra_params
-    ignored += [name for name in (task.unused(request) if task.unused else ()) if name in stated]
-    keeper: Keeper | None = http.app.state.keepers.get(driver.name)
     if fields.weights_id and not keeper:
         raise Conflict("weights_id: this model takes no weight updates, so it does not have those weights")
     if keeper and fields.lora and fields.lora.name not in keeper.options.loras:
         known = ", ".join(keeper.options.loras) or "none"
         raise BadRequest("lora", f"{fields.lora.name!r} is not registered; this server has {known}")
-    return ImageOrder(driver, task, fields, request, ignored, keeper)
+    return request
 
 
 class ImageOrder:
@@ -79,10 +100,11 @@ class ImageOrder:
         fields: ImageFields,
         request: ImageRequest,
         ignored: list[str],
+        uploads: Uploads,
         keeper: Keeper | None = None,
     ) -> None:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
-        self.keeper, self.notices = keeper, list[str]()
+        self.uploads, self.keeper, self.notices = uploads, keeper, list[str]()
         self.created = int(time.time())
         self.media_type = f"image/{request.encoding.format}"
         self.ignored, self.headers = ignored, ignoring(ignored)
@@ -118,6 +140,8 @@ class ImageOrder:
     async def run(self, flow: Flow, samples: Sequence[Any]) -> AsyncGenerator[Event, None]:
         async with contextlib.aclosing(self.driver.run(flow, samples)) as events:
             async for event in events:
+                if not isinstance(event.item, Progress) or event.item.done:
+                    self.uploads.release()
                 if isinstance(event.item, Report):
                     self._reports.append(event)
                     continue

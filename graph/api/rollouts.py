@@ -33,21 +33,27 @@ async def rollouts(http: Request) -> Response:
         name = next(name for name in NEGATIVE if name in own)
         raise BadRequest(name, f"must be one for all, or one for each of the {len(prompts)} prompts")
 
+    async def resolve(order: ImageOrder) -> RolloutRequest:
+        if order.fields.stream:
+            raise BadRequest("stream", "a rollout comes whole")
+        if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):
+            raise BadRequest("sigmas", "must have one value for each of num_inference_steps")
+        order.request = dataclasses.replace(order.request, steps=len(fields.sigmas or ()) or order.request.steps)
+        sde = fields.sde(order.request.steps)
+        rows = await asyncio.to_thread(fields.rows, len(prompts), order.request.seed, own.get("latents"))
+        if sde and sde.logprobs:
+            _refuse_lossy(order)
+        request = RolloutRequest(order.request, prompts, negatives, rows, fields.sigmas, fields.generator_device, sde)
+        await asyncio.to_thread(task.check, request)
+        return request
+
     pictures, first = pop_pictures(general), fields.seed if isinstance(fields.seed, int) else None
     # As in verl-omni, only a negative prompt turns guidance on.
     images = dataclasses.replace(driver.model.images, blank_negative_prompt=None)
-    order = await take_order(http, {**general, "model": driver.name, "prompt": "-", "seed": first}, pictures, images)
-    if order.fields.stream:
-        raise BadRequest("stream", "a rollout comes whole")
-    if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):
-        raise BadRequest("sigmas", "must have one value for each of num_inference_steps")
-    order.request = dataclasses.replace(order.request, steps=len(fields.sigmas or ()) or order.request.steps)
-    sde = fields.sde(order.request.steps)
-    rows = await asyncio.to_thread(fields.rows, len(prompts), order.request.seed, own.get("latents"))
-    if sde and sde.logprobs:
-        _refuse_lossy(order)
-    request = RolloutRequest(order.request, prompts, negatives, rows, fields.sigmas, fields.generator_device, sde)
-    await asyncio.to_thread(task.check, request)
+    given = {**general, "model": driver.name, "prompt": "-", "seed": first}
+    order = await take_order(http, given, pictures, images, check=resolve, kind=RolloutRequest)
+    request = await resolve(order)
+    rows, sde = request.rows, request.sde
 
     async with order.pinned():
         events = order.run(task.flow, [dataclasses.replace(request, image=order.request)])

@@ -116,9 +116,10 @@ def decode(data: bytes, rate: int, field: str) -> tuple[Wave, str]:
         with av.open(io.BytesIO(data), "r", container_options={"format_whitelist": READABLE}) as file:
             kind = file.format.name.split(",")[0]
             for frame in file.decode(audio=0):
-                pieces += (part.to_ndarray().mean(0) for part in mixer.resample(frame))
+                # Before resampling, since one frame at a very low rate can last for hours.
                 if (count := count + frame.samples) > (most + 0.1) * frame.sample_rate:
                     raise BadRequest(field, f"may last at most {most} seconds")
+                pieces += (part.to_ndarray().mean(0) for part in mixer.resample(frame))
             pieces += (part.to_ndarray().mean(0) for part in mixer.resample(None))
     except BadRequest:
         raise

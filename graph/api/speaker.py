@@ -12,9 +12,9 @@ import numpy as np
 from starlette.datastructures import State
 
 from graph.api import sound
-from graph.api.media import bytes_of
 from graph.api.speech_fields import F, VoiceFields, parse
 from graph.api.timings import summarise
+from graph.api.uploads import Uploads
 from graph.driver import Driver, Event
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
@@ -82,30 +82,44 @@ async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker
     align = driver.model.align if fields.word_timestamps else None
     request = SpeechRequest(task, voicing, rate=fields.sample_rate, align=align)
     request.check([])
+    if fields.ref_audio:
+        with driver.admitted(SpeechRequest):
+            reference, _ = await read_reference(state, task, "ref_audio", fields.ref_audio, fields.ref_text, None)
+        request = dataclasses.replace(request, voicing=dataclasses.replace(voicing, reference=reference))
+        request.check([])
     return Speaker(driver, fields, request, ignored)
+
+
+def blank_reference(
+    task: SpeechTask, field: str, audio: Any, text: str | None, embedding: list[float] | None
+) -> Reference:
+    """What `read_reference` will give, with silence for the recording, so that it can be checked first."""
+    if task.reference_rate is None:
+        raise BadRequest(field if embedding is None else "speaker_embedding", "this model cannot clone a voice")
+    if (audio is None) == (embedding is None):
+        raise BadRequest(field, "give either this or speaker_embedding")
+    if embedding is not None:
+        return Reference(embedding=np.array(embedding, np.float32))
+    return Reference(np.zeros(task.reference_rate, np.float32), text)
 
 
 async def read_reference(
     state: State, task: SpeechTask, field: str, audio: Any, text: str | None, embedding: list[float] | None
 ) -> tuple[Reference, dict[str, Any]]:
     """A voice to clone from a recording in `field` or from an embedding, and what is known of its file."""
-    if task.reference_rate is None:
-        raise BadRequest(field if embedding is None else "speaker_embedding", "this model cannot clone a voice")
-    if (audio is None) == (embedding is None):
-        raise BadRequest(field, "give either this or speaker_embedding")
+    reference, rate, uploads = blank_reference(task, field, audio, text, embedding), task.reference_rate, Uploads(state)
     if embedding is not None:
-        about = {"file_size": 4 * len(embedding), "mime_type": "application/x-embedding"}
-        return Reference(embedding=np.array(embedding, np.float32)), about
-    data = await bytes_of(audio, field, state.config)
-    wave, media_type = await asyncio.to_thread(sound.decode, data, task.reference_rate, field)
+        return reference, {"file_size": 4 * len(embedding), "mime_type": "application/x-embedding"}
+    assert rate is not None
+    data = await uploads.fetch(audio, field)
+    wave, media_type = await uploads.decode_sound(lambda: sound.decode(data, rate, field))
     return Reference(wave, text), {"file_size": len(data), "mime_type": media_type}
 
 
 async def _find_voice(state: State, task: SpeechTask, fields: VoiceFields) -> tuple[str | None, Reference | None]:
-    """A recording in the request wins over a name."""
+    """A recording in the request wins over a name. It is not decoded yet."""
     if (audio := fields.ref_audio or None) is not None or fields.speaker_embedding:
-        reference, _ = await read_reference(state, task, "ref_audio", audio, fields.ref_text, fields.speaker_embedding)
-        return None, reference
+        return None, blank_reference(task, "ref_audio", audio, fields.ref_text, fields.speaker_embedding)
     name = fields.voice.casefold()
     if has_voice(task, name):
         return voice_named(task, name), None

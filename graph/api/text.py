@@ -16,11 +16,12 @@ from graph.api.body import ignoring
 from graph.api.chat_audio import ChatVoice
 from graph.api.text_fields import TextFields, parse
 from graph.api.timings import summarise
-from graph.api.turns import read_turns
+from graph.api.turns import Conversation
+from graph.api.uploads import Uploads
 from graph.driver import Driver, Event, Flow
 from stages.contract import TextTask
 from stages.errors import BadRequest
-from stages.messages import Report, Sampling
+from stages.messages import Progress, Report, Sampling
 from stages.outputs import Modality, Output, View
 from stages.speech.flow import answer_aloud
 from stages.text_messages import TextRequest, Turn
@@ -30,9 +31,14 @@ async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[s
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "text")  # a nested field may have named another
     voice = await ChatVoice.asked_for(http.app.state, fields, ignored)
-    options = task.defaults.get("extra_params", {}) | fields.extra_params
-    turns = await read_turns(fields.messages, task.sight, options, http.app.state.config)
-    completion = Completion(driver, task, fields, turns, voice)
+    uploads = Uploads(http.app.state)
+    conversation = Conversation(fields.messages, task.sight, uploads)
+    if conversation.has_media:
+        with driver.admitted(tuple if voice else TextRequest):  # the type of the completion's samples
+            await conversation.probe(task.defaults.get("extra_params", {}) | fields.extra_params)
+            Completion(driver, task, fields, conversation.turns(), voice, uploads)  # for its checks
+            await conversation.load()
+    completion = Completion(driver, task, fields, conversation.turns(), voice, uploads)
     if fields.stream:
         return await sse.EventStream.open(completion.chunks(), ignoring(ignored))
     return JSONResponse(await completion.whole(), headers=ignoring(ignored))
@@ -42,9 +48,15 @@ class Completion:
     """A request for `n` answers: resolved once, then run for a whole reply or for a stream."""
 
     def __init__(
-        self, driver: Driver, task: TextTask, fields: TextFields, turns: tuple[Turn, ...], voice: ChatVoice | None
+        self,
+        driver: Driver,
+        task: TextTask,
+        fields: TextFields,
+        turns: tuple[Turn, ...],
+        voice: ChatVoice | None,
+        uploads: Uploads,
     ) -> None:
-        self.driver, self.fields, self.voice = driver, fields, voice
+        self.driver, self.fields, self.voice, self.uploads = driver, fields, voice, uploads
         values = task.defaults | fields.model_dump(exclude={"messages", "extra_params"}, exclude_none=True)
         request = TextRequest(
             turns=turns,
@@ -120,6 +132,8 @@ class Completion:
         with self._in_clients_names():
             async with contextlib.aclosing(self.driver.run(self.flow, self.samples, view, self.name)) as events:
                 async for event in events:
+                    if not isinstance(event.item, Progress) or event.item.done:
+                        self.uploads.release()
                     if isinstance(event.item, Report):
                         self._reports.append(event)
                     elif isinstance(event.item, Output) and event.item.modality == Modality.TEXT:

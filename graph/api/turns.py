@@ -1,12 +1,12 @@
-"""Reads the messages of a chat into turns, with their pictures and videos cut down to what the model takes."""
+"""Reads the messages of a chat into turns, with their pictures and videos scaled to what the model takes."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from graph.api.media import bytes_of
-from graph.api.uploads import load_clip, load_sources
-from graph.config import Config
+from graph.api.uploads import Upload, Uploads
 from stages.errors import BadRequest
+from stages.messages import Pixels
 from stages.text_messages import Turn
 from stages.video.messages import Clip, Sight
 
@@ -15,33 +15,54 @@ MAX_VIDEOS = 4
 Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
 
 
-async def read_turns(
-    messages: Sequence[dict[str, Any]], sight: Sight | None, options: Mapping[str, Any], config: Config
-) -> tuple[Turn, ...]:
-    kinds = ["text", *["image_url"] * bool(sight), *["video_url"] * bool(sight and sight.clips)]
-    read = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
-    given = {kind: [item for _, parts in read for its, item in parts if its == kind] for kind in kinds}
-    if sight:
-        sight = Sight(sight.pictures, sight.clips and sight.clips.given(options))
-        try:
-            sources = await load_sources(given["image_url"], sight.pictures, config)
-            given |= {"image_url": [pixels for _, pixels in sources], "video_url": await _clips(given, sight, config)}
-        except BadRequest as error:
-            raise BadRequest("messages", str(error)) from None
-    loaded, turns = {kind: iter(items) for kind, items in given.items()}, []
-    for role, parts in read:
-        content = tuple(next(loaded[kind]) for kind, _ in parts)
-        texts = [part for part in content if isinstance(part, str)]
-        turns.append(Turn(role, "\n".join(texts), content if len(texts) < len(content) else ()))
-    return tuple(turns)
+class Conversation:
+    """Its pictures and videos are blank until `load` has decoded them."""
+
+    def __init__(self, messages: Sequence[dict[str, Any]], sight: Sight | None, uploads: Uploads) -> None:
+        self.sight, self.uploads = sight, uploads
+        kinds = ["text", *["image_url"] * bool(sight), *["video_url"] * bool(sight and sight.clips)]
+        self._messages = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
+        self._pictures: list[Upload[Pixels]] = []
+        self._clips: list[Upload[Clip]] = []
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self._given("image_url") or self._given("video_url"))
+
+    async def probe(self, options: Mapping[str, Any]) -> None:
+        assert self.sight is not None
+        with _as_messages():
+            if len(videos := self._given("video_url")) > MAX_VIDEOS:
+                raise BadRequest("video", f"at most {MAX_VIDEOS} videos may be given, got {len(videos)}")
+            self._pictures = await self.uploads.add_pictures(self._given("image_url"), self.sight.pictures)
+            if self.sight.clips:
+                limits = self.sight.clips.given(options)
+                for item in videos:
+                    self._clips.append(await self.uploads.add_clip(await self.uploads.fetch(item, "video"), limits))
+
+    async def load(self) -> None:
+        with _as_messages():
+            await self.uploads.decode()
+
+    def turns(self) -> tuple[Turn, ...]:
+        media: dict[str, Iterator[Upload[Any]]] = {"image_url": iter(self._pictures), "video_url": iter(self._clips)}
+        turns = []
+        for role, parts in self._messages:
+            content = tuple(item if kind == "text" else next(media[kind]).value for kind, item in parts)
+            texts = [part for part in content if isinstance(part, str)]
+            turns.append(Turn(role, "\n".join(texts), content if len(texts) < len(content) else ()))
+        return tuple(turns)
+
+    def _given(self, kind: str) -> list[Any]:
+        return [item for _, parts in self._messages for its, item in parts if its == kind]
 
 
-async def _clips(given: dict[str, list[Any]], sight: Sight, config: Config) -> list[Clip]:
-    if sight.clips is None:
-        return []
-    if (count := len(given["video_url"])) > MAX_VIDEOS:
-        raise BadRequest("video", f"at most {MAX_VIDEOS} videos may be given, got {count}")
-    return [(await load_clip(await bytes_of(item, "video", config), sight.clips))[1] for item in given["video_url"]]
+@contextlib.contextmanager
+def _as_messages() -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest("messages", str(error)) if error.field in ("image", "video") else error from None
 
 
 def _role(message: dict[str, Any]) -> str:

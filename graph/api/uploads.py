@@ -1,112 +1,176 @@
-"""Turns the pictures and videos that clients send into upright sRGB pixels, at the size that the model wants."""
+"""A request's pictures, videos and recordings: their headers are read first, and they are decoded last.
+
+Between the two a route checks the request, with blank pixels of the right shapes in the place of its sources. Decoding
+runs on threads, within the memory that `max_decode_mb` gives all requests together.
+"""
 
 import asyncio
 import contextlib
-import io
-from collections.abc import Sequence
+import math
+import threading
+import traceback
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
+from starlette.datastructures import State
 
 from graph.api.media import bytes_of
-from graph.config import Config
-from stages.errors import BadRequest
+from graph.api.memory_budget import Reservation
+from graph.api.picture_files import DECODING_BYTES, probe_picture, read_picture
+from graph.driver import DEADLINE
+from stages.errors import BadRequest, PastDeadline
 from stages.messages import Pixels
+from stages.pixel_buffers import page_out
 from stages.sizes import Size, Sizes
-from stages.transparency import background_for, flatten
 from stages.video.messages import Clip, ClipLimits
-from stages.video.reading import read_clip
+from stages.video.reading import decode_clip, probe_clip
 
 MAX_SOURCES = 16
-MAX_PIXELS = 8192 * 8192
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-STILL_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")  # pictures in a video's container
-TIFF_PREVIEW_OR_MASK = 0b101  # bits of NewSubfileType
-VIDEO_READERS = ThreadPoolExecutor(4, "video-reader")  # bounds their memory, and leaves the other threads free
+MAX_FILE_BODIES = 4  # times max_body_mb, for a request's files together; only those fetched from URLs can reach it
+RECORDING_BYTES = 32 * 2**20  # to decode a recording, which lasts a minute at most
+# Apart, so that no header waits for a decoder, and no picture for a video.
+PROBES, DECODERS, VIDEO_DECODERS = (
+    ThreadPoolExecutor(threads, name) for threads, name in ((4, "probe"), (8, "decode"), (4, "decode-video"))
+)
+T = TypeVar("T")
 
 
-async def load_sources(given: Sequence[Any], sizes: Sizes, config: Config) -> list[tuple[Size, Pixels]]:
-    """Each source's own size, and its resized pixels."""
-    if len(given) > MAX_SOURCES:
-        raise BadRequest("image", f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
-    sources: list[tuple[Size, Pixels]] = []
-    for item in given:
-        sources.append(await asyncio.to_thread(_prepare, await bytes_of(item, "image", config), sizes))
-        if sum(pixels.size // 3 for _, pixels in sources) > sizes.source_pixels:
-            raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
-    return sources
+@dataclass
+class Upload(Generic[T]):
+    """Until it is decoded, `size` is what its header says, and `value` is blank and takes no memory."""
+
+    size: Size
+    value: T
+    decode: Callable[[], tuple[Size, T]]
+    working_bytes: int  # while it is decoded, beside `value`
+
+    @property
+    def pixels(self) -> Any:
+        return self.value.frames if isinstance(self.value, Clip) else self.value
 
 
-async def load_clip(data: bytes, limits: ClipLimits) -> tuple[Size, Clip]:
-    """The video's own size, and what the model keeps of it."""
-    return await asyncio.wrap_future(VIDEO_READERS.submit(read_clip, data, limits))
+class Uploads:
+    """Of one request. Their memory counts until `release`, or else until the task that decoded them ends."""
+
+    def __init__(self, state: State) -> None:
+        self.config, self.budget = state.config, state.decode_budget
+        self._uploads: list[Upload[Any]] = []
+        self._file_bytes = 0
+        self._reservation: Reservation | None = None
+        self._running: asyncio.Future[Any] | None = None
+        self._abandoned = threading.Event()
+
+    async def fetch(self, item: Any, field: str) -> bytes:
+        async with _deadline():
+            data = await bytes_of(item, field, self.config)
+        self._file_bytes += len(data)
+        if self._file_bytes > (most_mb := MAX_FILE_BODIES * self.config.max_body_mb) * 2**20:
+            raise BadRequest(field, f"a request's files may have {most_mb} MiB in all")
+        return data
+
+    async def add_pictures(self, given: Sequence[Any], sizes: Sizes) -> list[Upload[Pixels]]:
+        if len(given) > MAX_SOURCES:
+            raise BadRequest("image", f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
+        pictures: list[Upload[Pixels]] = []
+        for item in given:
+            pictures.append(await self.add_picture(await self.fetch(item, "image"), sizes))
+            if sum(picture.value.size // 3 for picture in pictures) > sizes.source_pixels:
+                raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
+        return pictures
+
+    async def add_picture(self, data: bytes, sizes: Sizes) -> Upload[Pixels]:
+        size = await self.probe(lambda: probe_picture(data))
+        width, height = sizes.for_source(size)
+        working = DECODING_BYTES * max(math.prod(size), width * height)
+        self._uploads.append(Upload(size, _blank(height, width), lambda: read_picture(data, sizes), working))
+        return self._uploads[-1]
+
+    async def add_clip(self, data: bytes, limits: ClipLimits) -> Upload[Clip]:
+        plan, abandoned = await self.probe(lambda: probe_clip(data, limits)), self._abandoned
+        width, height = limits.fit(plan.size)
+        blank = Clip(_blank(len(plan.wanted), height, width), plan.fps)
+        upload = Upload(plan.size, blank, lambda: decode_clip(data, plan, limits, abandoned), plan.working_bytes)
+        self._uploads.append(upload)
+        return upload
+
+    async def probe(self, read: Callable[[], T]) -> T:
+        async with _deadline():
+            return await asyncio.get_running_loop().run_in_executor(PROBES, read)
+
+    async def decode(self) -> None:
+        """Gives each upload its true size and its value."""
+        if not self._uploads:
+            return
+        kept = sum(upload.pixels.nbytes for upload in self._uploads)
+        async with self._reserving(max(upload.working_bytes for upload in self._uploads), kept):
+            for upload in self._uploads:
+                pool = VIDEO_DECODERS if isinstance(upload.value, Clip) else DECODERS
+                upload.size, upload.value = await self._run(pool, upload.decode)
+
+    async def decode_sound(self, decode: Callable[[], T]) -> T:
+        """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
+        async with self._reserving(RECORDING_BYTES, 0):
+            return await self._run(DECODERS, decode)
+
+    def release(self) -> None:
+        """For when a stage has the pixels. They can still be read, should its call have to be made again."""
+        reservation, self._reservation = self._reservation, None
+        self._abandoned.set()
+        while self._uploads:
+            page_out(self._uploads.pop().pixels)
+        if reservation and self._running and not self._running.done():
+            self._running.add_done_callback(lambda _: reservation.release())
+        elif reservation:
+            reservation.release()
+
+    @contextlib.asynccontextmanager
+    async def _reserving(self, working: int, kept: int) -> AsyncIterator[None]:
+        reservation = self._reservation = self.budget.reserve(working + kept)
+        try:
+            async with _deadline():
+                await reservation.granted.wait()
+                yield
+        except BaseException:
+            self.release()
+            raise
+        reservation.shrink(kept)
+        if kept and (task := asyncio.current_task()):
+            task.add_done_callback(lambda _: self.release())
+
+    async def _run(self, pool: ThreadPoolExecutor, decode: Callable[[], T]) -> T:
+        """A thread cannot be interrupted, so its memory counts until it ends, even if its client has left."""
+        work = pool.submit(_without_locals, decode)
+        self._running = asyncio.wrap_future(work)
+        self._running.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            return await asyncio.shield(self._running)
+        finally:
+            work.cancel()
 
 
-def is_picture(data: bytes) -> bool:
-    """Whether a file begins as a picture does, even one that `load_sources` will refuse. An animated GIF is a video."""
+def _without_locals(decode: Callable[[], T]) -> T:
+    """An error's tracebacks would keep a half-decoded picture in memory until the next garbage collection."""
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        return not (image.format == "GIF" and _has_more_frames(image))
+        return decode()
     except Exception as error:
-        return not isinstance(error, Image.UnidentifiedImageError) or data[4:12] in STILL_BRANDS
-
-
-def _prepare(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:
-    too_large = BadRequest("image", f"may have at most {MAX_PIXELS} pixels")
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if _has_more_frames(image):
-            raise BadRequest("image", "has several frames or pages, and only one could be used; send that one alone")
-        upright = _to_rgb(ImageOps.exif_transpose(image))
-    except BadRequest:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
         raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except Image.UnidentifiedImageError:
-        raise BadRequest("image", f"is not a picture in one of the formats {', '.join(FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise BadRequest("image", f"is damaged or cut off ({error})") from None
-    size = Size(*upright.size)
-    return size, np.asarray(upright.resize(sizes.for_source(size), Image.Resampling.LANCZOS))
 
 
-def _has_more_frames(image: Image.Image) -> bool:
-    """A camera's JPEG (MPO) and a TIFF may also hold previews or masks of their one picture."""
-    if image.format == "MPO" or not getattr(image, "is_animated", False):
-        return False
-    if not isinstance(image, TiffImagePlugin.TiffImageFile):
-        return True
-    image.seek(1)
-    is_page = not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & TIFF_PREVIEW_OR_MASK
-    image.seek(0)
-    return is_page
+def _blank(*shape: int) -> Pixels:
+    return np.broadcast_to(np.uint8(0), (*shape, 3))
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    profile, alpha, background = image.info.get("icc_profile"), None, None
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        image, alpha, background = image.convert("RGB"), image.getchannel("A"), background_for(image)
-    if profile:
-        with contextlib.suppress(ImageCms.PyCMSError):  # a broken profile is no reason to refuse the picture
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    return image if alpha is None else flatten(image, alpha, background)
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Grey in 16 bits, which `convert` would clip to white, or in floats up to 1, which it would round to black."""
-    values = np.asarray(image)
-    if image.mode == "F":
-        return (image.point(lambda value: value * 255 + 0.5) if values.max() <= 1 else image).convert("L")
-    grey = Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
-    return grey
+@contextlib.asynccontextmanager
+async def _deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout_at(DEADLINE.get()):
+            yield
+    except TimeoutError:
+        raise PastDeadline from None

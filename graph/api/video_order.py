@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 from starlette.datastructures import State
 
 from graph.api.body import ignoring
-from graph.api.media import bytes_of
+from graph.api.picture_files import is_picture
 from graph.api.timings import summarise
-from graph.api.uploads import is_picture, load_clip, load_sources
+from graph.api.uploads import Upload, Uploads
 from graph.api.video_fields import MAX_FPS, SOURCES, VideoFields, parse
 from graph.api.video_store import new_id
 from graph.driver import Driver, Event
 from stages.contract import VideoTask
 from stages.errors import BadRequest
-from stages.messages import Pixels, Progress, Report
+from stages.messages import Progress, Report
 from stages.sizes import Size, Sizes
-from stages.video.messages import Clip, ClipLimits, Video, VideoRequest
+from stages.video.messages import Clip, Video, VideoRequest
 from stages.video.soundtrack import Soundtrack, add_soundtrack, read_soundtrack
 
 MAIN_SHARE = 90  # of the progress, for the steps of the heaviest stage
@@ -33,17 +33,31 @@ class Source(NamedTuple):
     job: str | None  # whose video it is
 
 
-async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
+async def take_order(state: State, given: Mapping[str, Any], *, admit: bool = False) -> "VideoOrder":
+    """With `admit`, an overloaded server refuses the request before its source is read."""
     driver: Driver = state.catalog.find(given.get("model"), "video")
     task = driver.model.video
     assert task is not None
     fields, reference, ignored = parse(given, task)
     state.catalog.find(fields.model, "video")  # it may have come in extra_body
+    uploads = Uploads(state)
+    if reference is None:
+        return VideoOrder(driver, task, fields, _resolve(task, fields, None), ignored, uploads)
+
+    with driver.admitted(VideoRequest) if admit else contextlib.nullcontext(), _blaming(reference[0]):
+        upload, file = await _probe(state, uploads, *reference, task, fields)
+        request, sound = _resolve(task, fields, upload), None
+        if request.source and fields.keep_sound:
+            seconds, tempo = task.limits.clips.seconds, request.fps / request.source.fps
+            sound = await uploads.decode_sound(lambda: read_soundtrack(file.data, seconds, tempo))
+        await uploads.decode()
+        return VideoOrder(driver, task, fields, _resolve(task, fields, upload), ignored, uploads, file, sound)
+
+
+def _resolve(task: VideoTask, fields: VideoFields, upload: Upload[Any] | None) -> VideoRequest:
+    own, source = (upload.size, upload.value) if upload else (None, None)
     options = fields.options(task.defaults)
     sizes = task.limits.sizes.given(options)
-    clips = task.limits.clips.given(options, lambda own: _size(fields, sizes, own))
-    own, source, file = await _load(state, *reference, sizes, clips) if reference else (None, None, None)
-
     clip = source if isinstance(source, Clip) else None
     pace = {"fps": min(max(round(clip.fps, 3), 0.1), MAX_FPS)} if clip else {}
     values: dict[str, Any] = task.defaults | pace | fields.model_dump(exclude_none=True)
@@ -62,11 +76,7 @@ async def take_order(state: State, given: Mapping[str, Any]) -> "VideoOrder":
         options=options,
     )
     task.check(request)
-    sound = None
-    if reference and file and clip and fields.keep_sound:
-        with _blaming(reference[0]):
-            sound = await asyncio.to_thread(read_soundtrack, file.data, clips.seconds, request.fps / clip.fps)
-    return VideoOrder(driver, task, fields, request, ignored, file, sound)
+    return request
 
 
 @contextlib.contextmanager
@@ -78,18 +88,19 @@ def _blaming(field: str) -> Iterator[None]:
         raise BadRequest(field if error.field in ("image", "video") else error.field, error.cause) from None
 
 
-async def _load(
-    state: State, field: str, item: Any, sizes: Sizes, clips: ClipLimits
-) -> tuple[Size, Pixels | Clip, Source]:
-    """The source's own size, what the model gets of it, and its file."""
+async def _probe(
+    state: State, uploads: Uploads, field: str, item: Any, task: VideoTask, fields: VideoFields
+) -> tuple[Upload[Any], Source]:
+    options = fields.options(task.defaults)
+    sizes = task.limits.sizes.given(options)
     name = str(item["id"]) if isinstance(item, dict) and "id" in item else None
-    with _blaming(field):
-        data = await state.videos.read(name) if name is not None else await bytes_of(item, field, state.config)
-        if data is None:
-            raise BadRequest(field, f"no completed video has the id {name!r:.80}")
-        if SOURCES[field] == "image" or (SOURCES[field] is None and is_picture(data)):
-            return *(await load_sources([data], sizes, state.config))[0], Source(data, name)
-        return *await load_clip(data, clips), Source(data, name)
+    data = await state.videos.read(name) if name is not None else await uploads.fetch(item, field)
+    if data is None:
+        raise BadRequest(field, f"no completed video has the id {name!r:.80}")
+    if SOURCES[field] == "image" or (SOURCES[field] is None and await uploads.probe(lambda: is_picture(data))):
+        return (await uploads.add_pictures([data], sizes))[0], Source(data, name)
+    clips = task.limits.clips.given(options, lambda own: _size(fields, sizes, own))
+    return await uploads.add_clip(data, clips), Source(data, name)
 
 
 def _size(fields: VideoFields, sizes: Sizes, source: Size | None) -> Size:
@@ -131,11 +142,12 @@ class VideoOrder:
         fields: VideoFields,
         request: VideoRequest,
         ignored: list[str],
-        source: Source | None,
-        sound: Soundtrack | None,
+        uploads: Uploads,
+        source: Source | None = None,
+        sound: Soundtrack | None = None,
     ) -> None:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
-        self.headers, self.source, self.sound = ignoring(ignored), source, sound
+        self.headers, self.source, self.sound, self.uploads = ignoring(ignored), source, sound, uploads
         self.record: dict[str, Any] = {
             **{"id": new_id(), "object": "video", "status": "queued", "progress": 0, "error": None},
             **{"model": driver.name, "prompt": request.prompt, "seed": request.seed, "media_type": "video/mp4"},
@@ -173,6 +185,8 @@ class VideoOrder:
                 elif isinstance(event.item, Video):
                     self.video = event.item
                 elif isinstance(event.item, Progress) and event.item.done:
+                    if event.stage == main or not admit:  # of jobs, max_running_jobs bounds how many wait for it
+                        self.uploads.release()
                     later = any(report.stage == main for report in reports)
                     start, end = (0, MAIN_SHARE) if event.stage == main else (MAIN_SHARE, 99) if later else (0, 0)
                     percent = start + (end - start) * event.item.done // event.item.total

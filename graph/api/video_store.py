@@ -32,12 +32,16 @@ class VideoStore:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
 
-    async def add(self, request: dict[str, Any], record: Record, source: bytes | None) -> None:
-        key, storage = API_KEY.get(), self.storage
-        count, size = await storage.use_jobs(lambda jobs: jobs.store.backlog(jobs.owners[key]))
-        if count >= MAX_UNFINISHED or size + len(source or b"") > MAX_SOURCE_GIB * 2**30:
+    async def check_backlog(self, source_bytes: int = 0) -> None:
+        key = API_KEY.get()
+        count, size = await self.storage.use_jobs(lambda jobs: jobs.store.backlog(jobs.owners[key]))
+        if count >= MAX_UNFINISHED or size + source_bytes > MAX_SOURCE_GIB * 2**30:
             limit = f"{MAX_UNFINISHED} unfinished videos, with {MAX_SOURCE_GIB} GiB of sources"
             raise HTTPException(429, f"a client may have at most {limit}; try again when some have finished")
+
+    async def add(self, request: dict[str, Any], record: Record, source: bytes | None) -> None:
+        key, storage = API_KEY.get(), self.storage
+        await self.check_backlog(len(source or b""))
         # No job is accepted whose result could not be kept.
         await storage.use(lambda store: (store.probe_database(), store.files.own.probe()))
         await storage.use_jobs(lambda jobs: jobs.add(key, storage.address, request, record, source))

@@ -16,7 +16,8 @@ from pydantic import Field
 from graph.api.body import read_fields
 from graph.api.results import download
 from graph.api.schema import Fields
-from graph.api.uploads import load_clip
+from graph.api.uploads import Uploads
+from graph.api.video_fields import SOURCES
 from graph.api.video_order import take_order
 from graph.api.video_store import ID, LIFETIME_S, Record
 from stages.errors import BadRequest
@@ -66,7 +67,7 @@ async def extend() -> Response:
 
 @router.post("/sync")
 async def sync(http: Request) -> Response:
-    order = await take_order(http.app.state, await read_fields(http))
+    order = await take_order(http.app.state, await read_fields(http), admit=True)
     async for _ in order.run():
         pass
     record = order.record
@@ -103,8 +104,11 @@ async def content(http: Request, name: str) -> Response:
         return download(http, data, "video/mp4", record["file_name"])
     count, kind = STILLS[variant]
     limits = ClipLimits(np.inf, lambda frames, _: np.linspace(0, frames - 1, count, dtype=int).tolist(), Size._make)
-    _, clip = await load_clip(data, limits)
-    await asyncio.to_thread(Image.fromarray(np.hstack(list(clip.frames))).save, still := io.BytesIO(), kind, quality=90)
+    uploads, still = Uploads(http.app.state), io.BytesIO()
+    clip = await uploads.add_clip(data, limits)
+    await uploads.decode()
+    await asyncio.to_thread(lambda: Image.fromarray(np.hstack(list(clip.value.frames))).save(still, kind, quality=90))
+    uploads.release()
     return Response(still.getvalue(), media_type=f"image/{kind}")
 
 
@@ -117,7 +121,10 @@ async def delete(http: Request, name: str) -> dict[str, Any]:
 
 
 async def _start(http: Request, fields: dict[str, Any]) -> Response:
+    if not fields.keys().isdisjoint({*SOURCES, "extra_body"}):  # before a source is decoded
+        await http.app.state.videos.check_backlog()
     order = await take_order(http.app.state, fields)
+    order.uploads.release()  # the source was decoded to check it, and the job keeps its file
     await http.app.state.videos.add(order.settled(), order.record, order.source.data if order.source else None)
     log.info("Accepted as job %s", order.record["id"])
     http.app.state.video_jobs.wake()

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from graph.api.body import read_fields
 from graph.api.schema import Fields
-from graph.api.speaker import read_reference
+from graph.api.speaker import blank_reference, read_reference
 from graph.api.speech_fields import Embedding, Words
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
@@ -59,6 +59,7 @@ async def upload(http: Request) -> dict[str, Any]:
     if has_voice(task, fields.name):
         raise BadRequest("name", f"{fields.name!r} is a built-in voice")
     given = fields.audio_sample, fields.ref_text, fields.speaker_embedding
+    task.check(Voicing(reference=blank_reference(task, "audio_sample", *given), options=task.defaults), [])
     voice, about = await read_reference(http.app.state, task, "audio_sample", *given)
     task.check(Voicing(reference=voice, options=task.defaults), [])
     card = {**fields.model_dump(exclude={"audio_sample", "speaker_embedding"}), **about, "created_at": int(time.time())}

@@ -1,6 +1,5 @@
 """A request's way through BAGEL's stages."""
 
-import asyncio
 import dataclasses
 from collections.abc import AsyncIterator
 
@@ -11,6 +10,7 @@ from stages.messages import ImageRequest, Picture, Pixels
 from stages.mot.flow import check_prompt, content_of, grid_of, pictures, resized, size_of
 from stages.mot.messages import Draw, Encode, Part, Visual, Write
 from stages.outputs import Modality, Output
+from stages.pixel_buffers import resize_off_loop
 from stages.text_messages import TextRequest
 from stages.video.messages import Clip
 
@@ -33,7 +33,7 @@ async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[P
     options, thought = draw_options(request), None
     before: list[Part] = [PLAN] if options.think else []
     for source in request.sources:
-        for_vae, for_tower = await asyncio.to_thread(views, source, options)
+        for_vae, for_tower = await resize_off_loop([source], views, source, options)
         before.append(Visual(for_tower[None], await stages.call("vae", Encode(for_vae[None]))))
     if options.think:
         tokens = (options.max_think_token_n or THOUGHT_TOKENS) - 1
@@ -66,7 +66,7 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
         if isinstance(part, str):
             parts.append(part)
         else:
-            _, for_tower = await asyncio.to_thread(views, part, options)
+            _, for_tower = await resize_off_loop([part], views, part, options)
             parts.append(Visual(for_tower[None]))
     tokens = options.max_think_token_n - 1 if options.max_think_token_n else request.max_tokens
     sampling = options.sampling(request.sampling)

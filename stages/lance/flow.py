@@ -9,10 +9,11 @@ from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.lance import resizing, sizes
 from stages.lance.options import DrawOptions, TextOptions
-from stages.messages import ImageRequest, Latents, Picture
+from stages.messages import ImageRequest, Latents, Picture, Pixels
 from stages.mot.flow import check_prompt, content_of, grid_of, pictures
 from stages.mot.messages import Draw, Encode, Frames, Part, Visual, Write
 from stages.outputs import Modality, Output
+from stages.pixel_buffers import resize_off_loop
 from stages.prompt_tokens import Template
 from stages.sizes import Frame
 from stages.text_messages import TextRequest, Turn
@@ -65,7 +66,9 @@ class Flows:
         least = 1 if request.first_frame is None else 2  # a first frame is not denoised, and something must be
         draw = await _draw(request, "video", source, max(request.frames, least), stages)
         if request.first_frame is not None:
-            first = await asyncio.to_thread(resizing.for_vae, request.first_frame[None], request.frame, options)
+            first = await resize_off_loop(
+                [request.first_frame], resizing.for_vae, request.first_frame[None], request.frame, options
+            )
             draw = dataclasses.replace(draw, first_frame=await stages.call("vae", Encode(first)))
         latents = await stages.call(self.moving, draw)
         yield await stages.call("vae", DecodeVideo(latents, request.frame, request.fps, request.frames))
@@ -73,7 +76,8 @@ class Flows:
     async def answer(self, request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
         options = TextOptions.read(request.options)
         moving = any(isinstance(part, Clip) for turn in request.turns for part in turn.parts)
-        parts = await asyncio.to_thread(_conversation, request.turns, options, moving)
+        shown = (part for turn in request.turns for part in turn.parts if not isinstance(part, str))
+        parts = await resize_off_loop(map(_frames_of, shown), _conversation, request.turns, options, moving)
         tokens = options.max_length or request.max_tokens
         write = Write(parts, request.seed, request.sampling, tokens, request.stop, request.ignore_eos)
         said = held = ""  # the authors strip their answers, so white space waits for what follows it
@@ -92,8 +96,8 @@ async def _draw(
     before: list[Part] = [Template(OPEN.format("system") + system + CLOSE + OPEN.format("user"))]
     if source is not None:
         seen, whole = await asyncio.gather(
-            asyncio.to_thread(resizing.for_tower, source, options, moving=kind == "video"),
-            asyncio.to_thread(resizing.for_vae, source, request.frame, options),
+            resize_off_loop([source], resizing.for_tower, source, options, moving=kind == "video"),
+            resize_off_loop([source], resizing.for_vae, source, request.frame, options),
         )
         before.append(Visual(seen, await stages.call("vae", Encode(whole))))
     return Draw(
@@ -118,10 +122,13 @@ def _conversation(turns: tuple[Turn, ...], options: TextOptions, moving: bool) -
             if isinstance(part, str):
                 parts.append(part)
                 continue
-            frames = part.frames if isinstance(part, Clip) else part[None]
-            parts.append(Visual(resizing.for_tower(frames, options, moving=moving)))
+            parts.append(Visual(resizing.for_tower(_frames_of(part), options, moving=moving)))
         parts.append(Template(CLOSE))
     return (*parts, Template(OPEN.format("assistant")))
+
+
+def _frames_of(part: Pixels | Clip) -> Frames:
+    return part.frames if isinstance(part, Clip) else part[None]
 
 
 def draw_options(request: ImageRequest | VideoRequest) -> DrawOptions:

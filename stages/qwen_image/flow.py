@@ -14,6 +14,7 @@ from PIL import Image
 
 from stages.contract import Stages
 from stages.messages import DecodeRequest, Encoding, ImageRequest, Latents, Picture, Pixels
+from stages.pixel_buffers import resize_off_loop
 from stages.qwen_image.card import PATCH, PLUS_GLANCE_AREA, SOURCE_AREA, Card, with_area
 from stages.qwen_image.limits import ROLLOUT_LENGTH
 from stages.rollouts import Floats, Prompt, Rollout, RolloutRequest, Row, Sde, Trajectory, padded, stacked
@@ -114,8 +115,8 @@ async def _read(
     card: Card, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
 ) -> tuple[list[Embedding], list[Embedding], list[Floats]]:
     """The prompts' embeddings, those of the negative ones if they are used, and the sources' latents."""
-    large = await asyncio.to_thread(_resized, request.sources, SOURCE_AREA)
-    seen = await asyncio.to_thread(_resized, request.sources, PLUS_GLANCE_AREA) if card.variant == "plus" else large
+    large = await _resized(request.sources, SOURCE_AREA)
+    seen = await _resized(request.sources, PLUS_GLANCE_AREA) if card.variant == "plus" else large
     named = [("prompt", each) for each in prompts]
     named += [("negative_prompt", each) for each in negatives if request.guidance > 1]
     length = None if card.edits else request.options.get("max_sequence_length")
@@ -124,9 +125,12 @@ async def _read(
     return embeddings[: len(prompts)], embeddings[len(prompts) :], [await stages.call("vae", each) for each in large]
 
 
-def _resized(sources: Sequence[Pixels], area: int) -> list[Pixels]:
-    images = map(Image.fromarray, sources)
-    return [np.asarray(image.resize(with_area(Size(*image.size), area), Image.Resampling.LANCZOS)) for image in images]
+async def _resized(sources: Sequence[Pixels], area: int) -> list[Pixels]:
+    def resize(source: Pixels) -> Pixels:
+        image = Image.fromarray(source)
+        return np.asarray(image.resize(with_area(Size(*image.size), area), Image.Resampling.LANCZOS))
+
+    return [await resize_off_loop([source], resize, source) for source in sources]
 
 
 def _bare(request: ImageRequest, **changes: Any) -> ImageRequest:

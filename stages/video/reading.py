@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,51 +14,78 @@ from PIL import Image
 
 from stages.errors import BadRequest
 from stages.messages import Pixels
+from stages.pixel_buffers import allocate
 from stages.sizes import Size
 from stages.transparency import Colour, background_for, flatten
 from stages.video.messages import Clip, ClipLimits
 
 FORMATS = ("mp4", "mov", "webm", "matroska", "avi", "mpegts", "gif")  # no playlist, which would lead to other files
 MAX_PIXELS = 4096 * 4096  # of a frame
+GROWN_PIXELS = 1920 * 1088  # to which frames may grow past their header's size, as in a recorded call
+DECODING_BYTES = 80  # for each pixel of a frame: up to 16 reference frames, one for each thread, and the RGB copies
 MAX_FRAMES = 100_000
 DECODING_S = 120
 ROUNDING_S = 0.002  # of a timestamp, by a coarse clock such as WebM's
 HDR_CURVES = (16, 18)  # PQ and HLG, as H.273 numbers them
 
 
-def read_clip(data: bytes, limits: ClipLimits) -> tuple[Size, Clip]:
-    """The video's upright size, and the frames that are kept, at the rate that keeps its length.
+@dataclass(frozen=True, eq=False)
+class ClipPlan:
+    """What a pass over a video's packets finds, before any frame is decoded."""
 
-    Only those frames are ever held. A first pass, which decodes nothing, finds which they are.
-    """
-    deadline = time.monotonic() + DECODING_S
-    times, rate = _timeline(data, limits.seconds)
-    wanted = _at_even_pace(times, rate)[list(limits.pick(len(times), rate))]
-    kept, count = np.empty(0, np.uint8), 0
+    size: Size  # as its header states it, before any rotation
+    coded_pixels: int  # of a frame
+    count: int  # of all its frames
+    wanted: NDArray[np.intp]  # the frames to keep
+    fps: float  # at which they last as long as the video
+
+    @property
+    def working_bytes(self) -> int:
+        return DECODING_BYTES * self.coded_pixels
+
+
+def read_clip(data: bytes, limits: ClipLimits) -> tuple[Size, Clip]:
+    return decode_clip(data, probe_clip(data, limits), limits, threading.Event())
+
+
+def probe_clip(data: bytes, limits: ClipLimits) -> ClipPlan:
     with open_video(data) as (file, stream):
+        width, height = max(1, stream.width), max(1, stream.height)
+        size = Size(max(1, round(width * (stream.sample_aspect_ratio or 1))), height)
+        times, rate = _timeline(file, stream, limits.seconds)
+    wanted = _at_even_pace(times, rate)[list(limits.pick(len(times), rate))]
+    return ClipPlan(size, width * height, len(times), wanted, rate * len(wanted) / len(times))
+
+
+def decode_clip(data: bytes, plan: ClipPlan, limits: ClipLimits, abandoned: threading.Event) -> tuple[Size, Clip]:
+    """The video's upright size, and the frames that are kept. Only those are ever held, and each is scaled at once."""
+    deadline, wanted = time.monotonic() + DECODING_S, plan.wanted
+    kept, count = np.empty(0, np.uint8), 0
+    with open_video(data, min(max(plan.coded_pixels, GROWN_PIXELS), MAX_PIXELS)) as (file, stream):
         for count, frame in enumerate(file.decode(stream), 1):
             _check_size(frame)
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or abandoned.is_set():
                 raise BadRequest("video", f"may take at most {DECODING_S} seconds to decode; send a smaller one")
             if count == 1:
                 screen = _Screen(frame, stream.sample_aspect_ratio or 1, limits)
-                kept = np.empty((len(wanted), *screen.fitted[::-1], 3), np.uint8)
+                kept = allocate(len(wanted), *screen.fitted[::-1], 3)
             if (places := wanted == count - 1).any():
                 kept[places] = screen.show(frame)
-        if count < 0.9 * len(times):  # a few packets may show nothing, as those do that refer to frames cut away
-            raise BadRequest("video", f"is damaged: only {count} of its {len(times)} frames can be decoded")
+        if count < 0.9 * plan.count:  # a few packets may show nothing, as those do that refer to frames cut away
+            raise BadRequest("video", f"is damaged: only {count} of its {plan.count} frames can be decoded")
         if (places := wanted >= count).any():
             kept[places] = screen.show(frame)
-    return screen.size, Clip(kept, rate * len(kept) / len(times))
+    return screen.size, Clip(kept, plan.fps)
 
 
 @contextlib.contextmanager
-def open_video(data: bytes) -> Iterator[tuple[Any, Any]]:
+def open_video(data: bytes, max_pixels: int | None = None) -> Iterator[tuple[Any, Any]]:
     """The container and its video stream. FFmpeg's errors within the block become a refusal."""
     import av
 
     allowed = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "none"}
-    bounded = {"max_pixels": str(2 * MAX_PIXELS)}  # a decoder counts its padding too
+    max_pixels = max_pixels or MAX_PIXELS
+    bounded = {"max_pixels": str(2 * max_pixels)}  # a decoder counts its padding too
     try:
         with av.open(
             io.BytesIO(data), "r", options=bounded, container_options=allowed, metadata_errors="ignore"
@@ -69,7 +98,7 @@ def open_video(data: bytes) -> Iterator[tuple[Any, Any]]:
             stream.codec_context.options, stream.thread_type, stream.thread_count = bounded, "AUTO", 4
             yield file, stream
     except (av.FFmpegError, OSError):
-        kinds = f"a video of up to {MAX_PIXELS} pixels a frame in one of the formats {', '.join(FORMATS)}"
+        kinds = f"a video of up to {max_pixels} pixels a frame in one of the formats {', '.join(FORMATS)}"
         raise BadRequest("video", f"is damaged or cut off, or is not {kinds}") from None
 
 
@@ -78,22 +107,21 @@ def _check_size(video: Any) -> None:
         raise BadRequest("video", f"a frame may have at most {MAX_PIXELS} pixels, got {video.width}x{video.height}")
 
 
-def _timeline(data: bytes, seconds: float) -> tuple[NDArray[np.float64], float]:
+def _timeline(file: Any, stream: Any, seconds: float) -> tuple[NDArray[np.float64], float]:
     """When each frame is shown, from 0, and their mean rate. A header may lack both, or be wrong."""
     stamps, end = [], 0.0
-    with open_video(data) as (file, stream):
-        for packet in file.demux():
-            if packet.is_corrupt:
-                raise BadRequest("video", "is damaged or cut off")
-            if not packet.size or (stamp := packet.dts if packet.pts is None else packet.pts) is None:
-                continue
-            end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
-            if packet.stream.index == stream.index and not packet.is_discard:  # as trimming marks what it hides
-                stamps.append(float(stamp * packet.time_base))
-            if len(stamps) > MAX_FRAMES:
-                raise BadRequest("video", f"may last at most {seconds:g} seconds, and have {MAX_FRAMES} frames")
-        stated_s = (file.duration or 0) / 1e6
-        stated_rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
+    for packet in file.demux():
+        if packet.is_corrupt:
+            raise BadRequest("video", "is damaged or cut off")
+        if not packet.size or (stamp := packet.dts if packet.pts is None else packet.pts) is None:
+            continue
+        end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index == stream.index and not packet.is_discard:  # as trimming marks what it hides
+            stamps.append(float(stamp * packet.time_base))
+        if len(stamps) > MAX_FRAMES:
+            raise BadRequest("video", f"may last at most {seconds:g} seconds, and have {MAX_FRAMES} frames")
+    stated_s = (file.duration or 0) / 1e6
+    stated_rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
     if not stamps:
         raise BadRequest("video", "is damaged or cut off: it has no frames")
     if end < 0.9 * stated_s - 0.1:
