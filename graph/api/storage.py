@@ -82,7 +82,7 @@ class Storage:
                 async with asyncio.timeout(SWEEP_S):
                     await self._untidy.wait()
             self._untidy.clear()
-            if self._opened or await asyncio.to_thread(self.paths.has_default_store):
+            if self._opened is not None or await asyncio.to_thread(self.paths.has_default_store):
                 with contextlib.suppress(Full, Unavailable):
                     await self.use_jobs(self._sweep)
 

@@ -43,7 +43,8 @@ class VideoStore:
         key, storage = API_KEY.get(), self.storage
         await self.check_backlog(len(source or b""))
         # No job is accepted whose result could not be kept.
-        await storage.use(lambda store: (store.probe_database(), store.files.own.probe()))
+        await storage.use(lambda store: store.probe_database())
+        await storage.use(lambda store: store.files.own.probe())
         await storage.use_jobs(lambda jobs: jobs.add(key, storage.address, request, record, source))
 
     async def get(self, name: str) -> Record | None:

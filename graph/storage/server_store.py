@@ -46,8 +46,8 @@ class ServerStore:
                 listed = self._is_ours | jobs.c.checkpoint.is_(None)
             else:
                 likeness = [jobs.c.owner.in_(self.owners.values()), jobs.c.model.in_(self.models)]
-                is_ours = jobs.c.checkpoint.in_(self.checkpoints.values())
-                is_ours |= jobs.c.checkpoint.is_(None) & jobs.c.model.in_(self.models)
+                unrecognised = jobs.c.checkpoint.is_(None) & jobs.c.model.in_(self.models)
+                is_ours = jobs.c.checkpoint.in_(self.checkpoints.values()) | unrecognised
                 server = self.registry.join(address, set(self.checkpoints.values()), is_ours, likeness)
                 listed = self._is_ours & (jobs.c.server == server)
             if self.keys:

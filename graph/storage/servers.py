@@ -2,7 +2,7 @@
 
 import threading
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -27,7 +27,9 @@ class ServerRegistry:
         with locks.exclusive(self.folder):
             return {server for instance, server in self._running().items() if instance != self.instance}
 
-    def join(self, address: str, checkpoints: Collection[str], is_ours: Condition, likeness: list[Condition]) -> str:
+    def join(
+        self, address: str, checkpoints: Collection[str], is_ours: Condition, likeness: Sequence[Condition]
+    ) -> str:
         """Takes the record of the stopped server that this one most likely is, or else a new one.
 
         `is_ours` picks the jobs for this server's models. Each of `likeness` picks jobs that suggest that it made them.
@@ -55,7 +57,7 @@ def _take_record(
     address: str,
     checkpoints: Collection[str],
     is_ours: Condition,
-    likeness: list[Condition],
+    likeness: Sequence[Condition],
     running: set[str],
 ) -> str:
     def with_jobs(*conditions: Condition) -> set[str]:
