@@ -111,7 +111,15 @@ def test_without_noise_the_walk_is_the_plain_one(trainer):
     assert walked.trajectory_log_probs is None
 
 
-def test_company_changes_no_row(api, trainer, monkeypatch):
+@pytest.fixture
+def batching(qwen):
+    """Pictures share a step only where repeatable seeds are turned off."""
+    with serving_here(model=str(qwen.folder), deterministic=False) as api, Client(str(api.base_url)) as trainer:
+        yield api, trainer
+
+
+def test_company_changes_no_row(batching, monkeypatch):
+    api, trainer = batching
     asked = [
         SMALL | {"prompt": "z" * (1 + 20 * i), "num_inference_steps": 6 + i, "n": 2, "algorithm": "flow_grpo"}
         for i in range(5)
