@@ -62,7 +62,7 @@ def by_name(given: Iterable[tuple[str, Any]], aliases: Mapping[str, str]) -> dic
 
 def ignoring(fields: Sequence[str]) -> dict[str, str]:
     """The header that names the fields that went unused."""
-    names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in fields)
+    names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in fields[:1000])
     return {"x-ignored-fields": names[:2000]} if names else {}
 
 
