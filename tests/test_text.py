@@ -14,6 +14,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from graph.config import load_config
+from graph.plan import plan
 from stages.ar.choice import check_options
 from stages.batching import load_stage
 from stages.causal_lm.transcript import Transcript
@@ -149,6 +151,16 @@ def test_without_max_tokens_the_answer_fills_the_room_that_is_left(lm):
     job = stage.open(request("hi", None))
     assert (len(job.prompt), job.total) == (20, 20)
     assert first_stage(lm).open(request("hi", None)).total == 2048
+
+
+def test_with_the_defaults_a_chat_model_runs_a_full_batch(lm):
+    [planned] = plan(load_config({"num_gpus": 0}), open_model(str(lm)))
+    stage = load_stage(planned.spec, planned.options)
+    for _ in range(32):
+        job = stage.open(request("Tell me about the sea, at length.", None))
+        assert job.total == 2048
+        assert stage.has_room(job)
+        stage.start(job)
 
 
 def written_out(transcript, ids):

@@ -1,7 +1,9 @@
 """Causal language models in transformers' layout: lm --text deltas--> client."""
 
+import dataclasses
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 from stages.checkpoint import ROOT, Checkpoint, overlaid
 from stages.contract import TOKEN_SETTINGS, Model, Stages, StageSpec, TextTask
@@ -11,7 +13,9 @@ from stages.text_messages import TextRequest
 
 NAME = "causal LM"
 OUTLINES: dict[str, Path] = {}
-STAGES = (StageSpec("lm", "stages.causal_lm.stage:ChatStage", 1, TOKEN_SETTINGS),)
+# An answer's whole length is reserved at its start. This holds a full batch with 2,048 tokens and prompts of 512.
+OPTIONS = {"kv_cache_tokens": 32 * (2048 + 512)}
+STAGE = StageSpec("lm", "stages.causal_lm.stage:ChatStage", 1, TOKEN_SETTINGS, defaults=OPTIONS)
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}  # OpenAI's values, unless the checkpoint has its own
 BUILTIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change as a sequence grows
@@ -29,7 +33,15 @@ def describe(checkpoint: Checkpoint) -> Model:
         raise BadSetup(f"model: {checkpoint.source} has no chat template; use the model's chat or instruct variant")
     generation = checkpoint.read("generation_config.json", required=False)
     defaults = overlaid(SAMPLING, generation)
-    return Model(checkpoint, STAGES, text=TextTask(answer, defaults))
+    stage = dataclasses.replace(STAGE, weight=_gigabytes(checkpoint.read("config.json")))
+    return Model(checkpoint, (stage,), text=TextTask(answer, defaults))
+
+
+def _gigabytes(config: dict[str, Any]) -> float:
+    """Of a dense decoder's weights in bfloat16, roughly. Placement compares it with the stages of other models."""
+    config = config.get("text_config") or config
+    width, layers, words = (config.get(key) or 0 for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
+    return max(1.0, 2e-9 * width * (12 * width * layers + words))
 
 
 async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
