@@ -142,6 +142,5 @@ def lineup(*, realtime: bool = False, **times: float) -> Lineup:
 def app(args: dict[str, Any]) -> Application:
     """`args` may hold the fields of `Times` and those of `graph:app`. With `realtime`, the vae is called over gRPC."""
     config = load_config({key: value for key, value in args.items() if key not in (*TIMES, "realtime")})
-    local_ray.join_for_serve_run()
     local_ray.start_for_serve_run()
     return build(config, lineup(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))

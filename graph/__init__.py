@@ -14,6 +14,11 @@ class StartRefused(SystemExit, Exception):
 
 def app(args: dict[str, str]) -> "Application":
     """`args` may hold `config` and any top-level key of a config file, such as `model`."""
+    return application(args)
+
+
+def application(args: dict[str, str], *, local: bool = False) -> "Application":
+    """`local` says that the caller will start a Ray on this machine for it."""
     try:
         from graph import local_ray  # here, since each replica imports this package and would wait seconds for these
         from graph.api import storage
@@ -21,9 +26,8 @@ def app(args: dict[str, str]) -> "Application":
         from graph.deploy import build
 
         storage.check(config := load_config(args))
-        local_ray.join_for_serve_run()
-        application = build(config)
+        built = build(config, local=local)
         local_ray.start_for_serve_run()
-        return application
+        return built
     except BadSetup as error:
         raise StartRefused("stagegraph: " + " ".join(str(error).split())) from None

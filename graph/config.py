@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, SecretStr, ValidationError
 
 from graph import config_files
 from graph.defaults import Defaults
@@ -33,6 +33,11 @@ Names = Annotated[
 def _from_json(given: Any) -> Any:
     """On the command line, a mapping arrives as text."""
     return json.loads(given) if isinstance(given, str) else given
+
+
+def _listed(given: Any) -> Any:
+    """One number, or several joined by commas, stand for a list."""
+    return str(given).split(",") if isinstance(given, str | int) else given
 
 
 class Strict(BaseModel):
@@ -91,7 +96,8 @@ class ModelConfig(Settings):
 class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
     models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = ()  # beside `model`, or in its place
     voices_dir: Path | None = None  # for uploaded voices; None is the user's data folder
-    num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts this machine's
+    num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts them
+    devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()  # this machine's GPUs to use
     allowed_media_hosts: Names = ()
     max_body_mb: int = Field(default=64, ge=1)
     max_wait_s: float = Field(default=600, gt=0)  # of work ahead, past which a request is refused
@@ -101,6 +107,11 @@ class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
     admin_key: SecretStr | None = None  # with none, weights cannot be updated
     weights_dir: Path | None = None  # from which an update may name files
     weights_store: Path | None = None  # in which the server keeps its copy of updates; None is the temporary folder
+
+    @property
+    def stated_gpus(self) -> int | None:
+        counts = [count for count in (self.num_gpus, len(set(self.devices)) or None) if count is not None]
+        return min(counts, default=None)
 
     @property
     def sections(self) -> list[ModelConfig]:

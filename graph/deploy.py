@@ -4,20 +4,20 @@ import gc
 import logging
 from typing import Any
 
-import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from graph import ray_internals
+from graph import local_ray, ray_internals
 from graph.api import create_app
 from graph.config import Config
+from graph.gpus import find_gpus
 from graph.lineup import Lineup, open_lineup
 from graph.link import ServeLink
-from graph.placement import in_words
 from graph.plan import Plan, plan_lineup
 from graph.replica import StageReplica
+from graph.reservation import reserving
 from graph.routing import Soonest
 from graph.scaling import ByWork
 
@@ -50,31 +50,25 @@ class Ingress:
         return self.api
 
 
-def build(config: Config, lineup: Lineup | None = None) -> serve.Application:
+def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) -> serve.Application:
     lineup = lineup or open_lineup(config)
-    plans = plan_lineup(_with_cluster_gpus(config), lineup)
+    local_ray.join_for_serve_run()
+    gpus = find_gpus(config.stated_gpus, config.devices, local=local or local_ray.serve_run_will_start())
+    plans = plan_lineup(config, lineup, gpus)
     for name, model in lineup.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in lineup.missing.items():
         log.info("No %s: %s", "speech" if task == "speech" else "word times", why)
-    places = (f"{each.name} on {in_words(each.share, each.options.ranks)}" for each in plans)
-    log.info("Placement: %s", ", ".join(places))
+    log.info("Placement: %s", "; ".join(f"{each.name} on {each.placement.where}" for each in plans))
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
         fed = _held_for(each, lineup, plans)
-        stages = {each.name: _deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
+        stages = {each.name: stage_deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     actor = _actor(0, {}, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
     ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **COMMON)
     return ingress(Ingress).bind(config, lineup, plans, stages)
-
-
-def _with_cluster_gpus(config: Config) -> Config:
-    """On a cluster the builder runs on any node, so that node's own cards say nothing."""
-    if config.num_gpus is None and ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1:
-        return config.model_copy(update={"num_gpus": int(ray.cluster_resources().get("GPU", 0))})
-    return config
 
 
 def _held_for(stage: Plan, lineup: Lineup, plans: list[Plan]) -> str | None:
@@ -91,7 +85,7 @@ def _actor(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any
     return {"num_cpus": 0, "num_gpus": gpus} | ({"runtime_env": {"env_vars": env}} if env else {})
 
 
-def _deployment(stage: Plan) -> serve.Deployment:
+def stage_deployment(stage: Plan) -> serve.Deployment:
     actor, most = _actor(stage.share, stage.config.env, realtime=stage.spec.realtime), stage.config.most_replicas
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, most / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
@@ -108,6 +102,8 @@ def _deployment(stage: Plan) -> serve.Deployment:
         routing: dict[str, Any] = {"request_router_class": Soonest, "request_router_kwargs": {"period_s": period_s}}
         routing["request_routing_stats_period_s"] = period_s
         options["request_router_config"] = RequestRouterConfig(**routing)
+    if stage.placement.reserved:
+        options |= reserving(stage.placement.reserved)
     if stage.options.ranks > 1:
         bundle = {"GPU": stage.share} if stage.share else {"CPU": 0.01}  # a bundle may not be empty
         options["placement_group_bundles"] = [bundle] * stage.options.ranks

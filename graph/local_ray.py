@@ -54,6 +54,10 @@ def join_for_serve_run() -> None:
         ray.init(address, namespace="serve", **options)
 
 
+def serve_run_will_start() -> bool:
+    return _serve_run_target()[0] == LOCAL
+
+
 def _serve_run_target() -> tuple[str | None, dict[str, Any]]:
     """The address and the other options for `ray.init`. There is no address unless `serve run` has yet to call it."""
     if ray.is_initialized() or (options := ray_internals.serve_run_options()) is None:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from graph.config import Config, Settings, StageConfig
 from graph.config_files import merged, read
 from graph.defaults import RequestDefaults, taken_by
-from graph.placement import count_gpus
+from graph.devices import count_gpus
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.flow.cache_config import CacheConfig
@@ -118,7 +118,9 @@ class _Translation:
                 self.stage(number, general | self.stages.get(number, {}))
         for name, (key, value) in _flat(content, ""):
             self.top_level(name, key, value)
-        if stated is None and "models" not in {*args, *native}:
+        if self.devices and (winners := {"num_gpus", "devices", "models"} & {*args, *native}):
+            self.ignore("devices", f"{min(winners)} is given")
+        elif self.devices:
             self.place(gpus)
         self.values = merged(self.values, native)
 
@@ -259,12 +261,19 @@ class _Translation:
                 self.default(self.roles[0], f"{key}.{connector}.extra.{inner}", inner, extra[inner])
 
     def place(self, gpus: int) -> None:
-        """Ray picks the cards, so only their number is kept."""
-        named = len(set().union(*self.devices.values()))
-        if self.devices and self.devices.keys() == self.stages.keys() and named <= gpus:
-            self.put("devices", "num_gpus", named)
-        elif self.devices:
-            self.ignore("devices", f"the file names {named} GPU(s) and this machine has {gpus}; see Placement")
+        """The stages are placed on the GPUs that the file names, but not each on its own of those."""
+        named = sorted(set().union(*self.devices.values()))
+        if self.devices.keys() != self.stages.keys():
+            return self.ignore("devices", "a stage names none, so all GPUs are used")
+        if all(name.isdecimal() and int(name) < gpus for name in named):
+            return self.put("devices", "devices", [int(name) for name in named])
+        used = min(len(named), gpus)
+        self.notices.append(
+            f"devices: the file names GPU {', '.join(named)} and this machine has {gpus}, counted from 0, "
+            f"so the stages are placed on {f'{used} of them' if used else 'the CPU'}."
+        )
+        if used:
+            self.put("devices", "num_gpus", used)
 
 
 def _checked(kind: Any, key: str, name: str, value: Any) -> Any:

@@ -8,8 +8,10 @@ from typing import Any
 from safetensors import SafetensorError
 
 from graph.config import Config, ModelConfig, StageConfig
+from graph.devices import count_gpus
+from graph.layouts import Demand, Placement
 from graph.lineup import Lineup
-from graph.placement import count_gpus, place
+from graph.placement import Gpus, place
 from stages.ar.choice import check_options
 from stages.contract import Model, StageOptions, StageSpec
 from stages.errors import BadSetup
@@ -24,18 +26,24 @@ class Plan:
     spec: StageSpec
     options: StageOptions
     replicas: int
-    share: float  # of a GPU, for each rank
+    placement: Placement
     holds: bool  # new work, while the stage that it feeds has a backlog
     name: str  # of its deployment
     model: str  # as it is served
     config: StageConfig = field(compare=False)
+
+    @property
+    def share(self) -> float:
+        """Of a GPU, for each rank."""
+        return self.placement.share
 
 
 def plan(config: Config, *models: Model) -> list[Plan]:
     return plan_lineup(config, Lineup({str(index): model for index, model in enumerate(models)}))
 
 
-def plan_lineup(config: Config, lineup: Lineup) -> list[Plan]:
+def plan_lineup(config: Config, lineup: Lineup, gpus: Gpus | None = None, running: Sequence[Plan] = ()) -> list[Plan]:
+    """`gpus` default to those of the config, or else of this machine. Stages in `running` keep their placement."""
     owners = {
         lineup.deployment(name, spec.name): (name, spec) for name, m in lineup.models.items() for spec in m.stages
     }
@@ -45,27 +53,40 @@ def plan_lineup(config: Config, lineup: Lineup) -> list[Plan]:
         specs = {key: spec for key, (name, spec) in owners.items() if lineup.sections.get(name, 0) == index}
         configs |= _stage_configs(config, section, specs)
         tunings |= {key: _tuning(config, section) for key, spec in specs.items() if spec.trainable}
-    renamed = [replace(spec, name=key) for key, (_, spec) in owners.items()]
-    shares = place(renamed, configs, count_gpus() if config.num_gpus is None else config.num_gpus)
+    demands = [_demand(key, spec, configs[key]) for key, (_, spec) in owners.items()]
+    gpus = gpus or Gpus(count_gpus() if config.stated_gpus is None else config.stated_gpus)
+    placements = place(demands, gpus, {each.name: each.placement for each in running})
     plans = []
     for key, (name, spec) in owners.items():
-        stage, share, checkpoint = configs[key], shares[key], spec.checkpoint or lineup.models[name].checkpoint
-        given = stage.given()
-        shared = spec.feeds is not None and 0 < share < 1 and 0 < shares[lineup.deployment(name, spec.feeds.stage)] < 1
+        placement, checkpoint = placements[key], spec.checkpoint or lineup.models[name].checkpoint
+        stage = configs[key].limited_to(placement.max_replicas)
+        if stage.most_replicas < configs[key].most_replicas:
+            log.warning(
+                "Stage %s will scale to %d replica(s) and not %d, since %d GPU(s) have no room to keep more apart",
+                *(key, stage.most_replicas, configs[key].most_replicas, gpus.count),
+            )
+        given = spec.defaults | stage.given()
+        shared = spec.feeds is not None and lineup.deployment(name, spec.feeds.stage) in placement.neighbours
         holds = given.pop("hold_for_backlog", shared)
         if given.get("quantization") == "none":
             del given["quantization"]
         if stage.engine == "vllm" and given.setdefault("deterministic", False):
             raise BadSetup("deterministic: engine vllm cannot honour it; leave it out, or set engine: builtin")
-        options = StageOptions(checkpoint, gpu=share > 0, **given, **tunings.get(key, {}))
+        options = StageOptions(checkpoint, gpu=placement.share > 0, **given, **tunings.get(key, {}))
         _check(spec, options)
         if not options.deterministic:
             cause = "engine is vllm" if options.engine == "vllm" else "deterministic is false"
             log.warning("Stage %s may give another result for the same seed, as its %s", key, cause)
-        plans.append(
-            Plan(replace(spec, checkpoint=checkpoint), options, stage.num_replicas, share, holds, key, name, stage)
-        )
+        spec = replace(spec, checkpoint=checkpoint)
+        plans.append(Plan(spec, options, stage.num_replicas, placement, holds, key, name, stage))
     return plans
+
+
+def _demand(name: str, spec: StageSpec, stage: StageConfig) -> Demand:
+    """A stage that scales to zero keeps the place of one replica, or it could never wake."""
+    counts = (max(1, count) for count in (stage.least_replicas, stage.initial_replicas, stage.most_replicas))
+    least, initial, most = counts
+    return Demand(name, spec.weight, least, initial, most, stage.ranks, stage.num_gpus)
 
 
 def _refuse_unused(config: ModelConfig, specs: Collection[StageSpec], tuning_keys: Sequence[str]) -> None:

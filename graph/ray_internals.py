@@ -114,6 +114,8 @@ _constants = _require("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
 _services = _require("ray._private.services", "find_bootstrap_address", "get_node")
 _require("ray._private.services:get_node_ip_address", "ENABLE_RAY_CLUSTER")
 _worker = _require("ray._private.worker:global_worker", "mode")
+_accelerator_manager = _require("ray._private.accelerators:get_accelerator_manager_for_resource")
+_require("ray._private.accelerators:AcceleratorManager", "get_current_node_num_accelerators")
 _Node = _require("ray._private.node:Node", "start_ray_processes", "dead_processes", "kill_all_processes")
 _require("ray._private.node:Node", "get_logs_dir_path", "get_session_dir_path", "node_id", "gcs_address")
 _require("ray._private.node:Node.start_head_processes", "start_api_server")
@@ -155,6 +157,11 @@ def serve_run_application() -> str:
 def started_cluster_address() -> str | None:
     """The address that `ray start` left on this machine."""
     return _services.find_bootstrap_address(None) or None
+
+
+def detected_gpus() -> int:
+    """How many GPUs, of any make, Ray would find on this machine."""
+    return int(_accelerator_manager("GPU").get_current_node_num_accelerators())
 
 
 def is_worker() -> bool:

@@ -54,6 +54,20 @@ class ScalingKeys(BaseModel):
     def most_replicas(self) -> int:
         return self.autoscaling_config.max_replicas if self.autoscaling_config else self.num_replicas
 
+    @property
+    def least_replicas(self) -> int:
+        return self.autoscaling_config.min_replicas if self.autoscaling_config else self.num_replicas
+
+    @property
+    def initial_replicas(self) -> int:
+        first = self.autoscaling_config and self.autoscaling_config.initial_replicas
+        return self.least_replicas if first is None else first
+
+    def limited_to(self, replicas: int) -> Self:
+        """With that `max_replicas`, if the stage scales."""
+        scaling = self.autoscaling_config and self.autoscaling_config.model_copy(update={"max_replicas": replicas})
+        return self.model_copy(update={"autoscaling_config": scaling})
+
 
 class ClusterKeys(BaseModel):
     """At the top level."""

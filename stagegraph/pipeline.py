@@ -18,6 +18,7 @@ from PIL import Image
 
 from graph.api import create_app
 from graph.config import load_config
+from graph.devices import use_devices_in_process
 from graph.lineup import open_lineup
 from graph.local import local_links
 from graph.plan import plan_lineup
@@ -42,6 +43,8 @@ class Pipeline:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         config = load_config(settings | ({"model": os.fspath(model)} if model else {}))
         config = config.model_copy(update={"api_keys": (), "database": None, "results_store": None})
+        if config.devices:
+            use_devices_in_process(config.devices)
         lineup = open_lineup(config)
         self.models, self.plans = lineup.models, plan_lineup(config, lineup)
         self._loop = asyncio.new_event_loop()

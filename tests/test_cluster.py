@@ -60,7 +60,8 @@ def test_a_stage_at_zero_is_healthy_and_only_work_wakes_it(nodes):
     assert draw(nodes).status_code == 200
     places = [(each["node"], each["device"]) for stage in stages(nodes).values() for each in stage["replicas"]]
     assert len(set(places)) == 3
-    assert all(device.startswith("cuda:") for _, device in places)
+    replicas = [each for stage in stages(nodes).values() for each in stage["replicas"]]
+    assert [each["device"] for each in replicas] == [f"cuda:{gpu}" for each in replicas for gpu in each["gpus"]]
     until(lambda: not polled(), 30)
 
 

@@ -43,7 +43,7 @@ def test_each_has_its_own_stages_and_settings():
         ("dit", 1, "fp8"),
         ("model2_dit", 3, None),
     ]
-    assert [each.share for each in plans.values()] == [1] * 6
+    assert [each.share for each in plans.values()] == [1] * 5 + [0.99]
 
 
 @pytest.mark.parametrize(

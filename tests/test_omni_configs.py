@@ -92,7 +92,7 @@ platforms:
     assert planned(config=file, cache_backend="none")["dit"].options.cache is None
     monkeypatch.setattr(omni, "count_gpus", lambda: 8)
     config = load_config({"config": file})
-    assert (config.num_gpus, config.stages["ar"].max_num_seqs, config.stages["ar"].env) == (1, 6, {"PORT": "23"})
+    assert (config.devices, config.stages["ar"].max_num_seqs, config.stages["ar"].env) == ((3,), 6, {"PORT": "23"})
 
 
 def test_only_the_talkers_sampling_is_the_voices(saved):

@@ -75,12 +75,6 @@ def test_bad_scaling_keys_are_named(keys, words):
         load_config({"stages": {"dit": keys}})
 
 
-def test_placement_leaves_room_for_the_most_replicas():
-    config = load_config({"num_gpus": 3, "stages": {"dit": {"autoscaling_config": {"max_replicas": 4}}}})
-    shares = {each.name: each.share for each in plan_lineup(config, sleepy.lineup())}
-    assert 0 < shares["ar"] + 4 * shares["dit"] + shares["vae"] <= 3
-
-
 def test_the_calculated_replicas_are_the_best_of_all():
     def rate(counts):
         return min(count / seconds for count, seconds in zip(counts, STAGE_S.values(), strict=True))

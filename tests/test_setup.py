@@ -30,12 +30,12 @@ def planned(**args):
     [
         ({"num_gpus": 0}, [0, 0, 0]),
         ({"num_gpus": 1}, [0.33, 0.33, 0.33]),
-        ({"num_gpus": 2}, [1, 0.5, 0.5]),
+        ({"num_gpus": 2}, [1, 0.495, 0.495]),
         ({"num_gpus": 8}, [1, 1, 1]),
-        ({"num_gpus": 1, "stages": {"vae": {"num_gpus": 0}}}, [0.5, 0.5, 0]),
-        ({"num_gpus": 4, "stages": {"dit": {"num_replicas": 2}}}, [1, 1, 1]),
-        ({"num_gpus": 2, "cfg_parallel_size": 2}, [0.2, 0.6, 0.2]),
-        ({"num_gpus": 5, "cfg_parallel_size": 2, "ulysses_degree": 2}, [0.5, 1, 0.5]),
+        ({"num_gpus": 1, "stages": {"vae": {"num_gpus": 0}}}, [0.495, 0.495, 0]),
+        ({"num_gpus": 4, "stages": {"dit": {"num_replicas": 2}}}, [1, 1, 0.99]),
+        ({"num_gpus": 2, "cfg_parallel_size": 2}, [0.0025, 0.99, 0.0025]),
+        ({"num_gpus": 5, "cfg_parallel_size": 2, "ulysses_degree": 2}, [0.495, 1, 0.495]),
     ],
 )
 def test_placement(args, shares):

@@ -35,7 +35,8 @@ def test_the_stages_that_each_start_gets():
     pictures = dict.fromkeys(("ar", "dit", "vae"), 0.33)
     assert shares(num_gpus=1, aligner="none") == {**pictures, "talker": 0, "code2wav": 0}
     assert shares(num_gpus=1, speech_model="none") == shares(num_gpus=1, model="stagegraph-demo") == pictures
-    assert shares(num_gpus=2, config="qwen3_tts", load_format="dummy") == {"talker": 1, "code2wav": 0.5, "aligner": 0.5}
+    voice = {"talker": 1, "code2wav": 0.495, "aligner": 0.495}
+    assert shares(num_gpus=2, config="qwen3_tts", load_format="dummy") == voice
 
 
 def test_with_no_hub_pictures_work_and_the_speech_routes_say_why_they_do_not(tmp_path):

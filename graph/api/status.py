@@ -71,6 +71,7 @@ async def stages(http: Request) -> dict[str, Any]:
             "queued": sum(replica.queued for replica in replicas),
             "replicas": [
                 {"pid": replica.pid, "node": replica.node, "device": replica.device}
+                | ({"gpus": replica.gpus} if replica.gpus else {})
                 | ({"rank_pids": replica.rank_pids} if replica.rank_pids else {})
                 for replica in replicas
             ],

@@ -9,7 +9,6 @@ from safetensors import safe_open
 
 from graph.config import load_config
 from graph.lineup import open_lineup
-from graph.placement import in_words
 from graph.plan import Plan, plan_lineup
 from stages.checkpoint import ROOT, Checkpoint
 from stages.errors import BadSetup
@@ -26,7 +25,7 @@ def run(args: Namespace) -> int:
         own = [each for each in plans if each.model == name]
         print(f"{name}: {' -> '.join(each.spec.name for each in own)}")
         for each in own:
-            print(f"  {each.spec.name:26}{each.replicas} replica(s) on {in_words(each.share, each.options.ranks)}")
+            print(f"  {each.spec.name:26}{each.replicas} replica(s) on {each.placement.where}")
         for checkpoint in dict.fromkeys(each.options.checkpoint for each in own):
             _print_memory(checkpoint, gpu=any(each.options.gpu for each in own))
             if not _compare_weights(checkpoint, [each for each in own if each.options.checkpoint == checkpoint]):

@@ -21,7 +21,7 @@ def run(args: Namespace) -> int:
         _try_port(args.host, args.port)
     else:
         ray.init(address, namespace="serve")  # first, since the stages are placed on the cluster's GPUs
-    application = graph.app(args.settings)
+    application = graph.application(args.settings, local=local)
     for kind in (signal.SIGINT, signal.SIGHUP):  # a background job inherits SIGINT as ignored
         if kind == signal.SIGINT or signal.getsignal(kind) != signal.SIG_IGN:
             signal.signal(kind, signal.default_int_handler)

@@ -1,0 +1,206 @@
+"""Deploys stages that only sleep on real Ray with logical GPUs, and checks the GPU ids that Ray gives their replicas.
+
+Each case starts, scales its denoisers up if the plan lets them, and has two replicas killed. After each step every
+replica must run, beside none but the stages that the log names, and no GPU may be idle while two heavy ones share.
+The stages have a server's own deployments. The ingress is left out, which saves a process for each case.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray import serve
+
+from benchmarks import sleepy
+from benchmarks.server import Process, local_cluster
+from graph.config import load_config
+from graph.deploy import stage_deployment
+from graph.driver import ReplicaState
+from graph.gpus import find_gpus
+from graph.lineup import Lineup
+from graph.link import ServeLink
+from graph.plan import Plan, plan_lineup
+from stages.messages import ImageRequest, Sampling
+from stages.sizes import Size
+
+WEIGHTS = {"glm": (23, 16, 6), "qwen": (16, 41, 4), "tts": (10, 2, 3)}  # of those families' three stages
+SCALING = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 3600, "target_backlog_s": 0.01}
+STEP_TIMEOUT_S = 150
+RESULT = "RESULT "
+
+
+def lineup(names: Sequence[str]) -> Lineup:
+    [model] = sleepy.lineup(dit_step_s=0.1).models.values()
+    models = {}
+    for index, name in enumerate(names):
+        pairs = zip(model.stages, WEIGHTS[name], strict=True)
+        stages = tuple(dataclasses.replace(spec, weight=weight, feeds=None) for spec, weight in pairs)
+        models[str(index)] = dataclasses.replace(model, stages=stages)
+    return Lineup(models, sections={name: index for index, name in enumerate(models)})
+
+
+def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
+    """The last denoiser comes by autoscaling, unless the plan would not let the stage grow that far."""
+    scaling = {"initial_replicas": max(1, denoisers - 1), "max_replicas": denoisers, **SCALING}
+    for dit in ({"autoscaling_config": scaling}, {"num_replicas": denoisers}):
+        sections = [{"model": name, "stages": {} if index else {"dit": dit}} for index, name in enumerate(names)]
+        plans = plan_lineup(load_config({"models": sections}), lineup(names), find_gpus(None))
+        if plans[1].config.most_replicas == denoisers:
+            break
+    return {each.name: each for each in plans}
+
+
+def faults(plans: Mapping[str, Plan], replicas: Mapping[str, Sequence[ReplicaState]], gpus: int) -> Iterator[str]:
+    heaviest = max(each.spec.weight for each in plans.values())
+    complete = all(len(replicas[name]) == each.config.most_replicas for name, each in plans.items())
+    used = by_gpu(replicas)
+    for names in used:
+        heavy = [name for name in names if complete or 2 * plans[name].spec.weight > heaviest]
+        if len(heavy) > 1 and len(used) < gpus:
+            yield f"{names} share a GPU while {gpus - len(used)} are idle"
+        for name, other in itertools.permutations(names, 2):
+            if other not in plans[name].placement.neighbours:
+                yield f"{name} is beside {other}, and the log says: {plans[name].placement.where}"
+
+
+def by_gpu(replicas: Mapping[str, Sequence[ReplicaState]]) -> list[list[str]]:
+    gpus = collections.defaultdict(list)
+    for name, states in replicas.items():
+        for state in states:
+            [gpu] = state.gpus
+            gpus[state.node, gpu].append(name)
+    return [names for _, names in sorted(gpus.items())]
+
+
+async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str, Any]:
+    plans, result = planned(names, denoisers), dict[str, Any](faults=[], steps={})
+    counts = {name: each.config.initial_replicas for name, each in plans.items()}
+    targets = []
+    for name, each in plans.items():
+        deployment = stage_deployment(each).options(graceful_shutdown_timeout_s=0, health_check_period_s=0.5)
+        targets.append(serve.RunTarget(deployment.bind(each.spec, each.options, None), name, route_prefix=None))
+
+    async def check(step: str, dead: Sequence[int] = ()) -> dict[str, list[ReplicaState]]:
+        deadline, replicas = time.monotonic() + STEP_TIMEOUT_S, dict[str, list[ReplicaState]]()
+        while (found := {name: len(states) for name, states in replicas.items()}) != counts:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"after the {step}, {found} run of {counts}")
+            await asyncio.sleep(0.5)
+            for name in (name for name in plans if found.get(name) != counts[name]):
+                replicas[name] = [each for each in await links[name].replicas() if each.pid not in dead]
+        result["steps"][step] = " | ".join(map(" ".join, by_gpu(replicas)))
+        result["faults"] += [f"after the {step}, {fault}" for fault in faults(plans, replicas, gpus)]
+        return replicas
+
+    try:
+        handles = serve.run_many(targets, wait_for_applications_running=False)
+        links = {name: ServeLink(handle) for name, handle in zip(plans, handles, strict=True)}
+        replicas = await check("start")
+        if counts["dit"] < denoisers:
+            counts["dit"] = denoisers
+            with backlog(links["dit"], denoisers):
+                replicas = await check("scale-up")
+        others = [name for name in plans if name != "dit"]
+        victims = [replicas["dit"][gpus % denoisers].pid, replicas[others[denoisers % len(others)]][0].pid]
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+        await check("kill", victims)
+    except TimeoutError as error:
+        result["faults"].append(str(error))
+    finally:
+        await asyncio.gather(*(asyncio.to_thread(serve.delete, name) for name in plans))
+    return result
+
+
+@contextlib.contextmanager
+def backlog(link: ServeLink, calls: int) -> Iterator[None]:
+    frame = next(iter(sleepy.lineup().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
+    request = ImageRequest(prompt="a", frame=frame, seed=0, steps=10_000, guidance=1.0, sampling=Sampling(1.0))
+
+    async def call() -> None:
+        async for _ in link.submit((request, b"")):
+            pass
+
+    tasks = [asyncio.create_task(call()) for _ in range(calls)]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def run_cases(cases: Sequence[tuple[Sequence[str], int]], gpus: int) -> None:
+    """In a process of its own for each cluster, since a process can be the driver of only one."""
+    ray.init(namespace="serve", log_to_driver=False)
+    serve.start(proxy_location="Disabled")
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    for names, denoisers in cases:
+        began, result = time.monotonic(), await run_case(names, denoisers, gpus)
+        result |= {"case": f"{'+'.join(names)}, {denoisers} denoiser(s)", "s": round(time.monotonic() - began)}
+        print(RESULT + json.dumps(result), flush=True)
+
+
+def run_cluster(nodes: Sequence[int], cases: Sequence[tuple[Sequence[str], int]]) -> int:
+    """Prints each case as it ends, and gives the number that passed."""
+    passed = shown = 0
+    with local_cluster(*nodes) as cluster:
+        command = [sys.executable, "-m", "benchmarks.placement", "--driver", json.dumps([cases, sum(nodes)])]
+        cluster.nodes.append(driver := Process(command, cluster.environment, cluster.home / "driver.log"))
+        while shown < len(cases):
+            time.sleep(1)
+            ended, lines = driver.popen.poll() is not None, driver.log.read_text().split("\n")[:-1]
+            results = [json.loads(line.removeprefix(RESULT)) for line in lines if line.startswith(RESULT)]
+            for result in results[shown:]:
+                verdict = "; ".join(result["faults"]) or "ok"
+                steps = f"{', '.join(result['steps'])}: {[*result['steps'].values(), ''][len(result['steps']) - 1]}"
+                print(f"GPUs {list(nodes)}, {result['case']}, {result['s']} s: {verdict} ({steps})", flush=True)
+                passed, shown = passed + (not result["faults"]), shown + 1
+            if ended and shown < len(cases):
+                print(f"GPUs {list(nodes)}: the driver stopped", *lines[-40:], sep="\n", flush=True)
+                break
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", type=int, nargs="+", default=range(1, 9))
+    parser.add_argument("--denoisers", type=int, nargs="+", default=range(1, 9))
+    parser.add_argument("--models", nargs="+", default=["qwen", "glm+tts"], help=f"of {', '.join(WEIGHTS)}; + joins")
+    parser.add_argument("--nodes", type=int, default=1, help="over which the GPUs are spread, beside a head with none")
+    parser.add_argument("--parallel", type=int, default=1, help="clusters to run side by side")
+    parser.add_argument("--driver", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.driver:
+        return asyncio.run(run_cases(*json.loads(args.driver)))
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would allow no more GPUs than it names; none is ever opened
+    cases = [(names.split("+"), count) for count in args.denoisers for names in args.models]
+    if len(args.models) == 2:  # so that two clusters for one number of GPUs have equal work
+        cases = [cases[index ^ (index // 2 % 2)] for index in range(len(cases))]
+    parts = min(len(cases), max(1, args.parallel // len(args.gpus)))
+    clusters = [
+        ([count for node in range(args.nodes) if (count := (gpus + node) // args.nodes)], cases[part::parts])
+        for gpus in args.gpus
+        for part in range(parts)
+    ]
+    began, total = time.monotonic(), len(cases) * len(args.gpus)
+    with ThreadPoolExecutor(args.parallel) as pool:
+        passed = sum(pool.map(run_cluster, *zip(*clusters, strict=True)))
+    print(f"{passed} of {total} cases passed in {time.monotonic() - began:.0f} s")
+    sys.exit(passed < total)
+
+
+if __name__ == "__main__":
+    main()
