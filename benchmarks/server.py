@@ -138,11 +138,11 @@ class Cluster:
             "Ray runtime started"
         )
 
-    def add_nodes(self, *gpus: int) -> list[Process]:
-        """One node for each number of GPUs."""
+    def add_nodes(self, *gpus: int, resources: Mapping[str, int] | None = None) -> list[Process]:
+        """One node for each number of GPUs, each with any custom resources."""
         nodes = []
         for count in gpus:  # one at a time, or two would choose the same names for their sockets
-            settings = json.dumps(NODE | {"gcs_address": self.address, "num_gpus": count})
+            settings = json.dumps(NODE | {"gcs_address": self.address, "num_gpus": count, "resources": resources})
             nodes.append(self._start(["-c", WORKER, settings], {}))
             nodes[-1].wait_for("Ray runtime started")
         return nodes
