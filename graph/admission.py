@@ -1,5 +1,6 @@
 """Refuses a request that would wait too long, before any stage works on it."""
 
+import asyncio
 import contextlib
 import math
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from stages.errors import Overloaded
 
 ALWAYS_ADMITTED = 8  # so that a few long requests, or slow listeners, do not shut others out
+STALLED_S = 1.0  # of waiting for its client, after which a request no longer counts
 FADE = 0.98  # by finished sample
 
 
@@ -32,18 +34,38 @@ class Admission:
 
     @contextlib.contextmanager
     def holding(self, samples: int) -> Iterator[None]:
-        self._count()
-        self.requests, self.samples = self.requests + 1, self.samples + samples
+        self._add(1, samples)
         try:
             yield
         finally:
-            self._count()
-            self.requests, self.samples = self.requests - 1, self.samples - samples
+            self._add(-1, -samples)
+
+    @contextlib.contextmanager
+    def waiting_for_client(self, samples: int) -> Iterator[None]:
+        """Within `holding`. A request whose client does not read gives the stages no work, and so shuts no one out."""
+        stalled = False
+
+        def set_aside() -> None:
+            nonlocal stalled
+            stalled = True
+            self._add(-1, -samples)
+
+        timer = asyncio.get_running_loop().call_later(STALLED_S, set_aside)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if stalled:
+                self._add(1, samples)
 
     def finish(self) -> None:
         """One sample has run to its end."""
         self._count()
         self._busy_s, self._finished = FADE * self._busy_s, FADE * (self._finished + 1)
+
+    def _add(self, requests: int, samples: int) -> None:
+        self._count()
+        self.requests, self.samples = self.requests + requests, self.samples + samples
 
     def _count(self) -> None:
         now = self.clock()

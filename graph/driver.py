@@ -137,7 +137,8 @@ class Driver:
             with admission.holding(len(samples)):
                 for _ in run.tasks:
                     while isinstance(event := await run.next_event(deadline), Event):
-                        yield event
+                        with admission.waiting_for_client(len(samples)):
+                            yield event
                     if event not in run.aborted:
                         event.result()
                         admission.finish()

@@ -87,8 +87,8 @@ def test_a_stage_that_ignores_the_sent_tokens_is_an_error(stage, monkeypatch):
         Replicas(stage, (1, 5, 0), (1, None, 1), (1, None, 1)).answer(request("hi", 20, temperature=1))
 
 
-def check_continuation(stage, lm):
-    """Against transformers, from tokens that the model would not have chosen."""
+def test_a_continued_answer_is_that_of_transformers(stage, lm):
+    """From tokens that the model would not have chosen."""
     sent, (prompt, _, _) = (70, 200, 131, 9), greedy(lm, user("hi"), 1)
     model = AutoModelForCausalLM.from_pretrained(lm)
     theirs = model.generate(torch.tensor([[*prompt, *sent]]), do_sample=False, max_new_tokens=16)[0, len(prompt) :]
@@ -98,10 +98,6 @@ def check_continuation(stage, lm):
         stage.step([job])
     stage.release(job)
     assert (tokens(job.outputs), job.usage.text, job.usage.output) == (theirs.tolist(), len(prompt), 20)
-
-
-def test_a_continued_answer_is_that_of_transformers(stage, lm):
-    check_continuation(stage, lm)
 
 
 def test_a_stop_string_may_begin_in_the_sent_tokens(stage):

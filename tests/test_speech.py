@@ -55,6 +55,7 @@ ASK = [{"role": "user", "content": "Tell me about the sea in three short sentenc
 def api():
     arguments = "config=spoken_chat", "served_model_name=lm", "num_gpus=0"
     with serving(*arguments) as server, httpx.Client(base_url=server.url, timeout=300) as client:
+        client.log = server.log
         yield client
 
 
@@ -258,6 +259,17 @@ def test_the_socket_speaks_before_the_text_is_all_there(api):
         ws.send("session.close")
         with pytest.raises(ConnectionClosed):
             ws.until("error")
+
+
+def test_a_socket_that_closes_cleanly_logs_no_traceback(api):
+    before = api.log.read_text().count("Traceback")
+    for announced in (False, True):
+        with Socket(api, seed=1) as ws:
+            ws.utter("Hi.")
+            if announced:
+                ws.send("session.close")
+    until(lambda: quiet(api, 2))
+    assert api.log.read_text().count("Traceback") == before
 
 
 def test_the_socket_gives_word_times_from_each_sentences_start(api):

@@ -63,6 +63,11 @@ class TestCausalLM:
         assert vllm.run_alone(messages[0]) == expected[0]
         assert not vllm.engine.llm.has_unfinished_requests()
 
+    def test_an_answer_is_continued_from_the_tokens_that_were_sent(self, stages):
+        builtin, vllm = stages
+        message = dataclasses.replace(request("hi"), sent_tokens=(70, 200, 131, 9))
+        assert vllm.run_alone(message) == builtin.run_alone(message)
+
     def test_sampling_fields_and_seeds(self, stages):
         _, vllm = stages
         sampled = [request("hi", temperature=1, seed=seed) for seed in (-1, 0)]

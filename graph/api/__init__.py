@@ -29,6 +29,7 @@ from graph.api import (
 )
 from graph.api.catalog import Catalog
 from graph.api.memory_budget import MemoryBudget
+from graph.api.socket_connection import Connections
 from graph.api.storage import Storage
 from graph.api.store_health import StoreHealth
 from graph.api.video_jobs import VideoJobs
@@ -47,6 +48,7 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
     app.state.store_health = StoreHealth(app.state.storage)
     app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
     app.state.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
+    app.state.sockets = Connections()
     if "speech" not in lineup.missing:
         sound.preload()
     errors.install(app)

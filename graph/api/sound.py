@@ -5,7 +5,7 @@ import importlib
 import io
 import struct
 import threading
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -37,16 +37,16 @@ def preload() -> None:
 class _Pipe:
     """A file that FFmpeg cannot seek in, so that what it has written is final."""
 
-    def __init__(self, buffer: io.BytesIO) -> None:
+    def __init__(self, buffer: IO[bytes]) -> None:
         self.write = buffer.write
 
 
 class Encoder:
     """One file, a piece at a time. If it is not `streamed`, its header states its length and all comes at the end."""
 
-    def __init__(self, kind: str, rate: int, *, streamed: bool = True) -> None:
-        self.rate, self.streamed = rate, streamed
-        self._buffer, self._fed = io.BytesIO(), 0
+    def __init__(self, kind: str, rate: int, *, streamed: bool = True, file: IO[bytes] | None = None) -> None:
+        self.kind, self.rate, self.streamed = kind, rate, streamed
+        self._buffer, self._fed = file or io.BytesIO(), 0
         self._stream: Any = None
         if kind == "wav":
             self._buffer.write(_wav_header(rate, None))
@@ -81,13 +81,24 @@ class Encoder:
         return piece + self.finish() if output.finish_reason else piece
 
     def finish(self) -> bytes:
+        self.close()
+        return self._take()
+
+    def close(self) -> int:
+        """Completes the file and goes back to its start, for a caller that gave `file`. Returns its size."""
         if self._stream is not None:
             self._file.mux(self._stream.encode(None))
             self._file.close()
-        return self._take()
+        size = self._buffer.seek(0, io.SEEK_END)
+        if self.kind == "wav" and not self.streamed and size < 2**32:
+            self._buffer.seek(0)
+            self._buffer.write(_wav_header(self.rate, size - len(_wav_header(self.rate, None))))
+        self._buffer.seek(0)
+        return size
 
     def _take(self) -> bytes:
-        written = self._buffer.getvalue()
+        self._buffer.seek(0)
+        written = self._buffer.read()
         self._buffer.seek(0)
         self._buffer.truncate()
         return written

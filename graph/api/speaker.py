@@ -34,11 +34,16 @@ class Speaker(Generic[F]):
     reports: list[Event] = field(default_factory=list)  # of the latest text
 
     async def outputs(
-        self, sentences: Sequence[Sentence] | AsyncIterable[Sentence], view: View, *, streamed: bool = True
+        self,
+        sentences: Sequence[Sentence] | AsyncIterable[Sentence],
+        view: View,
+        *,
+        streamed: bool = True,
+        admit: bool = True,
     ) -> AsyncGenerator[Output, None]:
         self.reports = []
         request = dataclasses.replace(self.request, sentences=sentences, streamed=streamed)
-        async with contextlib.aclosing(self.driver.run(speak, [request], view)) as events:
+        async with contextlib.aclosing(self.driver.run(speak, [request], view, admit=admit)) as events:
             async for event in events:
                 if isinstance(event.item, Report):
                     self.reports.append(event)

@@ -27,7 +27,8 @@ class Reading(Job):
 class Encoder(TorchStage[Reading]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        words = [AutoTokenizer.from_pretrained(options.checkpoint.path(part)) for part in ("tokenizer", "tokenizer_2")]
+        folders = map(options.checkpoint.path, ("tokenizer", "tokenizer_2"))
+        words = [AutoTokenizer.from_pretrained(folder, split_special_tokens=True) for folder in folders]
         clip, t5 = self.runtime.load(CLIPTextModel, "text_encoder"), self.runtime.load(T5EncoderModel, "text_encoder_2")
         self.pipeline = FluxPipeline(None, None, clip, words[0], t5, words[1], None)
 
