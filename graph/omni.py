@@ -127,7 +127,9 @@ class _Translation:
     def open(self, given: Mapping[str, Any], pipeline: Any) -> None:
         formats = [stage["load_format"][1] for stage in self.stages.values() if "load_format" in stage]
         dummy = given["load_format"] == "dummy" if "load_format" in given else "dummy" in formats
-        model, revision = (_typed(str | None, given.get(key), key) for key in ("model", "revision"))
+        pinned = next((stage["revision"][1] for stage in self.stages.values() if "revision" in stage), None)
+        model = _typed(str | None, given.get("model"), "model")
+        revision = _typed(str | None, given.get("revision", pinned), "revision")
         self.model = open_model(model, dummy=dummy, revision=revision)
         if (theirs := counterpart(self.model)) is None:
             raise BadSetup("config: this is a vLLM-Omni file, and those are not read for this kind of model")
@@ -194,6 +196,8 @@ class _Translation:
                 self.default(role, key, name, value)
             elif name == "model" and role.checkpoint_key:
                 self.put(key, role.checkpoint_key, value)
+            elif name == "revision":
+                self.put(key, f"{role.checkpoint_key}_revision" if role.checkpoint_key else name, value)
             elif (name, value) == ("load_format", "dummy"):
                 self.put(key, name, value)
             elif name in (*Settings.model_fields, *RANKS, "num_replicas", "env") and name != "enforce_eager":

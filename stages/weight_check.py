@@ -63,8 +63,11 @@ def check_weights(checkpoint: Checkpoint, specs: list[StageSpec]) -> WeightRepor
             _build_stage(kind, options, MetaRuntime(options, report))
         except BadSetup:
             raise
-        except Exception as error:  # a stage may compute with its weights while it is built
+        except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            # torch names the device when a stage needs its weights' values. Any other failure would stop a start too.
+            if not re.search(r"\bmeta\b", cause, re.IGNORECASE):
+                raise BadSetup(f"model: stage {spec.name} cannot be built from {checkpoint.source}: {cause}") from error
             report.unchecked[f"the rest of stage {spec.name}"] = f"it cannot be built without weights ({cause})"
     return report
 

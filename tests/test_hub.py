@@ -189,3 +189,10 @@ def test_that_config_is_kept_from_a_tokenizer_of_the_released_size(tmp_path):
 def test_no_model_is_set_to_fetch_and_run_kernels_from_the_hub(checkpoint):
     runtime = Runtime(StageOptions(open_model(str(checkpoint)).checkpoint))
     assert not runtime.load(T5EncoderModel, "text_encoder").use_kernels
+
+
+def test_a_stages_revision_in_a_vllm_omni_file_is_honoured(hub, checkpoint, tmp_path):
+    commit = hub.publish(NAME, checkpoint, "v1")
+    stages = "[{stage_id: 0, stage_type: llm, engine_args: {revision: v1}}, {stage_id: 1, stage_type: diffusion}]"
+    (file := tmp_path / "theirs.yaml").write_text(f"stage_args: {stages}")
+    assert open_lineup(load_config({"config": file, "model": NAME})).models[NAME].checkpoint.revision == commit

@@ -8,9 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stagegraph.__main__ import main
+from stages.bagel.vae import VaeStage
 from stages.batching import load_stage
-from stages.contract import StageOptions
+from stages.checkpoint import Checkpoint
+from stages.contract import StageOptions, StageSpec
 from stages.families import open_model
+from stages.weight_check import check_weights
 from tests.mock_hub import mock_hub
 from tests.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 from tests.unified import BAGEL, LANCE
@@ -90,3 +93,22 @@ def test_an_aligner_beside_a_voice_is_checked_too(folders, tmp_path, capsys):
     status, said = check(capsys, folders["tts"], f"aligner={save_qwen3_aligner(tmp_path)}")
     assert status == 0
     assert f"weights: {len(load_file(tmp_path / 'model.safetensors'))} match, 0 are missing" in said
+
+
+def test_a_damaged_tokenizer_fails_the_check(tmp_path, capsys):
+    folder = shutil.copytree(BAGEL, tmp_path / "copy")
+    (folder / "tokenizer.json").write_text("{")
+    assert main(["check", str(folder), "num_gpus=0"]) == 1
+    assert "stage mot cannot be built" in capsys.readouterr().err
+
+
+class ReadsItsWeights(VaeStage):
+    def __init__(self, options):
+        super().__init__(options)
+        self.first = next(self.model.parameters()).flatten()[0].item()
+
+
+def test_a_stage_that_needs_its_weights_values_is_checked_as_far_as_it_gets():
+    report = check_weights(Checkpoint(str(BAGEL)), [StageSpec("vae", f"{__name__}:ReadsItsWeights", 1)])
+    assert report.parts["ae.safetensors"].matched == load_file(BAGEL / "ae.safetensors").keys()
+    assert list(report.unchecked) == ["the rest of stage vae"]
