@@ -13,7 +13,7 @@ LABELS = {"app.kubernetes.io/part-of": NAME}
 # KubeRay gives the head's service exactly the ports that its container names, and deploys through `dashboard`.
 HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "serve": 8000}
 # A deleted pod drains for up to DRAIN_S. Serve keeps each replica in use until its replacement is up, or until only its
-# graceful_shutdown_timeout_s is left, which is FINISH_S for a stage. The head waits as long, since it directs this.
+# graceful_shutdown_timeout_s is left, which is FINISH_S for all. The head waits as long, since it directs this.
 DRAIN_S, FINISH_S = 600, 300
 
 
@@ -58,6 +58,7 @@ def kubernetes() -> list[dict[str, Any]]:
     served |= {"proxy_location": "EveryNode", "http_options": served["http_options"] | {"host": "0.0.0.0"}}
     args = served["applications"][0]["args"]  # the ingresses leave the head, so that they outlive it
     args |= {"ingress_resource": "ingress", "results_store": "/data/results", "voices_dir": "/data/voices"}
+    args.setdefault("drain_timeout_s", FINISH_S)
     for stage in args["stages"].values():
         stage.setdefault("graceful_shutdown_timeout_s", FINISH_S)
     image, ingresses = launcher["docker"]["image"], args["ingress_replicas"]

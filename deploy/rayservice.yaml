@@ -73,6 +73,7 @@ spec:
         ingress_resource: ingress
         results_store: /data/results
         voices_dir: /data/voices
+        drain_timeout_s: 300
   excludeHeadPodFromServeSvc: true
   rayClusterDeletionDelaySeconds: 300
   rayClusterConfig:

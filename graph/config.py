@@ -103,6 +103,7 @@ class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
     max_wait_s: float = Field(default=600, gt=0)  # of work ahead, past which a request is refused
     max_requests: int = Field(default=1024, ge=1)  # of one model on one ingress, running or waiting
     deadline_s: float | None = Field(default=None, gt=0)
+    drain_timeout_s: float = Field(default=600, ge=0, le=86_400)  # for open requests to finish at a shutdown
     max_retries: int = Field(default=2, ge=0, le=10)
     admin_key: SecretStr | None = None  # with none, weights cannot be updated
     weights_dir: Path | None = None  # from which an update may name files

@@ -49,6 +49,14 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
 
+    async def start_draining(self) -> float:
+        """Gives the seconds that open requests have to finish."""
+        self.api.state.drain.start()
+        return float(self.api.state.drain.timeout_s)
+
+    async def wait_until_drained(self) -> None:
+        await self.api.state.drain.wait()
+
 
 def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) -> serve.Application:
     lineup = lineup or open_lineup(config)
@@ -68,7 +76,8 @@ def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) 
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     actor = _actor(0, {}, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
     ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **COMMON)
-    return ingress(Ingress).bind(config, lineup, plans, stages)
+    ingress = ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s)
+    return ingress.bind(config, lineup, plans, stages)
 
 
 def _held_for(stage: Plan, lineup: Lineup, plans: list[Plan]) -> str | None:

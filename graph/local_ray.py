@@ -14,6 +14,7 @@ from typing import Any
 import ray
 
 from graph import ray_internals
+from graph.shutdown import SignalHandler
 from stages.errors import BadSetup
 
 LOCAL = "local"  # the address for which Ray starts a new instance
@@ -44,6 +45,7 @@ def start_for_serve_run() -> bool:
     address, options = _serve_run_target()
     if address == LOCAL:
         start(**options)
+        SignalHandler(ray_internals.serve_run_application(), owns_ray=True).install()
     return address == LOCAL
 
 

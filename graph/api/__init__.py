@@ -11,6 +11,7 @@ from graph.api import (
     admin,
     chat,
     description,
+    draining,
     errors,
     images,
     limits,
@@ -57,7 +58,14 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
         app.include_router(routes.router)
     admin.install(app, plans)
     storage.install(app)
-    for part in (playground, limits, access, origins, telemetry):  # of their middleware, the last sees a request first
+    for part in (
+        playground,
+        limits,
+        access,
+        draining,
+        origins,
+        telemetry,
+    ):  # of their middleware, the last sees a request first
         part.install(app)
     return app
 
@@ -65,7 +73,8 @@ def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans:
 @contextlib.asynccontextmanager
 async def _living(app: FastAPI) -> AsyncIterator[None]:
     storage.report_orphans("voices", await asyncio.to_thread(app.state.voices.orphans))
-    tasks = [asyncio.create_task(app.state.video_jobs.work()), asyncio.create_task(app.state.storage.keep_tidy())]
+    app.state.drain.job_workers = [asyncio.create_task(app.state.video_jobs.work())]
+    tasks = [*app.state.drain.job_workers, asyncio.create_task(app.state.storage.keep_tidy())]
     try:
         yield
     finally:

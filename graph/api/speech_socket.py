@@ -57,7 +57,8 @@ class Session:
         speaker: Speaker[SessionFields] | None = None
         while True:
             try:
-                message = await self.next()
+                with self.state.drain.idle():
+                    message = await self.next()
                 if message["type"] == "session.config":
                     speaker = await self._configure(message)
                 elif speaker is None:

@@ -12,6 +12,7 @@ from ray import serve
 
 import graph
 from graph import local_ray
+from graph.shutdown import SignalHandler
 from stages.errors import BadSetup
 
 
@@ -29,7 +30,7 @@ def run(args: Namespace) -> int:
         if local:
             local_ray.start()
         stack.callback(ray.shutdown)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        SignalHandler("default", owns_ray=local).install()
         try:
             serve.start(proxy_location="HeadOnly", http_options={"host": args.host, "port": args.port})
             stack.callback(serve.shutdown if local else lambda: serve.delete("default"))
