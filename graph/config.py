@@ -100,6 +100,7 @@ class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
     devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()  # this machine's GPUs to use
     allowed_media_hosts: Names = ()
     max_body_mb: int = Field(default=64, ge=1)
+    max_decode_mb: int = Field(default=2048, ge=1)  # on one ingress, for uploads that are decoded or wait for a stage
     max_wait_s: float = Field(default=600, gt=0)  # of work ahead, past which a request is refused
     max_requests: int = Field(default=1024, ge=1)  # of one model on one ingress, running or waiting
     deadline_s: float | None = Field(default=None, gt=0)

@@ -19,7 +19,6 @@ class ServiceKeys(BaseModel):
     api_keys: tuple[ApiKey, ...] = Field(default=(), validate_default=True)  # with none, anyone may call
     database: SecretStr | None = Field(default=None, validate_default=True)  # None is SQLite in the user's data folder
     results_store: str | None = Field(default=None, min_length=1)  # a folder or an fsspec URL
-    max_decode_mb: int = Field(default=2048, ge=1)  # on one ingress, for uploads that are decoded or wait for a stage
     max_running_jobs: int = Field(default=16, ge=1)  # on one ingress
     job_lease_s: float = Field(default=20, gt=0, le=3600)  # of an ingress's silence, before its jobs are taken over
 

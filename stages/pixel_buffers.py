@@ -5,11 +5,13 @@ therefore mapped from temporary files, and their memory is given back once a sta
 """
 
 import asyncio
+import ctypes
 import functools
 import math
 import mmap
 import os
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -21,6 +23,7 @@ from stages.errors import Unavailable
 
 LARGE_BYTES = 16 * 2**20
 LARGE_RESIZES = ThreadPoolExecutor(2, "resize")  # each holds a copy of its source
+MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 T = TypeVar("T")
 
 
@@ -47,5 +50,25 @@ async def resize_off_loop(
     sources: Iterable[NDArray[np.uint8]], resize: Callable[..., T], *args: Any, **kwargs: Any
 ) -> T:
     """Runs a flow's resizing of these sources on a thread. Large ones take turns, and others do not wait for them."""
-    pool = LARGE_RESIZES if sum(source.nbytes for source in sources) >= LARGE_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(pool, functools.partial(resize, *args, **kwargs))
+    work = functools.partial(resize, *args, **kwargs)
+    if sum(source.nbytes for source in sources) < LARGE_BYTES:
+        return await asyncio.to_thread(work)
+    return await asyncio.get_running_loop().run_in_executor(LARGE_RESIZES, run_and_free, work)
+
+
+def run_and_free(work: Callable[[], T]) -> T:
+    """Runs work that takes much memory for a while, and then returns that memory to the system.
+
+    glibc would keep it for the thread that used it, so a pool would come to hold each thread's peak.
+    """
+    try:
+        return work()
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:  # its frames would hold their pixels until the next garbage collection
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        if MALLOC_TRIM:
+            MALLOC_TRIM(0)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import io
+import platform
 import re
 import threading
 import wave
@@ -161,6 +162,19 @@ def test_large_pictures_take_turns_and_hold_up_no_small_one(monkeypatch):
         # None of these may keep its share, or the last would wait for ever.
         assert edit(large[:-200]) == 400
         assert edit(saved(Image.new("RGB", (2000, 2000)))) == 200  # which needs more than there is, and runs alone
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_memory_does_not_pile_up_in_the_decoders_threads():
+    def held_mb():
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    file = saved(Image.new("RGBA", (3000, 3000), (9, 9, 9, 200)), compress_level=1)
+    with ThreadPoolExecutor(4) as pool, serving() as http:
+        before = held_mb()
+        replies = pool.map(lambda _: http.post(EDITS, data={"prompt": "a"}, files={"image": file}), range(8))
+        assert [reply.status_code for reply in replies] == [200] * 8
+        assert held_mb() - before < 100
 
 
 def resident_mb(array):

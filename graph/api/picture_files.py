@@ -51,7 +51,8 @@ def read_picture(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:
         image = image.resize(wanted, Image.Resampling.LANCZOS)
     pixels = allocate(image.height, image.width, 3)
     for top in range(0, image.height, STRIP_ROWS):  # all at once, Pillow would make two more copies
-        pixels[top : top + STRIP_ROWS] = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
+        strip = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
+        pixels[top : top + STRIP_ROWS] = np.asarray(strip)
     return size, pixels
 
 

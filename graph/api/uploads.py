@@ -6,9 +6,9 @@ runs on threads, within the memory that `max_decode_mb` gives all requests toget
 
 import asyncio
 import contextlib
+import functools
 import math
 import threading
-import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from graph.api.picture_files import DECODING_BYTES, probe_picture, read_picture
 from graph.driver import DEADLINE
 from stages.errors import BadRequest, PastDeadline
 from stages.messages import Pixels
-from stages.pixel_buffers import page_out
+from stages.pixel_buffers import LARGE_BYTES, page_out, run_and_free
 from stages.sizes import Size, Sizes
 from stages.video.messages import Clip, ClipLimits
 from stages.video.reading import decode_clip, probe_clip
@@ -108,7 +108,9 @@ class Uploads:
         async with self._reserving(max(upload.working_bytes for upload in self._uploads), kept):
             for upload in self._uploads:
                 pool = VIDEO_DECODERS if isinstance(upload.value, Clip) else DECODERS
-                upload.size, upload.value = await self._run(pool, upload.decode)
+                large = upload.working_bytes >= 4 * LARGE_BYTES
+                work = functools.partial(run_and_free, upload.decode) if large else upload.decode
+                upload.size, upload.value = await self._run(pool, work)
 
     async def decode_sound(self, decode: Callable[[], T]) -> T:
         """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
@@ -142,25 +144,13 @@ class Uploads:
 
     async def _run(self, pool: ThreadPoolExecutor, decode: Callable[[], T]) -> T:
         """A thread cannot be interrupted, so its memory counts until it ends, even if its client has left."""
-        work = pool.submit(_without_locals, decode)
+        work = pool.submit(decode)
         self._running = asyncio.wrap_future(work)
         self._running.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             return await asyncio.shield(self._running)
         finally:
             work.cancel()
-
-
-def _without_locals(decode: Callable[[], T]) -> T:
-    """An error's tracebacks would keep a half-decoded picture in memory until the next garbage collection."""
-    try:
-        return decode()
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise
 
 
 def _blank(*shape: int) -> Pixels:
