@@ -32,7 +32,7 @@ class Keeper:
         self.current = self.store.current() if options.store else Manifest()
         known = self.current.id and WeightsId.parse(self.current.id).checkpoint  # if only the ingress has restarted
         self.checkpoint = known or fingerprint(options.checkpoint)
-        self.asleep = False
+        self.asleep = bool(options.store) and self.store.asleep
         self._names: Names | None = None
         self._door, self._idle, self._running = asyncio.Lock(), asyncio.Event(), 0
         self._idle.set()
@@ -107,12 +107,15 @@ class Keeper:
             return self.current
 
     async def sleep(self) -> None:
+        await self.names()  # for the updates that come while no replica can be started to ask
         async with self._drained():
+            await asyncio.to_thread(self.store.set_asleep, True)
             self.asleep = True  # first: if a stage fails to sleep, the others still need waking
             await asyncio.gather(*(self.driver.links[stage].command(Sleep()) for stage in self.driver.stages))
 
     async def wake(self) -> None:
         async with self._door:
+            await asyncio.to_thread(self.store.set_asleep, False)
             await asyncio.gather(*(self.driver.links[stage].command(Wake()) for stage in self.driver.stages))
             await self.driver.links[self.stage].command(Adopt(Weights(self.current.version, self.current.name)))
             self.asleep = False
@@ -124,7 +127,8 @@ class Keeper:
     async def _switch(self, new: Manifest, follows: str | None) -> None:
         old, new = self.current, await asyncio.to_thread(self.store.write, new)
         try:
-            await self.driver.links[self.stage].command(Adopt(Weights(new.version, new.name)))
+            if not self.asleep:  # waking adopts it
+                await self.driver.links[self.stage].command(Adopt(Weights(new.version, new.name)))
             await asyncio.to_thread(self.store.make_current, new)
         except BaseException:
             self.drop([str(new.name)])

@@ -52,7 +52,11 @@ def plan_lineup(config: Config, lineup: Lineup, gpus: Gpus | None = None, runnin
     for index, section in enumerate(config.sections):
         specs = {key: spec for key, (name, spec) in owners.items() if lineup.sections.get(name, 0) == index}
         configs |= _stage_configs(config, section, specs)
-        tunings |= {key: _tuning(config, section) for key, spec in specs.items() if spec.trainable}
+        for trained in (key for key, spec in specs.items() if spec.trainable):
+            tuning = _tuning(config, section)
+            # The model's other stages look in the store to see whether it is asleep.
+            tunings |= {key: {"store": tuning["store"]} for key in specs if owners[key][0] == owners[trained][0]}
+            tunings[trained] = tuning
     demands = [_demand(key, spec, configs[key]) for key, (_, spec) in owners.items()]
     gpus = gpus or Gpus(count_gpus() if config.stated_gpus is None else config.stated_gpus)
     placements = place(demands, gpus, {each.name: each.placement for each in running})

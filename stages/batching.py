@@ -19,10 +19,12 @@ from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.errors import BadRequest, Crowded, OutOfMemory, StageLost, is_out_of_memory
 from stages.messages import Backlog, Command, Progress, Report, Usage
 from stages.metering import Meter
+from stages.weights.store import Store
 
 PROGRESS_PERIOD_S = 0.25
 PASSING_RATIO = 2
 RETRY_S = 0.005  # while there is work that may not run yet
+WAKE_POLL_S = 0.2
 SHRUNK_S = 300  # for which batches stay small after memory has run out
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,10 @@ def enqueue(line: list[Ticket], ticket: Ticket) -> None:
 
 
 def load_stage(spec: StageSpec, options: StageOptions) -> Stage[Any]:
+    if options.store and (store := Store(options.store)).asleep:
+        log.info("Stage %s will load once its model is woken, since a trainer may be using the GPU", spec.name)
+        while store.asleep:
+            time.sleep(WAKE_POLL_S)
     stage: Stage[Any] = pkgutil.resolve_name(spec.target)(options)
     stage.warm_up()
     return stage

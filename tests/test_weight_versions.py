@@ -4,11 +4,15 @@ import contextlib
 import os
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from stagegraph.client import Client, ServerError
+from stages.batching import load_stage
+from stages.families import open_model
+from stages.weights import retention
+from stages.weights.store import Manifest, Store, fresh_folder
 from tests.helpers import GENERATIONS, QUICK, stages, until
 from tests.listening import refused, serving_here
 from tests.test_weights import FIELDS, KEY, SOME, check
@@ -107,10 +111,20 @@ def test_rollouts_that_wait_behind_their_own_clients_commit_succeed(start, train
         assert trainer.rollouts("a cat", **FIELDS).weights_version == commit.result() == 2
 
 
-def test_only_stopped_servers_stores_are_swept(store):
-    from stages.weights import retention
-    from stages.weights.store import Manifest, Store, fresh_folder
+def test_a_stage_that_starts_while_the_model_sleeps_loads_once_it_wakes(start, trainer, qwen):
+    part = nudged(qwen.transformer, 1, SOME)
+    with start() as api, ThreadPoolExecutor() as pool:
+        trainer.sleep()
+        specs = open_model(str(qwen.folder)).stages
+        loads = [pool.submit(load_stage, spec, api.links[spec.name].stage.runtime.options) for spec in specs]
+        trainer.update_weights(part)
+        loaded_asleep = wait(loads, 3).done
+        trainer.wake()
+        assert not loaded_asleep
+        assert loads[1].result().tuner.weights.version == 1
 
+
+def test_only_stopped_servers_stores_are_swept(store):
     def left(age_s, name):
         other = Store(fresh_folder(store))
         other.make_current(other.write(Manifest(id=name, version=1)))

@@ -81,6 +81,17 @@ class Store:
         (path := self.new_path()).write_text(manifest.model_dump_json())
         path.replace(self.folder / "current")
 
+    @property
+    def asleep(self) -> bool:
+        """Whether a trainer has been lent the model's GPUs. It is kept here for processes that start meanwhile."""
+        return (self.folder / "asleep").exists()
+
+    def set_asleep(self, asleep: bool) -> None:
+        if asleep:
+            self.new_path().with_name("asleep").touch()
+        else:
+            (self.folder / "asleep").unlink(missing_ok=True)
+
     def drop(self, files: Iterable[str]) -> None:
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(lambda file: (self.folder / file).unlink(missing_ok=True), files))
