@@ -13,6 +13,7 @@ from graph import local_ray, ray_internals
 from graph.api import create_app
 from graph.config import Config
 from graph.gpus import find_gpus
+from graph.ingress_router import IngressRouter
 from graph.lineup import Lineup, open_lineup
 from graph.link import ServeLink
 from graph.plan import Plan, plan_lineup
@@ -74,8 +75,10 @@ def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) 
         stages = {each.name: stage_deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
-    actor = _actor(0, {}, realtime=any(each.spec.realtime for each in plans)) | {"resources": node}
-    ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **COMMON)
+    # On one event loop, the ingress accepts requests no faster than it reads them, which its router counts on.
+    options: dict[str, Any] = {"ray_actor_options": _actor(0, {}, realtime=True) | {"resources": node}}
+    options["request_router_config"] = RequestRouterConfig(request_router_class=IngressRouter)  # type: ignore[arg-type]
+    ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, **options, **COMMON)
     ingress = ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s)
     return ingress.bind(config, lineup, plans, stages)
 

@@ -17,7 +17,7 @@ from unittest import mock
 import click
 import ray
 from ray.serve.handle import DeploymentHandle
-from ray.serve.request_router import RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from stages.errors import BadSetup
 
@@ -84,6 +84,25 @@ def start_deleting(application: str) -> None:
 def set_request_id(request_id: str) -> None:
     """For the lines that this task, and the replicas that it calls, write to the log."""
     _set_request_context(request_id=request_id)
+
+
+# Routing HTTP requests to the ingress
+
+_DefaultRouter = _require("ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter")
+_require("ray.serve.request_router:RequestRouter", "_choose_replica_for_request")
+_require("ray.serve._private.router:AsyncioRouter._route_and_send_request_once", "_choose_replica_for_request")
+
+
+class GatedRouter(_DefaultRouter):  # type: ignore[misc, valid-type]
+    """Serve's usual router, whose subclass can hold a request before it joins the router's queue."""
+
+    def gate(self, request: PendingRequest) -> contextlib.AbstractAsyncContextManager[None]:
+        """The block ends when the request has been given a replica."""
+        raise NotImplementedError
+
+    async def _choose_replica_for_request(self, pending_request: PendingRequest, **options: Any) -> Any:
+        async with self.gate(pending_request):
+            return await super()._choose_replica_for_request(pending_request, **options)
 
 
 # Listening addresses
