@@ -29,7 +29,7 @@ def compare(model: Model, args: Namespace) -> int:
     fields: Row = USUAL | {"size": str(task.sizes.default)} | read_fields(args.set)
     if unknown := fields.keys() - {*USUAL, "size", "negative_prompt"}:
         raise BadSetup(f"--set: takes only {', '.join(USUAL)}, size and negative_prompt here; got {min(unknown)}")
-    greedy = {"temperature": 0} if "temperature" in task.defaults else {}
+    greedy: Row = {"temperature": 0} if "temperature" in task.defaults else {}
     with Pipeline(**args.settings | {"speech_model": "none"}) as pipeline:
         gpu = any(each.options.gpu for each in pipeline.plans) and torch.cuda.is_available()
         try:
