@@ -13,6 +13,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 RESERVED = re.compile(r"<[|｜].*[|｜]>")
@@ -52,17 +53,8 @@ class PromptTokenizer:
 
     def encode(self, *pieces: str) -> list[int]:
         """The ids of the pieces, joined."""
-        text = "".join(pieces)
-        ids, controls = self._reference(text)
         from_user = b"".join(bytes([not isinstance(piece, Template)]) * len(piece) for piece in pieces)
-        genuine = [control for control in controls if not any(from_user[_without_spaces(text, control)])]
-        if len(genuine) == len(controls):
-            return ids
-        ids, at = [], 0
-        for control in genuine:
-            ids += [*self._as_text(text[at : control.start], first=at == 0), control.token]
-            at = control.end
-        return ids + self._as_text(text[at:], first=at == 0)
+        return self._encode("".join(pieces), from_user)
 
     def encode_rendered(self, render: Callable[[Sequence[str]], str], texts: Sequence[str]) -> list[int]:
         """The ids of `render(texts)`, for a template that may trim, edit or move the users' texts.
@@ -71,16 +63,28 @@ class PromptTokenizer:
         """
         initials = sorted(letter for letter in set().union(*texts) if _folded(letter) in self._initials)
         masks = dict(zip(map(ord, initials), SURROGATES, strict=False))
-        originals = {chr(mask): chr(letter) for letter, mask in masks.items()}
-        runs = re.split("([\ud800-\udfff])", render([text.translate(masks) for text in texts]))
-        pieces = [originals.get(run) or Template(run) for run in runs]
-        ids = self.encode(*pieces)
-        if masks and (unmasked := render(texts)) != "".join(pieces):
+        masked = render([text.translate(masks) for text in texts])
+        whole = masked.translate({mask: letter for letter, mask in masks.items()})
+        points = np.frombuffer(masked.encode("utf-32-le", "surrogatepass"), "<u4")
+        ids = self._encode(whole, ((points >= SURROGATES.start) & (points < SURROGATES.stop)).tobytes())
+        if masks and (unmasked := render(texts)) != whole:
             # The template looks for something that was masked, such as the end of an earlier answer's reasoning.
             theirs = self._reference(unmasked)[0]
             if self._controls_of(theirs) == self._controls_of(ids):
                 return theirs
         return ids
+
+    def _encode(self, text: str, from_user: bytes) -> list[int]:
+        """`from_user` has a flag for each character."""
+        ids, controls = self._reference(text)
+        genuine = [control for control in controls if not any(from_user[_without_spaces(text, control)])]
+        if len(genuine) == len(controls):
+            return ids
+        ids, at = [], 0
+        for control in genuine:
+            ids += [*self._as_text(text[at : control.start], first=at == 0), control.token]
+            at = control.end
+        return ids + self._as_text(text[at:], first=at == 0)
 
     def _controls_of(self, ids: Iterable[int]) -> list[int]:
         return [token for token in ids if token in self.controls]

@@ -227,7 +227,7 @@ def test_a_listener_who_stalls_holds_up_only_their_own_request(api):
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
         slow.connect((api.base_url.host, api.base_url.port))
         slow.sendall(
-            b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (SPEECH.encode(), len(body), body)
+            b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (SPEECH.encode(), len(body), body)
         )
         assert slow.recv(12) == b"HTTP/1.1 200"
         until(lambda: quiet(api, 1))

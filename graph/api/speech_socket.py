@@ -32,9 +32,10 @@ async def stream(socket: WebSocket) -> None:
     connection = Connection(socket, socket.app.state.sockets)
     listening, serving = asyncio.create_task(connection.listen()), asyncio.create_task(Session(connection).serve())
     try:
-        await asyncio.wait([connection.ended, listening, serving], return_when=asyncio.FIRST_COMPLETED)
-        cause = connection.ended.result() if connection.ended.done() else None
-        cause = cause or (serving if serving.done() else listening).exception()
+        endings: list[asyncio.Future[Any]] = [connection.ended, serving, listening]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        first = next(ending for ending in endings if ending.done())
+        cause = first.exception() or first.result()
         serving.cancel()
         await asyncio.gather(serving, return_exceptions=True)
         if isinstance(cause, Closed):

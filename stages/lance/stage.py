@@ -81,10 +81,10 @@ class ImageStage(MotStage):
         blocks, at = [], 0
         # Texts that follow each other are tokenised as one, as a template and the words in it are.
         for visual, run in itertools.groupby(filter(None, parts), lambda part: None if isinstance(part, str) else part):
-            if visual is None:
-                blocks.append(text_block(self.tokenise(*(part for part in run if isinstance(part, str))), at))
-            else:
+            if isinstance(visual, Visual):
                 blocks.append(self._picture(tower_grid(visual.frames), at, frames=visual.frames))
+            else:
+                blocks.append(text_block(self.tokenise(*(part for part in run if isinstance(part, str))), at))
             at = int(blocks[-1].positions.max()) + 1
         return blocks, at
 
