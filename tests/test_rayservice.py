@@ -20,13 +20,10 @@ FIELDS = {"prompt": "a red circle above a blue square", "size": "128x128", "seed
 
 
 def for_this_machine(served, data):
-    """Only the model, the GPUs, the address and the place of /data differ."""
+    """Only the model, the address and the place of /data differ."""
     served = yaml.safe_load(served.replace(": /data/", f": {data}/"))
     served["http_options"] |= {"host": "127.0.0.1", "port": free_port()}
-    args = served["applications"][0]["args"]
-    args["model"] = DEMO_NAME
-    for stage in args["stages"].values():
-        stage["num_gpus"] = 0
+    served["applications"][0]["args"]["model"] = DEMO_NAME
     return served
 
 
@@ -46,16 +43,24 @@ def test_it_serves_a_picture(tmp_path):
         url = f"{cluster.dashboard}/api/serve/applications/"
         token = {"x-ray-authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
         assert httpx.put(url, json=served, timeout=120).status_code == 401
-        httpx.put(url, json=served, headers=token, timeout=120).raise_for_status()
 
-        def running():
-            time.sleep(1)  # each look costs the controller some work
-            details = httpx.get(url, headers=token, timeout=60).json()
-            application = details["applications"]["stagegraph"]
-            assert application["status"] != "DEPLOY_FAILED", application["message"]
-            return application["status"] == "RUNNING" and details
+        def deploy(until_application):
+            def reached():
+                time.sleep(1)  # each look costs the controller some work
+                details = httpx.get(url, headers=token, timeout=60).json()
+                application = details["applications"]["stagegraph"]
+                assert application["status"] != "DEPLOY_FAILED", application["message"]
+                return until_application(application) and details
 
-        details = until(running, 240)
+            httpx.put(url, json=served, headers=token, timeout=120).raise_for_status()
+            return until(reached, 240)
+
+        # It is built before any GPU node exists, and must ask for GPUs so that the autoscaler starts some.
+        deployments = deploy(lambda each: len(each["deployments"]) == 4)["applications"]["stagegraph"]["deployments"]
+        for name, stage in served["applications"][0]["args"]["stages"].items():
+            assert deployments[name]["required_resources"]["GPU"] == 1
+            stage["num_gpus"] = 0
+        details = deploy(lambda each: each["status"] == "RUNNING")
         ingresses = {
             each["node_id"] for each in details["applications"]["stagegraph"]["deployments"]["ingress"]["replicas"]
         }
