@@ -60,7 +60,7 @@ class ScalingKeys(BaseModel):
 
     @property
     def initial_replicas(self) -> int:
-        first = self.autoscaling_config and self.autoscaling_config.initial_replicas
+        first = self.autoscaling_config.initial_replicas if self.autoscaling_config else None
         return self.least_replicas if first is None else first
 
     def limited_to(self, replicas: int) -> Self:

@@ -234,6 +234,8 @@ def test_a_server_on_real_ray_runs_its_replicas_where_its_log_says():
         local_cluster(3) as cluster,
         serving(*arguments, target="benchmarks.sleepy:app", cluster=cluster, timeout_s=200) as server,
     ):
+        body = {"prompt": "a", "n": 4}  # through an AR stage that holds work for the denoisers' backlog
+        assert len(httpx.post(f"{server.url}/v1/images/generations", json=body, timeout=60).json()["data"]) == 4
         on_gpu = collections.defaultdict(list)
         for stage in httpx.get(f"{server.url}/v1/stages", timeout=60).json()["data"]:
             for replica in stage["replicas"]:
