@@ -112,7 +112,7 @@ class Cluster:
         self.home, self.address, self.nodes = home, f"127.0.0.1:{free_port()}", list[Process]()
         self.dashboard = f"http://127.0.0.1:{free_port()}"
         self.environment = quiet_environment(home) | {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "RAY_ADDRESS": self.address,
             "RAY_TMPDIR": str(home),
             "RAY_AUTH_MODE": "token",

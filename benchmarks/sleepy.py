@@ -127,7 +127,7 @@ def _feeding(message: tuple[ImageRequest, bytes]) -> float:
     return cost(message[0])
 
 
-def lineup(*, realtime: bool = False, **times: float) -> Lineup:
+def lineup(*, realtime: bool = False, **times: Any) -> Lineup:
     defaults = {"num_inference_steps": 4, "guidance_scale": 1.0, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
     task = ImageTask(make_picture, _check, Sizes(Size(1024, 1024), 32, (32, 2048), (32, 2048), 4, 2048**2), defaults)
     stages = (

@@ -79,8 +79,9 @@ def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) 
     options: dict[str, Any] = {"ray_actor_options": _actor(0, {}, realtime=True) | {"resources": node}}
     options["request_router_config"] = RequestRouterConfig(request_router_class=IngressRouter)  # type: ignore[arg-type]
     ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, **options, **COMMON)
-    ingress = ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s)
-    return ingress.bind(config, lineup, plans, stages)
+    return (
+        ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s).bind(config, lineup, plans, stages)
+    )
 
 
 def _held_for(stage: Plan, lineup: Lineup, plans: list[Plan]) -> str | None:

@@ -6,6 +6,7 @@ in any batch. cuBLAS picks its kernel, and with it that order, by the number of 
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -74,7 +75,8 @@ def _tiling(n: int, k: int, weight_bytes: int) -> Tiling:
 
 @functools.cache
 def _shared_memory(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)
 
 
 def matmul(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
