@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import RELEASED, nvidia_smi, show, usual_request
-from stages.batching import load_stage
 from stages.contract import Model, StageOptions
+from stages.core.step_loop import load_stage
 from stages.families import open_model
-from stages.glm_image.flow import DenoiseRequest, quotations
 from stages.messages import ImageRequest
+from stages.models.glm_image.flow import DenoiseRequest, quotations
 
 
 def compare(name: str, tuned: Tensor, eager: Tensor, exact: Tensor) -> float:

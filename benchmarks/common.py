@@ -6,9 +6,9 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from graph.config import load_config
-from graph.plan import plan
-from stages.batching import load_stage
+from graph.config.schema import load_config
+from graph.deploy.plan import plan
+from stages.core.step_loop import load_stage
 from stages.families import open_model
 from stages.messages import ImageRequest, Sampling
 from stages.sizes import Frame, Size

@@ -153,7 +153,7 @@ def main() -> None:
             show("clients that leave", **asyncio.run(leavers(server.url)))
         return
     with tempfile.TemporaryDirectory() as folder, local_cluster(2, 2, 2) as cluster:
-        pkgutil.resolve_name("tests.tiny:save_checkpoint")(folder)
+        pkgutil.resolve_name("tests.support.tiny:save_checkpoint")(folder)
         with serving(f"model={folder}", "num_gpus=6", target="benchmarks.logical_gpus:app", cluster=cluster) as server:
             figures = asyncio.run(kills(server.url, args.requests, cluster))
             show("kills", **figures, retries=server.log.read_text().count("trying again"))

@@ -124,7 +124,7 @@ def isolation(names: Sequence[str]) -> bool:
     rough_clients.bodies()
     with tempfile.TemporaryDirectory() as folder:
         pkgutil.resolve_name("training.tiny_qwen:build_pipeline")().save_pretrained(f"{folder}/pictures")
-        pkgutil.resolve_name("tests.tiny_speech:save_qwen3_tts")(Path(folder, "voice"))
+        pkgutil.resolve_name("tests.support.tiny_speech:save_qwen3_tts")(Path(folder, "voice"))
         lance = {"model": str(ROOT / "tests/golden/lance/checkpoint/Lance_3B_Video"), "served_model_name": VIDEOS}
         settings = {"model": f"{folder}/pictures", "served_model_name": PICTURES, "models": json.dumps([lance])}
         settings |= {"speech_model": f"{folder}/voice", "aligner": "none", "num_gpus": "0"}

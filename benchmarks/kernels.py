@@ -11,7 +11,7 @@ import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.common import PROMPT, arguments, load_stages, settings_of, show, usual_request
-from stages.glm_image.flow import DenoiseRequest, quotations
+from stages.models.glm_image.flow import DenoiseRequest, quotations
 
 
 def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ray.serve import Application
 
-from graph.config import load_config
-from graph.deploy import build
-from graph.lineup import open_lineup
+from graph.config.schema import load_config
+from graph.deploy.builder import build
+from graph.runtime.served_models import open_lineup
 from stages.contract import StageOptions
 
 
@@ -17,9 +17,9 @@ def _on_cpu(target: str, options: StageOptions) -> Any:
     return pkgutil.resolve_name(target)(replace(options, gpu=False))
 
 
-ar = functools.partial(_on_cpu, "stages.glm_image.ar:PriorStage")
-dit = functools.partial(_on_cpu, "stages.glm_image.dit:DenoiseStage")
-vae = functools.partial(_on_cpu, "stages.glm_image.vae:VaeStage")
+ar = functools.partial(_on_cpu, "stages.models.glm_image.ar:PriorStage")
+dit = functools.partial(_on_cpu, "stages.models.glm_image.dit:DenoiseStage")
+vae = functools.partial(_on_cpu, "stages.models.glm_image.vae:VaeStage")
 
 
 def app(args: dict[str, str]) -> Application:

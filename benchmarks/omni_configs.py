@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from stages.errors import BadSetup
-from tests import tiny, tiny_speech
-from tests.listening import serving_here
-from tests.unified import BAGEL, LANCE
+from tests.support import tiny, tiny_speech
+from tests.support.speech_client import serving_here
+from tests.support.unified import BAGEL, LANCE
 from training.tiny_qwen import build_pipeline
 
 FAMILY = re.compile(r"glm_image|qwen_image|bagel|lance|qwen3_tts")

@@ -26,13 +26,13 @@ from ray import serve
 
 from benchmarks import sleepy
 from benchmarks.server import Process, local_cluster
-from graph.config import load_config
-from graph.deploy import stage_deployment
-from graph.driver import ReplicaState
-from graph.gpus import find_gpus
-from graph.lineup import Lineup
-from graph.link import ServeLink
-from graph.plan import Plan, plan_lineup
+from graph.config.schema import load_config
+from graph.deploy.builder import stage_deployment
+from graph.deploy.gpus import find_gpus
+from graph.deploy.plan import Plan, plan_lineup
+from graph.runtime.driver import ReplicaState
+from graph.runtime.served_models import Lineup
+from graph.serve.handle import ServeLink
 from stages.messages import ImageRequest, Sampling
 from stages.sizes import Size
 

@@ -20,8 +20,8 @@ from skimage.metrics import structural_similarity
 
 from benchmarks.common import load_stages, nvidia_smi, show
 from stages.families import open_model
-from stages.glm_image.flow import ar2diffusion
 from stages.messages import DecodeRequest, ImageRequest, Sampling
+from stages.models.glm_image.flow import ar2diffusion
 from training import judge
 
 VARIANTS = {

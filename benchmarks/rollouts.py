@@ -32,8 +32,8 @@ from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.families import open_model
 from stages.flow.sde import transition
-from stages.qwen_image.dit import guided
-from stages.rollouts import Sde
+from stages.models.qwen_image.dit import guided
+from stages.requests.rollouts import Sde
 from stages.runtime import Runtime
 
 ASKED: dict[str, Any] = {"prompt": PROMPT, "negative_prompt": " ", "true_cfg_scale": 4.0}

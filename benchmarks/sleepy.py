@@ -14,10 +14,10 @@ from typing import Any
 from PIL import Image
 from ray.serve import Application
 
-from graph import local_ray
-from graph.config import load_config
-from graph.deploy import build
-from graph.lineup import Lineup
+from graph.config.schema import load_config
+from graph.deploy.builder import build
+from graph.runtime.served_models import Lineup
+from graph.serve import local_ray
 from stages.checkpoint import Checkpoint
 from stages.contract import Feeds, ImageTask, Job, Model, Stage, StageOptions, Stages, StageSpec
 from stages.messages import ImageRequest, Picture, Usage

@@ -16,9 +16,9 @@ import numpy as np
 
 from benchmarks.common import PROMPT, load_stages, nvidia_smi, show
 from benchmarks.server import ROOT, serving
-from stages import bagel, lance
 from stages.families import open_model
-from stages.lance.sizes import STRIDE
+from stages.models import bagel, lance
+from stages.models.lance.sizes import STRIDE
 from stages.mot.flow import grid_of
 from stages.mot.messages import Grid
 from stages.sizes import Size

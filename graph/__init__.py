@@ -20,12 +20,14 @@ def app(args: dict[str, str]) -> "Application":
 def application(args: dict[str, str], *, local: bool = False) -> "Application":
     """`local` says that the caller will start a Ray on this machine for it."""
     try:
-        from graph import local_ray  # here, since each replica imports this package and would wait seconds for these
-        from graph.api import storage
-        from graph.config import load_config
-        from graph.deploy import build
+        from graph.config.schema import load_config
+        from graph.deploy.builder import build
+        from graph.serve import (
+            local_ray,  # here, since each replica imports this package and would wait seconds for these
+        )
+        from graph.storage import service
 
-        storage.check(config := load_config(args))
+        service.check(config := load_config(args))
         built = build(config, local=local)
         local_ray.start_for_serve_run()
         return built

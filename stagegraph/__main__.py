@@ -116,7 +116,7 @@ def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
 def main(words: Sequence[str] | None = None) -> int:
     try:
         name, args = parse(sys.argv[1:] if words is None else words)
-        return int(importlib.import_module(f"stagegraph.commands.{name}").run(args))
+        return int(importlib.import_module(f"stagegraph.cli.{name}").run(args))
     except (BadSetup, OSError) as error:
         print("stagegraph:", *str(error).split(), file=sys.stderr)
         return 1

@@ -16,12 +16,12 @@ from typing import Any, Self
 import httpx
 from PIL import Image
 
-from graph.api import create_app
-from graph.config import load_config
-from graph.devices import use_devices_in_process
-from graph.lineup import open_lineup
-from graph.local import local_links
-from graph.plan import plan_lineup
+from graph.api.app import create_app
+from graph.config.schema import load_config
+from graph.deploy.devices import use_devices_in_process
+from graph.deploy.in_process import local_links
+from graph.deploy.plan import plan_lineup
+from graph.runtime.served_models import open_lineup
 from stagegraph.client import Client, Rollouts, ServerError
 
 Media = Image.Image | os.PathLike[str] | bytes | str  # a string is a file's path or a URL

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+from stages.cache_config import CacheConfig
 from stages.checkpoint import Checkpoint
-from stages.flow.cache_config import CacheConfig
 from stages.messages import Command, ImageRequest, Usage
-from stages.rollouts import RolloutRequest
+from stages.requests.rollouts import RolloutRequest
+from stages.requests.speech import Passage, Voicing, Word
+from stages.requests.video import Sight, VideoLimits, VideoRequest
 from stages.sizes import Sizes
-from stages.speech.messages import Passage, Voicing, Word
-from stages.video.messages import Sight, VideoLimits, VideoRequest
 
 
 @dataclass(kw_only=True, eq=False)

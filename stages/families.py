@@ -9,10 +9,10 @@ import logging
 from importlib.metadata import entry_points
 from typing import Any
 
-from stages import bagel, causal_lm, glm_image, lance, piper, qwen3_aligner, qwen3_tts, qwen_image, wav2vec2
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
+from stages.models import bagel, causal_lm, glm_image, lance, piper, qwen3_aligner, qwen3_tts, qwen_image, wav2vec2
 
 FAMILIES = (piper, glm_image, qwen_image, bagel, lance, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
 ALIGNERS = ((piper, wav2vec2.DEFAULT), (qwen3_tts, qwen3_aligner.RELEASED))

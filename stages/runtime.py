@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.contract import J, Stage, StageOptions
-from stages.cuda_check import require_cuda
 from stages.errors import BadSetup
-from stages.quantize import Linear8
-from stages.residence import Residence
+from stages.execution.cuda_check import require_cuda
+from stages.execution.offload_manager import Residence
+from stages.execution.quantize import Linear8
 
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
 

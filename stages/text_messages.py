@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stages.messages import Pixels, Sampling
-from stages.video.messages import Clip
+from stages.requests.video import Clip
 
 FinishReason = Literal["stop", "length"]
 

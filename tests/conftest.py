@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.server import serving
-from tests import tiny
+from tests.support import tiny
 from training.tiny_qwen import build_pipeline
 
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores

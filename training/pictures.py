@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from stages.glm_image.grids import CELL, Grid, Ids
+from stages.models.glm_image.grids import CELL, Grid, Ids
 from training.scenes import COLOURS, SHAPES, Scene
 
 BOXES = (2, 3, 4, 6)

@@ -15,7 +15,7 @@ from transformers import (
 
 from training.checkpoint import stir
 
-OUTLINE = Path(__file__).parents[1] / "stages/qwen_image/outline"
+OUTLINE = Path(__file__).parents[1] / "stages/models/qwen_image/outline"
 
 
 class StillsProcessor(Qwen2VLProcessor):

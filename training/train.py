@@ -1,4 +1,4 @@
-"""Trains the demo model: `python -m training.train stages/glm_image/demo`.
+"""Trains the demo model: `python -m training.train stages/models/glm_image/demo`.
 
 The latents are a fixed function of the picture (its 4x4 block means), so the three parts do not wait
 for each other: each trains in a process of its own for the same number of seconds.
@@ -23,7 +23,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from stages.glm_image.grids import CELL, Grid, positions
+from stages.models.glm_image.grids import CELL, Grid, positions
 from training import pictures, scenes
 from training.checkpoint import MARKERS, START, build_pipeline
 

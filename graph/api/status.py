@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import JSONResponse
 
-from graph.driver import Driver, ReplicaState
+from graph.runtime.driver import Driver, ReplicaState
 from stages.errors import BadRequest
 
 router = APIRouter()

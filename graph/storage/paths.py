@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from graph.config import Config
-from graph.service_config import data_folder
+from graph.config.schema import Config
+from graph.config.service import data_folder
 
 
 class StorePaths:

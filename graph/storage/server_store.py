@@ -6,9 +6,10 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from graph.api_keys import ApiKey
-from graph.storage import job_owners, version_1
-from graph.storage.owners import KEYLESS, label
+from graph.config.api_keys import ApiKey
+from graph.storage import version_1
+from graph.storage.owners import jobs as job_owners
+from graph.storage.owners.matching import KEYLESS, label
 from graph.storage.schema import files, jobs
 from graph.storage.servers import ServerRegistry
 from graph.storage.store import UNFINISHED, Condition, Record, Row, Store

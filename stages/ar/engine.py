@@ -63,7 +63,7 @@ def project_batch(x: Tensor, layer: Any) -> Tensor:
     """A linear layer whose result for a row does not depend on the other rows, or on their number."""
     if not x.is_cuda:
         return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prompt(x, layer)
-    from stages.ar.products import matmul
+    from stages.ar.gemm import matmul
 
     return matmul(x, layer.weight, getattr(layer, "scale", None), layer.bias)
 

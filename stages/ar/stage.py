@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.ar.choice import check_options
 from stages.ar.engine import Decoder, TokenEngine, TokenJob
+from stages.ar.engine_support import check_options
 from stages.contract import StageOptions
 from stages.errors import BadRequest
 from stages.messages import Sampling

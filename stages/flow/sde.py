@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from stages.rollouts import Sde, Trajectory
+from stages.requests.rollouts import Sde, Trajectory
 
 
 def transition(sde: Sde, sigmas: list[float], index: int) -> tuple[float, float, float]:

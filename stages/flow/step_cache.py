@@ -8,8 +8,8 @@ from cache_dit import DBCacheConfig, TaylorSeerCalibratorConfig, steps_mask
 from cache_dit.caching import CachedContextManager
 from torch import Tensor
 
+from stages.cache_config import CacheConfig
 from stages.flow.blocks import Lane, RunBlocks
-from stages.flow.cache_config import CacheConfig
 from stages.flow.mesh import Mesh
 
 

@@ -10,9 +10,9 @@ from stages.errors import BadRequest
 from stages.messages import DecodeRequest, ImageRequest, Picture, Pixels
 from stages.mot import CELL
 from stages.mot.messages import Draw, Grid
+from stages.requests.video import Clip
 from stages.sizes import Size
 from stages.text_messages import Turn
-from stages.video.messages import Clip
 
 MAX_SOURCE_PIXELS = 8192 * 8192  # of a request's pictures together, as they come
 MAX_PROMPT_BYTES = 16_384

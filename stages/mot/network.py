@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3Model
 
 from stages.ar.layers import norm
-from stages.causal_lm.decoder import LlamaDecoder, fuse_layers
+from stages.ar.llama import LlamaDecoder, fuse_layers
 from stages.mot import CONFIG_SIZES
 from stages.runtime import Runtime
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from stages.offload import ALIGNMENT
+from stages.execution.offload import ALIGNMENT
 from stages.runtime import Runtime
 
 ARENA_BYTES = 256 * 2**20

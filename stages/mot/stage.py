@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from stages.ar.engine import TokenEngine
-from stages.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
-from stages.causal_lm.transcript import Transcript
+from stages.ar.prompt_tokens import PromptTokenizer
+from stages.ar.transcript import Transcript
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest, is_out_of_memory
 from stages.messages import Sampling
+from stages.models.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
 from stages.mot.context import Block, Context, Eyes, Reader, usage_of
-from stages.mot.drawing import Canvas, Drawing
+from stages.mot.denoising import Canvas, Drawing
 from stages.mot.messages import Draw, Part, Posterior, Visual, Write
 from stages.mot.network import Network
 from stages.mot.options import Guidance
 from stages.mot.passes import Work
 from stages.mot.tokenizer import load_tokenizer
-from stages.prompt_tokens import PromptTokenizer
 from stages.runtime import TorchStage
 
 MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")

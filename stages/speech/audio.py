@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.speech.messages import Samples, Wave
+from stages.requests.speech import Samples, Wave
 
 
 class Converter:

@@ -18,8 +18,8 @@ import numpy as np
 from stages.contract import AlignTask, SpeechTask, Stages, TextTask
 from stages.errors import GenerationFailed
 from stages.outputs import Fold, Modality, Output, View
+from stages.requests.speech import AlignRequest, Passage, Samples, Sentence, Truncated, Voicing, Wave
 from stages.speech.audio import Converter, resample
-from stages.speech.messages import AlignRequest, Passage, Samples, Sentence, Truncated, Voicing, Wave
 from stages.speech.sayable import accepts, sayable
 from stages.speech.sentences import Splitter
 from stages.streams import merge

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stages.errors import BadRequest
-from stages.speech.messages import Sentence, Word
+from stages.requests.speech import Sentence, Word
 
 Check = Callable[[Sequence[Word]], None]  # raises BadRequest for words that a model cannot take
 

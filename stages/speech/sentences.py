@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from stages.requests.speech import Sentence, Word
 from stages.speech import english as en
 from stages.speech.markup import BLOCK_BREAK, CLOSERS, LINE_BREAK, OPENERS, Token, Tokeniser
-from stages.speech.messages import Sentence, Word
 from stages.speech.words import DOTTED, is_address, say
 
 # In spoken characters. The listener waits for the whole of the first sentence to pass through the talker.

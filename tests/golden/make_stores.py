@@ -20,9 +20,9 @@ from pathlib import Path
 import httpx
 
 from benchmarks import postgres
-from tests.filming import STAND_IN, VIDEOS, cards, filmed, standing_in, video_url
-from tests.helpers import GENERATIONS, until
-from tests.ingress import ingress
+from tests.support.helpers import GENERATIONS, until
+from tests.support.ingress import ingress
+from tests.support.videos import STAND_IN, VIDEOS, cards, filmed, standing_in, video_url
 
 POSTPONE = "UPDATE stagegraph_{} SET expires_at = 4102444800 WHERE expires_at > 0"
 WORK = Path(tempfile.gettempdir(), "stagegraph-sample")  # rows may name this path
@@ -62,9 +62,9 @@ def store_work(api, server, keys):
 
 
 def store_voices():
-    from tests.listening import serving_here
-    from tests.test_voices import recording, upload
-    from tests.tiny_speech import save_qwen3_tts
+    from tests.api.test_voices import recording, upload
+    from tests.support.speech_client import serving_here
+    from tests.support.tiny_speech import save_qwen3_tts
 
     with tempfile.TemporaryDirectory() as folder:
         model = str(save_qwen3_tts(Path(folder), "Base"))

@@ -1,0 +1,97 @@
+"""Reads the messages of a chat into turns, with their pictures and videos scaled to what the model takes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from graph.media.uploads import Upload, Uploads
+from stages.errors import BadRequest
+from stages.messages import Pixels
+from stages.requests.video import Clip, Sight
+from stages.text_messages import Turn
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+MAX_VIDEOS = 4
+Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
+
+
+class Conversation:
+    """Its pictures and videos are blank until `load` has decoded them."""
+
+    def __init__(self, messages: Sequence[dict[str, Any]], sight: Sight | None, uploads: Uploads) -> None:
+        self.sight, self.uploads = sight, uploads
+        kinds = ["text", *["image_url"] * bool(sight), *["video_url"] * bool(sight and sight.clips)]
+        self._messages = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
+        self._pictures: list[Upload[Pixels]] = []
+        self._clips: list[Upload[Clip]] = []
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self._given("image_url") or self._given("video_url"))
+
+    async def probe(self, options: Mapping[str, Any]) -> None:
+        assert self.sight is not None
+        with _as_messages():
+            if len(videos := self._given("video_url")) > MAX_VIDEOS:
+                raise BadRequest("video", f"at most {MAX_VIDEOS} videos may be given, got {len(videos)}")
+            self._pictures = await self.uploads.add_pictures(self._given("image_url"), self.sight.pictures)
+            if self.sight.clips:
+                limits = self.sight.clips.given(options)
+                for item in videos:
+                    self._clips.append(await self.uploads.add_clip(await self.uploads.fetch(item, "video"), limits))
+
+    async def load(self) -> None:
+        with _as_messages():
+            await self.uploads.decode()
+
+    def turns(self) -> tuple[Turn, ...]:
+        media: dict[str, Iterator[Upload[Any]]] = {"image_url": iter(self._pictures), "video_url": iter(self._clips)}
+        turns = []
+        for role, parts in self._messages:
+            content = tuple(item if kind == "text" else next(media[kind]).value for kind, item in parts)
+            texts = [part for part in content if isinstance(part, str)]
+            turns.append(Turn(role, "\n".join(texts), content if len(texts) < len(content) else ()))
+        return tuple(turns)
+
+    def _given(self, kind: str) -> list[Any]:
+        return [item for _, parts in self._messages for its, item in parts if its == kind]
+
+
+@contextlib.contextmanager
+def _as_messages() -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest("messages", str(error)) if error.field in ("image", "video") else error from None
+
+
+def _role(message: dict[str, Any]) -> str:
+    if not isinstance(role := message.get("role"), str) or role not in ROLES:
+        raise BadRequest("messages", f"a role must be one of {', '.join(ROLES)}, got {role!r:.40}")
+    if message.get("tool_calls") or message.get("function_call"):
+        raise BadRequest("messages", "may not hold tool calls")
+    return ROLES[role]
+
+
+def _parts(content: Any, kinds: Sequence[str]) -> list[Part]:
+    parts = [_part(part) for part in (content if isinstance(content, list) else [content])]
+    if any(kind not in kinds for kind, _ in parts):
+        reads = ("only text", "only text and pictures", "only text, pictures and videos")[len(kinds) - 1]
+        raise BadRequest(
+            "messages", f"this model reads {reads}, so content must be a string or {' or '.join(kinds)} parts"
+        )
+    return parts
+
+
+def _part(part: Any) -> Part:
+    match part:
+        case {"image_url": str() | dict() as picture} | {"image": str() | dict() as picture}:
+            return "image_url", picture
+        case {"video_url": str() | dict() as video} | {"video": str() | dict() as video}:
+            return "video_url", video
+        case str(text) | {"text": str(text)}:
+            try:
+                return "text", text.encode().decode()
+            except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes
+                raise BadRequest("messages", "must be valid Unicode") from None
+    return "unknown", part

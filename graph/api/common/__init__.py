@@ -1,0 +1,1 @@
+"""What the routes share: reading bodies, error replies and streaming."""

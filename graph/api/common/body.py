@@ -1,0 +1,84 @@
+"""Reads a JSON, multipart or URL-encoded body into one dict of fields. Uploads become bytes."""
+
+import asyncio
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+from urllib.parse import quote
+
+from fastapi import Request
+from starlette.datastructures import Headers
+
+from graph.api.common.forms import FORM_TYPES, parse_form
+from graph.api.common.json_limits import parse_json
+from graph.api.middleware import body_limits
+from graph.runtime.driver import DEADLINE
+from stages.errors import BadRequest, PastDeadline
+
+ITEM_BYTES = 32  # about what a parsed JSON value takes beyond its text
+LARGE_BYTES = 4 * 2**20
+# Parsing takes several times a body's size in memory, so large ones go one at a time. Others do not wait behind them.
+PARSERS = {False: ThreadPoolExecutor(2, "parse"), True: ThreadPoolExecutor(1, "parse-large")}
+
+
+async def read_fields(request: Request, *, max_numbers: int = 0) -> dict[str, Any]:
+    """Null means unset, so such fields are left out. `max_numbers` is for a route that takes tensors as JSON."""
+    async with body_limits.received(request) as file:
+        size, arguments = file.tell(), (file, request.headers, max_numbers)
+        if size <= body_limits.SMALL_BYTES and not _has_form_type(request.headers):
+            fields, items = _parse(*arguments)
+        else:
+            try:
+                async with asyncio.timeout_at(DEADLINE.get()):
+                    parser = PARSERS[size > LARGE_BYTES]
+                    fields, items = await asyncio.get_running_loop().run_in_executor(parser, _parse, *arguments)
+            except TimeoutError:
+                raise PastDeadline from None
+    if size > body_limits.SMALL_BYTES:
+        share = request.scope[body_limits.SCOPE_KEY]
+        share.grow(min(items * ITEM_BYTES, share.limit // 2))  # alone, any body within max_body_mb fits
+    for nested in map(fields.get, ("extra_body", "extra_params", "extra_args")):  # routes pick the model first
+        if "model" not in fields and isinstance(nested, dict) and nested.get("model") is not None:
+            fields["model"] = nested.pop("model")
+    return fields
+
+
+def without_nulls(value: Any, field: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadRequest(field, "must be a JSON object")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def by_name(given: Iterable[tuple[str, Any]], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Each field under its own name, wherever it stood and whichever alias it had."""
+    fields: dict[str, Any] = {}
+    for name, value in given:
+        if aliases.get(name, name) in fields:
+            raise BadRequest(name, "is given twice, in two places or under two names")
+        fields[aliases.get(name, name)] = value
+    return fields
+
+
+def ignoring(fields: Sequence[str]) -> dict[str, str]:
+    """The header that names the fields that went unused."""
+    names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in fields[:1000])
+    return {"x-ignored-fields": names[:2000]} if names else {}
+
+
+def _has_form_type(headers: Headers) -> bool:
+    return headers.get("content-type", "").lower().startswith(FORM_TYPES)
+
+
+def _parse(file: IO[bytes], headers: Headers, max_numbers: int) -> tuple[dict[str, Any], int]:
+    file.seek(0)
+    # `curl -d` labels JSON as a form unless it is told otherwise.
+    is_form = _has_form_type(headers) and not re.match(rb"\s*\{", file.read(body_limits.SMALL_BYTES))
+    file.seek(0)
+    try:
+        value, items = parse_form(headers, file.read()) if is_form else parse_json(file.read(), "body", max_numbers)
+    except BadRequest as error:
+        refusal = BadRequest(error.field, error.cause)  # without the traceback, whose frames hold the body
+    else:
+        return without_nulls(value, "body"), items
+    raise refusal

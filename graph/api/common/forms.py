@@ -1,0 +1,110 @@
+"""Parses multipart and URL-encoded bodies into the fields that JSON would give. Uploads become bytes."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from starlette.datastructures import Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from graph.api.common.json_limits import MAX_ITEMS, from_json, parse_json
+from stages.errors import BadRequest
+
+MULTIPART = "multipart/form-data"
+FORM_TYPES = (MULTIPART, "application/x-www-form-urlencoded")
+BRACKETED = re.compile(r"([^\[\]]{1,256})(?:\[([^\[\]]{1,256})\])?(\[\])?")  # name, name[], name[key], name[key][]
+REPEATABLE = ("image", "url", "input_references")
+JSON_TEXT = (
+    *("extra_params", "extra_args", "sampling_params_list", "video_params"),
+    *("extra_body", "images", "lora", "speaker_embedding"),
+)
+SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?(e[-+]?[0-9]{1,2})?", re.I | re.A)
+MAX_FIELDS = 1000  # and as many files
+MAX_OPTION_CHARACTERS = 4096
+SLICE = 2**16  # bytes
+# Both parsers take some inputs a byte at a time, such as a file made of the multipart boundary's beginning.
+MAX_CPU_S = 3
+
+
+def scalar(value: Any) -> Any:
+    """A form has only text, and a model option has no schema here to say that it is a number or a boolean."""
+    return from_json(value.lower(), "body") if isinstance(value, str) and SCALAR.fullmatch(value) else value
+
+
+def option_value(value: Any, field: str) -> Any:
+    """A model option as JSON would give it. In a form, a list or an object is JSON text or repeated fields."""
+    if isinstance(value, str) and value.startswith(("[", "{")) and len(value) <= MAX_OPTION_CHARACTERS:
+        return from_json(value, field)
+    return [*map(scalar, value)] if isinstance(value, list) else scalar(value)
+
+
+def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], int]:
+    """The fields, and the count of JSON items in them. It blocks, so it is for a thread with no event loop."""
+    until = time.thread_time() + MAX_CPU_S
+    try:
+        if headers["content-type"].lower().startswith(MULTIPART):
+            items = asyncio.run(_multipart(headers, body, until))
+        else:
+            items = _url_encoded(body, until)
+    except (MultiPartException, ValueError) as error:
+        raise BadRequest("body", f"is not a valid form ({error})") from None
+    fields: dict[str, Any] = {}
+    json_items = 0
+    for key, value in items:
+        if value == "" and key not in ("prompt", "negative_prompt", "input"):
+            continue
+        name, inner, listed = found.groups() if (found := BRACKETED.fullmatch(key)) else (key, None, None)
+        holder, slot = (fields.setdefault(name, {}), inner) if inner else (fields, name)
+        listed = listed or key in REPEATABLE
+        if not isinstance(holder, dict) or (slot in holder and not (listed and isinstance(holder[slot], list))):
+            raise BadRequest(name, "is given twice")
+        if name in JSON_TEXT and inner:
+            value = scalar(value)
+        elif key in JSON_TEXT:
+            value, count = parse_json(value, key)
+            if (json_items := json_items + count) > MAX_ITEMS:
+                raise BadRequest("body", f"may have at most {MAX_ITEMS:,} JSON values")
+        holder[slot] = [*holder.get(slot, ()), value] if listed else value
+    return fields, json_items
+
+
+async def _multipart(headers: Headers, body: bytes, until: float) -> list[tuple[str, Any]]:
+    async def stream() -> AsyncGenerator[bytes, None]:
+        for piece in _slices(body, until):
+            yield piece
+
+    parser = MultiPartParser(headers, stream(), max_files=MAX_FIELDS, max_fields=MAX_FIELDS, max_part_size=len(body))
+    parser.spool_max_size = len(body)
+    form = await parser.parse()
+    try:
+        return [(key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()]
+    finally:
+        await form.close()
+
+
+def _url_encoded(body: bytes, until: float) -> list[tuple[str, Any]]:
+    if len(pairs := body.split(b"&", MAX_FIELDS)) > MAX_FIELDS:
+        raise ValueError(f"it may have at most {MAX_FIELDS} fields")
+    split = (pair.partition(b"=") for pair in pairs if pair)
+    return [(_unquoted(key, until), _unquoted(value, until)) for key, _, value in split]
+
+
+def _unquoted(data: bytes, until: float) -> str:
+    """In slices, since the standard library makes an object of every escape."""
+    parts, held = [], b""
+    for piece in _slices(data, until):
+        piece = held + piece.replace(b"+", b" ")
+        end = at if (at := piece.find(b"%", -2)) >= 0 else len(piece)  # an escape may go on in the next slice
+        parts.append(unquote_to_bytes(piece[:end]))
+        held = piece[end:]
+    return b"".join([*parts, held]).decode(errors="replace")
+
+
+def _slices(data: bytes, until: float) -> Iterator[bytes]:
+    for start in range(0, len(data), SLICE):
+        if time.thread_time() > until:
+            raise ValueError(f"it takes over {MAX_CPU_S} s to parse; send it as JSON")
+        yield data[start : start + SLICE]

@@ -1,0 +1,1 @@
+"""The routes that generate and edit images."""

@@ -1,0 +1,1 @@
+"""What every request passes through: authentication, origin checks, limits, draining and metrics."""

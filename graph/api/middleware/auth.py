@@ -1,0 +1,66 @@
+"""API keys. With any set, each route needs one unless it is named here."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from graph.api.common.errors import explain
+from graph.config.api_keys import ApiKey
+
+OPEN = re.compile(r"/|/health|/favicon\.ico|/playground(/.*)?|/v1/images/content/[^/]+")  # a picture's name is its key
+ADMIN = re.compile(r"/v1/(sleep|wake|weights(/.*)?)")  # these check the admin key themselves
+KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can give a WebSocket no headers
+API_KEY: ContextVar[ApiKey | None] = ContextVar("api_key", default=None)  # the request's
+
+
+def install(app: FastAPI) -> None:
+    if app.state.config.api_keys:
+        app.add_middleware(Gate, keys=app.state.config.api_keys)
+
+
+def bearer(headers: Headers) -> bytes:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.encode("latin-1").strip() if scheme.lower() == "bearer" else b""
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Sequence[ApiKey]) -> None:
+        self.app = app
+        # Looked up by digest, so the time taken says nothing of a key.
+        self.keys = {hashlib.sha256(each.key.get_secret_value().encode()).digest(): each for each in keys}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", "")) or "/"
+        if scope["type"] == "lifespan" or (scope["type"] == "http" and (OPEN.fullmatch(path) or ADMIN.fullmatch(path))):
+            return await self.app(scope, receive, send)
+        key, offered = bearer(Headers(scope=scope)), scope.get("subprotocols") or []
+        if in_protocol := next((name for name in offered if name.startswith(KEY_PROTOCOL)), None):
+            key = in_protocol.removeprefix(KEY_PROTOCOL).encode()
+            send = _choosing(send, next((name for name in offered if name != in_protocol), in_protocol))
+        if (known := self.keys.get(hashlib.sha256(key).digest())) is None:
+            return await _refuse(scope, receive, send)
+        token = API_KEY.set(known)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            API_KEY.reset(token)
+
+
+def _choosing(send: Send, protocol: str) -> Send:
+    """A browser hangs up unless one of the protocols that it offered is chosen."""
+    return lambda said: send({**said, "subprotocol": protocol} if said["type"] == "websocket.accept" else said)
+
+
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await receive()
+        return await send({"type": "websocket.close", "code": 1008})
+    status, body = explain(HTTPException(401, "this server needs one of its API keys, as Authorization: Bearer KEY"))
+    await JSONResponse(body, status, {"www-authenticate": "Bearer", "x-should-retry": "false"})(scope, receive, send)

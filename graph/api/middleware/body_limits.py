@@ -1,0 +1,117 @@
+"""Receives request bodies, within a deadline and a size limit that all of an ingress's requests share.
+
+Serve passes on whatever a client sends, so a body cannot be made to wait. It goes to a temporary file, or is refused.
+"""
+
+import asyncio
+import contextlib
+import math
+import tempfile
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+from fastapi import HTTPException, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from graph.runtime.driver import DEADLINE
+from stages.errors import BadRequest, PastDeadline, Unavailable
+
+PROGRESS_BYTES, PROGRESS_S = 64 * 2**10, 30  # an unfinished body must bring this much in this time
+SMALL_BYTES = 16 * 2**10  # a body of this size is never refused for lack of room
+IN_MEMORY_BYTES = 256 * 2**10
+SHARED_BODIES = 16  # times max_body_mb
+SCOPE_KEY = "stagegraph.body_share"
+DISK = ThreadPoolExecutor(2, "body-files")  # apart from the default pool, where long decodes run
+
+
+class BodyShare:
+    """One request's part of the shared limit, from the first byte of its body to the last of its reply."""
+
+    def __init__(self, shares: set["BodyShare"], limit: int) -> None:
+        self.shares, self.limit, self.size, self.began = shares, limit, 0, time.monotonic()
+        self.receiver: asyncio.Timeout | None = None  # while the body is arriving; ending it early evicts the request
+        self.evicted = False
+
+    def grow(self, size: int) -> None:
+        """Over the limit, the unfinished body that has held the most for the longest gives way, or else this one."""
+        self.size += size
+        if self.size <= SMALL_BYTES:
+            return
+        self.shares.add(self)
+        while not self.evicted and sum(share.size for share in self.shares) > self.limit:
+            now, arriving = time.monotonic(), (share for share in self.shares if share.receiver)
+            max(arriving, key=lambda share: share.size * (now - share.began), default=self).evict()
+        if self.evicted:
+            self.shares.discard(self)
+            raise self.refusal()
+
+    def evict(self) -> None:
+        self.evicted = True
+        self.shares.discard(self)
+        if self.receiver and not self.receiver.expired():
+            self.receiver.reschedule(0)
+
+    def refusal(self) -> HTTPException:
+        return HTTPException(429, f"body: the server holds {self.limit // 2**20} MiB of request bodies; try again")
+
+
+class BodyLimitMiddleware:
+    def __init__(self, app: ASGIApp, max_body_mb: int) -> None:
+        self.app, self.limit, self.shares = app, SHARED_BODIES * max_body_mb * 2**20, set[BodyShare]()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        share = scope[SCOPE_KEY] = BodyShare(self.shares, self.limit)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            self.shares.discard(share)
+
+
+async def chunks(request: Request) -> AsyncGenerator[bytes, None]:
+    """The body as it comes. The request's deadline ends it with a 504, and a client that stalls gets a 408."""
+    loop, deadline, stream = asyncio.get_running_loop(), DEADLINE.get() or math.inf, request.stream()
+    due, received = loop.time() + PROGRESS_S, 0
+    while True:
+        try:
+            async with asyncio.timeout_at(min(due, deadline)):
+                await asyncio.sleep(0)  # chunks that are already queued would never let another request run
+                chunk = await anext(stream, b"")
+        except TimeoutError:
+            if deadline <= due:
+                raise PastDeadline from None
+            cause = f"less than {PROGRESS_BYTES // 2**10} KiB of it arrived in {PROGRESS_S} s"
+            raise HTTPException(408, f"body: {cause}", {"connection": "close"}) from None
+        if not chunk:
+            return
+        yield chunk
+        if (received := received + len(chunk)) >= PROGRESS_BYTES:
+            due, received = loop.time() + PROGRESS_S, 0
+
+
+@contextlib.asynccontextmanager
+async def received(request: Request) -> AsyncIterator[IO[bytes]]:
+    """The whole body, in a file whose position is at its end."""
+    megabytes, share = request.app.state.config.max_body_mb, request.scope[SCOPE_KEY]
+    limit, too_large = megabytes * 2**20, f"may be at most {megabytes} MiB"
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise BadRequest("body", too_large)
+    with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+        try:
+            async with asyncio.timeout(None) as share.receiver, contextlib.aclosing(chunks(request)) as pieces:
+                async for piece in pieces:
+                    if share.size + len(piece) > limit:
+                        raise BadRequest("body", too_large)
+                    share.grow(len(piece))
+                    if share.size <= IN_MEMORY_BYTES:
+                        file.write(piece)
+                    else:
+                        await asyncio.get_running_loop().run_in_executor(DISK, file.write, piece)
+        except TimeoutError:
+            raise share.refusal() from None
+        except OSError as error:
+            raise Unavailable(f"body: the server's temporary folder cannot hold it ({error.strerror})") from None
+        finally:
+            share.receiver = None
+        yield file

@@ -1,0 +1,1 @@
+"""The routes for reinforcement learning: rollouts, weight updates, sleep and wake."""

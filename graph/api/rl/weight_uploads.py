@@ -1,0 +1,153 @@
+"""Weight updates on their way in. Until one is committed, it is only files in the store that nothing names."""
+
+import asyncio
+import contextlib
+import errno
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastapi import HTTPException
+from safetensors import SafetensorError
+
+from graph.runtime.weight_versions import Keeper
+from stages.errors import BadRequest, Conflict
+from stages.weights.names import Names, Scaling, adapter_config, check_pairs
+from stages.weights.store import Entry, Manifest
+
+MAX_BUCKET_MB = 4096
+MAX_OPEN = 16
+LIFETIME_S = 3600
+
+
+@dataclass(frozen=True)
+class Bucket:
+    entries: dict[str, Entry]
+    field: str  # of the request that brought it
+    adapter_config: str | bytes | None  # what its file says of the LoRA in it, as JSON
+
+    @property
+    def files(self) -> list[str]:
+        return [entry.file for entry in self.entries.values()]
+
+
+class Update:
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper, self.store, self.open = keeper, keeper.store, True
+        self.buckets: dict[int, Bucket] = {}
+        self._committing = False
+
+    async def receive(self, index: int, body: AsyncIterator[bytes]) -> int:
+        with needing_room():
+            path = self.store.new_path()
+        try:
+            await asyncio.to_thread(self.keeper.retention.make_room, MAX_BUCKET_MB * 2**20)
+            with needing_room(), path.open("xb") as file:
+                async for chunk in body:
+                    if file.tell() + len(chunk) > MAX_BUCKET_MB * 2**20:
+                        raise BadRequest("body", f"a bucket may have at most {MAX_BUCKET_MB} MiB")
+                    await asyncio.to_thread(file.write, chunk)
+            return await asyncio.shield(self.add(index, path, "body"))
+        finally:
+            self.keeper.drop([path.name])
+
+    async def add(self, index: int, path: Path, field: str) -> int:
+        """A bucket that is sent again takes the place of the first."""
+        with needing_room():
+            bucket = await asyncio.to_thread(self._take_in, path, await self.keeper.names(), field)
+        if not self.open or self._committing:
+            self.keeper.drop(bucket.files)
+            raise Conflict("the update was committed or dropped while this bucket was arriving")
+        if index in self.buckets:
+            self.keeper.drop(self.buckets[index].files)
+        self.buckets[index] = bucket
+        return len(bucket.entries)
+
+    async def commit(self, count: int, scaling: Scaling | None, *, remove_lora: bool, base_id: str | None) -> Manifest:
+        """An update whose commit is refused or fails stays open, so that it can be completed or committed again."""
+        if not self.open or self._committing:
+            raise Conflict("the update has ended, or is being committed")
+        if len(self.buckets) != count or max(self.buckets, default=-1) != count - 1:
+            raise BadRequest("buckets", f"0 to {count - 1} must have arrived, and these have: {sorted(self.buckets)}")
+        entries: dict[str, Entry] = {}
+        for bucket in self.buckets.values():
+            for name in sorted(entries.keys() & bucket.entries.keys()):
+                raise BadRequest(name, "is given twice")
+            entries |= bucket.entries
+        if not entries and not remove_lora:
+            raise BadRequest("body", "the update has no tensors")
+        check_pairs({name: entry.shape for name, entry in entries.items()})
+        scaling = scaling or self._stored_scaling()
+        self._committing = True
+        try:
+            with needing_room():
+                manifest = await self.keeper.commit(entries, scaling, remove_lora=remove_lora, base_id=base_id)
+            self.open, self.buckets = False, {}
+            return manifest
+        finally:
+            self._committing = False
+            if not self.open:
+                self.discard()
+
+    def discard(self) -> None:
+        """A commit that has begun goes on, and the files are removed only if it fails."""
+        self.open = False
+        while self.buckets and not self._committing:
+            self.keeper.drop(self.buckets.popitem()[1].files)
+
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.discard()
+
+    def _take_in(self, path: Path, names: Names, field: str) -> Bucket:
+        self.keeper.retention.make_room(path.stat().st_size)
+        entries = self.store.take_in(path, names, field)
+        try:
+            return Bucket(entries, field, adapter_config(path) if any(":" in name for name in entries) else None)
+        except (OSError, SafetensorError) as error:
+            self.store.drop(entry.file for entry in entries.values())
+            raise BadRequest(field, f"cannot read the adapter config of a LoRA: {error}") from None
+
+    def _stored_scaling(self) -> Scaling:
+        """What the files with a LoRA say of it. One that is split over several may say so in only one."""
+        found = set()
+        for bucket in self.buckets.values():
+            try:
+                found |= {Scaling.from_json(bucket.adapter_config)} if bucket.adapter_config else set()
+            except (ValueError, RecursionError) as error:
+                raise BadRequest(bucket.field, f"cannot use the adapter config of a LoRA: {error}") from None
+        if len(found) > 1:
+            raise BadRequest("lora_alpha", "is needed, since the adapter configs of this update's files disagree")
+        return found.pop() if found else Scaling()
+
+
+class Updates:
+    def __init__(self) -> None:
+        self._all: dict[str, Update] = {}
+
+    def begin(self, keeper: Keeper) -> str:
+        self._all = {name: update for name, update in self._all.items() if update.open}
+        if len(self._all) >= MAX_OPEN:
+            raise Conflict(f"{MAX_OPEN} updates are open; commit or delete one, or wait an hour for it to expire")
+        self._all[name := secrets.token_urlsafe(12)] = update = Update(keeper)
+        asyncio.get_running_loop().call_later(LIFETIME_S, update.discard)
+        return name
+
+    def get(self, name: str) -> Update:
+        if name not in self._all or not self._all[name].open:
+            raise HTTPException(404, "no such update is open; one lasts an hour")
+        return self._all[name]
+
+
+@contextlib.contextmanager
+def needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise HTTPException(507, "weights_store is full, so nothing was changed") from None
+        raise

@@ -1,0 +1,168 @@
+"""`/v1/weights`, `/v1/sleep` and `/v1/wake`. They are off unless the server has an admin key."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
+from pydantic import ConfigDict, Field
+
+from graph.api.common.body import read_fields
+from graph.api.common.schema import Fields
+from graph.api.middleware.auth import bearer
+from graph.api.middleware.body_limits import chunks
+from graph.api.rl.weight_uploads import Update, Updates, needing_room
+from graph.deploy.plan import Plan
+from graph.runtime.weight_versions import Keeper
+from stages.errors import BadRequest
+from stages.weights.names import Scaling, lora_file
+from stages.weights.store import Manifest
+
+router = APIRouter()
+
+
+def install(app: FastAPI, plans: Sequence[Plan]) -> None:
+    drivers = {driver.name: driver for driver in app.state.catalog.drivers}
+    trainable = [each for each in plans if each.spec.trainable]
+    app.state.keepers = {each.model: Keeper(drivers[each.model], each.spec.name, each.options) for each in trainable}
+    app.state.updates = Updates()
+    app.include_router(router)
+
+
+async def _admitted(http: Request) -> None:
+    if (key := http.app.state.config.admin_key) is None:
+        raise HTTPException(404, "this route is off; start the server with STAGEGRAPH_ADMIN_KEY set")
+    if not secrets.compare_digest(bearer(http.headers), key.get_secret_value().encode()):
+        raise HTTPException(401, "this route needs the admin key, as Authorization: Bearer KEY")
+
+
+async def _keeper(http: Request, _: Annotated[None, Depends(_admitted)], model: str | None = None) -> Keeper:
+    keepers: dict[str, Keeper] = http.app.state.keepers
+    for driver in http.app.state.catalog.named(model):
+        if driver.name in keepers:
+            return keepers[driver.name]
+    raise BadRequest("model", "takes no weight updates")
+
+
+async def _update(http: Request, _: Annotated[None, Depends(_admitted)], name: str) -> Update:
+    update: Update = http.app.state.updates.get(name)
+    return update
+
+
+Kept = Annotated[Keeper, Depends(_keeper)]
+Open = Annotated[Update, Depends(_update)]
+
+
+class Commit(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    peft_config: dict[str, Any] | None = None
+    lora_alpha: float | None = None
+    remove_lora: bool = False
+    weights_id: str | None = None  # of the version that the update goes on from
+
+    def scaling(self) -> Scaling | None:
+        config = (self.peft_config or {}) | self.model_dump(include={"lora_alpha"}, exclude_none=True)
+        return Scaling.of(config) if config else None
+
+
+class FromFiles(Commit):
+    files: list[Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4096)]] = Field([], max_length=10_000)
+
+
+class FromBuckets(Commit):
+    buckets: int = Field(ge=1)
+
+
+class Resume(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    weights_id: str
+
+
+def _described(keeper: Keeper, manifest: Manifest) -> dict[str, Any]:
+    about = {"replaced": len(manifest.weights), "lora": bool(manifest.lora), "asleep": keeper.asleep}
+    names = {"version": manifest.version, "weights_id": manifest.id or keeper.weights_id}
+    return {"model": keeper.driver.name, **names, **about}
+
+
+@router.get("/v1/weights")
+async def state(keeper: Kept) -> dict[str, Any]:
+    return _described(keeper, keeper.current)
+
+
+@router.post("/v1/weights")
+async def from_files(http: Request, keeper: Kept) -> dict[str, Any]:
+    fields, update = FromFiles.checked(await read_fields(http)), Update(keeper)
+    scaling = fields.scaling()
+    files = await asyncio.to_thread(lambda: [file for name in fields.files for file in _allowed(http, name)])
+
+    async def apply() -> Manifest:
+        with update.discarding():
+            for index, file in enumerate(files):
+                await update.add(index, file, "files")
+            return await update.commit(len(files), scaling, remove_lora=fields.remove_lora, base_id=fields.weights_id)
+
+    return _described(keeper, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
+
+
+@router.post("/v1/weights/resume")
+async def resume(http: Request, keeper: Kept) -> dict[str, Any]:
+    fields = Resume.checked(await read_fields(http))
+    with needing_room():
+        return _described(keeper, await asyncio.shield(keeper.resume(fields.weights_id)))
+
+
+@router.post("/v1/weights/updates")
+async def begin(http: Request, keeper: Kept) -> dict[str, Any]:
+    return {"id": http.app.state.updates.begin(keeper)}
+
+
+@router.put("/v1/weights/updates/{name}/buckets/{index}")
+async def bucket(http: Request, update: Open, index: str) -> dict[str, Any]:
+    if not (index.isascii() and index.isdigit() and len(index) < 7):
+        raise BadRequest("index", "must be a whole number from 0 to 999999")
+    return {"tensors": await update.receive(int(index), chunks(http))}
+
+
+@router.post("/v1/weights/updates/{name}/commit")
+async def commit(http: Request, update: Open) -> dict[str, Any]:
+    fields = FromBuckets.checked(await read_fields(http))
+    work = update.commit(fields.buckets, fields.scaling(), remove_lora=fields.remove_lora, base_id=fields.weights_id)
+    return _described(update.keeper, await asyncio.shield(work))
+
+
+@router.delete("/v1/weights/updates/{name}")
+async def abandon(update: Open, name: str) -> dict[str, Any]:
+    update.discard()
+    return {"id": name, "deleted": True}
+
+
+@router.post("/v1/sleep")
+async def sleep(keeper: Kept) -> dict[str, Any]:
+    await asyncio.shield(keeper.sleep())
+    return await state(keeper)
+
+
+@router.post("/v1/wake")
+async def wake(keeper: Kept) -> dict[str, Any]:
+    await asyncio.shield(keeper.wake())
+    return await state(keeper)
+
+
+def _allowed(http: Request, name: str) -> list[Path]:
+    """The file, or the folder's safetensors files, if they lie within `weights_dir` once links are followed."""
+    if (root := http.app.state.config.weights_dir) is None:
+        raise BadRequest("files", "this server allows no folder; start it with weights_dir, or upload buckets")
+    root = root.expanduser().resolve()
+    try:
+        path = (root / name).resolve()
+        path = lora_file(path) if path.is_relative_to(root) else path
+        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        if files and all(file.resolve().is_relative_to(root) and file.is_file() for file in files):
+            return files
+    except (OSError, RuntimeError, ValueError):
+        pass
+    raise BadRequest("files", f"{name!r} is no safetensors file, or folder of them, within weights_dir")

@@ -1,0 +1,1 @@
+"""The operator's settings: their schema, config files and presets."""

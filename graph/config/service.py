@@ -1,0 +1,38 @@
+"""The operator's settings for who may call the server, and for what it keeps."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, Secret, SecretStr, field_validator
+
+from graph.config.api_keys import ApiKey, parse_keys, secret_text
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").expanduser() / "stagegraph"
+
+
+class ServiceKeys(BaseModel):
+    """At the top level. A value is wrapped as a secret before it is checked, so that no error can quote it."""
+
+    api_keys: tuple[ApiKey, ...] = Field(default=(), validate_default=True)  # with none, anyone may call
+    database: SecretStr | None = Field(default=None, validate_default=True)  # None is SQLite in the user's data folder
+    results_store: str | None = Field(default=None, min_length=1)  # a folder or an fsspec URL
+    max_running_jobs: int = Field(default=16, ge=1)  # on one ingress
+    job_lease_s: float = Field(default=20, gt=0, le=3600)  # of an ingress's silence, before its jobs are taken over
+
+    @field_validator("api_keys", mode="before")
+    @classmethod
+    def _parsed(cls, given: Secret[Any]) -> tuple[ApiKey, ...]:
+        return parse_keys(given.get_secret_value())
+
+    @field_validator("api_keys", mode="before")  # of these two, the later runs first
+    @classmethod
+    def _wrapped(cls, given: Any) -> Secret[Any]:
+        return Secret(os.environ.get("STAGEGRAPH_API_KEYS", "") if given in (None, "", (), []) else given)
+
+    @field_validator("database", mode="before")
+    @classmethod
+    def _named(cls, given: Any) -> SecretStr | None:
+        return SecretStr(url) if (url := secret_text(given or os.environ.get("STAGEGRAPH_DATABASE"))) else None

@@ -1,0 +1,155 @@
+"""Turns the configuration into one checked plan for each stage, before anything is deployed."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from safetensors import SafetensorError
+
+from graph.config.schema import Config, ModelConfig, StageConfig
+from graph.deploy.devices import count_gpus
+from graph.deploy.layouts import Demand, Placement
+from graph.deploy.placement import Gpus, place
+from graph.runtime.served_models import Lineup
+from stages.ar.engine_support import check_options
+from stages.contract import Model, StageOptions, StageSpec
+from stages.errors import BadSetup
+from stages.weights.names import Scaling, lora_file
+from stages.weights.store import fresh_folder
+
+log = logging.getLogger("ray.serve")
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: StageSpec
+    options: StageOptions
+    replicas: int
+    placement: Placement
+    holds: bool  # new work, while the stage that it feeds has a backlog
+    name: str  # of its deployment
+    model: str  # as it is served
+    config: StageConfig = field(compare=False)
+
+    @property
+    def share(self) -> float:
+        """Of a GPU, for each rank."""
+        return self.placement.share
+
+
+def plan(config: Config, *models: Model) -> list[Plan]:
+    return plan_lineup(config, Lineup({str(index): model for index, model in enumerate(models)}))
+
+
+def plan_lineup(config: Config, lineup: Lineup, gpus: Gpus | None = None, running: Sequence[Plan] = ()) -> list[Plan]:
+    """`gpus` default to those of the config, or else of this machine. Stages in `running` keep their placement."""
+    owners = {
+        lineup.deployment(name, spec.name): (name, spec) for name, m in lineup.models.items() for spec in m.stages
+    }
+    _refuse_unused(config, [spec for _, spec in owners.values()], ("weights_dir", "weights_store"))
+    configs, tunings = dict[str, StageConfig](), dict[str, dict[str, Any]]()
+    for index, section in enumerate(config.sections):
+        specs = {key: spec for key, (name, spec) in owners.items() if lineup.sections.get(name, 0) == index}
+        configs |= _stage_configs(config, section, specs)
+        for trained in (key for key, spec in specs.items() if spec.trainable):
+            tuning = _tuning(config, section)
+            # The model's other stages look in the store to see whether it is asleep.
+            tunings |= {key: {"store": tuning["store"]} for key in specs if owners[key][0] == owners[trained][0]}
+            tunings[trained] = tuning
+    demands = [_demand(key, spec, configs[key]) for key, (_, spec) in owners.items()]
+    gpus = gpus or Gpus(count_gpus() if config.stated_gpus is None else config.stated_gpus)
+    placements = place(demands, gpus, {each.name: each.placement for each in running})
+    plans = []
+    for key, (name, spec) in owners.items():
+        placement, checkpoint = placements[key], spec.checkpoint or lineup.models[name].checkpoint
+        stage = configs[key].limited_to(placement.max_replicas)
+        if stage.most_replicas < configs[key].most_replicas:
+            log.warning(
+                "Stage %s will scale to %d replica(s) and not %d, since %d GPU(s) have no room to keep more apart",
+                *(key, stage.most_replicas, configs[key].most_replicas, gpus.count),
+            )
+        given = spec.defaults | stage.given()
+        shared = spec.feeds is not None and lineup.deployment(name, spec.feeds.stage) in placement.neighbours
+        holds = given.pop("hold_for_backlog", shared)
+        if given.get("quantization") == "none":
+            del given["quantization"]
+        if stage.engine == "vllm" and given.setdefault("deterministic", False):
+            raise BadSetup("deterministic: engine vllm cannot honour it; leave it out, or set engine: builtin")
+        options = StageOptions(checkpoint, gpu=placement.share > 0, **given, **tunings.get(key, {}))
+        _check(spec, options)
+        if not options.deterministic:
+            cause = "engine is vllm" if options.engine == "vllm" else "deterministic is false"
+            log.warning("Stage %s may give another result for the same seed, as its %s", key, cause)
+        spec = replace(spec, checkpoint=checkpoint)
+        plans.append(Plan(spec, options, stage.num_replicas, placement, holds, key, name, stage))
+    return plans
+
+
+def _demand(name: str, spec: StageSpec, stage: StageConfig) -> Demand:
+    """A stage that scales to zero keeps the place of one replica, or it could never wake."""
+    counts = (max(1, count) for count in (stage.least_replicas, stage.initial_replicas, stage.most_replicas))
+    least, initial, most = counts
+    return Demand(name, spec.weight, least, initial, most, stage.ranks, stage.num_gpus)
+
+
+def _refuse_unused(config: ModelConfig, specs: Collection[StageSpec], tuning_keys: Sequence[str]) -> None:
+    for key in sorted(config.given().keys() - set().union(*map(_keys, specs))):
+        raise BadSetup(f"{key}: no stage of this model has this setting")
+    for key in tuning_keys:
+        if getattr(config, key) and not any(spec.trainable for spec in specs):
+            raise BadSetup(f"{key}: no stage of this model takes LoRAs or weight updates")
+
+
+def _tuning(config: Config, section: ModelConfig) -> dict[str, Any]:
+    """The options of a stage whose weights can change."""
+    for key in ("weights_dir", "weights_store"):
+        if (folder := getattr(config, key)) and not (config.admin_key and folder.expanduser().is_dir()):
+            raise BadSetup(f"{key}: {folder} must be a folder, and admin_key must be set")
+    if config.admin_key and config.ingress_replicas > 1:
+        raise BadSetup("admin_key: one ingress decides which weights requests run on, so ingress_replicas must be 1")
+    loras = {name: lora_file(path.expanduser().resolve()) for name, path in section.loras.items()}
+    for name, file in loras.items():
+        try:
+            Scaling.stored_with(file)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise BadSetup(f"loras.{name}: cannot use {file}: {error}") from None
+    store = fresh_folder(config.weights_store) if config.admin_key else None
+    return {"loras": {name: str(file) for name, file in loras.items()}, "store": store}
+
+
+def _keys(spec: StageSpec) -> set[str]:
+    return {"enforce_eager", "step_timeout_s", *spec.settings} | ({"hold_for_backlog"} if spec.feeds else set())
+
+
+def _stage_configs(config: Config, section: ModelConfig, specs: Mapping[str, StageSpec]) -> dict[str, StageConfig]:
+    """Each stage's own keys, over those of its model and then of the top level that it has."""
+    own = ModelConfig(loras=section.loras) if section is config else section  # the top level's may be for another model
+    _refuse_unused(own, specs.values(), ("loras",))
+    keys, general = {spec.name: _keys(spec) for spec in specs.values()}, config.given() | section.given()
+    for name, stage in section.stages.items():
+        if name not in keys:
+            raise BadSetup(f"stages.{name}: this model has no such stage; its stages are {', '.join(keys)}")
+        for key in sorted(stage.given().keys() - keys[name]):
+            raise BadSetup(f"stages.{name}.{key}: this stage has no such setting")
+    configs = {}
+    for deployment, spec in specs.items():
+        stage = section.stages.get(spec.name, StageConfig())
+        if spec.cpu_only and stage.num_gpus:
+            raise BadSetup(f"stages.{spec.name}.num_gpus: this stage runs only on the CPU")
+        values = {key: general[key] for key in keys[spec.name] & general.keys()} | stage.given()
+        configs[deployment] = stage.model_copy(update=values | ({"num_gpus": 0} if spec.cpu_only else {}))
+    return configs
+
+
+def _check(spec: StageSpec, options: StageOptions) -> None:
+    check_options(options)
+    if options.speculative_tokens and options.engine != "builtin":
+        raise BadSetup("speculative_tokens: needs the built-in engine")
+    if options.enable_cpu_offload and options.ranks > 1:
+        raise BadSetup("enable_cpu_offload: cannot go with several ranks; enable_layerwise_offload can")
+    if options.cache and (always := options.cache.Fn_compute_blocks + options.cache.Bn_compute_blocks) >= spec.blocks:
+        raise BadSetup(
+            f"cache_config: Fn_compute_blocks and Bn_compute_blocks add up to {always}, "
+            f"which leaves none of the {spec.blocks} blocks of stage {spec.name} to skip"
+        )

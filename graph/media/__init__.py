@@ -1,0 +1,1 @@
+"""Fetches, reads and writes image, audio and video files."""

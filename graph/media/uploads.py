@@ -1,0 +1,166 @@
+"""A request's pictures, videos and recordings: their headers are read first, and they are decoded last.
+
+Between the two a route checks the request, with blank pixels of the right shapes in the place of its sources. Decoding
+runs on threads, within the memory that `max_decode_mb` gives all requests together.
+"""
+
+import asyncio
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from starlette.datastructures import State
+
+from graph.media.fetch import bytes_of
+from graph.media.memory_budget import Reservation
+from graph.media.pictures import DECODING_BYTES, probe_picture, read_picture
+from graph.media.video_files import decode_clip, probe_clip
+from graph.runtime.driver import DEADLINE
+from stages.errors import BadRequest, PastDeadline
+from stages.messages import Pixels
+from stages.requests.pixel_buffers import LARGE_BYTES, page_out, run_and_free
+from stages.requests.video import Clip, ClipLimits
+from stages.sizes import Size, Sizes
+
+MAX_SOURCES = 16
+MAX_FILE_BODIES = 4  # times max_body_mb, for a request's files together; only those fetched from URLs can reach it
+RECORDING_BYTES = 32 * 2**20  # to decode a recording, which lasts a minute at most
+# Apart, so that no header waits for a decoder, and no picture for a video.
+PROBES, DECODERS, VIDEO_DECODERS = (
+    ThreadPoolExecutor(threads, name) for threads, name in ((4, "probe"), (8, "decode"), (4, "decode-video"))
+)
+T = TypeVar("T")
+
+
+@dataclass
+class Upload(Generic[T]):
+    """Until it is decoded, `size` is what its header says, and `value` is blank and takes no memory."""
+
+    size: Size
+    value: T
+    decode: Callable[[], tuple[Size, T]]
+    working_bytes: int  # while it is decoded, beside `value`
+
+    @property
+    def pixels(self) -> Any:
+        return self.value.frames if isinstance(self.value, Clip) else self.value
+
+
+class Uploads:
+    """Of one request. Their memory counts until `release`, or else until the task that decoded them ends."""
+
+    def __init__(self, state: State) -> None:
+        self.config, self.budget = state.config, state.decode_budget
+        self._uploads: list[Upload[Any]] = []
+        self._file_bytes = 0
+        self._reservation: Reservation | None = None
+        self._running: asyncio.Future[Any] | None = None
+        self._abandoned = threading.Event()
+
+    async def fetch(self, item: Any, field: str) -> bytes:
+        async with _deadline():
+            data = await bytes_of(item, field, self.config)
+        self._file_bytes += len(data)
+        if self._file_bytes > (most_mb := MAX_FILE_BODIES * self.config.max_body_mb) * 2**20:
+            raise BadRequest(field, f"a request's files may have {most_mb} MiB in all")
+        return data
+
+    async def add_pictures(self, given: Sequence[Any], sizes: Sizes) -> list[Upload[Pixels]]:
+        if len(given) > MAX_SOURCES:
+            raise BadRequest("image", f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
+        pictures: list[Upload[Pixels]] = []
+        for item in given:
+            pictures.append(await self.add_picture(await self.fetch(item, "image"), sizes))
+            if sum(picture.value.size // 3 for picture in pictures) > sizes.source_pixels:
+                raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
+        return pictures
+
+    async def add_picture(self, data: bytes, sizes: Sizes) -> Upload[Pixels]:
+        size = await self.probe(lambda: probe_picture(data))
+        width, height = sizes.for_source(size)
+        working = DECODING_BYTES * max(math.prod(size), width * height)
+        self._uploads.append(Upload(size, _blank(height, width), lambda: read_picture(data, sizes), working))
+        return self._uploads[-1]
+
+    async def add_clip(self, data: bytes, limits: ClipLimits) -> Upload[Clip]:
+        plan, abandoned = await self.probe(lambda: probe_clip(data, limits)), self._abandoned
+        width, height = limits.fit(plan.size)
+        blank = Clip(_blank(len(plan.wanted), height, width), plan.fps)
+        upload = Upload(plan.size, blank, lambda: decode_clip(data, plan, limits, abandoned), plan.working_bytes)
+        self._uploads.append(upload)
+        return upload
+
+    async def probe(self, read: Callable[[], T]) -> T:
+        async with _deadline():
+            return await asyncio.get_running_loop().run_in_executor(PROBES, read)
+
+    async def decode(self) -> None:
+        """Gives each upload its true size and its value."""
+        if not self._uploads:
+            return
+        kept = sum(upload.pixels.nbytes for upload in self._uploads)
+        async with self._reserving(max(upload.working_bytes for upload in self._uploads), kept):
+            for upload in self._uploads:
+                pool = VIDEO_DECODERS if isinstance(upload.value, Clip) else DECODERS
+                large = upload.working_bytes >= 4 * LARGE_BYTES
+                work = functools.partial(run_and_free, upload.decode) if large else upload.decode
+                upload.size, upload.value = await self._run(pool, work)
+
+    async def decode_sound(self, decode: Callable[[], T]) -> T:
+        """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
+        async with self._reserving(RECORDING_BYTES, 0):
+            return await self._run(DECODERS, decode)
+
+    def release(self) -> None:
+        """For when a stage has the pixels. They can still be read, should its call have to be made again."""
+        reservation, self._reservation = self._reservation, None
+        self._abandoned.set()
+        while self._uploads:
+            page_out(self._uploads.pop().pixels)
+        if reservation and self._running and not self._running.done():
+            self._running.add_done_callback(lambda _: reservation.release())
+        elif reservation:
+            reservation.release()
+
+    @contextlib.asynccontextmanager
+    async def _reserving(self, working: int, kept: int) -> AsyncIterator[None]:
+        reservation = self._reservation = self.budget.reserve(working + kept)
+        try:
+            async with _deadline():
+                await reservation.granted.wait()
+                yield
+        except BaseException:
+            self.release()
+            raise
+        reservation.shrink(kept)
+        if kept and (task := asyncio.current_task()):
+            task.add_done_callback(lambda _: self.release())
+
+    async def _run(self, pool: ThreadPoolExecutor, decode: Callable[[], T]) -> T:
+        """A thread cannot be interrupted, so its memory counts until it ends, even if its client has left."""
+        work = pool.submit(decode)
+        self._running = asyncio.wrap_future(work)
+        self._running.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            return await asyncio.shield(self._running)
+        finally:
+            work.cancel()
+
+
+def _blank(*shape: int) -> Pixels:
+    return np.broadcast_to(np.uint8(0), (*shape, 3))
+
+
+@contextlib.asynccontextmanager
+async def _deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout_at(DEADLINE.get()):
+            yield
+    except TimeoutError:
+        raise PastDeadline from None

@@ -1,0 +1,1 @@
+"""Runs requests: the driver, calls to stages with retries, and admission. Imports neither Ray nor HTTP."""

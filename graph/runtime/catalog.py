@@ -1,0 +1,51 @@
+"""Finds the model that a request is for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from graph.config.schema import Config
+from graph.runtime.driver import Driver, Link
+from graph.runtime.served_models import Lineup
+from graph.runtime.stage_client import Retries
+from stages.errors import BadRequest
+
+STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image", "sora-", "tts-1", "gpt-4o-mini-tts", "gpt-audio")
+ROUTES = {
+    "images": "/v1/images/generations",
+    "video": "/v1/videos",
+    "text": "/v1/chat/completions",
+    "speech": "/v1/audio/speech",
+}
+
+
+class Catalog:
+    def __init__(self, lineup: Lineup, links: Mapping[str, Link], config: Config | None = None) -> None:
+        config, self.drivers = config or Config(), list[Driver]()
+        limits = config.max_requests, config.max_wait_s
+        for name, model in lineup.models.items():
+            own = {spec.name: links[lineup.deployment(name, spec.name)] for spec in model.stages}
+            self.drivers.append(Driver(name, model, own, {}, Retries(config.max_retries), *limits))
+        self.missing = lineup.missing
+
+    def named(self, name: Any) -> list[Driver]:
+        """The models that a name may mean. Clients that were never told one send none, or a stock one."""
+        if name and not isinstance(name, str):
+            raise BadRequest("model", "must be a string")
+        if exact := [driver for driver in self.drivers if driver.name == name]:
+            return exact
+        if name and not name.startswith(STOCK_NAMES):
+            names = " and ".join(repr(driver.name) for driver in self.drivers)
+            raise BadRequest("model", f"this server has only {names}, got {name!r}")
+        return self.drivers
+
+    def find(self, name: Any, *tasks: str) -> Driver:
+        """A model of that name with one of these fields of `Model`."""
+        if tasks[0] in self.missing:
+            raise BadRequest("model", self.missing[tasks[0]])
+        drivers = self.named(name)
+        for driver in drivers:
+            if any(getattr(driver.model, task) for task in tasks):
+                return driver
+        routes = " or ".join(route for task, route in ROUTES.items() if getattr(drivers[0].model, task))
+        wanted = tasks[0].replace("images", "pictures")
+        raise BadRequest("model", f"{drivers[0].name!r} makes no {wanted}; use {routes}")

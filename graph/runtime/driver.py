@@ -1,0 +1,162 @@
+"""Runs a request's samples through their flow, and merges what they yield into one stream."""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from graph.runtime.admission import Admission
+from graph.runtime.stage_client import Calls, Event, Retries
+from stages.contract import Model, Stages
+from stages.errors import PastDeadline
+from stages.messages import Backlog, Command
+from stages.outputs import Fold, Modality, Output, View
+from stages.streams import closing
+
+Flow = Callable[[Any, Stages], AsyncIterator[Any]]
+DEADLINE = ContextVar[float | None]("deadline", default=None)  # by the event loop's clock
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    pid: int
+    node: str
+    device: str
+    running: int
+    queued: int
+    backlog: Backlog
+    rank_pids: Sequence[int] = ()
+    gpus: Sequence[str] = ()  # the id that Ray gave each rank, on its node
+
+
+class Link(Protocol):
+    def submit(self, message: Any) -> AsyncGenerator[Any, None]:
+        """As `StepLoop.submit`, on one of the stage's replicas."""
+
+    async def command(self, command: Command) -> list[Any]:
+        """The answer of each replica that lived to give one."""
+
+    async def replicas(self) -> list[ReplicaState]:
+        """Those that can serve now."""
+
+
+class Run:
+    """A request in flight. It is listed in its driver's `runs` while it has a sample left."""
+
+    def __init__(self, driver: "Driver", name: str, flow: Flow, samples: Sequence[Any], view: View) -> None:
+        self.driver, self.name, self.view = driver, name, view
+        self.events = asyncio.Queue[Event | asyncio.Task[None]]()
+        self.folds: dict[int, dict[Modality, Fold]] = {index: {} for index in range(len(samples))}  # of live samples
+        self.tasks = [asyncio.create_task(self._run(flow, index, sample)) for index, sample in enumerate(samples)]
+        self.aborted: set[asyncio.Task[None]] = set()
+        for task in self.tasks:
+            task.add_done_callback(self._ended)
+        driver.runs[name] = self
+
+    async def next_event(self, deadline: float | None) -> Event | asyncio.Task[None]:
+        """A task says that its sample has ended."""
+        try:
+            async with asyncio.timeout_at(deadline):
+                event = await self.events.get()
+        except TimeoutError:
+            raise PastDeadline from None
+        self.events.task_done()
+        return event
+
+    def parting(self, sample: int) -> list[Output]:
+        """What an abort would leave the sample's unfinished outputs with. Asking changes nothing."""
+        unfinished = (fold.whole() for fold in self.folds[sample].values() if fold.newest.finish_reason is None)
+        return [dataclasses.replace(output, finish_reason="abort") for output in unfinished]
+
+    def abort(self, sample: int) -> None:
+        for output in self.parting(sample) or [Output(Modality.TEXT, finish_reason="abort")]:
+            self.events.put_nowait(Event(sample, output))
+        self.aborted.add(self.tasks[sample])
+        self.tasks[sample].cancel()
+        self._drop(sample)
+
+    async def _run(self, flow: Flow, sample: int, request: Any) -> None:
+        calls, folds = Calls(self.driver.links, sample, self.events.put_nowait, self.driver.retries), self.folds[sample]
+        async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
+            async for output in outputs:
+                if isinstance(output, Output):
+                    if output.modality not in folds:
+                        folds[output.modality] = Fold(output.modality, self.view)
+                    output = folds[output.modality].add(output)
+                if output is not None:
+                    self.events.put_nowait(Event(sample, output))
+                    await self.events.join()  # a slow reader holds up its own flow
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            task.exception()  # marks it as seen, should another sample's failure be raised first
+        self._drop(self.tasks.index(task))
+        self.events.put_nowait(task)
+
+    def _drop(self, sample: int) -> None:
+        self.folds.pop(sample, None)
+        if not self.folds:
+            self.driver.runs.pop(self.name, None)
+
+
+@dataclass(frozen=True)
+class Driver:
+    name: str
+    model: Model
+    links: Mapping[str, Link]  # by stage
+    runs: dict[str, Run] = field(default_factory=dict)
+    retries: Retries = field(default_factory=Retries)
+    max_requests: float = math.inf
+    max_wait_s: float = math.inf
+    admissions: dict[type, Admission] = field(default_factory=dict)
+
+    @property
+    def stages(self) -> list[str]:
+        return [spec.name for spec in self.model.stages]
+
+    async def run(
+        self,
+        flow: Flow,
+        samples: Sequence[Any],
+        view: View = View.DELTA,
+        name: str | None = None,
+        *,
+        admit: bool = True,
+    ) -> AsyncGenerator[Event, None]:
+        """The first failure, or closing the stream, stops all samples. Without `admit`, no load refuses it."""
+        admission = self._admission(type(samples[0]))
+        if admit:
+            admission.check()
+        deadline, run = DEADLINE.get(), Run(self, name or uuid.uuid4().hex, flow, samples, view)
+        try:
+            with admission.holding(len(samples)):
+                for _ in run.tasks:
+                    while isinstance(event := await run.next_event(deadline), Event):
+                        with admission.waiting_for_client(len(samples)):
+                            yield event
+                    if event not in run.aborted:
+                        event.result()
+                        admission.finish()
+        finally:
+            for task in run.tasks:
+                task.cancel()
+
+    @contextlib.contextmanager
+    def admitted(self, kind: type) -> Iterator[None]:
+        """For costly work that precedes a `run` of samples of this type. It is refused and counted as a run is."""
+        (admission := self._admission(kind)).check()
+        with admission.holding(0):
+            yield
+
+    def _admission(self, kind: type) -> Admission:
+        """One for each type of sample: a long video says nothing of how long a question will wait."""
+        return self.admissions.setdefault(kind, Admission(self.max_requests, self.max_wait_s))
+
+    async def survey(self) -> dict[str, list[ReplicaState]]:
+        states = await asyncio.gather(*(self.links[stage].replicas() for stage in self.stages))
+        return dict(zip(self.stages, states, strict=True))

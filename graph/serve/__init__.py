@@ -1,0 +1,1 @@
+"""Everything that runs on Ray Serve: replicas, handles, routing and autoscaling."""

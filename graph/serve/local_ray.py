@@ -1,0 +1,116 @@
+"""Starts the Ray of a server on one machine, for `serve run graph:app` and `stagegraph serve` alike.
+
+All of its sockets are on loopback, it has no dashboard, and it contacts nobody.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from graph.serve import ray_internals
+from graph.serve.shutdown import SignalHandler
+from stages.errors import BadSetup
+
+LOCAL = "local"  # the address for which Ray starts a new instance
+START_TIMEOUT_S = 120
+# Ray's processes and the replicas inherit these. They replace the user's own, which are meant for clusters.
+PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+TIMEOUTS = {
+    "RAY_gcs_server_port_wait_time_s": str(START_TIMEOUT_S),
+    "RAY_agent_register_timeout_ms": str(START_TIMEOUT_S * 1000),
+    "RAY_worker_register_timeout_seconds": str(START_TIMEOUT_S),
+}
+# The raylet's words when an agent has not chosen its port in time. That wait is fixed, but is skipped for a given port.
+SLOW_AGENT = "Timed out waiting for file"
+log = logging.getLogger("ray.serve")
+
+
+def start_for_serve_run() -> bool:
+    """`serve run` calls an application's builder first, and then starts Ray only if it is not yet up.
+
+    Does nothing for any other caller, or if there is a cluster for the command to join.
+    """
+    address, options = _serve_run_target()
+    if address == LOCAL:
+        start(**options)
+        SignalHandler(ray_internals.serve_run_application(), owns_ray=True).install()
+    return address == LOCAL
+
+
+def join_for_serve_run() -> None:
+    """Connects early to the cluster that `serve run` would join, if any, so that the builder can see its GPUs."""
+    address, options = _serve_run_target()
+    if address not in (None, LOCAL):
+        ray.init(address, namespace="serve", **options)
+
+
+def serve_run_will_start() -> bool:
+    return _serve_run_target()[0] == LOCAL
+
+
+def _serve_run_target() -> tuple[str | None, dict[str, Any]]:
+    """The address and the other options for `ray.init`. There is no address unless `serve run` has yet to call it."""
+    if ray.is_initialized() or (options := ray_internals.serve_run_options()) is None:
+        return None, {}
+    named = options.pop("address") or os.environ.get("RAY_ADDRESS")
+    return named or ray_internals.started_cluster_address() or LOCAL, options
+
+
+def start(**options: Any) -> None:
+    """`options` are those of `ray.init`."""
+    os.environ.update(TIMEOUTS | dict(os.environ) | PRIVATE_ENVIRONMENT)
+    try:
+        try:
+            _init({}, options)
+        except ray_internals.NodeStartError as error:
+            if SLOW_AGENT not in _cause(error):
+                raise
+            log.warning("Ray's agents are slow to start on this machine. Trying again with a longer wait.")
+            _init(_free_agent_ports(), options)
+    except ray_internals.NodeStartError as error:
+        raise BadSetup(
+            f"Ray did not start: {_cause(error)}" + f"; its logs are in {error.logs}" * bool(error.logs)
+        ) from None
+
+
+def _init(agent_ports: dict[str, int], options: dict[str, Any]) -> None:
+    with ray_internals.private_node(START_TIMEOUT_S, agent_ports):
+        ray.init(LOCAL, namespace="serve", include_dashboard=False, **options)
+
+
+def _free_agent_ports() -> dict[str, int]:
+    """Another process could take one before its agent does, so the first try lets the agents choose."""
+    with contextlib.ExitStack() as stack:
+        listeners = (stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in ray_internals.AGENT_PORTS)
+        return {name: each.getsockname()[1] for name, each in zip(ray_internals.AGENT_PORTS, listeners, strict=True)}
+
+
+def _cause(error: ray_internals.NodeStartError) -> str:
+    """Ray's exception seldom has it. A process that gave up wrote it in its own log."""
+    summary = str(error).strip().partition("\n")[0]
+    logged = error.logs and _first_logged_error(error.logs)
+    return f"{summary}: {logged}" if logged else summary
+
+
+def _first_logged_error(logs: Path) -> str | None:
+    for (
+        level
+    ) in "CE":  # critical, then error; a line begins as in "[2026-01-01 10:00:00,000 C 71 71] (raylet) main.cc:9:"
+        for name in ("raylet.out", "raylet.err", "gcs_server.out", "gcs_server.err"):
+            with contextlib.suppress(OSError):
+                text = (logs / name).read_text(errors="replace")
+                if found := re.search(rf"^\[\S+ \S+ {level} \d+ \d+\] (?:\(\w+\) )?\S+ +(.+)", text, re.MULTILINE):
+                    return re.sub(r".*Check failed: (\S+\(\) )?", "", found[1])[:500]
+    return None

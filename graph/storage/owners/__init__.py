@@ -1,0 +1,1 @@
+"""Which API key owns which stored jobs and voices."""

@@ -1,0 +1,132 @@
+"""Keeps uploaded voices in a folder: one safetensors file each, with its card in the metadata."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastapi import HTTPException
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from graph.api.middleware.auth import API_KEY
+from graph.config.api_keys import ApiKey
+from graph.storage.owners import voices
+from graph.storage.owners.matching import label, resolve
+from graph.storage.paths import voices_folder
+from graph.storage.space import is_full
+from stages.errors import BadRequest
+from stages.requests.speech import Reference, Samples
+from stages.speech.audio import resample
+
+FORMAT_VERSION = 1
+MAX_VOICES = 1000
+DRAFT_S = 3600  # after which an upload that was never finished is removed
+log = logging.getLogger("ray.serve")
+
+
+class VoiceStore:
+    """Names match in any case. Every call reads the folder, so replicas that share it share their voices.
+
+    Each owner has a folder within it. The voices at the top were uploaded with no keys: all keys may speak with them,
+    and the first key may delete them.
+    """
+
+    def __init__(self, folder: Path | None, keys: Sequence[ApiKey] = ()) -> None:
+        self.shared, self.keys = voices_folder(folder), keys
+        self._owners = resolve(keys, voices.read(self.shared) if keys else []).ids
+        self._recorded = False
+        if self.shared.is_dir():
+            with contextlib.suppress(OSError):  # a folder that is full or read-only still gives its voices
+                self._record_owners()
+                self._remove_drafts()
+
+    @property
+    def folder(self) -> Path:
+        return self.shared / self._owners[API_KEY.get()]
+
+    def orphans(self) -> dict[str, int]:
+        """How many voices belong to each owner that none of the server's keys is."""
+        records, counts = voices.read(self.shared), voices.count(self.shared)
+        return {label(owner, records): count for owner, count in counts.items() if owner not in self._owners.values()}
+
+    def cards(self) -> list[dict[str, Any]]:
+        cards = []
+        paths = {path.name: path for folder in (self.shared, self.folder) for path in folder.glob("*.safetensors")}
+        for path in paths.values():
+            try:
+                with safe_open(path, "numpy") as file:
+                    cards.append(json.loads(file.metadata()["card"]))
+            except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+                log.warning("%s is not a voice, and is left out", path)
+        return sorted(cards, key=lambda card: (card["created_at"], card["name"]))
+
+    def get(self, name: str, rate: int) -> Reference | None:
+        own = self._path(name)
+        try:
+            with safe_open(own if own.exists() else self.shared / own.name, "numpy") as file:
+                about, names = file.metadata(), file.keys()
+                arrays = {key: file.get_tensor(key) for key in names}
+        except FileNotFoundError:
+            return None
+        if int(about["format_version"]) > FORMAT_VERSION:
+            raise BadRequest("voice", f"{name!r} was stored by a later version of this server")
+        if "wave" not in arrays:
+            return Reference(embedding=arrays["embedding"])
+        wave = resample(Samples(arrays["wave"], int(about["rate"])), rate)
+        return Reference(wave, json.loads(about["card"])["ref_text"])
+
+    def put(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
+        """True if it replaced a voice of that name."""
+        try:
+            self._record_owners()
+            return self._write(card, voice, rate)
+        except OSError as error:
+            if is_full(error):
+                raise HTTPException(507, "the server's disk for voices is full; delete some") from None
+            raise
+
+    def delete(self, name: str) -> bool:
+        own = self._path(name)
+        is_first_key = bool(self.keys) and API_KEY.get() == self.keys[0]
+        for path in (own, self.shared / own.name) if is_first_key else (own,):
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+                return True
+        return False
+
+    def _write(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
+        path = self._path(card["name"])
+        if not (replaced := path.exists()) and len(list(self.folder.glob("*.safetensors"))) >= MAX_VOICES:
+            raise BadRequest("name", f"at most {MAX_VOICES} voices may be kept; delete one first")
+        arrays = {name: values for name in ("wave", "embedding") if (values := getattr(voice, name)) is not None}
+        about = {"format_version": str(FORMAT_VERSION), "rate": str(rate), "card": json.dumps(card)}
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self.folder / f"{uuid.uuid4().hex}.draft"
+        try:
+            with draft.open("wb") as file:
+                file.write(save(arrays, about))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return replaced
+
+    def _record_owners(self) -> None:
+        if not self._recorded:
+            self._owners, self._recorded = voices.register(self.shared, self.keys).ids, True
+
+    def _remove_drafts(self) -> None:
+        for draft in (*self.shared.glob("*.draft"), *self.shared.glob("*/*.draft")):
+            if draft.stat().st_mtime < time.time() - DRAFT_S:
+                draft.unlink()
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{hashlib.sha256(name.casefold().encode(errors='replace')).hexdigest()}.safetensors"

@@ -1,0 +1,90 @@
+"""`stagegraph assign`: lists the jobs and voices whose API key is gone, and gives them to another key."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import sqlalchemy as sql
+
+from graph.config.api_keys import NO_KEY, ApiKey
+from graph.config.schema import load_config
+from graph.storage import database, version_1
+from graph.storage.owners import jobs as job_owners
+from graph.storage.owners import voices as voice_owners
+from graph.storage.owners.matching import KEYLESS, label, resolve
+from graph.storage.paths import StorePaths, voices_folder
+from stages.errors import BadSetup
+
+
+@dataclass
+class Orphan:
+    """The counts of one owner's data, by its id in the database and in the folder of voices."""
+
+    jobs: dict[str, int] = field(default_factory=dict)
+    voices: dict[str, int] = field(default_factory=dict)
+
+
+def run(args: Namespace) -> int:
+    config = load_config(args.settings)
+    keys, voices, engine = config.api_keys, voices_folder(config.voices_dir), _connect(StorePaths(config))
+    orphans: dict[str, Orphan] = {}
+    if engine:
+        with engine.begin() as db:
+            records, counts = job_owners.read(db), job_owners.count(db)
+        for owner in counts.keys() - {KEYLESS, *resolve(keys, records).ids.values()}:
+            orphans.setdefault(label(owner, records), Orphan()).jobs[owner] = counts[owner]
+    records, counts = voice_owners.read(voices), voice_owners.count(voices)
+    for owner in counts.keys() - set(resolve(keys, records).ids.values()):
+        orphans.setdefault(label(owner, records), Orphan()).voices[owner] = counts[owner]
+
+    if args.to is None:
+        for name, orphan in sorted(orphans.items()):
+            print(f"{name}: {_in_words(sum(orphan.jobs.values()), sum(orphan.voices.values()))}")
+        print("Give them to a key with --from OWNER --to KEY." if orphans else "All jobs and voices have their keys.")
+        return 0
+    key, orphan = _target(args.to, keys), _source(args.source, orphans)
+    if engine and orphan.jobs:
+        with engine.begin() as db:
+            target = job_owners.register(db, keys).ids.get(key, KEYLESS)
+            for owner in orphan.jobs:
+                job_owners.reassign(db, owner, target)
+    for owner in orphan.voices:
+        voice_owners.reassign(voices, owner, voice_owners.register(voices, keys).ids.get(key, KEYLESS))
+    left = sum(voice_owners.count(voices).get(owner, 0) for owner in orphan.voices)
+    print(f"Assigned {_in_words(sum(orphan.jobs.values()), sum(orphan.voices.values()) - left)}.")
+    if left:
+        raise BadSetup(f"--to: has voices with the names of {left} more; delete those, or give the rest to another key")
+    return 0
+
+
+def _connect(paths: StorePaths) -> sql.Engine | None:
+    if paths.is_default and not paths.has_default_store():
+        return None
+    engine = database.connect(paths.database)
+    for folder, error in (version_1.import_folders(paths.home) if paths.is_default else {}).items():
+        print(f"The jobs in {folder} are left out: {error}")
+    return engine
+
+
+def _target(given: str, keys: Sequence[ApiKey]) -> ApiKey | None:
+    if given == NO_KEY:
+        return None
+    for number, key in enumerate(keys, 1):
+        if given in (key.name, str(number), key.key.get_secret_value()):
+            return key
+    choices = [key.name or str(number) for number, key in enumerate(keys, 1)]
+    raise BadSetup(f"--to: must be a key's name or its number in api_keys; here, {', '.join([*choices, NO_KEY])}")
+
+
+def _source(given: str | None, orphans: dict[str, Orphan]) -> Orphan:
+    if not orphans:
+        raise BadSetup("nothing to assign: all jobs and voices have their keys")
+    if given is None and len(orphans) == 1:
+        return next(iter(orphans.values()))
+    if given not in orphans:
+        raise BadSetup(f"--from: must be one of the owners whose keys are gone: {', '.join(sorted(orphans))}")
+    return orphans[str(given)]
+
+
+def _in_words(jobs: int, voices: int) -> str:
+    return f"{jobs} job{'s' * (jobs != 1)} and {voices} voice{'s' * (voices != 1)}"

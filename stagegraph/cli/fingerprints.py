@@ -1,0 +1,74 @@
+"""What a result of `stagegraph generate` depends on besides its row: the config, the weights and the source files."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from graph.config.schema import ModelConfig, load_config
+from graph.config.service import data_folder
+from graph.runtime.served_models import open_lineup
+from stagegraph.cli.prompts import Row
+from stagegraph.pipeline import MEDIA_FIELDS, is_url
+from stages.checkpoint import Checkpoint
+
+MODEL_FILES = (".safetensors", ".pth", ".pt", ".bin", ".onnx", ".json", ".jinja", ".model", "merges.txt", "vocab.txt")
+
+
+class Fingerprints:
+    """Reads no weights. A hub checkpoint is known by its commit, and a local one by its files' sizes and times."""
+
+    def __init__(self, settings: Mapping[str, Any], out: Path) -> None:
+        config, self.out = load_config(settings), out.resolve()
+        self.models = open_lineup(config).models
+        checkpoints = dict.fromkeys(
+            spec.checkpoint or model.checkpoint for model in self.models.values() for spec in model.stages
+        )
+        self.setup = [
+            [section.model_dump(mode="json", include=set(ModelConfig.model_fields)) for section in config.sections],
+            [self._weights(checkpoint) for checkpoint in checkpoints],
+            [self._files(path.expanduser()) for section in config.sections for path in section.loras.values()],
+        ]
+        clones = any(model.speech and model.speech.reference_rate for model in self.models.values())
+        self.voices = self._files((config.voices_dir or data_folder() / "voices").expanduser()) if clones else []
+        self._content = functools.cache(_content)
+
+    def of(self, task: str, row: Row) -> list[Any]:
+        """Equal for two runs only if the row would give the same result in both."""
+        uploaded = self.voices if task == "speech" and self._names_an_uploaded_voice(row) else []
+        return [self.setup, task, row, uploaded, [self._content(name) for name in sources(row) if not is_url(name)]]
+
+    def _names_an_uploaded_voice(self, row: Row) -> bool:
+        tasks = [model.speech for model in self.models.values() if model.speech]
+        return not all(str(row.get("voice")).casefold() in task.voices for task in tasks)
+
+    def _weights(self, checkpoint: Checkpoint) -> list[Any]:
+        if checkpoint.revision is not None:
+            return [checkpoint.source, checkpoint.revision, checkpoint.files]
+        return [checkpoint.source, checkpoint.files, self._files(Path(checkpoint.source))]
+
+    def _files(self, path: Path) -> list[tuple[str, int, int]]:
+        files = sorted(file for file in ([path] if path.is_file() else self._model_files(path)) if file.is_file())
+        return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
+
+    def _model_files(self, root: Path) -> Iterator[Path]:
+        for folder, folders, names in os.walk(root, followlinks=True):
+            folders[:] = [name for name in folders if name[0] != "." and Path(folder, name).resolve() != self.out]
+            yield from (Path(folder, name) for name in names if name.endswith(MODEL_FILES))
+
+
+def sources(row: Row) -> list[str]:
+    """The paths and URLs of the row's pictures, videos and recordings."""
+    given = (row[name] for name in sorted(MEDIA_FIELDS & row.keys()))
+    return [each for item in given for each in (item if isinstance(item, list) else [item]) if isinstance(each, str)]
+
+
+def _content(name: str) -> str | None:
+    """None if the file cannot be read, which fails its row later."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except (OSError, ValueError, RuntimeError):
+        return None

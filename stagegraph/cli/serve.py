@@ -1,0 +1,51 @@
+"""`stagegraph serve`: the graph of `graph:app`, on a Ray that reports to nobody."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from argparse import Namespace
+
+import ray
+from ray import serve
+
+import graph
+from graph.serve import local_ray
+from graph.serve.shutdown import SignalHandler
+from stages.errors import BadSetup
+
+
+def run(args: Namespace) -> int:
+    address = args.address or os.environ.get("RAY_ADDRESS") or local_ray.LOCAL
+    if local := address == local_ray.LOCAL:
+        _try_port(args.host, args.port)
+    else:
+        ray.init(address, namespace="serve")  # first, since the stages are placed on the cluster's GPUs
+    application = graph.application(args.settings, local=local)
+    for kind in (signal.SIGINT, signal.SIGHUP):  # a background job inherits SIGINT as ignored
+        if kind == signal.SIGINT or signal.getsignal(kind) != signal.SIG_IGN:
+            signal.signal(kind, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        if local:
+            local_ray.start()
+        stack.callback(ray.shutdown)
+        SignalHandler("default", owns_ray=local).install()
+        try:
+            serve.start(proxy_location="HeadOnly", http_options={"host": args.host, "port": args.port})
+            stack.callback(serve.shutdown if local else lambda: serve.delete("default"))
+            serve.run(application)
+        except (RuntimeError, TimeoutError) as error:
+            raise BadSetup(f"the server did not start: {str(error).strip().splitlines()[-1]}") from None
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        print(f"stagegraph is ready at http://{host}:{args.port}", flush=True)
+        while True:
+            time.sleep(3600)
+    return 0
+
+
+def _try_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise BadSetup(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None

@@ -1,0 +1,1 @@
+"""The step loop that runs every stage. Imports no torch."""

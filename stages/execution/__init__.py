@@ -1,0 +1,1 @@
+"""How a torch stage runs: devices, CUDA graphs, quantisation, offloading and ranks."""

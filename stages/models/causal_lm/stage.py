@@ -1,0 +1,131 @@
+"""The language stage: a conversation in, the answer out as it is written."""
+
+import dataclasses
+import functools
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jinja2 import TemplateError
+from numpy.typing import NDArray
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from stages.ar.engine import TokenJob
+from stages.ar.llama import LlamaDecoder
+from stages.ar.prompt_tokens import PromptTokenizer
+from stages.ar.stage import TokenStage
+from stages.ar.transcript import Transcript
+from stages.checkpoint import ROOT
+from stages.contract import StageOptions
+from stages.errors import BadRequest
+from stages.messages import Sampling, Usage
+from stages.text_messages import FinishReason, TextDelta, TextRequest, Turn
+
+DEFAULT_MAX_TOKENS = 2048  # not the whole context: the built-in engine reserves its cache for a job's full length
+CHARACTERS_PER_TOKEN = 32  # far above any real text; longer prompts are refused before they hold up the step loop
+GPU_BURST = 4  # tokens a delta; a CPU is slow enough to send each one
+
+
+@dataclass(kw_only=True, eq=False)
+class ChatJob(TokenJob):
+    transcript: Transcript
+    ignore_eos: bool = False
+    sent_tokens: tuple[int, ...] = ()  # the answer's first tokens, which are prefilled with the prompt
+    read: int = 0  # tokens that the transcript has been given
+
+    def delta(self, generated: NDArray[np.int64], ends: Container[int | None]) -> TextDelta:
+        """Takes the new tokens one by one, since a burst may run past the answer's end."""
+        tokens: list[int] = []
+        ended, resumed = False, () if self.read else self.sent_tokens
+        for token in resumed:
+            if token not in ends:
+                self.transcript.add(token)
+        for token in generated[self.read :].tolist():
+            tokens.append(token)
+            ended = token in ends and not self.ignore_eos
+            if token not in ends:
+                self.transcript.add(token)
+            if ended or self.transcript.stopped:
+                self.total = self.done = self.read + len(tokens)
+                break
+        self.read, self.usage = self.done, dataclasses.replace(self.usage, output=len(self.sent_tokens) + self.done)
+        text = self.transcript.take(final=self.done == self.total)
+        reason: FinishReason = "stop" if ended or self.transcript.stopped else "length"
+        return TextDelta(text, (*resumed, *tokens), reason if self.done == self.total else None)
+
+
+def answer_length(prompt: int, context: int, asked: int | None, usual: int) -> int:
+    """How many tokens may follow a prompt of this many."""
+    room = context - prompt
+    if room < 1:
+        raise BadRequest("messages", f"take {prompt} tokens, and with the answer must fit in {context}")
+    if asked is not None and asked > room:
+        raise BadRequest("max_tokens", f"may be at most {room}, as messages take {prompt} of {context}; got {asked}")
+    return min(room, usual) if asked is None else asked
+
+
+def seed_after(seed: int, sent: int) -> int:
+    """With the request's own seed, an answer that is continued would reuse the noise of its first tokens."""
+    return int(np.random.default_rng([seed % 2**64, sent]).integers(2**63)) if sent else seed
+
+
+class ChatStage(TokenStage[ChatJob]):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        folder = options.checkpoint.path(ROOT)
+        # mistral-common's tokenizer, which vLLM's presence would select, cannot read a rendered template.
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        self.prompts = PromptTokenizer(self.tokenizer, str(self.tokenizer.chat_template))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        text = config.get_text_config()
+        self.context = min(getattr(text, "max_position_embeddings", self.capacity), self.capacity)
+        generation = options.checkpoint.read("generation_config.json", required=False)
+        ends = (generation.get("eos_token_id"), getattr(text, "eos_token_id", None), self.tokenizer.eos_token_id)
+        self.ends = {token for given in ends for token in (given if isinstance(given, list) else [given])} - {None}
+        if options.engine == "vllm":
+            self.use_vllm(ROOT, longest=self.context)
+        else:
+            model = self.runtime.load(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], ROOT)
+            self.use_builtin(LlamaDecoder(model, self.runtime))
+
+    def open(self, message: TextRequest) -> ChatJob:
+        self.check_sampling(message.sampling)
+        prompt, sent = self._tokenise(message.turns), message.sent_tokens
+        total = answer_length(len(prompt), self.context, message.max_tokens, DEFAULT_MAX_TOKENS)
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return ChatJob(
+            prompt=np.array([*prompt, *sent], np.int64),
+            positions=np.arange(len(prompt) + total, dtype=np.int64)[None],
+            total=total - len(sent),
+            sampling=message.sampling,
+            seed=seed_after(message.seed, len(sent)),
+            transcript=Transcript(decode, message.stop),
+            ignore_eos=message.ignore_eos,
+            sent_tokens=sent,
+            usage=Usage(text=len(prompt)),
+        )
+
+    def step(self, jobs: Sequence[ChatJob]) -> None:
+        self.engine.decode(jobs, GPU_BURST if self.runtime.gpu else 1)
+        for job in jobs:
+            if job.done > job.read:
+                job.outputs.append(job.delta(self.engine.generated(job), self.ends))
+
+    def rehearse(self) -> None:
+        super().rehearse()
+        self.run_alone(TextRequest((Turn("user", "a"),), 0, Sampling(1.0), max_tokens=2))
+
+    def _tokenise(self, turns: Sequence[Turn]) -> list[int]:
+        def render(contents: Sequence[str]) -> str:
+            conversation = [{"role": turn.role, "content": text} for turn, text in zip(turns, contents, strict=True)]
+            return str(self.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False))
+
+        if (count := sum(len(turn.role) + len(turn.content) for turn in turns)) > CHARACTERS_PER_TOKEN * self.context:
+            raise BadRequest("messages", f"have {count} characters, far too many for {self.context} tokens")
+        try:
+            prompt = self.prompts.encode_rendered(render, [turn.content for turn in turns])
+        except TemplateError as error:
+            raise BadRequest("messages", f"the model's chat template refused them: {error}") from None
+        if not prompt:
+            raise BadRequest("messages", "come out of the model's chat template empty")
+        return prompt

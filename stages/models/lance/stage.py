@@ -1,0 +1,97 @@
+"""Lance's blocks, whose tokens have a position in time, down and across."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.contract import StageOptions
+from stages.models.lance import IMAGE, VIDEO
+from stages.models.lance.vision import LanceEyes, tower_grid
+from stages.mot.context import Block, Context
+from stages.mot.denoising import Branch, Canvas
+from stages.mot.messages import Draw, Grid, Part, Posterior, Visual, Write
+from stages.mot.network import Network
+from stages.mot.stage import MotStage, sampled
+
+CHANNELS = 48
+SEEN_SOURCE_TIME = 1000  # where an edit puts the vision tower's view of its source
+
+
+def text_block(ids: Sequence[int], start: int) -> Block:
+    return Block(ids, np.tile(start + np.arange(len(ids)), (3, 1)))
+
+
+def joined(*texts: Block) -> Block:
+    """One block, so that one pass reads them."""
+    return Block([token for text in texts for token in text.ids], np.hstack([text.positions for text in texts]))
+
+
+class ImageStage(MotStage):
+    folder = IMAGE
+    usual_tokens = 256
+
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options, self.folder)
+        self.frame_time = self.config.get("vision_config", {}).get("tokens_per_second", 2)
+        file = f"{self.folder}/model.safetensors"
+        words = None if options.checkpoint.dummy else len(self.tokenizer)  # an outline's tokenizer is not whole
+        network = Network(self.runtime, file, self.config, CHANNELS, words)
+        self.equip(network, LanceEyes(self.runtime, file, self.config["hidden_size"]))
+
+    def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
+        (*context, last), at = self._placed(message.parts)
+        return (*context, Block(last.ids[:-1], last.positions[:, :-1])), text_block(last.ids[-1:], at - 1)
+
+    def lay_out_picture(self, message: Draw) -> Canvas:
+        source = next((part.posterior for part in message.before if isinstance(part, Visual)), None)
+        noise, source_noise = self.noise(message, source or message.first_frame)
+        before, at = self._placed(message.before)
+        if source:
+            before[-1].positions[0] += SEEN_SOURCE_TIME - before[-1].positions[0, 0]
+            before.append(self._picture(message.grid, at, latents=sampled(source, source_noise).permute(1, 2, 3, 0)))
+            at = int(before[-1].positions.max()) + 1
+        if message.first_frame:
+            noise[:1] = sampled(message.first_frame, source_noise).permute(1, 2, 3, 0)
+        prompt = text_block(self.tokenise(message.prompt), at)
+        # Without the prompt, the text after it keeps its positions, and only the target moves up.
+        after = text_block(self.tokenise(message.after or ""), at + prompt.tokens)
+        branches = []
+        for texts in ([prompt, after], [after]):
+            if source:
+                branches.append(Branch((*before, joined(*texts)), Block(self.markers, before[-1].positions)))
+            else:
+                target = self._picture(message.grid, at + sum(text.tokens for text in texts))
+                branches.append(Branch((joined(*before, *texts),), target))
+        return Canvas(branches, noise)
+
+    def noise(self, message: Draw, source: Posterior | None) -> tuple[Tensor, Tensor]:
+        """The target's, and the source posterior's, for which the authors take no seed."""
+        generator, blocks = torch.Generator().manual_seed(message.seed), 2 if source and not message.first_frame else 1
+        rows = torch.randn(blocks * math.prod(message.grid), CHANNELS, generator=generator)  # an edit's source has some
+        target = rows.view(blocks, *message.grid, CHANNELS)[-1]
+        return target, torch.randn(source.mean.shape if source else (), generator=generator)
+
+    def _placed(self, parts: Sequence[Part]) -> tuple[list[Block], int]:
+        """Their blocks from position 0 on, and the next position."""
+        blocks, at = [], 0
+        # Texts that follow each other are tokenised as one, as a template and the words in it are.
+        for visual, run in itertools.groupby(filter(None, parts), lambda part: None if isinstance(part, str) else part):
+            if isinstance(visual, Visual):
+                blocks.append(self._picture(tower_grid(visual.frames), at, frames=visual.frames))
+            else:
+                blocks.append(text_block(self.tokenise(*(part for part in run if isinstance(part, str))), at))
+            at = int(blocks[-1].positions.max()) + 1
+        return blocks, at
+
+    def _picture(self, grid: Grid, start: int, **content: Any) -> Block:
+        cells = start + 1 + np.indices(grid).reshape(3, -1) * [[self.frame_time], [1], [1]]
+        return Block(self.markers, np.hstack([[[start, cells.max() + 1]] * 3, cells]), **content)
+
+
+class VideoStage(ImageStage):
+    folder = VIDEO

@@ -1,0 +1,63 @@
+"""Piper voices, which are VITS models in ONNX: talker --latent windows--> code2wav --samples--> client."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from stages.checkpoint import Checkpoint
+from stages.contract import Model, SpeechTask, StageSpec
+from stages.errors import BadRequest
+from stages.models.piper.files import DEFAULT, find, model_files
+from stages.models.piper.voices import Voice, read_voices
+from stages.requests.speech import Voicing, Word
+from stages.speech.flow import talk
+from stages.speech.letters import fold, script
+
+__all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
+
+NAME = "Piper"
+OUTLINES: dict[str, Path] = {}
+STAGES = (
+    StageSpec("talker", "stages.models.piper.talker:TalkerStage", 0.1, cpu_only=True, realtime=True),
+    StageSpec("code2wav", "stages.models.piper.code2wav:Code2WavStage", 0.01, cpu_only=True, realtime=True),
+)
+SENTENCE_SILENCE_S = 0.2
+DEFAULTS = {"noise_scale": None, "noise_w": None, "sentence_silence": SENTENCE_SILENCE_S}  # None: as the voice has it
+HIGHEST = {"noise_scale": 2.0, "noise_w": 2.0, "sentence_silence": 5.0}
+LOW_VOICES = ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse")  # of OpenAI's
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return bool(model_files(checkpoint))
+
+
+def describe(checkpoint: Checkpoint) -> Model:
+    voices = read_voices(checkpoint)
+    default = next(iter(voices))
+    low = "john" if "john" in voices and voices[default].english else default
+    speech = SpeechTask(
+        talk,
+        functools.partial(check, voices),
+        voices={name: voice.language for name, voice in voices.items()},
+        stock_voices={"alloy": default} | dict.fromkeys(LOW_VOICES, low),
+        defaults=dict(DEFAULTS),
+        controls_speed=True,
+    )
+    return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
+
+
+def check(voices: dict[str, Voice], voicing: Voicing, words: Sequence[Word]) -> None:
+    name = voicing.voice or next(iter(voices))
+    voice = voices[name]
+    if voicing.language not in (None, voice.language):
+        raise BadRequest("language", f"the voice {name} speaks {voice.language}, not {voicing.language}")
+    if voicing.instructions:
+        raise BadRequest("instructions", "a Piper voice has one manner of speaking, and takes no instructions")
+    for option, highest in HIGHEST.items():
+        value = voicing.options.get(option)
+        if value is not None and not (type(value) in (int, float) and 0 <= value <= highest):
+            raise BadRequest(option, f"must be a number from 0 to {highest:g}, got {value!r:.40}")
+    for word in words:
+        for letter in "" if word.spoken.isascii() else filter(str.isalpha, fold(word.spoken)):
+            if script(letter) not in voice.scripts:
+                raise BadRequest("input", f"the voice {name} speaks {voice.language}, and cannot say {word.written!r}")

@@ -1,0 +1,110 @@
+"""How English words sound in a sentence, as near as may be to what espeak gave the voices in their training."""
+
+import re
+from collections.abc import Sequence
+
+from stages.models.piper.lexicon import Lexicon, with_s
+from stages.requests.speech import Word
+from stages.speech.letters import fold
+
+VOWELS = "aeiouæɐɑɒɔəɚɛɜɪʊʌᵻ"
+VOWEL_FIRST = re.compile(f"[ˈˌ]?[{VOWELS}]")
+LETTER = re.compile(r"[A-Z](?:'s)?")
+LONGEST_ACRONYM = 5
+
+# Where the lexicon has no entry, or one made for a place that the word seldom has.
+SOUNDS = {
+    **{"i": "aɪ", "had": "hæd", "live": "lˈɪv", "use": "jˈuːz", "uses": "jˈuːzᵻz", "down": "dˈaʊn"},
+    **{"miz": "mˈɪz", "covid": "kˈoʊvɪd", "emoji": "ɪmˈoʊdʒi", "json": "dʒˈeɪsən", "ai": "ˌeɪˈaɪ"},
+}
+BEFORE_VOWEL = {"the": "ðɪ", "to": "tʊ"}
+BEFORE_PAUSE = {"a": "ˈeɪ", "to": "tuː", "has": "hˈæz", "an": "ˈæn", "the": "ðˈə"}
+# The other reading of a word that has two, and the words after which it is meant.
+VERB_CUES = "to i we you they will would can could should must may might please don't didn't not"
+PERFECT_CUES = "have has had i've we've you've they've was were been is be he she already"
+HOMOGRAPHS = {
+    "read": ("ɹˈɛd", PERFECT_CUES),
+    "live": ("lˈaɪv", "a the is are was were go goes went going"),
+    "lives": ("lˈɪvz", "he she it who that still now"),
+    "close": ("klˈoʊz", VERB_CUES),
+    "use": ("jˈuːs", "the of in for no its their"),
+    "record": ("ɹᵻkˈɔːɹd", VERB_CUES),
+    "present": ("pɹɪzˈɛnt", VERB_CUES),
+    "project": ("pɹədʒˈɛkt", VERB_CUES),
+    "object": ("əbdʒˈɛkt", VERB_CUES),
+}
+
+# From espeak's American to its British, in order.
+BRITISH_SOUNDS = {"of": "ɒv", "was": "wɒz", "from": "fɹɒm", "what": "wˌɒt", "what's": "wˌɒts", "your": "jɔːɹ"}
+BRITISH_SOUNDS |= {"one": "wˈɒn", "ones": "wˈɒnz", "once": "wˈɒns", "new": "njˈuː", "knew": "njˈuː", "news": "njˈuːz"}
+BRITISH_RULES = tuple(
+    (re.compile(pattern), sounds)
+    for pattern, sounds in (
+        ("ʔn̩", "tən"),
+        ("[ɾʔ]", "t"),
+        ("oʊ", "əʊ"),
+        ("oː", "ɔː"),
+        ("ɔ(?![ːɪ])", "ɒ"),
+        ("æ", "a"),
+        ("ᵻ", "ɪ"),
+        ("ɹɹ", "ɹ"),
+        ("ɚɹ?", "əɹ"),
+        (f"(?<![aeɔ])ɪɹ(?![ˈˌ]?[{VOWELS}])", "iəɹ"),
+        (f"ɛɹ(?![ˈˌ]?[{VOWELS}])", "eəɹ"),
+        ("(?<![aə])ʊɹ", "ʊəɹ"),
+        (f"ɜː(?=[ˈˌ]?[{VOWELS}]|$)", "ɜːɹ"),
+        (f"ɹ(?![ˈˌ]?[{VOWELS}]|$)", ""),
+    )
+)
+SHORT_O = re.compile("o|wa|wha|qua")  # the spellings of the vowel in "hot"; the vowel in "father" stays long
+
+
+def pronounce(words: Sequence[Word], lexicon: Lexicon, *, british: bool) -> list[str]:
+    """Each word's phonemes, with spaces between its spoken parts."""
+    parts = [(index, part) for index, word in enumerate(words) for part in word.spoken.split()]
+    said: list[list[str]] = [[] for _ in words]
+    following = ""
+    for place in reversed(range(len(parts))):
+        index, part = parts[place]
+        if words[index].pause and not said[index]:
+            following = ""
+        before, folded = fold(parts[place - 1][1]) if place else "", fold(part)
+        vowel_follows = bool(VOWEL_FIRST.match(following))
+        leads = index == 0 or bool(words[index - 1].pause)
+        if _names_letter(part, words[index], leads) or _is_initialism(part, lexicon):
+            sounds = _spell(folded, lexicon)
+        elif folded in HOMOGRAPHS and before in HOMOGRAPHS[folded][1].split():
+            sounds = HOMOGRAPHS[folded][0]
+        else:
+            by_place = BEFORE_VOWEL if vowel_follows else {} if following else BEFORE_PAUSE
+            sounds = by_place.get(folded) or SOUNDS.get(folded) or lexicon[folded]
+        following = _to_british(sounds, folded, vowel_follows) if british else sounds
+        said[index].insert(0, following)
+    return [" ".join(sounds) for sounds in said]
+
+
+def _names_letter(part: str, word: Word, leads: bool) -> bool:
+    if part == word.spoken and part in ("A", "I"):
+        return part == "A" and not leads
+    return bool(LETTER.fullmatch(part))
+
+
+def _is_initialism(part: str, lexicon: Lexicon) -> bool:
+    if (folded := fold(part)) in SOUNDS or lexicon.look_up(folded):
+        return False
+    return (part.isupper() and len(part) <= LONGEST_ACRONYM) or set(lexicon[folded]).isdisjoint(VOWELS)
+
+
+def _spell(letters: str, lexicon: Lexicon) -> str:
+    bare = letters.removesuffix("'s")
+    sounds = " ".join("ˈeɪ" if letter == "a" else lexicon[letter] for letter in bare)
+    return sounds if bare == letters else with_s(sounds)
+
+
+def _to_british(sounds: str, spelling: str, vowel_follows: bool) -> str:
+    sounds = BRITISH_SOUNDS.get(spelling, sounds)
+    if SHORT_O.search(spelling):
+        sounds = re.sub(f"ɑː(?!ɹ(?![{VOWELS}]))", "ɒ", sounds)
+    for pattern, replacement in BRITISH_RULES:
+        sounds = pattern.sub(replacement, sounds)
+    return sounds if vowel_follows else sounds.removesuffix("ɹ")

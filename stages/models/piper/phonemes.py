@@ -1,0 +1,55 @@
+"""Turns a passage's words into the ids that a voice reads."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.models.piper.english import pronounce
+from stages.models.piper.lexicon import Lexicon
+from stages.models.piper.voices import Voice
+from stages.requests.speech import Word
+
+START, PAD, END = "^", "_", "$"
+PAUSES = ",;:.!?"
+
+
+@dataclass(frozen=True, eq=False)
+class Script:
+    ids: NDArray[np.int64]
+    spans: NDArray[np.int64]  # (words, 2): where each word's ids start and stop
+
+
+class Phonemiser:
+    def __init__(self) -> None:
+        self.lexicon = Lexicon()
+
+    def script(self, words: Sequence[Word], voice: Voice) -> Script:
+        """In languages other than English the spans are of espeak's words, which may join or part those given."""
+        if voice.english:
+            sounds = pronounce(words, self.lexicon, british=voice.espeak not in ("en-us", "en-us-nyc"))
+            sounds = [sound + word.pause for sound, word in zip(sounds, words, strict=True)]
+        else:
+            text = " ".join(word.spoken + word.pause for word in words)
+            sounds = " ".join(map("".join, self._espeak.phonemize(voice.espeak, text))).split()
+        ids, spans = _ids(START, voice), []
+        for index, sound in enumerate(sounds):
+            bare = sound.rstrip(PAUSES)
+            start = len(ids)
+            ids += _ids(bare, voice)
+            spans.append((start, len(ids)))
+            ids += _ids(sound[len(bare) :] + " " * (index < len(sounds) - 1), voice)
+        return Script(np.array(ids + voice.ids[END], np.int64), np.array(spans, np.int64).reshape(-1, 2))
+
+    @functools.cached_property
+    def _espeak(self) -> Any:
+        from piper.phonemize_espeak import EspeakPhonemizer  # GPL, so only in the espeak extra
+
+        return EspeakPhonemizer()
+
+
+def _ids(phonemes: str, voice: Voice) -> list[int]:
+    return [each for phoneme in phonemes if phoneme in voice.ids for each in voice.ids[phoneme] + voice.ids[PAD]]

@@ -1,0 +1,121 @@
+"""The talker stage: a passage's words in, windows of latent frames out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.contract import Job, StageOptions
+from stages.messages import Usage
+from stages.models.piper import SENTENCE_SILENCE_S
+from stages.models.piper.graph import Graph
+from stages.models.piper.messages import Window, widen
+from stages.models.piper.phonemes import Phonemiser, Script
+from stages.models.piper.session import OnnxStage, Session
+from stages.requests.speech import Passage, Truncated, Voicing, Word
+
+FIRST_WINDOW, WINDOW = 96, 256  # frames, of 12 ms in most voices
+FRAMES_PER_ID = 2.5  # roughly; it orders the queue until the durations are known
+
+
+class Acoustics:
+    def __init__(self, graph: Graph) -> None:
+        self.encoder, self.flow = Session(graph, graph.encoder), Session(graph, graph.flow)
+        self.flow_context, _ = graph.reach(graph.flow)
+        self.decoder_context, self.hop = graph.reach(graph.decoder)
+
+    def latents(self, prior: NDArray[np.float32], places: NDArray[Any], speaker: int) -> NDArray[np.float32]:
+        """The flow's output at these rising places, which may lie between frames."""
+        around, _ = widen(range(int(places[0]), int(places[-1]) + 2), self.flow_context, prior.shape[1])
+        (frames,) = self.flow(speaker, prior=prior[:, around], mask=np.ones_like(prior[:1, around]))
+        known = np.arange(around.start, around.stop)
+        return np.array([np.interp(places, known, channel) for channel in frames], np.float32)
+
+
+@dataclass(kw_only=True, eq=False)
+class TalkJob(Job):
+    """Its steps are counted in frames."""
+
+    passage: Passage
+    voice: str
+    script: Script
+    prior: NDArray[np.float32] = field(init=False)  # (channels, frames)
+    times: NDArray[np.int32] = field(init=False)
+
+    @property
+    def stride(self) -> float:
+        """Frames of the prior for each frame that leaves."""
+        return max(self.passage.voicing.speed, 1)
+
+    @property
+    def length(self) -> int:
+        """In frames, before any limit."""
+        return int((self.prior.shape[1] - 1) / self.stride) + 1
+
+
+class TalkerStage(OnnxStage[TalkJob]):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.models = {file: Acoustics(graph) for file, graph in self.graphs()}
+        self.phonemiser = Phonemiser()
+
+    def open(self, message: Passage) -> TalkJob:
+        name = message.voicing.voice or next(iter(self.voices))
+        script = self.phonemiser.script(message.words, self.voices[name])
+        total = int(len(script.ids) * FRAMES_PER_ID / message.voicing.speed) + 1
+        return TalkJob(passage=message, voice=name, script=script, total=total)
+
+    def start(self, job: TalkJob) -> None:
+        voice, voicing, ids = self.voices[job.voice], job.passage.voicing, job.script.ids
+        model, random = self.models[voice.file], np.random.default_rng([voicing.seed % 2**64, job.passage.index])
+        scales = np.array([0, voice.length_scale, _option(voicing, "noise_w", voice.noise_w)], np.float32)
+        noise = random.standard_normal((2, len(ids)), np.float32)
+        durations, statistics = model.encoder(
+            voice.speaker, input=ids, input_lengths=np.int64(len(ids)), scales=scales, noise=noise
+        )
+        # Slow speech holds each phoneme longer. Fast speech skims the flow's output instead, because
+        # most phonemes last a frame or two, and shortening them loses words.
+        edges = np.ceil(np.append(0, durations.cumsum()) / min(voicing.speed, 1)).astype(np.int64)
+        mean, log_spread = np.split(statistics.repeat(np.diff(edges), axis=1), 2)
+        spread = np.exp(log_spread) * _option(voicing, "noise_scale", voice.noise_scale)
+        job.prior = mean + random.standard_normal(mean.shape, np.float32) * spread
+        job.total = min(job.length, voicing.max_tokens or job.length)
+        spans = np.minimum(edges[job.script.spans] / job.stride, job.total)
+        job.times = (spans * model.hop * 1000 / voice.rate).astype(np.int32)
+
+    def step(self, jobs: Sequence[TalkJob]) -> None:
+        for job in jobs:
+            frames = range(job.done, min(job.done + (WINDOW if job.done else FIRST_WINDOW), job.total))
+            job.outputs.append(self._window(job, frames))
+            job.done, job.usage = frames.stop, Usage(text=len(job.script.ids), output=frames.stop)
+            if job.done == job.total < job.length:
+                job.outputs.append(Truncated())
+
+    def warm_up(self) -> None:
+        for name in {voice.file: name for name, voice in self.voices.items()}.values():
+            job = self.open(Passage("Hello.", (Word("Hello", "Hello", "."),), Voicing(name)))
+            self.start(job)
+            self.step([job])
+
+    def _window(self, job: TalkJob, frames: range) -> Window:
+        voice = self.voices[job.voice]
+        model = self.models[voice.file]
+        around, inside = widen(frames, model.decoder_context, job.length)
+        latents = model.latents(job.prior, np.arange(around.start, around.stop) * job.stride, voice.speaker)
+        silence = int(_silence_s(job.passage) * voice.rate) if frames.stop == job.length else 0
+        first = frames.start == 0
+        return Window(job.voice, latents, inside, first, silence, job.times if first else None)
+
+
+def _option(voicing: Voicing, name: str, default: float) -> float:
+    value = voicing.options.get(name)
+    return default if value is None else float(value)
+
+
+def _silence_s(passage: Passage) -> float:
+    """Less after a clause than after a sentence, and none where a long sentence was cut."""
+    pause = passage.words[-1].pause
+    share = 1.0 if pause in (".", "!", "?") else 0.5 if pause else 0.0
+    return share * _option(passage.voicing, "sentence_silence", SENTENCE_SILENCE_S) / passage.voicing.speed

@@ -1,0 +1,101 @@
+"""The code2wav stage: a chunk of codes in, its samples out. It keeps nothing between chunks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from stages.contract import Job, StageOptions
+from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, convolution_reach, whole_reach
+from stages.models.qwen3_tts.codec import CodecDecoder
+from stages.models.qwen3_tts.model_info import CODEC, Card
+from stages.requests.speech import Samples
+from stages.runtime import Graphs, TorchStage
+
+ROWS = (1, 2, 4, 8)
+LENGTHS = (4, 16, 128)  # in frames; with the longest that a chunk can have, these are the shapes of the graphs
+
+
+@dataclass(kw_only=True, eq=False)
+class ChunkJob(Job):
+    chunk: Chunk
+    length: int  # with padding
+
+
+class Code2WavStage(TorchStage[ChunkJob]):
+    """The transformer is cheap and reads all of a chunk. The convolutions get only the end that they need."""
+
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.card = card = Card.read(options.checkpoint)
+        self.codec: CodecDecoder = self.runtime.assemble(lambda: CodecDecoder(card.decoder), CODEC, "decoder.")
+        self.vectors = self.codec.vectors()
+        self.books = self.runtime.tensor(range(card.groups)) * card.decoder["codebook_size"]  # where each begins
+        self.reach, longest = convolution_reach(card.decoder), whole_reach(card.decoder) + LONGEST_CHUNK
+        self.lengths = sorted({min(length, longest) for length in (*LENGTHS, longest)})
+        self.padded, self.max_batch = self.runtime.gpu, ROWS[-1] if self.runtime.gpu else 1
+        self._streams = [torch.cuda.Stream() for _ in range(ROWS[-1])] if self.runtime.gpu else []
+        # By row. Padding follows a row's frames, where it cannot affect them.
+        self.codes = self.books.new_zeros(ROWS[-1], longest, card.groups)
+        self.firsts = self.books.new_zeros(ROWS[-1])  # the frame at which the convolutions begin
+        self.waves = torch.zeros(ROWS[-1], self._span(longest) * card.hop, device=self.runtime.device)
+        self._graphs = Graphs(self.runtime)
+
+    def open(self, message: Chunk) -> ChunkJob:
+        frames = len(message.codes)
+        length = min(length for length in self.lengths if length >= frames) if self.padded else frames
+        return ChunkJob(chunk=message, length=length, step_cost=self._span(length))
+
+    def step(self, jobs: Sequence[ChunkJob]) -> None:
+        """Decodes the first job and those of its shape, so that a short first chunk never pays for long ones."""
+        length, hop = jobs[0].length, self.card.hop
+        jobs = [job for job in jobs if job.length == length]
+        rows = min(rows for rows in ROWS if rows >= len(jobs))
+        codes, firsts = np.zeros((rows, length, self.card.groups), np.int64), np.zeros(rows, np.int64)
+        for row, job in enumerate(jobs):
+            codes[row, : len(job.chunk.codes)] = job.chunk.codes
+            firsts[row] = max(0, len(job.chunk.codes) - job.chunk.new - self.reach)
+        self.codes[:rows, :length].copy_(torch.from_numpy(codes))
+        self.firsts[:rows].copy_(torch.from_numpy(firsts))
+        self._graphs.run(self._decode, rows, length)
+        for row, job in enumerate(jobs):
+            end = len(job.chunk.codes) - int(firsts[row])
+            wave = self.waves[row, (end - job.chunk.new) * hop : end * hop].cpu().numpy().copy()
+            job.outputs.append(Samples(wave, self.card.codec["output_sample_rate"]))
+            job.done = 1
+
+    def rehearse(self) -> None:
+        for rows in ROWS[::-1] if self.runtime.gpu else ():  # with no graphs, this still has cuDNN plan each shape
+            for length in self.lengths[::-1]:
+                self._graphs.capture(self._decode, rows, length)
+        self.run_alone(Chunk(np.zeros((1, self.card.groups), np.int16), 1))
+
+    def _span(self, length: int) -> int:
+        """How many frames go through the convolutions."""
+        return min(length, self.reach + LONGEST_CHUNK)
+
+    def _decode(self, rows: int, length: int) -> None:
+        """Each row is decoded as a batch of one, since cuDNN and cuBLAS round differently at each batch size.
+
+        On a GPU the rows run side by side, each on its own stream.
+        """
+        if not self._streams:
+            for row in range(rows):
+                self._decode_row(row, length)
+            return
+        main = torch.cuda.current_stream()
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # for the transposed convolutions
+            for row, stream in enumerate(self._streams[:rows]):
+                stream.wait_stream(main)
+                with torch.cuda.stream(stream):
+                    self._decode_row(row, length)
+        for stream in self._streams[:rows]:
+            main.wait_stream(stream)
+
+    def _decode_row(self, row: int, length: int) -> None:
+        latents = self.codec.latents(F.embedding(self.codes[row, None, :length] + self.books, self.vectors).sum(2))
+        places = self.firsts[row] + torch.arange(self._span(length), device=latents.device)
+        wave = self.codec.samples(latents[:, places.clamp(max=length - 1)])[0]
+        self.waves[row, : len(wave)].copy_(wave)

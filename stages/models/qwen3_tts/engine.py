@@ -1,0 +1,136 @@
+"""The token engine, for a model that reads embeddings and writes a frame of several codes at a time."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.ar.cache import SCRATCH, KVCache
+from stages.ar.engine import TokenEngine, TokenJob, project_batch, project_prompt
+from stages.ar.llama import LlamaDecoder
+from stages.ar.sampling import random_keys, sample
+from stages.messages import Sampling
+from stages.models.qwen3_tts.chunks import Codes
+from stages.models.qwen3_tts.network import Talker
+from stages.runtime import Runtime
+
+PROMPT_ROWS = (16, 32, 64, 128, 256)  # a prompt is read in pieces of these sizes, so that it too runs as a graph
+FEWEST_FRAMES = 2
+
+
+@dataclass(kw_only=True, eq=False)
+class FrameJob(TokenJob):
+    """Its `sampling` is for each frame's first code, as is the penalty."""
+
+    rest_sampling: Sampling
+    penalty: float
+    drawn: set[int] = field(default_factory=set)
+
+
+class FrameEngine(TokenEngine):
+    def __init__(self, talker: Talker, runtime: Runtime, *, end: int, max_rows: int, capacity: int) -> None:
+        super().__init__(LlamaDecoder(talker, runtime), runtime, max_rows=max_rows, capacity=capacity)
+        self.talker, self.tables, self.end = talker, talker.code_tables, end
+        self.vocabularies = [table.num_embeddings for table in self.tables]
+        self.salts = runtime.tensor(random_keys([0, 1], sum(self.vocabularies)))
+        groups, (vocabulary, codebook) = len(self.tables), self.vocabularies[:2]
+        self.banned = runtime.tensor([code >= codebook and code != end for code in range(vocabulary)])
+        self.is_end = runtime.tensor([code == end for code in range(vocabulary)])
+        # By slot. A job's text is there from the start, and each frame adds its codes.
+        self.inputs = self.logits.new_empty(self.cache.slots, talker.config.hidden_size)
+        self.inputs[:SCRATCH] = 0
+        # By row.
+        self.frames = self.tokens.new_zeros(max_rows, groups)
+        self.penalties = self.settings.new_ones(max_rows, vocabulary)
+        self.rest_settings = self.settings.new_ones(max_rows, 4)  # the last is whether it is too early to end
+        self.prompt_starts, self.prompt_slots = (self.tokens.new_zeros(PROMPT_ROWS[-1]) for _ in range(2))
+        # The predictor's sequence is one frame long, so each row has a fixed range of its cache.
+        self.predictor = LlamaDecoder(talker.code_predictor, runtime)
+        self.frame_cache = KVCache(self.predictor.shape, max_rows * groups, runtime)
+        places = torch.arange(max_rows * groups, device=runtime.device)
+        self.frame_cache.rotary[SCRATCH:] = self.predictor.rotary(places[None] % groups)
+        self.frame_slots = [SCRATCH + places[group::groups] for group in range(groups)]
+
+    def begin(self, job: FrameJob, inputs: Tensor) -> None:
+        """`prefill`, from the embeddings of the prompt and of the text that goes with each frame to come."""
+        start = job.start = self.cache.claim(job.length)
+        last, end = start + len(job.prompt) - 1, start + job.length
+        self.inputs[start:end] = inputs
+        self.keys[last : end - 1] = self.runtime.tensor(random_keys(job.seed, job.total))
+        self.cache.rotary[start:end] = self.model.rotary(self.runtime.tensor(job.positions))
+        for first in range(start, last, PROMPT_ROWS[-1]):
+            count = min(PROMPT_ROWS[-1], last - first)
+            rows = min(size for size in PROMPT_ROWS if size >= count) if self.padded else count
+            places = np.zeros((2, rows), np.int64)
+            places[0, :count], places[1, :count] = start, np.arange(first, first + count)
+            self.prompt_starts[:rows].copy_(torch.from_numpy(places[0]))
+            self.prompt_slots[:rows].copy_(torch.from_numpy(places[1]))
+            self._graphs.run(self._read_prompt, rows)
+
+    def next_frames(self, jobs: Sequence[FrameJob]) -> Codes:
+        """One for each job. A frame whose first code is `end` holds no sound."""
+        self.decode(jobs, 1)
+        frames = self.frames[: len(jobs)].cpu().numpy().astype(np.int16)
+        for job, frame in zip(jobs, frames, strict=True):
+            job.drawn.add(int(frame[0]))
+        return frames
+
+    def capture(self) -> None:
+        super().capture()
+        self.prompt_starts.zero_()
+        self.prompt_slots.zero_()
+        for rows in PROMPT_ROWS[::-1]:
+            self._graphs.capture(self._read_prompt, rows)
+
+    def _seat(self, jobs: Sequence[Any], rows: int) -> None:
+        super()._seat(jobs, rows)
+        penalties, settings = np.ones((rows, self.vocabularies[0]), np.float32), np.ones((rows, 4), np.float32)
+        for row, job in enumerate(jobs):
+            rest = job.rest_sampling
+            penalties[row, list(job.drawn)] = job.penalty
+            settings[row] = rest.temperature, rest.top_p, rest.top_k or self.vocabularies[1], job.done < FEWEST_FRAMES
+        self.penalties[:rows].copy_(torch.from_numpy(penalties))
+        self.rest_settings[:rows].copy_(torch.from_numpy(settings))
+
+    def _read_prompt(self, rows: int) -> None:
+        slots = self.prompt_slots[:rows]
+        attend = functools.partial(self.cache.decode, starts=self.prompt_starts[:rows], slots=slots, chained=True)
+        self.model.hidden(self.inputs[slots], attend, project_prompt)
+
+    def _advance(self, rows: int) -> None:
+        """Draws each row's next frame, code by code, and adds it to the input of the next slot."""
+        slots = self.slots[:rows]
+        attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots)
+        state = self.model.hidden(self.inputs[slots], attend, project_batch)
+        noises = self._gumbel(self.keys[slots], self.salts).split(self.vocabularies, dim=1)
+        *settings, too_early = self.rest_settings[:rows].split(1, dim=1)
+        codes = [sample(self._first_logits(state, too_early), noises[0], *self.settings[:rows].split(1, dim=1))]
+        embedded = [self.tables[0](codes[0])]
+        for group in range(1, len(self.tables)):
+            logits = self._predict([state, embedded[0]] if group == 1 else embedded[-1:], group)
+            codes.append(sample(logits, noises[group], *settings))
+            embedded.append(self.tables[group](codes[-1]))
+        self.frames[:rows].copy_(torch.stack(codes, dim=1))
+        # Summed in float64, since the order of a GPU's sum depends on the number of rows.
+        self.inputs[slots + 1] += torch.stack(embedded).sum(0, dtype=torch.float64).to(self.inputs.dtype)
+
+    def _first_logits(self, state: Tensor, too_early: Tensor) -> Tensor:
+        rows = len(state)
+        logits = self.logits[:rows].copy_(project_batch(state, self.model.head)).float()
+        logits = torch.where(logits < 0, logits * self.penalties[:rows], logits / self.penalties[:rows])
+        return logits.masked_fill(self.banned | (self.is_end & (too_early > 0)), -torch.inf)
+
+    def _predict(self, inputs: list[Tensor], group: int) -> Tensor:
+        """The logits of a frame's code, from the inputs that the predictor has not read yet."""
+        rows, chained = len(inputs[0]), len(inputs) > 1
+        x, starts, slots = inputs[-1], self.frame_slots[0][:rows], self.frame_slots[group][:rows]
+        if chained:
+            x, starts, slots = torch.cat(inputs), torch.cat([starts, starts]), torch.cat([starts, slots])
+        if (narrowing := self.talker.code_predictor.small_to_mtp_projection) is not None:
+            x = project_batch(x, narrowing)
+        attend = functools.partial(self.frame_cache.decode, starts=starts, slots=slots, chained=chained)
+        return project_batch(self.predictor.hidden(x, attend, project_batch)[-rows:], self.predictor.head[group - 1])

@@ -1,0 +1,94 @@
+"""The talker stage: a passage in, chunks of codes out as they are drawn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from stages.ar.stage import TokenStage
+from stages.checkpoint import ROOT
+from stages.contract import StageOptions
+from stages.errors import BadRequest
+from stages.messages import Usage
+from stages.models.qwen3_tts.chunks import Chunker, whole_reach
+from stages.models.qwen3_tts.cloning import Cloner
+from stages.models.qwen3_tts.engine import FrameEngine, FrameJob
+from stages.models.qwen3_tts.model_info import REFERENCE_RATE, Card
+from stages.models.qwen3_tts.network import Talker
+from stages.models.qwen3_tts.options import defaults, frame_limit, samplers
+from stages.models.qwen3_tts.prompt import Prompt, Prompter
+from stages.requests.speech import Passage, Reference, Truncated, Voicing
+
+
+@dataclass(kw_only=True, eq=False)
+class TalkJob(FrameJob):
+    layout: Prompt
+    reference: Reference | None
+    chunker: Chunker
+
+
+class TalkerStage(TokenStage[TalkJob]):
+    engine: FrameEngine
+
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self.card = card = Card.read(options.checkpoint)
+        self.prompter = Prompter(card, options.checkpoint.path(ROOT))
+        self.talker: Talker = self.runtime.assemble(lambda: Talker(card.talker), ROOT, "talker.")
+        self.cloner = Cloner(card, self.runtime) if card.clones else None
+        end = card.talker["codec_eos_token_id"]
+        self.engine = FrameEngine(self.talker, self.runtime, end=end, max_rows=self.max_batch, capacity=self.capacity)
+
+    def open(self, message: Passage) -> TalkJob:
+        voicing, layout = message.voicing, self.prompter.lay_out(message)
+        if (room := self.capacity - len(layout)) < 1:
+            raise BadRequest("input", f"a passage takes {len(layout)} tokens, and must fit in {self.capacity}")
+        if (voicing.max_tokens or 0) > room:
+            raise BadRequest("max_new_tokens", f"may be at most {room}, the room that kv_cache_tokens leaves a passage")
+        total = min(frame_limit(message), room)
+        sampling, rest_sampling = samplers(voicing.options)
+        return TalkJob(
+            prompt=self.prompter.text_track(layout, 0),
+            positions=np.arange(len(layout) + total, dtype=np.int64)[None],
+            total=total,
+            sampling=sampling,
+            rest_sampling=rest_sampling,
+            penalty=voicing.options["repetition_penalty"],
+            seed=message.attempt * 2**128 + message.index * 2**64 + voicing.seed % 2**64,
+            layout=layout,
+            reference=voicing.reference,
+            chunker=Chunker(voicing.options["initial_codec_chunk_frames"], whole_reach(self.card.decoder)),
+        )
+
+    def start(self, job: TalkJob) -> None:
+        layout, upload = job.layout, self.runtime.tensor
+        ids, places = np.unique(self.prompter.text_track(layout, job.total), return_inverse=True)  # most are padding
+        inputs = self.talker.embed_text(upload(ids))[upload(places)]
+        codes: Tensor = self.talker.code_tables[0](upload(layout.codes))
+        if self.cloner and job.reference:
+            codes[layout.voice_at - layout.codes_at] = self.cloner.embedding(job.reference)
+            if layout.recorded:
+                recording = self.cloner.codes(job.reference)
+                job.chunker.continue_from(recording)
+                inputs[len(layout) - layout.recorded : len(layout)] += self.talker.embed_frames(
+                    upload(recording).long()
+                )
+        inputs[layout.codes_at : layout.codes_at + len(codes)] += codes
+        self.engine.begin(job, inputs)
+
+    def step(self, jobs: Sequence[TalkJob]) -> None:
+        for job, frame in zip(jobs, self.engine.next_frames(jobs), strict=True):
+            if ended := bool(frame[0] == self.engine.end):
+                job.total = job.done
+            else:
+                job.chunker.frames.append(frame)
+            job.usage = Usage(text=job.layout.text_tokens, output=job.done - ended)
+            job.outputs += job.chunker.take(final=job.done == job.total)
+            if job.done == job.total and not ended:
+                job.outputs.append(Truncated())
+
+    def rehearse(self) -> None:
+        super().rehearse()
+        reference = Reference(np.zeros(REFERENCE_RATE // 2, np.float32), "a") if self.cloner else None
+        self.run_alone(Passage("a", (), Voicing(reference=reference, max_tokens=2, options=defaults(self.card, {}))))

@@ -1,0 +1,161 @@
+"""The DiT stage: embeddings and any sources' latents in, latents out."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import FlowMatchEulerDiscreteScheduler, QwenImageTransformer2DModel
+from torch import Tensor
+
+from stages.arrays import to_tensor
+from stages.contract import StageOptions
+from stages.errors import BadRequest
+from stages.flow.denoiser import Denoiser, FlowJob
+from stages.flow.sde import Walk
+from stages.messages import Command, ImageRequest, Sampling
+from stages.models.qwen_image.flow import DenoiseRequest
+from stages.models.qwen_image.model_info import PATCH
+from stages.models.qwen_image.transformer import DitLane, Transformer
+from stages.sizes import Frame, Size
+from stages.weights.commands import Adopt, Describe, Sleep, Wake
+
+SMALL_TOKENS = 4500  # a larger job fills a GPU, and company would only make it late
+BATCH_TOKENS = 18_000
+BATCH_STEPS = 400  # each holds 4.4 MB of modulations
+
+
+@dataclass(kw_only=True, eq=False)
+class DenoiseJob(FlowJob):
+    message: DenoiseRequest
+    lanes: Sequence[DitLane] = ()  # branch 0 is the conditional one
+    times: Sequence[Tensor] = ()  # as the transformer gives them
+    sources: list[Tensor] = field(default_factory=list)
+
+
+class DenoiseStage(Denoiser[DenoiseJob]):
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        # cuBLAS rounds differently for each number of tokens, so a shared step would change a seed's picture.
+        self.max_batch = 1 if options.deterministic else options.max_num_seqs
+        self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
+        self.dit = Transformer(self.runtime.load(QwenImageTransformer2DModel, "transformer"), self.runtime)
+        self.tuner = self.dit.tuner
+
+    def open(self, message: DenoiseRequest) -> DenoiseJob:
+        request = message.request
+        if message.generator_device != "cpu" and not self.runtime.gpu:
+            raise BadRequest("generator_device", "this server's denoiser runs on the CPU")
+        return DenoiseJob(
+            message=message,
+            total=request.steps,
+            step_cost=message.tokens,
+            previews=request.previews,
+            branches=len(message.texts),
+            lossless=request.lossless or self.cache_config is None,
+        )
+
+    def joins(self, batch: Sequence[DenoiseJob], job: DenoiseJob) -> bool:
+        """A job with a step cache runs its own choice of blocks, and so alone."""
+        alike = job.message.request.weights == batch[0].message.request.weights and job.lossless and batch[0].lossless
+        tokens, steps = [each.step_cost for each in (*batch, job)], sum(each.total for each in (*batch, job))
+        return alike and max(tokens) <= SMALL_TOKENS and sum(tokens) <= BATCH_TOKENS and steps <= BATCH_STEPS
+
+    def start(self, job: DenoiseJob) -> None:
+        message, runtime = job.message, self.runtime
+        self.tuner.adopt(message.request.weights)
+        columns, rows = (side // PATCH for side in message.request.frame.canvas)
+        generator = torch.Generator(message.generator_device).manual_seed(message.request.seed)
+        if message.latents is None:
+            noise = self.noise(generator, (1, self.dit.model.config.in_channels // 4, 2 * rows, 2 * columns))
+            job.latents = F.pixel_unshuffle(noise, 2).flatten(2).mT.contiguous()
+        else:
+            job.latents = runtime.tensor(message.latents)[None]
+        timesteps, job.sigmas = self.schedule(message.sigmas, job.total, rows * columns)
+        # diffusers rounds a timestep before it divides, and a trainer that recomputes a step rounds after.
+        job.times = self.dit.times((timesteps if message.sde else timesteps.to(runtime.dtype)) / 1000)
+        job.walk = Walk(message.sde, job.sigmas, timesteps, generator) if message.sde else None
+        job.sources = [runtime.tensor(source).flatten(0, 1) for source in message.sources]
+        grids = [(rows, columns), *(source.shape[:2] for source in message.sources)]
+        job.lanes = [
+            self.dit.lane(branch, to_tensor(message.texts[branch], runtime.device, runtime.dtype), grids, self.mesh)
+            for branch in self.mesh.branches(job.branches)
+        ]
+
+    def velocity(self, job: DenoiseJob) -> Tensor:
+        return self.velocities([job])[0]
+
+    def velocities(self, jobs: Sequence[DenoiseJob]) -> list[Tensor]:
+        self.tuner.adopt(jobs[0].message.request.weights)
+        dit, rows = self.dit, [(jobs[0], -1), *((job, job.done) for job in jobs)]
+        times, modulations = (torch.stack([job.times[kind][step] for job, step in rows]) for kind in range(2))
+        owners = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
+        entered = [(job.lanes, dit.enter(torch.cat([job.latents[0], *job.sources]), job.lanes)) for job in jobs]
+        # By branch, so that the rows of one prompt lie side by side and share their attention's call.
+        both = sorted((pair for each in entered for pair in zip(*each, strict=True)), key=lambda pair: pair[0].branch)
+        lanes, states = [lane for lane, _ in both], [state for _, state in both]
+        run, count = functools.partial(dit.run, modulations=modulations, owners=owners), len(dit.blocks)
+        states = run(states, lanes, range(count)) if len(jobs) > 1 else self.through_blocks(jobs[0], states, run, count)
+        found = [job.latents.new_zeros(job.branches, *job.latents.shape[1:]) for job in jobs]
+        for state, lane in zip(states, lanes, strict=True):
+            dit.leave(state, lane, times[owners[id(lane)]], found[owners[id(lane)] - 1][lane.branch])
+        scales = [job.message.request.guidance for job in jobs]
+        return list(map(guided, map(self.mesh.sum_over_all, found), scales))
+
+    def schedule(self, given: Sequence[float] | None, steps: int, patches: int) -> tuple[Tensor, Tensor]:
+        """Timesteps and sigmas, shifted by the picture's size."""
+        sigmas: Any = np.linspace(1, 1 / steps, steps) if given is None else given
+        ending = {"shift_terminal": None} if sigmas[-1] == 1 else {}  # stretching one step would divide by zero
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self.scheduler_config | ending)
+        config = scheduler.config
+        slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
+        # In diffusers' order of operations, since a trainer looks each timestep up in its own schedule.
+        mu = patches * slope + (config.base_shift - slope * config.base_image_seq_len)
+        scheduler.set_timesteps(sigmas=sigmas, mu=mu)
+        return scheduler.timesteps, scheduler.sigmas
+
+    def release(self, job: DenoiseJob) -> None:
+        job.lanes, job.times, job.cache, job.walk = (), (), None, None
+
+    def obey(self, command: Command) -> Any:
+        match command:
+            case Describe():
+                return self.tuner.names.shapes
+            case Adopt(weights) if not self.runtime.weights.asleep:
+                self.tuner.adopt(weights)
+            case Sleep():
+                self.tuner.mix([])
+                self.runtime.weights.sleep(self.dit.model)
+            case Wake():
+                self.runtime.weights.rouse()
+
+    def rehearse(self) -> None:
+        # The first shape seen is the one that kernels are tuned for, so on a GPU it is the usual one.
+        side, options = 1024 if self.runtime.gpu else 64, self.runtime.options
+        request = ImageRequest("", Frame(Size(side, side), Size(side, side)), 1, 4.0, 0, Sampling(0))
+        texts = [np.ones((count, self.dit.model.config.joint_attention_dim), np.float32) for count in (21, 6)]
+        self.run_alone(DenoiseRequest(request, texts))
+        if self.runtime.tuned and (options.store or options.loras):
+            # At unequal ranks, or the compiler would take it that they always agree.
+            shapes, ranks = self.tuner.names.shapes, itertools.count(8, 8)
+            layers = [self.tuner.compiled[layer][0] for layer in self.dit.blocks[0][0].layers]
+            sizes = {layer: (next(ranks), *shapes[f"{layer}.weight"]) for layer in layers}
+            adapter = {layer: (torch.zeros(r, ins), torch.zeros(r, outs)) for layer, (r, outs, ins) in sizes.items()}
+            self.tuner.mix([(adapter, 1.0)])
+            self.tuner.weights = request.weights
+            self.run_alone(DenoiseRequest(request, texts))
+            self.tuner.mix([])
+        self.tuner.catch_up()
+
+
+def guided(velocities: Tensor, scale: float) -> Tensor:
+    """Each patch's guided velocity, at the length of its conditional one."""
+    if len(velocities) == 1:
+        return velocities
+    conditional, unconditional = velocities.split(1)
+    mixed = unconditional + scale * (conditional - unconditional)
+    return mixed * (conditional.norm(dim=-1, keepdim=True) / mixed.norm(dim=-1, keepdim=True).clamp(min=1e-30))

@@ -1,0 +1,143 @@
+"""A request's way through Qwen-Image's stages, and the messages between them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from stages.contract import Stages
+from stages.messages import DecodeRequest, Encoding, ImageRequest, Latents, Picture, Pixels
+from stages.models.qwen_image.limits import ROLLOUT_LENGTH
+from stages.models.qwen_image.model_info import PATCH, PLUS_GLANCE_AREA, SOURCE_AREA, Card, with_area
+from stages.requests.pixel_buffers import resize_off_loop
+from stages.requests.rollouts import Floats, Prompt, Rollout, RolloutRequest, Row, Sde, Trajectory, padded, stacked
+from stages.sizes import Size
+from stages.streams import merge
+
+
+@dataclass(frozen=True, eq=False)
+class ReadRequest:
+    prompts: Sequence[tuple[str, Prompt]]  # each after the name of its field
+    pictures: Sequence[Pixels]
+    length: int | None  # at which to cut; with None, a prompt that is too long is refused
+    grid_positions: bool = True  # 2-D positions for the pictures' tokens, as the encoder was trained with
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    values: NDArray[Any]  # (tokens, width), in the encoder's precision
+    cut_from: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class DenoiseRequest:
+    request: ImageRequest  # less its prompts and sources
+    texts: Sequence[NDArray[Any]]  # the prompt's embedding, then the negative one's if there is guidance
+    sources: Sequence[Floats] = ()  # each (rows, columns, channels of a patch)
+    latents: Floats | None = None
+    sigmas: Sequence[float] | None = None
+    generator_device: str = "cpu"
+    sde: Sde | None = None
+
+    @property
+    def tokens(self) -> int:
+        """That go through the denoiser at each step."""
+        patches = math.prod(self.request.frame.canvas) // PATCH**2 + sum(each[..., 0].size for each in self.sources)
+        return sum(len(text) + patches for text in self.texts)
+
+
+async def make_picture(card: Card, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+    negatives = [] if request.negative_prompt is None else [request.negative_prompt]
+    prompts, negated, sources = await _read(card, request, [request.prompt], negatives, stages)
+    message = DenoiseRequest(_bare(request), [each.values for each in prompts + negated], sources)
+    async for latents in stages.stream("dit", message):
+        picture = await stages.call("vae", DecodeRequest(unpack(latents, request), request.frame, request.encoding))
+        yield dataclasses.replace(picture, notice=_notice(prompts + negated))
+
+
+async def roll_out(card: Card, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
+    options = {"max_sequence_length": ROLLOUT_LENGTH} | rollout.image.options
+    request = dataclasses.replace(rollout.image, options=options)
+    prompts, negated, sources = await _read(card, request, rollout.prompts, rollout.negatives, stages)
+    negated *= len(prompts) if len(negated) == 1 else 1
+    shared = {"sigmas": rollout.sigmas, "generator_device": rollout.generator_device, "sde": rollout.sde}
+
+    async def draw(row: Row) -> AsyncIterator[tuple[Row, Any]]:
+        texts = [each[row.prompt].values for each in (prompts, negated) if each]
+        message = DenoiseRequest(_bare(request, seed=row.seed), texts, sources, row.latents, **shared)  # type: ignore[arg-type]
+        async for item in stages.stream("dit", message):
+            yield row, item
+        yield row, await stages.call("vae", DecodeRequest(unpack(item, request), request.frame, Encoding("raw")))
+
+    async with contextlib.aclosing(merge(*map(draw, rollout.rows))) as items:
+        made = {(row, type(item)): item async for row, item in items}
+    tensors = await asyncio.to_thread(_stacked_rows, rollout, made, prompts, negated, sources)
+    yield Rollout(tensors, _notice(prompts + negated))
+
+
+def _stacked_rows(
+    rollout: RolloutRequest,
+    made: dict[tuple[Row, type], Any],
+    prompts: Sequence[Embedding],
+    negated: Sequence[Embedding],
+    sources: Sequence[Floats],
+) -> dict[str, NDArray[Any]]:
+    rows, (width, height) = rollout.rows, rollout.image.frame.size
+    pixels = [np.frombuffer(made[row, Picture].data, np.uint8).reshape(height, width, 3) for row in rows]
+    tensors = {
+        "image": np.stack(pixels).transpose(0, 3, 1, 2),
+        "latents_clean": np.concatenate([made[row, Latents].values for row in rows]),
+        **padded("prompt_embeds", [prompts[row.prompt].values for row in rows]),
+        **(padded("negative_prompt_embeds", [negated[row.prompt].values for row in rows]) if negated else {}),
+        **(stacked([made[row, Trajectory] for row in rows]) if rollout.sde else {}),
+    }
+    if sources:
+        packed = np.concatenate([each.reshape(-1, each.shape[-1]) for each in sources])
+        tensors["condition_image_latents"] = np.broadcast_to(packed, (len(rows), *packed.shape))
+    return tensors
+
+
+def unpack(latents: Latents, request: ImageRequest) -> Latents:
+    """From a row of channels for each 2x2 patch, to the VAE's layout."""
+    columns, rows = (side // PATCH for side in request.frame.canvas)
+    grid = latents.values.reshape(rows, columns, -1, 2, 2).transpose(2, 0, 3, 1, 4)
+    return Latents(grid.reshape(1, -1, 2 * rows, 2 * columns), latents.preview)
+
+
+async def _read(
+    card: Card, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
+) -> tuple[list[Embedding], list[Embedding], list[Floats]]:
+    """The prompts' embeddings, those of the negative ones if they are used, and the sources' latents."""
+    large = await _resized(request.sources, SOURCE_AREA)
+    seen = await _resized(request.sources, PLUS_GLANCE_AREA) if card.variant == "plus" else large
+    named = [("prompt", each) for each in prompts]
+    named += [("negative_prompt", each) for each in negatives if request.guidance > 1]
+    length = None if card.edits else request.options.get("max_sequence_length")
+    message = ReadRequest(named, seen, length, bool(request.options.get("mm_token_type_ids", True)))
+    embeddings = await stages.call("text_encoder", message)
+    return embeddings[: len(prompts)], embeddings[len(prompts) :], [await stages.call("vae", each) for each in large]
+
+
+async def _resized(sources: Sequence[Pixels], area: int) -> list[Pixels]:
+    def resize(source: Pixels) -> Pixels:
+        image = Image.fromarray(source)
+        return np.asarray(image.resize(with_area(Size(*image.size), area), Image.Resampling.LANCZOS))
+
+    return [await resize_off_loop([source], resize, source) for source in sources]
+
+
+def _bare(request: ImageRequest, **changes: Any) -> ImageRequest:
+    return dataclasses.replace(request, prompt="", negative_prompt=None, sources=(), **changes)
+
+
+def _notice(embeddings: Sequence[Embedding]) -> str | None:
+    if (cut := next((each for each in embeddings if each.cut_from), None)) is None:
+        return None
+    return f"A prompt of {cut.cut_from} tokens was cut to {len(cut.values)} (max_sequence_length)."

@@ -1,0 +1,1 @@
+"""Each task's fields, and the messages that its flow sends. Imports no torch."""

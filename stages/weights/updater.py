@@ -1,0 +1,118 @@
+"""Brings a denoiser to the weights that a request names, by copying in place: nothing moves, so nothing recompiles."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from stages.execution.quantize import Linear8, narrow
+from stages.messages import Weights
+from stages.runtime import Runtime
+from stages.weights.lora import Adapter, Mixture, Pair, load_adapter, pair_up
+from stages.weights.names import Names
+from stages.weights.store import THREADS, Entry, Manifest, Store
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I64": torch.int64}
+TORN = Entry("", "", ())  # what a weight holds while it is being written
+
+
+class Tuner:
+    """`compiled` names the layers that run in compiled code, each with the checkpoint's layers that it computes."""
+
+    def __init__(
+        self, model: nn.Module, names: Names, compiled: Mapping[str, Sequence[str]], part: str, runtime: Runtime
+    ) -> None:
+        self.model, self.names, self.compiled, self.part, self.runtime = model, names, compiled, part, runtime
+        self.store = Store(runtime.options.store or "")
+        self.registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
+        self.homes: dict[str, tuple[str, slice]] = {}  # by the checkpoint's layer: where its rows are now
+        for home, layers in compiled.items():
+            row = 0
+            for layer in layers:
+                self.homes[layer] = home, slice(row, row := row + names.shapes[f"{layer}.weight"][0])
+        self.weights: Weights | None = Weights()  # None while it holds no whole version
+        self.mixture: Mixture | None = None
+        self._manifest: Manifest | None = Manifest()
+        self._held: dict[str, Entry] = {}  # the weights that are not the checkpoint's
+
+    @property
+    def pairs(self) -> Mapping[str, Pair]:
+        return self.mixture.pairs if self.mixture else {}
+
+    def catch_up(self) -> None:
+        """If a commit takes the files away meanwhile, the first request will name its version."""
+        if self.runtime.options.store:
+            with contextlib.suppress(FileNotFoundError):
+                current = self.store.current()
+                self.adopt(Weights(current.version, current.name))
+
+    def adopt(self, weights: Weights) -> None:
+        if weights == self.weights:
+            return
+        self.mix([])
+        if self._manifest is None or self._manifest.name != weights.manifest:
+            manifest, self._manifest = self.store.read(weights.manifest), None
+            names = manifest.weights.keys() | self._held.keys()
+            changed = [name for name in names if self._held.get(name) != manifest.weights.get(name)]
+            if self.runtime.gpu:
+                torch.cuda.synchronize()  # a block may be on its way from the host
+            _in_parallel(functools.partial(self._replace, manifest), changed)
+            self._manifest = manifest
+        parts = [(self.registered[weights.lora], weights.lora_scale)] if weights.lora else []
+        if lora := self._manifest.lora:
+            tensors = dict(zip(lora, _in_parallel(self._read, lora.values()), strict=True))
+            parts.append((pair_up(tensors, self._manifest.scaling), 1.0))
+        self.mix(parts)
+        self.weights = weights
+
+    def mix(self, parts: Sequence[tuple[Adapter, float]]) -> None:
+        if self.mixture:
+            self.mixture.detach()
+        self.weights = self.mixture = None
+        if parts:
+            self.mixture = Mixture(parts, self.compiled, self.names, self.runtime)
+            self.mixture.attach(self.model)
+
+    def _replace(self, manifest: Manifest, name: str) -> None:
+        entry = manifest.weights.get(name)
+        values = (self._read(entry) if entry else self._original(name)).to(self.runtime.dtype)
+        layer, _, kind = name.rpartition(".")
+        home, rows = self.homes.get(layer, (layer, slice(None)))
+        module, changes = self.model.get_submodule(home), {kind: values}
+        if isinstance(module, Linear8) and kind == "weight":
+            changes["weight"], scale = narrow(values, str(self.runtime.options.quantization))
+            changes["scale"] = scale[:, 0]
+        self._held[name] = TORN
+        for kind, values in changes.items():
+            for copy in self.runtime.weights.copies(getattr(module, kind)):
+                copy[rows] = values
+        if entry:
+            self._held[name] = entry
+        else:
+            del self._held[name]
+
+    def _read(self, entry: Entry) -> Tensor:
+        values = torch.empty(entry.shape, dtype=DTYPES[entry.dtype], pin_memory=self.runtime.gpu)
+        with (self.store.folder / entry.file).open("rb") as file:
+            if file.readinto(values.view(-1).view(torch.uint8).numpy().data) != values.nbytes:
+                raise OSError(f"{file.name} is cut short")
+        return values.to(self.runtime.device)
+
+    def _original(self, name: str) -> Tensor:
+        """For going back from a commit that another replica could not make."""
+        for file in self.runtime.checkpoint.path(self.part).glob("*.safetensors"):
+            with safe_open(file, "pt") as stored:
+                if name in stored.keys():  # noqa: SIM118
+                    values: Tensor = stored.get_tensor(name)
+                    return values.to(self.runtime.device)
+        raise LookupError(f"the checkpoint's files do not have {name}")
+
+
+def _in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(function, items))

@@ -1,0 +1,39 @@
+"""LiteLLM, in a process of its own, since importing it changes global state."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.api.test_clients import PHOTO, drawn, serving_all
+from tests.support.helpers import distance, opened
+
+CALLS = """
+import io, json, sys, litellm
+litellm.telemetry = False
+at = {"api_base": sys.argv[1], "api_key": "unused"}
+chat = {"model": "openai/tiny", "messages": [{"role": "user", "content": "Hello"}], **at}
+drawing = {"modalities": ["image"], "content_format": "string"}
+photo = io.BytesIO(sys.stdin.buffer.read())
+print(json.dumps({
+    "text": litellm.completion(**chat).choices[0].message.content,
+    "streamed": "".join(each.choices[0].delta.content or "" for each in litellm.completion(**chat, stream=True)),
+    "in_chat": litellm.completion(**chat, extra_body=drawing).choices[0].message.images[0]["image_url"]["url"],
+    "picture": litellm.image_generation("Hello", "openai/tiny", **at).data[0].b64_json,
+    "edit": litellm.image_edit(image=photo, prompt="Hello", model="openai/tiny", size="48x32", **at).data[0].b64_json,
+    "speech": litellm.speech("openai/tts-1", "Hello.", "alloy", **at).content[:4].decode(),
+    "video": litellm.video_generation(prompt="Hello", model="openai/tiny", **at).object,
+}))
+"""
+
+
+def test_litellm(tmp_path):
+    offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
+    with serving_all(tmp_path) as http:
+        command = [sys.executable, "-c", CALLS, f"{http.base_url}/v1"]
+        done, picture = subprocess.run(command, input=PHOTO, env=offline, capture_output=True), drawn(http)
+    assert done.returncode == 0, done.stderr.decode()
+    got = json.loads(done.stdout.splitlines()[-1])
+    assert got["text"] == got["streamed"] != ""
+    assert distance(opened(got["picture"]), picture) == distance(opened(got["in_chat"]), picture) == 0
+    assert (opened(got["edit"]).size, got["speech"], got["video"]) == ((48, 32), "RIFF", "video")

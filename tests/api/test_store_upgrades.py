@@ -1,0 +1,204 @@
+"""What real servers of each format version stored (see `golden/make_stores.py`) opens whole, even after a kill."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import sys
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sql
+
+from graph.config.schema import load_config
+from graph.runtime.served_models import Lineup
+from graph.storage import database, locks, schema
+from graph.storage.service import Storage
+from graph.storage.voice_store import VoiceStore
+from tests.api.test_job_servers import status, using, voice_names
+from tests.api.test_jobs import begin, content, listed, once, postgres_url, runs, shared  # noqa: F401
+from tests.support.helpers import until
+from tests.support.ingress import FORKS, ingress
+from tests.support.videos import STAND_IN, VIDEOS
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+VERSIONS = range(1, len(schema.MIGRATIONS) + 2)
+
+
+def unpack(version, folder):
+    """Returns the list of what is in it."""
+    shutil.copytree(GOLDEN / f"stores_{version}", folder, dirs_exist_ok=True)
+    for script in folder.rglob("*.sqlite.sql"):
+        with contextlib.closing(sqlite3.connect(script.with_suffix(""))) as db:
+            db.executescript(script.read_text())
+        script.unlink()
+    return json.loads((folder / "contents.json").read_text())
+
+
+def jobs_of(contents, *servers):
+    return [job for job in contents["jobs"] if job["server"] in servers]
+
+
+def assert_opens(api, jobs):
+    for job in jobs:
+        if "sha256" in job:
+            assert hashlib.sha256(content(api, job)).hexdigest() == job["sha256"]
+        else:
+            assert content(api, job) == api.post(f"{VIDEOS}/sync", json=job["request"]).content
+
+
+def assert_each_key_has_its_own(api, jobs, others=()):
+    for key in dict.fromkeys(job["key"] for job in jobs):
+        own = [job for job in jobs if job["key"] == key]
+        assert listed(using(api, key)) == sorted(job["id"] for job in own)
+        assert_opens(api, own)
+        assert {status(api, job) for job in (*jobs, *others) if job["key"] != key} <= {404}
+
+
+def assert_pictures_open(api, contents, *servers):
+    found = [each for each in contents["pictures"] if each["server"] in servers]
+    assert len(found) == len(servers)
+    assert all(hashlib.sha256(api.get(each["path"]).content).hexdigest() == each["sha256"] for each in found)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_data_folder_opens_whole(tmp_path, version):
+    """The servers start in another order than they first did, and one has another name."""
+    contents = unpack(version, tmp_path)
+    (tmp_path / "go").touch()
+    elsewhere = {"checkpoints": {"renamed": "stand-in"}, "api_keys": "cy", "results_store": str(tmp_path / "results")}
+    with ingress(tmp_path, **elsewhere, max_running_jobs=1) as third:
+        assert_each_key_has_its_own(third, jobs_of(contents, "elsewhere"), jobs_of(contents, "keyed"))
+        assert_pictures_open(third, contents, "elsewhere")
+    with ingress(tmp_path) as second:
+        assert_each_key_has_its_own(second, jobs_of(contents, "open"), contents["jobs"])
+        with ingress(tmp_path, api_keys="ann,bob") as first:
+            assert_each_key_has_its_own(first, jobs_of(contents, "keyed"), contents["jobs"])
+            assert_pictures_open(first, contents, "pictures", "keyed", "open")
+    assert [path.parent.name for path in tmp_path.glob("data/**/jobs.sqlite")] == ["shared"]
+    voices = tmp_path / "data/stagegraph/voices"
+    assert [card["name"] for card in VoiceStore(voices).cards()] == ["of all"]
+    for keys in (["ann", "bob"], [{"name": "first", "key": "ann"}, "bob"]):
+        assert [set(voice_names(voices, keys, key)) for key in ("ann", "bob")] == [
+            {"of all", "of ann"},
+            {"of all", "of bob"},
+        ]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_named_database_opens_whole(tmp_path, version, shared):  # noqa: F811
+    contents, kind = unpack(version, tmp_path), "postgres" if "://" in shared["database"] else "sqlite"
+    settings = {"database": str(tmp_path / "named.sqlite")}
+    if kind == "postgres":
+        settings = {"database": shared["database"], "results_store": str(tmp_path / "results")}
+        with contextlib.closing(database._engine(shared["database"]).raw_connection()) as db:
+            db.execute((tmp_path / "postgres.sql").read_text())
+            db.commit()
+    (tmp_path / "go").touch()
+    keyed, keyless = jobs_of(contents, f"{kind} keyed"), jobs_of(contents, f"{kind} open")
+    with ingress(tmp_path, **settings) as api:
+        assert_each_key_has_its_own(api, keyless, keyed)
+        assert_pictures_open(api, contents, f"{kind} keyed", f"{kind} open")
+    with ingress(tmp_path, **settings, api_keys="ann,bob") as api:
+        assert_each_key_has_its_own(api, keyed + [job | {"key": "ann"} for job in keyless])
+
+
+def test_an_upgraded_database_has_the_schema_of_a_new_one(tmp_path):
+    def shape(path):
+        found = sql.inspect(database.connect(str(path)))
+        columns = found.get_multi_columns().items()
+        return {(table, each["name"], each["nullable"], each["default"]) for table, own in columns for each in own}
+
+    unpack(1, tmp_path)
+    assert shape(tmp_path / "named.sqlite") == shape(tmp_path / "new.sqlite")
+
+
+def test_an_old_job_does_not_run_on_another_checkpoint_of_the_same_name(tmp_path):
+    waiting = [job for job in jobs_of(unpack(1, tmp_path), "open") if "request" in job]
+    (tmp_path / "go").touch()
+    with ingress(tmp_path, checkpoints={"stand-in": "other"}) as api:
+        once(api, begin(api, "later"))
+        assert (status(api, *waiting), runs(tmp_path)) == ("in_progress", {"later": 1})
+    with ingress(tmp_path, checkpoints={"added": "other", "renamed": "stand-in"}) as api:
+        once(api, *waiting)
+
+
+def test_an_old_job_waits_for_the_server_whose_results_store_has_its_source(tmp_path):
+    jobs = jobs_of(unpack(1, tmp_path), "elsewhere")
+    (tmp_path / "go").touch()
+    with ingress(tmp_path, api_keys="cy") as without:
+        once(using(without, "cy"), begin(without, "later"))
+        assert status(without, jobs[1]) == "in_progress"
+        with ingress(tmp_path, name="other", results_store=str(tmp_path / "results")) as api:
+            api.get("/health")
+            assert_opens(without, jobs)
+
+
+def open_store(folder, last_step=None):
+    """As a server does at start. At the `last_step`th SQL statement or change of a file, the process is killed."""
+    steps, connect = itertools.count(1), sqlite3.connect
+
+    def step(*_):
+        if next(steps) == last_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def traced(*args, **more):
+        db = connect(*args, **more)
+        db.set_trace_callback(lambda text: text.lstrip().startswith(("SELECT", "PRAGMA")) or step())
+        return db
+
+    os.environ["XDG_DATA_HOME"] = str(folder / "data")
+    sqlite3.connect = sqlite3.dbapi2.connect = traced
+    sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove", "os.rmdir") and step())
+    Storage(load_config({"api_keys": "ann,bob"}), Lineup({"stand-in": STAND_IN})).close()
+
+
+def upgrade(folder, last_step=None):
+    """True if it ran to its end."""
+    process = FORKS.Process(target=open_store, args=(folder, last_step))
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode == 0
+
+
+def snapshot(folder):
+    root = folder / "data/stagegraph/jobs"
+    with contextlib.closing(sqlite3.connect(root / "shared/jobs.sqlite")) as db:
+        rows = sorted(db.iterdump())
+    return (
+        rows,
+        {path.relative_to(root): path.read_bytes() for path in root.rglob("files/*")},
+        set(root.glob("*/[0-9]")),
+    )
+
+
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.long)])
+def test_an_upgrade_that_is_killed_at_any_step_can_be_run_again(tmp_path, stride):
+    unpack(1, tmp_path / "old")
+    assert upgrade(whole := shutil.copytree(tmp_path / "old", tmp_path / "whole"))
+    for step in itertools.count(1, stride):
+        folder = shutil.copytree(tmp_path / "old", tmp_path / str(step))
+        if upgrade(folder, step):
+            break
+        assert upgrade(folder)
+        assert snapshot(folder) == snapshot(whole), step
+    assert step > 50
+
+
+def test_a_folder_that_is_in_use_or_damaged_is_left_and_holds_up_no_other(tmp_path):
+    contents = unpack(1, tmp_path)
+    (in_use,) = tmp_path.glob("data/stagegraph/jobs/*/2")
+    (damaged := in_use.with_name("3")).mkdir()
+    (damaged / "jobs.sqlite").write_text("not a database, though long enough for one")
+    with contextlib.closing(locks.hold(in_use, "old")) as hold, ingress(tmp_path, api_keys="ann") as api:
+        keyed, keyless = jobs_of(contents, "keyed")[0], jobs_of(contents, "open")[0]
+        assert (status(using(api, "ann"), keyed), status(api, keyless)) == ("completed", 404)
+        hold.close()
+        begin(api, "its end starts a sweep")
+        until(lambda: status(api, keyless) == "completed", 10)
+    assert ((damaged / "jobs.sqlite").exists(), (tmp_path / "log").read_text().count(str(damaged))) == (True, 1)

@@ -1,0 +1,243 @@
+"""The playground in Chromium: before the no-argument server, and before a stand-in model that does everything else."""
+
+import dataclasses
+import io
+import json
+import os
+import subprocess
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from graph.api.playground import routes as playground
+from graph.runtime.served_models import Lineup
+from stages.families import open_model
+from tests.support.browser import PHONE, chromium, downloaded, expect, field, press, submit, visiting, write
+from tests.support.helpers import distance, draw, saved, stages, until
+from tests.support.speech_client import hear, same, samples, say, serving_here
+from tests.support.unified import BAGEL, LANCE
+from tests.support.videos import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, standing_in, watched
+
+HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script> &amp; <b>bold</b>'
+QUOTES = "@it's \"so\" '; touch made; '\n$(touch made) `touch made` $HOME !! \\ \\' \\n %s\tü 猫 \u009b\nEOF\n-o made"
+CARD = Image.fromarray(cards(4)[3])
+HAND_OVER = """([kind, name, bytes]) => {
+  const data = new DataTransfer(), options = {bubbles: true, cancelable: true};
+  data.items.add(new File([new Uint8Array(bytes)], name, {type: name.endsWith("png") ? "image/png" : "text/plain"}));
+  document.body.dispatchEvent(kind == "drop" ? new DragEvent(kind, {...options, dataTransfer: data})
+    : new ClipboardEvent(kind, {...options, clipboardData: data}));
+}"""
+RECORD = """(selector) => {
+  window.seen = [];
+  new MutationObserver(() => {
+    const node = document.querySelector(selector);
+    if (node && node !== window.last) seen.push((window.last = node).textContent);
+  }).observe(document.body, {subtree: true, childList: true, attributes: true});
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def demo(browser):
+    with serving_here() as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def stand_in(browser):
+    with standing_in() as client:
+        yield client
+
+
+def attach(page, name, data):
+    with page.expect_file_chooser() as chooser:
+        press(page, "Choose a file")
+    chooser.value.set_files({"name": name, "mimeType": "video/mp4" if "mp4" in name else "image/png", "buffer": data})
+    expect(page.get_by_role("button", name=f"Remove {name}")).to_be_visible()
+
+
+def run_curl(page, folder, shell="sh", status=0, **environment):
+    press(page, "Copy as curl")
+    expect(page.get_by_role("tabpanel").get_by_text("Copied.")).to_be_visible()
+    command = page.evaluate("navigator.clipboard.readText()")
+    environment |= {"PATH": os.environ["PATH"]}
+    done = subprocess.run([shell], input=command.encode(), cwd=folder, env=environment, capture_output=True)
+    assert done.returncode == status, done
+    assert not (folder / "made").exists()
+    return command, done.stdout + done.stderr
+
+
+def test_each_model_is_asked_how_many_pictures_it_edits(qwen):
+    found = [playground._images(open_model(str(each)).images)["sources"] for each in (qwen.folder, LANCE, BAGEL)]
+    assert found == [[0, 0], [0, 1], [0, 4]]
+
+
+def test_a_newcomer_draws_an_example_by_keyboard(browser, demo):
+    with visiting(browser, demo) as page:
+        expect(page.get_by_role("tab")).to_have_text(["Picture", "Speech"])
+        expect(page.locator(".stage strong")).to_have_text(list(stages(demo)))
+        page.evaluate(RECORD, "img.preview")
+        field(page, "Steps").fill("4")
+        field(page, "Prompt").focus()
+        for key in ("Tab", "Enter", "Enter"):
+            page.keyboard.press(key)
+        expect(page.get_by_alt_text("a red circle above a blue square")).to_be_visible()
+        assert page.evaluate("seen.length") >= 1
+        expect(page.locator(".lane > :first-child")).to_have_text(["ar", "dit", "vae"])
+        press(page, "Reuse seed")
+        fields = {"size": "256x256", "num_inference_steps": 4, "seed": field(page, "Seed").input_value()}
+        theirs = draw(demo, prompt="a red circle above a blue square", **fields)
+        assert distance(Image.open(io.BytesIO(downloaded(page))), theirs) == 0
+        page.get_by_role("tab", name="Picture").press("ArrowRight")
+        expect(page.get_by_role("tabpanel", name="Speech")).to_be_visible()
+
+
+def test_each_word_is_lit_as_it_is_spoken(browser, demo, tmp_path):
+    text = 'It\'s <b>"$3"</b>. Go home.'
+    with visiting(browser, demo, "speech") as page:
+        page.evaluate(RECORD, ".lit")
+        field(page, "Seed").fill("1")
+        submit(page, text)
+        expect(page.locator(".script")).to_have_text(text)
+        times = json.loads(say(demo, text, word_timestamps=True).headers["x-word-timestamps"])
+        lit = page.evaluate("seen")  # a busy machine may miss a word
+        assert len(lit) > 1
+        assert lit == [each["word"] for each in times if each["word"] in lit]
+        for each in times:
+            page.locator("audio").evaluate("(audio, ms) => audio.currentTime = ms / 1000", each["start_ms"] + 10)
+            expect(page.locator(".lit")).to_have_text(each["word"])
+        assert same(heard := samples(downloaded(page)), hear(demo, text))
+        run_curl(page, tmp_path)
+        assert same(samples((tmp_path / "speech.wav").read_bytes()), heard)
+
+
+def test_html_stays_text(browser, stand_in):
+    with visiting(browser, stand_in) as page:
+        submit(page, HTML)
+        assert page.locator("figure img").get_attribute("alt") == HTML
+        page.get_by_role("tab", name="Chat").click()
+        attach(page, f"{HTML}.png", saved(CARD))
+        submit(page, HTML)
+        press(page, "Copy as curl")
+        expect(page.locator(".user")).to_have_text(HTML)
+        assert json.loads(page.locator(".assistant").text_content())[0][1] == HTML
+        expect(page.locator("main :is(b, script, [onerror])")).to_have_count(0)
+        expect(page).to_have_title("stagegraph playground")
+
+
+def test_quotes_stay_text_in_the_copied_curl(browser, stand_in, tmp_path):
+    name = '-it\'s "a" $(touch made);,.png'
+    CARD.save(tmp_path / name)
+    with visiting(browser, stand_in) as page:
+        for tab, saves in (("Picture", "picture.png"), ("Edit", "picture.png"), ("Video", "video.mp4"), ("Chat", None)):
+            page.get_by_role("tab", name=tab).click()
+            write(page, QUOTES)
+            field(page, "Seed").fill(str(2**63 - 1))
+            if tab != "Picture":
+                attach(page, name, saved(CARD))
+            for shell in ("sh", "bash"):
+                ASKED.clear()
+                _, printed = run_curl(page, tmp_path, shell)
+                (asked,) = ASKED
+                assert (asked.turns[0].content if tab == "Chat" else asked.prompt, asked.seed) == (QUOTES, 2**63 - 1)
+                assert (tmp_path / saves).read_bytes()[:8].endswith((b"\x1a\n", b"ftyp")) if saves else printed
+                if saves:
+                    (tmp_path / saves).unlink()
+            if tab == "Edit":
+                assert np.array_equal(*asked.sources, CARD)
+
+
+def test_a_copied_curl_overwrites_nothing_and_leaves_no_file_if_it_fails(browser, stand_in, tmp_path):
+    with visiting(browser, stand_in) as page:
+        for prompt in ("a dog", "a cat"):
+            submit(page, prompt)
+            name = page.get_by_role("link", name="Download").get_attribute("download")
+            (tmp_path / name).write_bytes(source := downloaded(page))
+        (tmp_path / "picture.png").write_bytes(b"an earlier result")
+        before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+        assert len(before) == 3
+        press(page, "Edit this")
+        expect(page.get_by_role("button", name=f"Remove {name}")).to_be_visible()
+        write(page, "fail")
+        assert b"RuntimeError" in run_curl(page, tmp_path, status=22)[1]
+        assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+        write(page, "redder")
+        for shell, saved_as in (("sh", "picture-2.png"), ("bash", "picture-3.png")):
+            assert run_curl(page, tmp_path, shell)[1] == f"Saved {saved_as}\n".encode()
+            assert Image.open(tmp_path / saved_as).size == (64, 48)
+        assert np.array_equal(*ASKED[-1].sources, Image.open(io.BytesIO(source)))
+        assert all(file.read_bytes() == content for file, content in before.items())
+
+
+def test_pictures_to_edit_are_dropped_pasted_or_picked(browser, stand_in):
+    files = [saved(Image.new("RGB", (32, 32), colour)) for colour in ("red", "lime", "blue")]
+    with visiting(browser, stand_in) as page:
+        expect(page.get_by_role("tabpanel", name="Picture")).to_be_visible()
+        page.evaluate(HAND_OVER, ["drop", "notes.txt", [65]])
+        expect(page.get_by_role("alert")).to_have_text("notes.txt is not a picture.")
+        for kind, file in zip(("drop", "paste"), files, strict=False):
+            page.evaluate(HAND_OVER, [kind, f"{kind}.png", list(file)])
+            expect(page.get_by_alt_text(f"{kind}.png")).to_be_visible()
+        attach(page, "broken.png", b"not a picture")
+        submit(page, "swap them", ending="")
+        expect(page.get_by_role("alert")).to_contain_text("image")
+        press(page, "Remove broken.png")
+        attach(page, "picked.png", files[2])
+        submit(page)
+        assert (ASKED[-1].prompt, [source[0, 0].argmax() for source in ASKED[-1].sources]) == ("swap them", [0, 1, 2])
+
+
+def test_stop_ends_the_work_that_the_graph_shows(browser, stand_in):
+    Worker.go.clear()
+    with visiting(browser, stand_in) as page:
+        for tab, status in (("Picture", "In stage core"), ("Video", "45% done")):
+            page.get_by_role("tab", name=tab).click()
+            submit(page, "hold", ending=status)
+            expect(page.locator(".stage.busy")).to_contain_text("core1 replicacpu1 running")
+            press(page, "Stop")
+            expect(page.get_by_role("tabpanel").locator(".status")).to_have_text("Stopped")
+            until(lambda: not stages(stand_in)["core"]["running"], 10)
+        assert stand_in.get(VIDEOS).json()["data"] == []
+        submit(page, "fail", ending="")
+        expect(page.get_by_role("alert")).to_contain_text("RuntimeError")
+        submit(page, "a boat")
+        assert len(watched(downloaded(page))[0]) == 9
+
+
+def test_chat_on_a_phone_keeps_its_history_and_sees_videos(browser, stand_in):
+    with visiting(browser, stand_in, "chat", **PHONE) as page:
+        attach(page, "clip.mp4", filmed(cards(6)))
+        submit(page, "x" * 200)
+        submit(page, "again")
+        first, second = page.locator(".assistant").all_text_contents()
+        assert json.loads(second) == [[["64x48", 0, 2, 4], "x" * 200], first, "again"]
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
+        press(page, "New chat")
+        submit(page, "anew")
+        expect(page.locator(".assistant")).to_have_text(['["anew"]'])
+
+
+def test_a_key_is_asked_for_and_kept_out_of_the_curl(browser, tmp_path):
+    lineup = Lineup({"first": dataclasses.replace(STAND_IN, video=None, text=None), "second": STAND_IN})
+    with (
+        mock.patch("tests.support.speech_client.open_lineup", return_value=lineup),
+        serving_here(api_keys="right-key") as client,
+    ):
+        assert client.get("/v1/playground").status_code == 401
+        assert "default-src 'none'" in client.get("/").headers["content-security-policy"]
+        with visiting(browser, client) as page:
+            for key, hint in (("wrong", "It is kept"), ("right-key", "refused")):
+                expect(page.get_by_role("dialog")).to_contain_text(hint)
+                page.keyboard.type(f"{key}\n")
+            field(page, "Model").select_option("second")
+            submit(page, "a cat")
+            drawn = ASKED.pop()
+            command, _ = run_curl(page, tmp_path, STAGEGRAPH_API_KEY="right-key")
+            assert ('"model":"second"' in command, "right-key" in command, ASKED[-1].seed) == (True, False, drawn.seed)

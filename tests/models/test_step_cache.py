@@ -1,0 +1,98 @@
+import dataclasses
+import random
+
+import cache_dit
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.glm_stages import Chain, cached, request, run_together
+from tests.support.helpers import distance
+
+SOMETIMES = {"residual_diff_threshold": 0.5, "max_warmup_steps": 2}
+
+
+def finish(chain, message):
+    return run_together(chain.dit, [chain.prior(message)], random.Random(0))[0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"residual_diff_threshold": 0.9},
+        SOMETIMES,
+        SOMETIMES | {"Bn_compute_blocks": 1, "max_cached_steps": 5},
+        SOMETIMES | {"enable_taylorseer": True, "taylorseer_order": 2},
+        {"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"},
+        {"scm_steps_mask_policy": "medium", "residual_diff_threshold": 0.5},
+    ],
+    ids=str,
+)
+def test_same_picture_as_cache_dit_on_diffusers(checkpoint, config):
+    chain, theirs = Chain(checkpoint, **cached(**config)), tiny.Reference(checkpoint)
+    settings = {"Fn_compute_blocks": 1, "max_warmup_steps": 4, "residual_diff_threshold": 0.24}
+    settings |= {"max_continuous_cached_steps": 3, "enable_separate_cfg": True, **config}
+    seer = settings.pop("enable_taylorseer", None) and cache_dit.TaylorSeerCalibratorConfig(
+        taylorseer_order=settings.pop("taylorseer_order")
+    )
+    if policy := settings.pop("scm_steps_mask_policy", None):
+        settings["steps_computation_mask"] = cache_dit.steps_mask(mask_policy=policy, total_steps=20)
+        settings["steps_computation_policy"] = settings.pop("scm_steps_policy", "dynamic")
+    cache_dit.enable_cache(theirs.pipeline, cache_config=cache_dit.DBCacheConfig(**settings), calibrator_config=seer)
+    try:
+        picture = theirs.generate('a "sign"', 96, 64, seed=1, steps=20, guidance=2.5)
+    finally:
+        cache_dit.disable_cache(theirs.pipeline)
+    message = request('a "sign"', 96, 64, steps=20, guidance=2.5)
+    assert distance(chain.draw(message), picture) <= 1
+    assert distance(chain.draw(dataclasses.replace(message, lossless=True)), picture) > 1
+
+
+def test_company_and_cancellation_change_nothing(checkpoint):
+    chain, rng = Chain(checkpoint, **cached(**SOMETIMES, enable_taylorseer=True)), random.Random(0)
+    source = (np.asarray(tiny.photo(64, 64)),)
+    requests = [
+        request('"a"', 64, 64, steps=50),
+        request('"a"', 64, 64, steps=50, seed=2),
+        request("b", 128, 96, steps=24, guidance=1.0),
+        request("c", 96, 64, steps=31, sources=source),
+    ]
+    alone = [finish(chain, message) for message in requests]
+    assert all(0 < len(steps) < job.total for job in alone for steps in job.skipped)
+    assert any(job.skipped[0] != job.skipped[-1] for job in alone), "some step must skip just one branch"
+    cancelled = chain.dit.open(chain.prior(requests[0]))
+    chain.dit.start(cancelled)
+    for _ in range(9):
+        chain.dit.step([cancelled])
+    chain.dit.release(cancelled)
+    for solo, job in zip(alone, run_together(chain.dit, list(map(chain.prior, requests)), rng), strict=True):
+        assert job.skipped == solo.skipped
+        assert np.array_equal(job.outputs[-1].values, solo.outputs[-1].values)
+
+
+@pytest.mark.parametrize("more", [{}, {"scm_steps_mask_policy": "ultra", "scm_steps_policy": "static"}], ids=str)
+def test_limits_hold_on_both_branches(checkpoint, more):
+    config = cached(residual_diff_threshold=0.9, max_continuous_cached_steps=1, max_cached_steps=6, **more)
+    skipped = finish(Chain(checkpoint, **config), request(steps=30)).skipped
+    assert [len(steps) for steps in skipped] == [6, 6]
+    assert all(np.diff(steps).min() == 2 for steps in skipped)
+
+
+def test_threshold_0_and_lossless_are_no_cache(checkpoint):
+    plain = Chain(checkpoint).draw(request(steps=20))
+    static = {"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"}
+    assert (
+        distance(Chain(checkpoint, **cached(residual_diff_threshold=0, **static)).draw(request(steps=20)), plain) == 0
+    )
+    assert distance(Chain(checkpoint, **cached(**static)).draw(request(steps=20, lossless=True)), plain) == 0
+
+
+def test_a_mask_suits_every_number_of_steps(checkpoint):
+    chain = Chain(checkpoint, **cached(scm_steps_mask_policy="fast", scm_steps_policy="static"))
+    counts = {steps: len(finish(chain, request(steps=steps)).skipped[0]) for steps in (*range(1, 10), 50)}
+    assert (counts[1], counts[4], counts[8], counts[50]) == (0, 1, 3, 30)
+
+
+def test_a_forced_refresh_computes_the_warm_up_again(checkpoint):
+    config = cached(residual_diff_threshold=1, max_continuous_cached_steps=-1, force_refresh_step_hint=8)
+    assert finish(Chain(checkpoint, **config), request(steps=14)).skipped[0] == [4, 5, 6, 7, 12, 13]

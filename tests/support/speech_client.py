@@ -1,0 +1,113 @@
+"""A client's side of the speech routes, and the API on a port with its stages in this process."""
+
+import base64
+import contextlib
+import io
+import json
+import socket
+import threading
+import wave
+
+import av
+import httpx
+import numpy as np
+import uvicorn
+from websockets.sync.client import connect
+
+from graph.api.app import create_app
+from graph.config.schema import load_config
+from graph.deploy.in_process import local_links
+from graph.deploy.plan import plan_lineup
+from graph.runtime.served_models import open_lineup
+from tests.support.helpers import events, until
+
+SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
+
+
+def samples(data):
+    """Of a WAV file with true lengths, or of PCM."""
+    if data[:4] == b"RIFF":
+        with wave.open(io.BytesIO(data)) as file:
+            assert (file.getnchannels(), file.getsampwidth(), 44 + 2 * file.getnframes()) == (1, 2, len(data))
+            data = file.readframes(file.getnframes())
+    return np.frombuffer(data, "<i2").astype(int)
+
+
+def decoded(data, rate=24_000):
+    """Any file's codec, and its audio at this rate with full scale at 1."""
+    with av.open(io.BytesIO(data)) as file:
+        converter = av.AudioResampler("flt", "mono", rate)
+        frames = [part for frame in (*file.decode(audio=0), None) for part in converter.resample(frame)]
+        return file.streams.audio[0].codec.canonical_name, np.concatenate([frame.to_ndarray()[0] for frame in frames])
+
+
+def say(client, text, **fields):
+    reply = client.post(SPEECH, json={"input": text, "seed": 1, **fields})
+    assert reply.status_code == 200, reply.text
+    return reply
+
+
+def hear(client, text, **fields):
+    return samples(say(client, text, **fields).content)
+
+
+def streamed(client, text, **fields):
+    """An event stream's audio, word times by sentence, and events."""
+    found = events(say(client, text, stream_format="sse", **fields).text)
+    audio = b"".join(base64.b64decode(event["audio"]) for event in found if "audio" in event)
+    return audio, [event["words"] for event in found if "words" in event], found
+
+
+def same(a, b):
+    return len(a) == len(b) > 0 and np.abs(a - b).max() <= 1
+
+
+def refused(reply):
+    assert reply.status_code == 400, reply.text
+    return reply.json()["error"]["param"]
+
+
+class Socket(contextlib.AbstractContextManager):
+    def __init__(self, client, **config):
+        self.socket = connect(f"ws://{client.base_url.netloc.decode()}{SPEECH}/stream", max_size=None).__enter__()
+        if config:
+            self.send("session.config", **config)
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, kind, **fields):
+        self.socket.send(json.dumps({"type": kind, **fields}))
+
+    def until(self, kind):
+        """The messages up to one of this kind. Binary ones are given the type bytes."""
+        messages = []
+        while not messages or messages[-1]["type"] != kind:
+            raw = self.socket.recv(60)
+            messages.append(json.loads(raw) if isinstance(raw, str) else {"type": "bytes", "data": raw})
+        return messages
+
+    def utter(self, *pieces):
+        for piece in pieces:
+            self.send("input.text", text=piece)
+        self.send("input.done")
+        return self.until("session.done")
+
+
+@contextlib.contextmanager
+def serving_here(**args):
+    config = load_config({"num_gpus": 0, **args})
+    lineup = open_lineup(config)
+    plans = plan_lineup(config, lineup)
+    with local_links(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(create_app(lineup, links, config, plans), log_level="critical"))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        until(lambda: server.started)
+        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
+            client.links = links
+            try:
+                yield client
+            finally:
+                server.should_exit = True
+        thread.join(10)
