@@ -9,7 +9,7 @@ from ray.serve import Application
 
 from graph.config.schema import load_config
 from graph.deploy.builder import build
-from graph.runtime.served_models import open_lineup
+from graph.runtime.served_models import open_served_models
 from stages.contract import StageOptions
 
 
@@ -23,8 +23,8 @@ vae = functools.partial(_on_cpu, "stages.models.glm_image.vae:VaeStage")
 
 
 def app(args: dict[str, str]) -> Application:
-    lineup = open_lineup(config := load_config(args))
-    for name, model in lineup.models.items():
+    served = open_served_models(config := load_config(args))
+    for name, model in served.models.items():
         stages = tuple(replace(spec, target=f"{__name__}:{spec.name}") for spec in model.stages)
-        lineup.models[name] = replace(model, stages=stages)
-    return build(config, lineup)
+        served.models[name] = replace(model, stages=stages)
+    return build(config, served)

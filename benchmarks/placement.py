@@ -29,10 +29,10 @@ from benchmarks.server import Process, local_cluster
 from graph.config.schema import load_config
 from graph.deploy.builder import stage_deployment
 from graph.deploy.gpus import find_gpus
-from graph.deploy.plan import Plan, plan_lineup
+from graph.deploy.plan import Plan, plan_stages
 from graph.runtime.driver import ReplicaState
-from graph.runtime.served_models import Lineup
-from graph.serve.handle import ServeLink
+from graph.runtime.served_models import ServedModels
+from graph.serve.handle import ServeStageHandle
 from stages.messages import ImageRequest, Sampling
 from stages.sizes import Size
 
@@ -42,14 +42,14 @@ STEP_TIMEOUT_S = 150
 RESULT = "RESULT "
 
 
-def lineup(names: Sequence[str]) -> Lineup:
-    [model] = sleepy.lineup(dit_step_s=0.1).models.values()
+def served(names: Sequence[str]) -> ServedModels:
+    [model] = sleepy.served(dit_step_s=0.1).models.values()
     models = {}
     for index, name in enumerate(names):
         pairs = zip(model.stages, WEIGHTS[name], strict=True)
         stages = tuple(dataclasses.replace(spec, weight=weight, feeds=None) for spec, weight in pairs)
         models[str(index)] = dataclasses.replace(model, stages=stages)
-    return Lineup(models, sections={name: index for index, name in enumerate(models)})
+    return ServedModels(models, sections={name: index for index, name in enumerate(models)})
 
 
 def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
@@ -57,7 +57,7 @@ def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
     scaling = {"initial_replicas": max(1, denoisers - 1), "max_replicas": denoisers, **SCALING}
     for dit in ({"autoscaling_config": scaling}, {"num_replicas": denoisers}):
         sections = [{"model": name, "stages": {} if index else {"dit": dit}} for index, name in enumerate(names)]
-        plans = plan_lineup(load_config({"models": sections}), lineup(names), find_gpus(None))
+        plans = plan_stages(load_config({"models": sections}), served(names), find_gpus(None))
         if plans[1].config.most_replicas == denoisers:
             break
     return {each.name: each for each in plans}
@@ -107,7 +107,7 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
 
     try:
         handles = serve.run_many(targets, wait_for_applications_running=False)
-        links = {name: ServeLink(handle) for name, handle in zip(plans, handles, strict=True)}
+        links = {name: ServeStageHandle(handle) for name, handle in zip(plans, handles, strict=True)}
         replicas = await check("start")
         if counts["dit"] < denoisers:
             counts["dit"] = denoisers
@@ -126,8 +126,8 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
 
 
 @contextlib.contextmanager
-def backlog(link: ServeLink, calls: int) -> Iterator[None]:
-    frame = next(iter(sleepy.lineup().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
+def backlog(link: ServeStageHandle, calls: int) -> Iterator[None]:
+    frame = next(iter(sleepy.served().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
     request = ImageRequest(prompt="a", frame=frame, seed=0, steps=10_000, guidance=1.0, sampling=Sampling(1.0))
 
     async def call() -> None:

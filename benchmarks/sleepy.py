@@ -16,7 +16,7 @@ from ray.serve import Application
 
 from graph.config.schema import load_config
 from graph.deploy.builder import build
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from graph.serve import local_ray
 from stages.checkpoint import Checkpoint
 from stages.contract import Feeds, ImageTask, Job, Model, Stage, StageOptions, Stages, StageSpec
@@ -127,7 +127,7 @@ def _feeding(message: tuple[ImageRequest, bytes]) -> float:
     return cost(message[0])
 
 
-def lineup(*, realtime: bool = False, **times: Any) -> Lineup:
+def served(*, realtime: bool = False, **times: Any) -> ServedModels:
     defaults = {"num_inference_steps": 4, "guidance_scale": 1.0, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
     task = ImageTask(make_picture, _check, Sizes(Size(1024, 1024), 32, (32, 2048), (32, 2048), 4, 2048**2), defaults)
     stages = (
@@ -136,11 +136,11 @@ def lineup(*, realtime: bool = False, **times: Any) -> Lineup:
         StageSpec("vae", "benchmarks.sleepy:Vae", 6, realtime=realtime),
     )
     model = Model(Times("sleepy", None, False, (), **times), stages, images=task, about="Its stages only sleep.")
-    return Lineup({"sleepy": model}, {"speech": "this server has no speech model"})
+    return ServedModels({"sleepy": model}, {"speech": "this server has no speech model"})
 
 
 def app(args: dict[str, Any]) -> Application:
     """`args` may hold the fields of `Times` and those of `graph:app`. With `realtime`, the vae is called over gRPC."""
     config = load_config({key: value for key, value in args.items() if key not in (*TIMES, "realtime")})
     local_ray.start_for_serve_run()
-    return build(config, lineup(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))
+    return build(config, served(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))

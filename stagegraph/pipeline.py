@@ -19,9 +19,9 @@ from PIL import Image
 from graph.api.app import create_app
 from graph.config.schema import load_config
 from graph.deploy.devices import use_devices_in_process
-from graph.deploy.in_process import local_links
-from graph.deploy.plan import plan_lineup
-from graph.runtime.served_models import open_lineup
+from graph.deploy.in_process import local_handles
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import open_served_models
 from stagegraph.client import Client, Rollouts, ServerError
 
 Media = Image.Image | os.PathLike[str] | bytes | str  # a string is a file's path or a URL
@@ -45,14 +45,14 @@ class Pipeline:
         config = config.model_copy(update={"api_keys": (), "database": None, "results_store": None})
         if config.devices:
             use_devices_in_process(config.devices)
-        lineup = open_lineup(config)
-        self.models, self.plans = lineup.models, plan_lineup(config, lineup)
+        served = open_served_models(config)
+        self.models, self.plans = served.models, plan_stages(config, served)
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="stagegraph", daemon=True)
         with contextlib.ExitStack() as stack:
             stack.callback(self._loop.close)
             # Its lifespan is not run, or it would take up video jobs that a server has left.
-            app = create_app(lineup, stack.enter_context(local_links(self.plans)), config, self.plans)
+            app = create_app(served, stack.enter_context(local_handles(self.plans)), config, self.plans)
             stack.callback(app.state.storage.close)
             thread.start()
             stack.callback(thread.join)

@@ -12,7 +12,7 @@ from stages.checkpoint import Checkpoint
 from stages.messages import Command, ImageRequest, Usage
 from stages.requests.rollouts import RolloutRequest
 from stages.requests.speech import Passage, Voicing, Word
-from stages.requests.video import Sight, VideoLimits, VideoRequest
+from stages.requests.video import VideoLimits, VideoRequest, VisionLimits
 from stages.sizes import Sizes
 
 
@@ -77,7 +77,7 @@ class Stage(ABC, Generic[J]):
     def rest(self) -> None:
         """Called when the stage has nothing to run."""
 
-    def obey(self, command: Command) -> Any:
+    def handle_command(self, command: Command) -> Any:
         """Carries out an operator's command, between two steps."""
         raise NotImplementedError(f"{type(self).__name__} takes no commands")
 
@@ -201,7 +201,7 @@ class TextTask:
 
     flow: Callable[[Any, Stages], AsyncIterator[Any]]  # writes one answer, as deltas
     defaults: dict[str, Any]  # by request field
-    sight: Sight | None = None  # None if it takes no pictures or videos
+    sight: VisionLimits | None = None  # None if it takes no pictures or videos
     check: Callable[[Any], None] | None = None  # raises BadRequest for what this model cannot do
     options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
 

@@ -36,7 +36,7 @@ class OutOfMemory(RuntimeError):
     """The request does not fit on its stage's device even alone."""
 
 
-class Crowded(RuntimeError):
+class BatchOOMError(RuntimeError):
     """A batch did not fit. The stage now takes fewer at once, so its calls can be made again."""
 
 
@@ -44,7 +44,7 @@ class StageLost(RuntimeError):
     """The replica that held the request died. The argument is its stage's name."""
 
 
-class GivenUp(RuntimeError):
+class RetriesExhaustedError(RuntimeError):
     """Every try of a call has lost its replica. The arguments are the stage's name and how many there were."""
 
 
@@ -59,4 +59,4 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 # A stage sends these on as they are. Of any other error, only its name leaves the replica.
-TOLD = (BadRequest, StageLost, Crowded, OutOfMemory)
+TOLD = (BadRequest, StageLost, BatchOOMError, OutOfMemory)

@@ -16,7 +16,7 @@ class Modality(StrEnum):
     TIMESTAMPS = "timestamps"
 
 
-class View(StrEnum):
+class OutputKind(StrEnum):
     DELTA = "delta"
     CUMULATIVE = "cumulative"
     FINAL_ONLY = "final_only"
@@ -39,10 +39,10 @@ class Output:
     all_tokens: tuple[int, ...] = ()  # so far; set in every view
 
 
-class Fold:
+class OutputAccumulator:
     """One sample's output in one modality."""
 
-    def __init__(self, modality: Modality, view: View) -> None:
+    def __init__(self, modality: Modality, view: OutputKind) -> None:
         self.view, self.newest = view, Output(modality)
         self.text = ""
         self.tokens: tuple[int, ...] = ()
@@ -56,8 +56,8 @@ class Fold:
         for name, values in delta.data.items():
             self.pieces.setdefault(name, []).append(values)
         finished = self.newest.finish_reason is not None
-        if self.view != View.DELTA:
-            return self.whole() if finished or self.view == View.CUMULATIVE else None
+        if self.view != OutputKind.DELTA:
+            return self.whole() if finished or self.view == OutputKind.CUMULATIVE else None
         data = {name: _join(name, kept) if finished else list(kept) for name, kept in self.pieces.items()}
         for name in data.keys() & PLAYED_ONCE:
             data[name] = self.pieces.pop(name)[0]

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from stages.contract import J, Stage, StageOptions
 from stages.errors import BadSetup
 from stages.execution.cuda_check import require_cuda
-from stages.execution.offload_manager import Residence
+from stages.execution.offload_manager import OffloadManager
 from stages.execution.quantize import Linear8
 
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
@@ -40,7 +40,7 @@ class Runtime:
         self.may_compile = True  # if not, a shape that has no compiled code runs eagerly
         if options.quantization == "fp8" and self.gpu and torch.cuda.get_device_capability() < (8, 9):
             raise BadSetup(f"quantization: {torch.cuda.get_device_name()} has no fp8; use int8")
-        self.weights = Residence(options, self.device)
+        self.weights = OffloadManager(options, self.device)
 
     def load(self, kind: Any, part: str) -> Any:
         """A diffusers or transformers module from one folder of the checkpoint, frozen.
@@ -203,7 +203,7 @@ class TorchStage(Stage[J]):
         return self.runtime.weights.claim()
 
     def rest(self) -> None:
-        self.runtime.weights.vacate()
+        self.runtime.weights.offload()
 
     def run_alone(self, message: Any) -> list[Any]:
         """One message's outputs, with no step loop."""

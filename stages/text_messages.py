@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatMessage:
     role: str  # system, user or assistant
     content: str
     parts: tuple[str | Pixels | Clip, ...] = ()  # if it has pictures or videos: all of its content, in order
@@ -20,7 +20,7 @@ class Turn:
 class TextRequest:
     """One answer to write."""
 
-    turns: tuple[Turn, ...]
+    turns: tuple[ChatMessage, ...]
     seed: int
     sampling: Sampling
     max_tokens: int | None = None  # None leaves it to the stage, which knows how much room the prompt leaves

@@ -23,8 +23,8 @@ from graph.deploy.plan import Plan
 from graph.media import audio_files
 from graph.media.memory_budget import MemoryBudget
 from graph.runtime.catalog import Catalog
-from graph.runtime.driver import Link
-from graph.runtime.served_models import Lineup
+from graph.runtime.driver import StageHandle
+from graph.runtime.served_models import ServedModels
 from graph.storage import service
 from graph.storage.health import StoreHealth
 from graph.storage.service import Storage
@@ -32,15 +32,17 @@ from graph.storage.video_store import VideoStore
 from graph.storage.voice_store import VoiceStore
 
 
-def create_app(lineup: Lineup, links: Mapping[str, Link], config: Config, plans: Sequence[Plan] = ()) -> FastAPI:
+def create_app(
+    served: ServedModels, links: Mapping[str, StageHandle], config: Config, plans: Sequence[Plan] = ()
+) -> FastAPI:
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_living)
-    app.state.catalog, app.state.config, app.state.plans = Catalog(lineup, links, config), config, plans
-    app.state.storage, app.state.voices = Storage(config, lineup), VoiceStore(config.voices_dir, config.api_keys)
+    app.state.catalog, app.state.config, app.state.plans = Catalog(served, links, config), config, plans
+    app.state.storage, app.state.voices = Storage(config, served), VoiceStore(config.voices_dir, config.api_keys)
     app.state.store_health = StoreHealth(app.state.storage)
     app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
     app.state.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
     app.state.sockets = Connections()
-    if "speech" not in lineup.missing:
+    if "speech" not in served.missing:
         audio_files.preload()
     errors.install(app)
     openapi.install(app)

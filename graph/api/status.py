@@ -38,7 +38,7 @@ async def _can_serve(http: Request, driver: Driver, stage: str) -> bool:
 
 @router.get("/health")
 async def health(http: Request, model: str | None = None) -> JSONResponse:
-    asleep = [name for name, keeper in http.app.state.keepers.items() if keeper.asleep]
+    asleep = [name for name, versions in http.app.state.version_managers.items() if versions.asleep]
     stages = [(driver, stage) for driver in _drivers(http, model) for stage in driver.stages]
     able = await asyncio.gather(*(_can_serve(http, driver, stage) for driver, stage in stages))
     down = [stage for (driver, stage), can in zip(stages, able, strict=True) if not can or driver.name in asleep]

@@ -13,7 +13,7 @@ from stages.requests.speech import Voicing
 from stages.requests.video import VideoRequest
 from stages.sizes import Size, Sizes
 from stages.speech.names import has_voice, language_named, voice_named
-from stages.text_messages import TextRequest, Turn
+from stages.text_messages import ChatMessage, TextRequest
 
 TASKS = ("images", "video", "text", "speech")
 SIZE = {"size", "width", "height"}
@@ -110,7 +110,7 @@ def _applied(task: Task, given: dict[str, Any]) -> Any:
     sampling = Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0))
     if isinstance(task, TextTask):
         if task.check:
-            task.check(TextRequest((Turn("user", "-"),), 0, sampling, values.get("max_tokens"), options=options))
+            task.check(TextRequest((ChatMessage("user", "-"),), 0, sampling, values.get("max_tokens"), options=options))
         return replace(task, defaults=values)
     sizes = _resized(task.sizes if isinstance(task, ImageTask) else task.limits.sizes, values)
     usual: dict[str, Any] = {"prompt": "-", "frame": sizes.frame(sizes.default), "seed": 0, "options": options}

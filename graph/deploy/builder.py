@@ -12,15 +12,15 @@ from ray.serve.handle import DeploymentHandle
 from graph.api.app import create_app
 from graph.config.schema import Config
 from graph.deploy.gpus import find_gpus
-from graph.deploy.plan import Plan, plan_lineup
-from graph.runtime.served_models import Lineup, open_lineup
+from graph.deploy.plan import Plan, plan_stages
+from graph.runtime.served_models import ServedModels, open_served_models
 from graph.serve import local_ray, ray_internals
-from graph.serve.autoscaling import ByWork
-from graph.serve.handle import ServeLink
+from graph.serve.autoscaling import BacklogAutoscalingPolicy
+from graph.serve.handle import ServeStageHandle
 from graph.serve.ingress_router import IngressRouter
 from graph.serve.replica import StageReplica
 from graph.serve.reservation import reserving
-from graph.serve.router import Soonest
+from graph.serve.router import LeastBacklogRouter
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
 COMMON: dict[str, Any] = {"max_ongoing_requests": 10_000, "logging_config": {"enable_access_log": False}}
@@ -36,13 +36,15 @@ log = logging.getLogger("ray.serve")
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, config: Config, lineup: Lineup, plans: list[Plan], handles: dict[str, DeploymentHandle]) -> None:
+    def __init__(
+        self, config: Config, served: ServedModels, plans: list[Plan], handles: dict[str, DeploymentHandle]
+    ) -> None:
         ray_internals.keep_replica_on_loopback()
         links = {}
         for each in plans:
-            moves = each.config.most_replicas > 1 and not _held_for(each, lineup, plans)
-            links[each.name] = ServeLink(handles[each.name], direct=each.spec.realtime, moves=moves)
-        self.api = create_app(lineup, links, config, plans)
+            moves = each.config.most_replicas > 1 and not _held_for(each, served, plans)
+            links[each.name] = ServeStageHandle(handles[each.name], direct=each.spec.realtime, moves=moves)
+        self.api = create_app(served, links, config, plans)
         self.api.state.traffic.proxied = True
         self.api.state.listen_host, _ = ray_internals.http_address()
         gc.freeze()
@@ -59,19 +61,19 @@ class Ingress:
         await self.api.state.drain.wait()
 
 
-def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) -> serve.Application:
-    lineup = lineup or open_lineup(config)
+def build(config: Config, served: ServedModels | None = None, *, local: bool = False) -> serve.Application:
+    served = served or open_served_models(config)
     local_ray.join_for_serve_run()
     gpus = find_gpus(config.stated_gpus, config.devices, local=local or local_ray.serve_run_will_start())
-    plans = plan_lineup(config, lineup, gpus)
-    for name, model in lineup.models.items():
+    plans = plan_stages(config, served, gpus)
+    for name, model in served.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
-    for task, why in lineup.missing.items():
+    for task, why in served.missing.items():
         log.info("No %s: %s", "speech" if task == "speech" else "word times", why)
     log.info("Placement: %s", "; ".join(f"{each.name} on {each.placement.where}" for each in plans))
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
-        fed = _held_for(each, lineup, plans)
+        fed = _held_for(each, served, plans)
         stages = {each.name: stage_deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
@@ -80,15 +82,15 @@ def build(config: Config, lineup: Lineup | None = None, *, local: bool = False) 
     options["request_router_config"] = RequestRouterConfig(request_router_class=IngressRouter)  # type: ignore[arg-type]
     ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, **options, **COMMON)
     return (
-        ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s).bind(config, lineup, plans, stages)
+        ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s).bind(config, served, plans, stages)
     )
 
 
-def _held_for(stage: Plan, lineup: Lineup, plans: list[Plan]) -> str | None:
+def _held_for(stage: Plan, served: ServedModels, plans: list[Plan]) -> str | None:
     """The deployment for whose backlog this stage holds new work. That would mislead an autoscaler of either."""
     if not (stage.holds and stage.spec.feeds):
         return None
-    fed = lineup.deployment(stage.model, stage.spec.feeds.stage)
+    fed = served.deployment(stage.model, stage.spec.feeds.stage)
     scales = any(each.config.autoscaling_config for each in plans if each.name in (stage.name, fed))
     return None if scales and not stage.config.hold_for_backlog else fed
 
@@ -102,7 +104,9 @@ def stage_deployment(stage: Plan) -> serve.Deployment:
     actor, most = _actor(stage.share, stage.config.env, realtime=stage.spec.realtime), stage.config.most_replicas
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, most / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
-        policy = AutoscalingPolicy(policy_function=ByWork, policy_kwargs={"target_backlog_s": scaling.target_backlog_s})
+        policy = AutoscalingPolicy(
+            policy_function=BacklogAutoscalingPolicy, policy_kwargs={"target_backlog_s": scaling.target_backlog_s}
+        )
         own = {"policy": policy, "metrics_interval_s": min(scaling.look_back_period_s / 3, 10)}
         options["autoscaling_config"] = scaling.model_dump(exclude={"target_backlog_s"}) | own
         options["graceful_shutdown_timeout_s"] = DRAIN_S
@@ -112,7 +116,10 @@ def stage_deployment(stage: Plan) -> serve.Deployment:
         options["graceful_shutdown_timeout_s"] = stage.config.graceful_shutdown_timeout_s
     if most > 1 or stage.spec.realtime:
         period_s = max(0.5, most / 32) if most > 1 else 10  # each report passes through Serve's one controller
-        routing: dict[str, Any] = {"request_router_class": Soonest, "request_router_kwargs": {"period_s": period_s}}
+        routing: dict[str, Any] = {
+            "request_router_class": LeastBacklogRouter,
+            "request_router_kwargs": {"period_s": period_s},
+        }
         routing["request_routing_stats_period_s"] = period_s
         options["request_router_config"] = RequestRouterConfig(**routing)
     if stage.placement.reserved:

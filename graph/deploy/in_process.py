@@ -12,7 +12,7 @@ from stages.core.step_loop import StepLoop, load_stage
 from stages.errors import BadSetup
 
 
-class LocalLink(StepLoop):
+class LocalStageHandle(StepLoop):
     async def replicas(self) -> list[ReplicaState]:
         if self.stopped.done():
             return []
@@ -20,7 +20,7 @@ class LocalLink(StepLoop):
 
 
 @contextlib.contextmanager
-def local_links(plans: Sequence[Plan]) -> Iterator[dict[str, LocalLink]]:
+def local_handles(plans: Sequence[Plan]) -> Iterator[dict[str, LocalStageHandle]]:
     """One copy of each stage, whatever its number of replicas."""
     for each in plans:
         if each.options.ranks > 1:
@@ -28,7 +28,7 @@ def local_links(plans: Sequence[Plan]) -> Iterator[dict[str, LocalLink]]:
     links = {}
     with contextlib.ExitStack() as stack:
         for each in plans:  # one at a time, since loading a model changes torch's defaults for a moment
-            link = LocalLink(functools.partial(load_stage, each.spec, each.options), each.options.step_timeout_s)
+            link = LocalStageHandle(functools.partial(load_stage, each.spec, each.options), each.options.step_timeout_s)
             link.ready.result()
             links[each.name] = stack.enter_context(contextlib.closing(link))
         yield links

@@ -11,7 +11,7 @@ from graph.config.schema import Config, ModelConfig, StageConfig
 from graph.deploy.devices import count_gpus
 from graph.deploy.layouts import Demand, Placement
 from graph.deploy.placement import Gpus, place
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stages.ar.engine_support import check_options
 from stages.contract import Model, StageOptions, StageSpec
 from stages.errors import BadSetup
@@ -39,18 +39,20 @@ class Plan:
 
 
 def plan(config: Config, *models: Model) -> list[Plan]:
-    return plan_lineup(config, Lineup({str(index): model for index, model in enumerate(models)}))
+    return plan_stages(config, ServedModels({str(index): model for index, model in enumerate(models)}))
 
 
-def plan_lineup(config: Config, lineup: Lineup, gpus: Gpus | None = None, running: Sequence[Plan] = ()) -> list[Plan]:
+def plan_stages(
+    config: Config, served: ServedModels, gpus: Gpus | None = None, running: Sequence[Plan] = ()
+) -> list[Plan]:
     """`gpus` default to those of the config, or else of this machine. Stages in `running` keep their placement."""
     owners = {
-        lineup.deployment(name, spec.name): (name, spec) for name, m in lineup.models.items() for spec in m.stages
+        served.deployment(name, spec.name): (name, spec) for name, m in served.models.items() for spec in m.stages
     }
     _refuse_unused(config, [spec for _, spec in owners.values()], ("weights_dir", "weights_store"))
     configs, tunings = dict[str, StageConfig](), dict[str, dict[str, Any]]()
     for index, section in enumerate(config.sections):
-        specs = {key: spec for key, (name, spec) in owners.items() if lineup.sections.get(name, 0) == index}
+        specs = {key: spec for key, (name, spec) in owners.items() if served.sections.get(name, 0) == index}
         configs |= _stage_configs(config, section, specs)
         for trained in (key for key, spec in specs.items() if spec.trainable):
             tuning = _tuning(config, section)
@@ -62,7 +64,7 @@ def plan_lineup(config: Config, lineup: Lineup, gpus: Gpus | None = None, runnin
     placements = place(demands, gpus, {each.name: each.placement for each in running})
     plans = []
     for key, (name, spec) in owners.items():
-        placement, checkpoint = placements[key], spec.checkpoint or lineup.models[name].checkpoint
+        placement, checkpoint = placements[key], spec.checkpoint or served.models[name].checkpoint
         stage = configs[key].limited_to(placement.max_replicas)
         if stage.most_replicas < configs[key].most_replicas:
             log.warning(
@@ -70,7 +72,7 @@ def plan_lineup(config: Config, lineup: Lineup, gpus: Gpus | None = None, runnin
                 *(key, stage.most_replicas, configs[key].most_replicas, gpus.count),
             )
         given = spec.defaults | stage.given()
-        shared = spec.feeds is not None and lineup.deployment(name, spec.feeds.stage) in placement.neighbours
+        shared = spec.feeds is not None and served.deployment(name, spec.feeds.stage) in placement.neighbours
         holds = given.pop("hold_for_backlog", shared)
         if given.get("quantization") == "none":
             del given["quantization"]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from graph.config.schema import Config
-from graph.runtime.driver import Driver, Link
-from graph.runtime.served_models import Lineup
+from graph.runtime.driver import Driver, StageHandle
+from graph.runtime.served_models import ServedModels
 from graph.runtime.stage_client import Retries
 from stages.errors import BadRequest
 
@@ -19,13 +19,13 @@ ROUTES = {
 
 
 class Catalog:
-    def __init__(self, lineup: Lineup, links: Mapping[str, Link], config: Config | None = None) -> None:
+    def __init__(self, served: ServedModels, links: Mapping[str, StageHandle], config: Config | None = None) -> None:
         config, self.drivers = config or Config(), list[Driver]()
         limits = config.max_requests, config.max_wait_s
-        for name, model in lineup.models.items():
-            own = {spec.name: links[lineup.deployment(name, spec.name)] for spec in model.stages}
+        for name, model in served.models.items():
+            own = {spec.name: links[served.deployment(name, spec.name)] for spec in model.stages}
             self.drivers.append(Driver(name, model, own, {}, Retries(config.max_retries), *limits))
-        self.missing = lineup.missing
+        self.missing = served.missing
 
     def named(self, name: Any) -> list[Driver]:
         """The models that a name may mean. Clients that were never told one send none, or a stock one."""

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from graph.runtime.admission import Admission
-from graph.runtime.stage_client import Calls, Event, Retries
+from graph.runtime.stage_client import Event, Retries, StageClient
 from stages.contract import Model, Stages
 from stages.errors import PastDeadline
 from stages.messages import Backlog, Command
-from stages.outputs import Fold, Modality, Output, View
+from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
 from stages.streams import closing
 
 Flow = Callable[[Any, Stages], AsyncIterator[Any]]
@@ -34,7 +34,7 @@ class ReplicaState:
     gpus: Sequence[str] = ()  # the id that Ray gave each rank, on its node
 
 
-class Link(Protocol):
+class StageHandle(Protocol):
     def submit(self, message: Any) -> AsyncGenerator[Any, None]:
         """As `StepLoop.submit`, on one of the stage's replicas."""
 
@@ -48,10 +48,12 @@ class Link(Protocol):
 class Run:
     """A request in flight. It is listed in its driver's `runs` while it has a sample left."""
 
-    def __init__(self, driver: "Driver", name: str, flow: Flow, samples: Sequence[Any], view: View) -> None:
+    def __init__(self, driver: "Driver", name: str, flow: Flow, samples: Sequence[Any], view: OutputKind) -> None:
         self.driver, self.name, self.view = driver, name, view
         self.events = asyncio.Queue[Event | asyncio.Task[None]]()
-        self.folds: dict[int, dict[Modality, Fold]] = {index: {} for index in range(len(samples))}  # of live samples
+        self.folds: dict[int, dict[Modality, OutputAccumulator]] = {
+            index: {} for index in range(len(samples))
+        }  # of live samples
         self.tasks = [asyncio.create_task(self._run(flow, index, sample)) for index, sample in enumerate(samples)]
         self.aborted: set[asyncio.Task[None]] = set()
         for task in self.tasks:
@@ -81,12 +83,15 @@ class Run:
         self._drop(sample)
 
     async def _run(self, flow: Flow, sample: int, request: Any) -> None:
-        calls, folds = Calls(self.driver.links, sample, self.events.put_nowait, self.driver.retries), self.folds[sample]
+        calls, folds = (
+            StageClient(self.driver.links, sample, self.events.put_nowait, self.driver.retries),
+            self.folds[sample],
+        )
         async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
             async for output in outputs:
                 if isinstance(output, Output):
                     if output.modality not in folds:
-                        folds[output.modality] = Fold(output.modality, self.view)
+                        folds[output.modality] = OutputAccumulator(output.modality, self.view)
                     output = folds[output.modality].add(output)
                 if output is not None:
                     self.events.put_nowait(Event(sample, output))
@@ -108,7 +113,7 @@ class Run:
 class Driver:
     name: str
     model: Model
-    links: Mapping[str, Link]  # by stage
+    links: Mapping[str, StageHandle]  # by stage
     runs: dict[str, Run] = field(default_factory=dict)
     retries: Retries = field(default_factory=Retries)
     max_requests: float = math.inf
@@ -123,7 +128,7 @@ class Driver:
         self,
         flow: Flow,
         samples: Sequence[Any],
-        view: View = View.DELTA,
+        view: OutputKind = OutputKind.DELTA,
         name: str | None = None,
         *,
         admit: bool = True,

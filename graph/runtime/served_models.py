@@ -13,7 +13,7 @@ SHARED_KEYS = {*Settings.model_fields, "load_format"}
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ServedModels:
     models: dict[str, Model]  # by served name; the main one first
     missing: dict[str, str] = field(default_factory=dict)  # why a task of `Model`, such as speech, is not served
     sections: dict[str, int] = field(default_factory=dict)  # each model's place in `Config.sections`, if not the first
@@ -23,13 +23,13 @@ class Lineup:
         return f"model{self.sections[model] + 1}_{stage}" if self.sections.get(model) else stage
 
 
-def open_lineup(config: Config) -> Lineup:
+def open_served_models(config: Config) -> ServedModels:
     if config.sections[0] is not config:
         for key in sorted(config.model_fields_set & (ModelConfig.model_fields.keys() - SHARED_KEYS)):
             raise BadSetup(
                 f"{key}: belongs to one model; set it in an entry of models, or name a model at the top level"
             )
-    whole, reasons = Lineup({}), dict[str, str]()
+    whole, reasons = ServedModels({}), dict[str, str]()
     for index, section in enumerate(config.sections):
         if section.model is None and section is not config:
             raise BadSetup("models: each entry needs a model")
@@ -44,7 +44,7 @@ def open_lineup(config: Config) -> Lineup:
     return dataclasses.replace(whole, missing=reasons)
 
 
-def _open_section(config: ModelConfig) -> Lineup:
+def _open_section(config: ModelConfig) -> ServedModels:
     """A default that cannot be fetched is left out. What the operator named must be there."""
     dummy = config.load_format == "dummy"
     for key in ("speech_model", "aligner"):
@@ -82,7 +82,7 @@ def _open_section(config: ModelConfig) -> Lineup:
                 missing["align"] = "this speech model has no default aligner; start the server with aligner="
         except BadSetup as error:
             missing["align"] = f"the default aligner could not be fetched ({error}); restart online, or set aligner"
-    return Lineup(with_defaults(models, config.defaults), missing)
+    return ServedModels(with_defaults(models, config.defaults), missing)
 
 
 def _open(config: ModelConfig, key: str, task: str) -> Model:

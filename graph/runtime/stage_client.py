@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graph.runtime.sent_outputs import Diverged, SentOutputs
-from stages.errors import Crowded, GivenUp, OutOfMemory, StageLost
+from stages.errors import BatchOOMError, OutOfMemory, RetriesExhaustedError, StageLost
 from stages.messages import Progress, Report
 
 MAX_SHRINKS = 10  # each halves the stage's batches
@@ -31,7 +31,7 @@ class Retries:
     turns: dict[str, asyncio.Lock] = field(default_factory=lambda: collections.defaultdict(asyncio.Lock))
 
 
-class Calls:
+class StageClient:
     """One sample's `Stages`. Progress and reports go past the flow, straight to the request's stream."""
 
     def __init__(
@@ -74,12 +74,12 @@ class Calls:
             except Diverged:
                 if (message := sent and sent.continuation(message)) is None:
                     raise StageLost(stage) from None
-            except Crowded:
+            except BatchOOMError:
                 if (shrinks := shrinks + 1) > MAX_SHRINKS:
                     raise OutOfMemory from None
             except StageLost:
                 if (losses := losses + 1) > self.retries.most:
-                    raise (GivenUp(stage, losses) if losses > 1 else StageLost(stage)) from None
+                    raise (RetriesExhaustedError(stage, losses) if losses > 1 else StageLost(stage)) from None
                 log.warning("A replica of stage %s was lost; trying again", stage)
                 await asyncio.sleep(PAUSE_S)
 

@@ -7,7 +7,7 @@ from stages.messages import Backlog, Report
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1800)
 
 
-class Gauges:
+class StageMetrics:
     def __init__(self, device: str) -> None:
         self.registry = own = CollectorRegistry()
 

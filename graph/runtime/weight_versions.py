@@ -19,7 +19,7 @@ DRAIN_S = 600
 log = logging.getLogger("ray.serve")
 
 
-class Keeper:
+class WeightVersionManager:
     """Every message to the denoiser names its version, and a replica that holds another one catches up first.
 
     So a replica that missed a commit, or took part in one that failed, still cannot give a wrong result.

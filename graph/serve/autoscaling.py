@@ -37,7 +37,7 @@ class Load:
         return {"backlog_s": backlog.unit_s * sum(backlog.work), "calls": calls, "busy": busy}
 
 
-class ByWork:
+class BacklogAutoscalingPolicy:
     """Serve's policy for a stage. It ignores Serve's count of running requests, which has the status calls in it."""
 
     def __init__(self, target_backlog_s: float) -> None:

@@ -27,11 +27,11 @@ LOG_PERIOD_S = 60.0  # between two lines about one kind of failure, since probes
 log = logging.getLogger("ray.serve")
 
 
-class InLine(Progress):
+class Queued(Progress):
     """A call's first progress, if others are ahead of it."""
 
 
-class ServeLink:
+class ServeStageHandle:
     """A `direct` link uses gRPC, and not Ray's object store. With `moves`, queued calls go over to idle replicas."""
 
     def __init__(self, handle: DeploymentHandle, *, direct: bool = False, moves: bool = False) -> None:
@@ -46,7 +46,7 @@ class ServeLink:
             response: Any = self.streaming.remote(message)
             try:
                 item = await anext(response)
-                if self.moves and isinstance(item, InLine):
+                if self.moves and isinstance(item, Queued):
                     yield item
                     if (item := await self._turn(response)) is None:
                         response.cancel()

@@ -19,10 +19,10 @@ from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from graph.runtime.driver import ReplicaState
-from graph.runtime.stage_metrics import Gauges
+from graph.runtime.stage_metrics import StageMetrics
 from graph.serve import ray_internals
 from graph.serve.autoscaling import Load
-from graph.serve.handle import InLine, ServeLink
+from graph.serve.handle import Queued, ServeStageHandle
 from stages.contract import Stage, StageOptions, StageSpec
 from stages.core.pacing import Pacer
 from stages.core.step_loop import StepLoop, load_stage
@@ -73,13 +73,13 @@ class StageReplica:
         self.spec, self.loop = spec, StepLoop(build, options.step_timeout_s)
         self.watchers = [asyncio.create_task(self._watch(rank)) for rank in ranks]
         await asyncio.wrap_future(self.loop.ready)
-        self.fed = fed and ServeLink(fed)
+        self.fed = fed and ServeStageHandle(fed)
         self.pacer = Pacer(self._backlogs, self.loop.stage.max_batch)
         self.device = self.loop.stage.device_name
         self.gpus = self.loop.stage.rank_gpus or [str(each) for each in ray.get_gpu_ids()]
         if self.device != "cpu":
             self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
-        self.load, self.gauges = Load(self.loop.stage.max_batch), Gauges(self.device)
+        self.load, self.gauges = Load(self.loop.stage.max_batch), StageMetrics(self.device)
         self.loop.on_step = self._stepped
         self.loop.stopped.add_done_callback(self._die)
         gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
@@ -93,7 +93,7 @@ class StageReplica:
                     async for item in items:
                         if isinstance(item, Progress):
                             if not steps and sum(self.loop.load()) > self.loop.stage.max_batch:
-                                item = InLine(item.done, item.total)
+                                item = Queued(item.done, item.total)
                             steps = item.total
                         elif isinstance(item, Report):
                             self._finished(item, steps)

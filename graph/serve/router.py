@@ -27,7 +27,7 @@ def waits(reports: Sequence[Mapping[str, float]], unreported: Sequence[int]) -> 
     ]
 
 
-class Soonest(FIFOMixin, RequestRouter):
+class LeastBacklogRouter(FIFOMixin, RequestRouter):
     """Without the mixin, Serve's router spins on two calls that wait at once for one HTTP request."""
 
     def initialize_state(self, period_s: float = 1.0, **_: Any) -> None:

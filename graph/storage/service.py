@@ -18,7 +18,7 @@ from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graph.config.schema import Config
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from graph.storage.paths import StorePaths
 from graph.storage.space import is_full
 from stages.errors import BadSetup, Unavailable
@@ -38,9 +38,9 @@ class Full(HTTPException):
 
 
 class Storage:
-    def __init__(self, config: Config, lineup: Lineup) -> None:
+    def __init__(self, config: Config, served: ServedModels) -> None:
         self.config, self.paths = config, StorePaths(config)
-        self.models = {name: model.checkpoint for name, model in lineup.models.items() if model.video}
+        self.models = {name: model.checkpoint for name, model in served.models.items() if model.video}
         self.address = ""  # the server's port and route prefix, which its first request shows
         self._opened: ServerStore | None = None
         self._opening, self._closing = threading.Lock(), contextlib.ExitStack()

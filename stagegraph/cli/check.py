@@ -8,8 +8,8 @@ from collections import Counter
 from safetensors import safe_open
 
 from graph.config.schema import load_config
-from graph.deploy.plan import Plan, plan_lineup
-from graph.runtime.served_models import open_lineup
+from graph.deploy.plan import Plan, plan_stages
+from graph.runtime.served_models import open_served_models
 from stages.checkpoint import ROOT, Checkpoint
 from stages.errors import BadSetup
 
@@ -18,10 +18,10 @@ EXAMPLES = 5  # tensors to name for each kind of difference
 
 def run(args: Namespace) -> int:
     config = load_config(args.settings)
-    lineup = open_lineup(config)
-    plans = plan_lineup(config, lineup)
+    served = open_served_models(config)
+    plans = plan_stages(config, served)
     misfits = []
-    for name in lineup.models:
+    for name in served.models:
         own = [each for each in plans if each.model == name]
         print(f"{name}: {' -> '.join(each.spec.name for each in own)}")
         for each in own:
@@ -30,13 +30,13 @@ def run(args: Namespace) -> int:
             _print_memory(checkpoint, gpu=any(each.options.gpu for each in own))
             if not _compare_weights(checkpoint, [each for each in own if each.options.checkpoint == checkpoint]):
                 misfits.append(checkpoint.source)
-    for task, why in lineup.missing.items():
+    for task, why in served.missing.items():
         print(f"No {'speech' if task == 'speech' else 'word times'}: {why}")
     print("Memory is for one copy of the weights. Activations, KV caches, 8 bits and offload are not counted.")
     if misfits:
         raise BadSetup(f"model: the weights of {', '.join(misfits)} do not fit the configs; see the list above")
     if args.against_reference:
-        model = next(iter(lineup.models.values()))
+        model = next(iter(served.models.values()))
         return int(importlib.import_module("stagegraph.cli.reference").compare(model, args))
     return 0
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from graph.config.schema import ModelConfig, load_config
 from graph.config.service import data_folder
-from graph.runtime.served_models import open_lineup
+from graph.runtime.served_models import open_served_models
 from stagegraph.cli.prompts import Row
 from stagegraph.pipeline import MEDIA_FIELDS, is_url
 from stages.checkpoint import Checkpoint
@@ -22,7 +22,7 @@ class Fingerprints:
 
     def __init__(self, settings: Mapping[str, Any], out: Path) -> None:
         config, self.out = load_config(settings), out.resolve()
-        self.models = open_lineup(config).models
+        self.models = open_served_models(config).models
         checkpoints = dict.fromkeys(
             spec.checkpoint or model.checkpoint for model in self.models.values() for spec in model.stages
         )

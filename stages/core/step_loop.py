@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
-from stages.errors import BadRequest, Crowded, OutOfMemory, StageLost, is_out_of_memory
+from stages.errors import BadRequest, BatchOOMError, OutOfMemory, StageLost, is_out_of_memory
 from stages.messages import Backlog, Command, Progress, Report, Usage
 from stages.metering import Meter
 from stages.weights.store import Store
@@ -178,7 +178,7 @@ class StepLoop:
                 return False
             with self._failing([ticket]):
                 if isinstance(ticket.message, Command):
-                    ticket.send(self.stage.obey(ticket.message))
+                    ticket.send(self.stage.handle_command(ticket.message))
                     ticket.send(Report(0, 0, Usage(), 0))
                     continue
                 ticket.job = self.stage.open(ticket.message)
@@ -271,7 +271,7 @@ class StepLoop:
         if is_out_of_memory(failure):
             started = sum(ticket.started is not None for ticket in self._line)
             self._fitting, self._shrunk_at = max(1, min(started, self._fitting) // 2), time.monotonic()
-            failure = Crowded() if started > 1 else OutOfMemory()
+            failure = BatchOOMError() if started > 1 else OutOfMemory()
         for ticket in tickets:
             self._remove(ticket)
         try:

@@ -26,7 +26,7 @@ def _pin(host: Tensor, owner: object) -> None:
         weakref.finalize(owner, cudart.cudaHostUnregister, host.data_ptr()).atexit = False
 
 
-class Bundle:
+class PinnedWeights:
     """Tensors moved into one buffer on the device, whose memory comes and goes.
 
     They stay the same objects with the same device and layout, so compiled code and views still hold.
@@ -83,7 +83,7 @@ class Bundle:
         self.buffer.untyped_storage().resize_(0)
 
 
-class Berth:
+class DeviceBuffer:
     """Host memory for tensors that live on a GPU and may change there. It is kept, since pinning it is slow."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -107,13 +107,13 @@ class Berth:
                 host.new_empty(0, device=storage.device).set_(storage).copy_(host)
 
 
-class Conveyor:
+class LayerPrefetcher:
     """Keeps two blocks on the device: the one that runs, and the next one on its way."""
 
-    def __init__(self, blocks: Sequence[Bundle]) -> None:
+    def __init__(self, blocks: Sequence[PinnedWeights]) -> None:
         self.blocks = blocks
         self.stream = torch.cuda.Stream() if blocks[0].buffer.is_cuda else None
-        self.present: list[Bundle] = []
+        self.present: list[PinnedWeights] = []
 
     def bring(self, index: int) -> None:
         wanted = [self.blocks[index], self.blocks[(index + 1) % len(self.blocks)]]
@@ -122,14 +122,14 @@ class Conveyor:
             block.fetch(self.stream)
         wanted[0].wait()
 
-    def keep(self, wanted: list[Bundle]) -> None:
+    def keep(self, wanted: list[PinnedWeights]) -> None:
         for block in self.present:
             if block not in wanted:
                 block.drop()
         self.present = wanted
 
 
-class Turn:
+class DeviceLock:
     """The right to fill one card, passed between processes by file locks, which end with their holder.
 
     Whoever is next holds the queue's lock, so the holder can see that somebody waits, and cannot push back in.

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from stages.contract import StageOptions
-from stages.execution.offload import Berth, Bundle, Conveyor, Turn
+from stages.execution.offload import DeviceBuffer, DeviceLock, LayerPrefetcher, PinnedWeights
 
 
 def _tensors(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
     return {id(each): each for module in modules for each in itertools.chain(module.parameters(), module.buffers())}
 
 
-class Residence:
+class OffloadManager:
     def __init__(self, options: StageOptions, device: torch.device) -> None:
         self.options, self.device = options, device
         # Loaded on the host and moved later, because the card may be too small for the model as it is stored.
@@ -24,14 +24,16 @@ class Residence:
         self.unsettled: list[nn.Module] = []
         self.rare: list[nn.Module] = []  # few requests use these, so they stay in host memory
         self.moves = 0  # how often the weights have changed address, which outdates CUDA graphs
-        self._bundles: list[Bundle] = []
-        self._rare: Bundle | None = None
-        self._conveyor: Conveyor | None = None
-        self._turn: Turn | None = None
-        self._berth: Berth | None = None
+        self._bundles: list[PinnedWeights] = []
+        self._rare: PinnedWeights | None = None
+        self._conveyor: LayerPrefetcher | None = None
+        self._turn: DeviceLock | None = None
+        self._berth: DeviceBuffer | None = None
         self.asleep = False
         if options.enable_cpu_offload:
-            self._turn = Turn(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu")
+            self._turn = DeviceLock(
+                str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+            )
 
     def settle(self, blocks: Sequence[nn.Module] = ()) -> None:
         """Moves what has been loaded, once it is fused and quantised. `blocks` may come one at a time."""
@@ -41,16 +43,18 @@ class Residence:
         while not self.claim():
             time.sleep(0.05)
         if self.rare and self._rare is None:
-            self._rare = Bundle(_tensors([module.cpu() for module in self.rare]).values(), self.device)
+            self._rare = PinnedWeights(_tensors([module.cpu() for module in self.rare]).values(), self.device)
             self._rare.pin()
             self._hand_back()
         if not modules:
             return
         conveyed = blocks if self.options.enable_layerwise_offload else ()
         skipped = _tensors([*conveyed, *self.rare])
-        rest = Bundle((each for key, each in _tensors(modules).items() if key not in skipped), self.device)
+        rest = PinnedWeights((each for key, each in _tensors(modules).items() if key not in skipped), self.device)
         if conveyed:
-            self._conveyor = Conveyor([Bundle(_tensors([block]).values(), self.device) for block in conveyed])
+            self._conveyor = LayerPrefetcher(
+                [PinnedWeights(_tensors([block]).values(), self.device) for block in conveyed]
+            )
             for bundle in self._conveyor.blocks:
                 bundle.pin()
         if self._turn:
@@ -80,7 +84,7 @@ class Residence:
         if self._turn is None:
             return True
         if self._turn.is_over():
-            self.vacate()
+            self.offload()
         had_it = self._turn.since is not None
         if self._turn.take() and not had_it:
             self.moves += 1
@@ -88,7 +92,7 @@ class Residence:
                 bundle.fetch()
         return self._turn.since is not None
 
-    def vacate(self) -> None:
+    def offload(self) -> None:
         if self._turn is None:
             return
         for bundle in self._bundles:
@@ -101,11 +105,11 @@ class Residence:
     def sleep(self, *modules: nn.Module) -> None:
         """Takes all weights off the card, until `rouse`."""
         self.asleep = True
-        self.vacate()
+        self.offload()
         if self._conveyor:
             self._conveyor.keep([])
         if self.device.type == "cuda":
-            self._berth = self._berth or Berth(_tensors(modules).values())
+            self._berth = self._berth or DeviceBuffer(_tensors(modules).values())
             self._berth.leave()
         self._hand_back()
 

@@ -43,8 +43,8 @@ def follow(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str
                 stage.start(jobs[key])
             case "step", keys:
                 stage.step([jobs[key] for key in keys])
-            case "obey", order:
-                stage.obey(order)
+            case "handle_command", order:
+                stage.handle_command(order)
             case "release", key:
                 stage.release(jobs.pop(key))
 
@@ -74,9 +74,9 @@ class Leader(Stage[Job]):
     def wake(self) -> bool:
         return self.stage.wake()
 
-    def obey(self, command: Command) -> Any:
-        with self._together("obey", command):
-            return self.stage.obey(command)
+    def handle_command(self, command: Command) -> Any:
+        with self._together("handle_command", command):
+            return self.stage.handle_command(command)
 
     def start(self, job: Job) -> None:
         with self._together("start", *job.relayed):

@@ -12,7 +12,7 @@ from torch import Tensor
 from stages.contract import Job, StageOptions
 from stages.flow.blocks import Lane, RunBlocks
 from stages.flow.mesh import Mesh
-from stages.flow.sde import Walk
+from stages.flow.sde import SdeSampler
 from stages.messages import Latents
 from stages.runtime import TorchStage
 
@@ -27,7 +27,7 @@ class FlowJob(Job):
     lanes: Sequence[Lane] = ()  # this rank's branches
     cache: Any = None  # its StepCache, from the first step on
     skips: list[tuple[int, int]] = field(default_factory=list)  # (branch, step)
-    walk: Walk | None = None  # if some steps are random
+    walk: SdeSampler | None = None  # if some steps are random
 
 
 F = TypeVar("F", bound=FlowJob)

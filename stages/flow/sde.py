@@ -20,7 +20,7 @@ def transition(sde: Sde, sigmas: list[float], index: int) -> tuple[float, float,
     return 1 + pull, change + pull * (1 - now), math.sqrt(-variance * change)
 
 
-class Walk:
+class SdeSampler:
     """One row's way through its window. It draws from the generator in the order that verl-omni does."""
 
     def __init__(self, sde: Sde, sigmas: Tensor, timesteps: Tensor, generator: torch.Generator) -> None:

@@ -41,7 +41,7 @@ def usage_of(context: Context) -> Usage:
     return Usage(text, sum(block.tokens for block in context) - text)
 
 
-class Eyes(ABC):
+class VisionEncoder(ABC):
     """How a family's pictures enter the decoder."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Eyes(ABC):
 
 
 class Reader:
-    def __init__(self, network: Network, eyes: Eyes) -> None:
+    def __init__(self, network: Network, eyes: VisionEncoder) -> None:
         self.network, self.eyes, self.passes = network, eyes, Passes(network)
         shape, runtime = network.shape, network.runtime
         size = shape.layers, 0, 2, shape.kv_heads, shape.head_dim

@@ -44,7 +44,7 @@ def guide(velocities: Sequence[Tensor], guidance: Guidance) -> Tensor:
     return velocity
 
 
-class Drawing:
+class Denoising:
     def __init__(self, draw: Draw, canvas: Canvas, reader: Reader, cache: CacheConfig | None) -> None:
         self.draw, self.canvas, self.reader = draw, canvas, reader
         self.cache, self.caches = None if draw.lossless else cache, dict[int, Any]()

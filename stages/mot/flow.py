@@ -12,7 +12,7 @@ from stages.mot import CELL
 from stages.mot.messages import Draw, Grid
 from stages.requests.video import Clip
 from stages.sizes import Size
-from stages.text_messages import Turn
+from stages.text_messages import ChatMessage
 
 MAX_SOURCE_PIXELS = 8192 * 8192  # of a request's pictures together, as they come
 MAX_PROMPT_BYTES = 16_384
@@ -35,7 +35,7 @@ def grid_of(canvas: Size, frames: int = 1) -> Grid:
     return frames, canvas.height // CELL, canvas.width // CELL
 
 
-def content_of(turn: Turn) -> tuple[str | Pixels | Clip, ...]:
+def content_of(turn: ChatMessage) -> tuple[str | Pixels | Clip, ...]:
     """Clients often put the question before its pictures, and the models were trained with it after them."""
     first, *rest = turn.parts or (turn.content,)
     if isinstance(first, str) and not any(isinstance(part, str) for part in rest):

@@ -21,8 +21,8 @@ from stages.contract import Job, StageOptions
 from stages.errors import BadRequest, is_out_of_memory
 from stages.messages import Sampling
 from stages.models.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
-from stages.mot.context import Block, Context, Eyes, Reader, usage_of
-from stages.mot.denoising import Canvas, Drawing
+from stages.mot.context import Block, Context, Reader, VisionEncoder, usage_of
+from stages.mot.denoising import Canvas, Denoising
 from stages.mot.messages import Draw, Part, Posterior, Visual, Write
 from stages.mot.network import Network
 from stages.mot.options import Guidance
@@ -46,7 +46,7 @@ class WriteJob(ChatJob):
 
 @dataclass(kw_only=True, eq=False)
 class DrawJob(Job):
-    drawing: Drawing
+    drawing: Denoising
     work: Iterator[None] | None = None
 
 
@@ -71,7 +71,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         self._lead_s = -HEAD_START_S  # the answers' time on the device less the pictures', since both had work
         self._queued: collections.deque[Any] = collections.deque()
 
-    def equip(self, network: Network, eyes: Eyes) -> None:
+    def equip(self, network: Network, eyes: VisionEncoder) -> None:
         self.runtime.weights.settle()
         self.reader, capacity = Reader(network, eyes), self.runtime.options.kv_cache_tokens
         self.engine = TokenEngine(network, self.runtime, max_rows=self.max_batch, capacity=capacity)
@@ -159,7 +159,7 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         )
 
     def _open_picture(self, message: Draw) -> DrawJob:
-        drawing = Drawing(message, self.lay_out_picture(message), self.reader, self.runtime.options.cache)
+        drawing = Denoising(message, self.lay_out_picture(message), self.reader, self.runtime.options.cache)
         cost = len(drawing.distinct) * math.prod(message.grid)
         return DrawJob(
             drawing=drawing, total=message.steps, step_cost=cost, usage=usage_of(drawing.branches[0].context)

@@ -18,7 +18,7 @@ class PiecesJob(Job):
     pieces: Iterator[Any]  # one item a step; the last is the output
 
 
-class Coder(PictureDecoder):
+class VaeBase(PictureDecoder):
     @abstractmethod
     def open_pieces(self, message: Any) -> PiecesJob:
         """The job for any message but a picture's."""

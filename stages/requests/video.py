@@ -31,7 +31,7 @@ class ClipLimits:
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionLimits:
     """What a model that answers in words can be shown."""
 
     pictures: Sizes

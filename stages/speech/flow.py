@@ -17,7 +17,7 @@ import numpy as np
 
 from stages.contract import AlignTask, SpeechTask, Stages, TextTask
 from stages.errors import GenerationFailed
-from stages.outputs import Fold, Modality, Output, View
+from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.speech import AlignRequest, Passage, Samples, Sentence, Truncated, Voicing, Wave
 from stages.speech.audio import Converter, resample
 from stages.speech.sayable import accepts, sayable
@@ -76,7 +76,7 @@ async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output]
             if passage.index > begun:
                 begun, text = passage.index, " " * bool(passage.index) + passage.text
                 meta = {**meta, "segment": begun, "text": passage.text, "start_ms": 1000 * samples // request.rate}
-                heard = Fold(Modality.AUDIO, View.FINAL_ONLY)
+                heard = OutputAccumulator(Modality.AUDIO, OutputKind.FINAL_ONLY)
             if not isinstance(chunk, Ended):
                 samples += len(chunk)
                 yield (output := _audio(chunk, meta, text=text))

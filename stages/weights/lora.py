@@ -49,7 +49,7 @@ def load_adapter(name: str, path: str, names: Names) -> Adapter:
         raise BadSetup(f"loras.{name}: {error}") from None
 
 
-class Mixture:
+class LoraLayers:
     """Some adapters, each with a scale, as one on the device.
 
     A compiled layer takes its pair from `pairs`, and has one even if no adapter touches it, so that all adapters

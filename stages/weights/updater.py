@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stages.execution.quantize import Linear8, narrow
 from stages.messages import Weights
 from stages.runtime import Runtime
-from stages.weights.lora import Adapter, Mixture, Pair, load_adapter, pair_up
+from stages.weights.lora import Adapter, LoraLayers, Pair, load_adapter, pair_up
 from stages.weights.names import Names
 from stages.weights.store import THREADS, Entry, Manifest, Store
 
@@ -21,7 +21,7 @@ DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I
 TORN = Entry("", "", ())  # what a weight holds while it is being written
 
 
-class Tuner:
+class WeightUpdater:
     """`compiled` names the layers that run in compiled code, each with the checkpoint's layers that it computes."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Tuner:
             for layer in layers:
                 self.homes[layer] = home, slice(row, row := row + names.shapes[f"{layer}.weight"][0])
         self.weights: Weights | None = Weights()  # None while it holds no whole version
-        self.mixture: Mixture | None = None
+        self.mixture: LoraLayers | None = None
         self._manifest: Manifest | None = Manifest()
         self._held: dict[str, Entry] = {}  # the weights that are not the checkpoint's
 
@@ -75,7 +75,7 @@ class Tuner:
             self.mixture.detach()
         self.weights = self.mixture = None
         if parts:
-            self.mixture = Mixture(parts, self.compiled, self.names, self.runtime)
+            self.mixture = LoraLayers(parts, self.compiled, self.names, self.runtime)
             self.mixture.attach(self.model)
 
     def _replace(self, manifest: Manifest, name: str) -> None:

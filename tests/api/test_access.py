@@ -16,7 +16,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from graph.config.schema import load_config
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stages.errors import BadSetup
 from tests.api.test_voices import recording, upload
 from tests.support.helpers import GENERATIONS, QUICK, until
@@ -36,7 +36,9 @@ def api():
     with contextlib.ExitStack() as stack:
         with (
             mock.patch.dict(os.environ, STAGEGRAPH_API_KEYS=f"{ANN}, {BOB}"),
-            mock.patch("tests.support.speech_client.open_lineup", return_value=Lineup({"stand-in": STAND_IN})),
+            mock.patch(
+                "tests.support.speech_client.open_served_models", return_value=ServedModels({"stand-in": STAND_IN})
+            ),
         ):
             client = stack.enter_context(serving_here(admin_key=ADMIN))
         yield client

@@ -189,10 +189,10 @@ def test_a_stream_that_is_not_read_ends_at_its_deadline(api):
 
 
 def test_a_request_that_waits_for_a_commit_meets_its_deadline(api, monkeypatch):
-    tuner, adopting, answered = api.links["dit"].stage.tuner, threading.Event(), threading.Event()
-    adopt, in_time = tuner.adopt, []
+    updater, adopting, answered = api.links["dit"].stage.updater, threading.Event(), threading.Event()
+    adopt, in_time = updater.adopt, []
     monkeypatch.setattr(
-        tuner, "adopt", lambda weights: (adopting.set(), in_time.append(answered.wait(10)), adopt(weights))
+        updater, "adopt", lambda weights: (adopting.set(), in_time.append(answered.wait(10)), adopt(weights))
     )
     with ThreadPoolExecutor() as pool:
         commit = pool.submit(api.post, "/v1/weights", json={"remove_lora": True})

@@ -18,12 +18,12 @@ import pytest
 from PIL import Image, ImageFile
 
 from graph.media import audio_files, video_files
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from graph.storage import video_store
 from stages.errors import BadRequest
 from stages.models.lance import sizes as lance_sizes
 from stages.outputs import Modality, Output
-from stages.requests.video import Sight
+from stages.requests.video import VisionLimits
 from tests.support.helpers import CHAT, EDITS, data_url, saved, stages, until
 from tests.support.speech_client import SPEECH, VOICES, refused, serving_here
 from tests.support.tiny_speech import save_qwen3_tts
@@ -45,7 +45,7 @@ REQUESTS = [
 def serving(model=STAND_IN, **settings):
     Worker.go.clear()
     with (
-        mock.patch("tests.support.speech_client.open_lineup", return_value=Lineup({"s": model})),
+        mock.patch("tests.support.speech_client.open_served_models", return_value=ServedModels({"s": model})),
         serving_here(**settings) as http,
     ):
         try:
@@ -195,7 +195,7 @@ def test_frames_are_scaled_as_they_are_read_and_given_back_once_the_answer_begin
         await stages.call("core", ("hold", 2))
         yield Output(Modality.TEXT, "b", (2,), finish_reason="stop")
 
-    sight = Sight(lance_sizes.PICTURES, lance_sizes.WATCHED)
+    sight = VisionLimits(lance_sizes.PICTURES, lance_sizes.WATCHED)
     model = dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, flow=answer, sight=sight))
     video = video_url(filmed(cards(2, 1920, 1080), rate=1, options={"preset": "ultrafast"}))
     body = {"messages": [{"role": "user", "content": [{"video_url": video}]}]}

@@ -16,7 +16,7 @@ from graph.runtime.driver import Driver
 from graph.runtime.stage_client import Retries
 from stages.contract import Job, Stage
 from stages.core.step_loop import StepLoop
-from stages.errors import GivenUp, Overloaded, StageLost
+from stages.errors import Overloaded, RetriesExhaustedError, StageLost
 from stages.messages import Latents, Progress
 from tests.support.helpers import GENERATIONS, QUICK, distance, draw, events, opened, stages, until
 from tests.support.speech_client import refused, serving_here
@@ -109,7 +109,7 @@ def test_a_poisonous_request_takes_no_other_with_it():
         return replica, await asyncio.gather(*(ask(driver, m) for m in ("a", "poison", "b")), return_exceptions=True)
 
     replica, (first, poison, second) = asyncio.run(main())
-    assert (first, type(poison), second, replica.deaths) == (["a"], GivenUp, ["b"], 3)
+    assert (first, type(poison), second, replica.deaths) == (["a"], RetriesExhaustedError, ["b"], 3)
 
 
 def test_a_batch_that_does_not_fit_is_shrunk(api, monkeypatch):

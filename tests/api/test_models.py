@@ -5,8 +5,8 @@ import json
 import pytest
 
 from graph.config.schema import load_config
-from graph.deploy.plan import plan_lineup
-from graph.runtime.served_models import open_lineup
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
 from tests.support.helpers import GENERATIONS, QUICK, distance, draw
 from tests.support.speech_client import refused, serving_here
@@ -15,7 +15,7 @@ from tests.support.trainer_side import run
 
 def planned(**args):
     config = load_config(args)
-    return {each.name: each for each in plan_lineup(config, open_lineup(config))}
+    return {each.name: each for each in plan_stages(config, open_served_models(config))}
 
 
 def test_the_name_picks_the_model(checkpoint, reference, qwen):

@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 
 from graph.api.app import create_app
 from graph.config.schema import load_config
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stagegraph.__main__ import parse
 from stages.errors import BadSetup
 from tests.support.helpers import GENERATIONS, QUICK
@@ -39,8 +39,11 @@ ATTEMPTS = """async (server) => {
 
 @contextlib.contextmanager
 def serving(**settings):
-    lineup = Lineup({"stand-in": STAND_IN})
-    with mock.patch("tests.support.speech_client.open_lineup", return_value=lineup), serving_here(**settings) as client:
+    served = ServedModels({"stand-in": STAND_IN})
+    with (
+        mock.patch("tests.support.speech_client.open_served_models", return_value=served),
+        serving_here(**settings) as client,
+    ):
         ASKED.clear()
         yield client
 

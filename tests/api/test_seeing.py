@@ -7,7 +7,7 @@ import openai
 import pytest
 from PIL import Image
 
-from stages.requests.video import Sight
+from stages.requests.video import VisionLimits
 from tests.support.helpers import CHAT, data_url, opened
 from tests.support.speech_client import refused
 from tests.support.videos import ASKED, SIZES, STAND_IN, Worker, cards, filmed, standing_in, video_url
@@ -73,7 +73,7 @@ def test_bad_parts_are_refused(http, parts, words):
 
 
 @pytest.mark.parametrize(
-    ("sight", "part", "words"), [(None, PICTURE, "only text,"), (Sight(SIZES), VIDEO, "pictures,")]
+    ("sight", "part", "words"), [(None, PICTURE, "only text,"), (VisionLimits(SIZES), VIDEO, "pictures,")]
 )
 def test_a_model_refuses_what_it_cannot_see(sight, part, words):
     with standing_in(dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, sight=sight))) as http:

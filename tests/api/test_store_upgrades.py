@@ -15,7 +15,7 @@ import pytest
 import sqlalchemy as sql
 
 from graph.config.schema import load_config
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from graph.storage import database, locks, schema
 from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore
@@ -154,7 +154,7 @@ def open_store(folder, last_step=None):
     os.environ["XDG_DATA_HOME"] = str(folder / "data")
     sqlite3.connect = sqlite3.dbapi2.connect = traced
     sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove", "os.rmdir") and step())
-    Storage(load_config({"api_keys": "ann,bob"}), Lineup({"stand-in": STAND_IN})).close()
+    Storage(load_config({"api_keys": "ann,bob"}), ServedModels({"stand-in": STAND_IN})).close()
 
 
 def upgrade(folder, last_step=None):

@@ -103,9 +103,9 @@ def test_weights_do_not_resume_on_another_checkpoint(start, trainer, qwen, tmp_p
 def test_rollouts_that_wait_behind_their_own_clients_commit_succeed(start, trainer, qwen, monkeypatch):
     with start() as api, ThreadPoolExecutor() as pool:
         trainer.update_weights(lora(qwen.transformer, 1))
-        tuner, adopting = api.links["dit"].stage.tuner, []
-        adopt = tuner.adopt
-        monkeypatch.setattr(tuner, "adopt", lambda it: (adopting or time.sleep(adopting.append(1) or 0.5), adopt(it)))
+        updater, adopting = api.links["dit"].stage.updater, []
+        adopt = updater.adopt
+        monkeypatch.setattr(updater, "adopt", lambda it: (adopting or time.sleep(adopting.append(1) or 0.5), adopt(it)))
         commit = pool.submit(trainer.update_weights, lora(qwen.transformer, 2))
         until(lambda: adopting and stages(api))
         assert trainer.rollouts("a cat", **FIELDS).weights_version == commit.result() == 2
@@ -121,7 +121,7 @@ def test_a_stage_that_starts_while_the_model_sleeps_loads_once_it_wakes(start, t
         loaded_asleep = wait(loads, 3).done
         trainer.wake()
         assert not loaded_asleep
-        assert loads[1].result().tuner.weights.version == 1
+        assert loads[1].result().updater.weights.version == 1
 
 
 def test_only_stopped_servers_stores_are_swept(store):

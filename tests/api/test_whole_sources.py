@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from stages.models.lance import sizes
 from stages.models.lance.vae import VaeStage
-from stages.models.lance.vision import LanceEyes
+from stages.models.lance.vision import LanceVisionEncoder
 from stages.sizes import Size
 from stages.video.mp4 import Mp4Writer
 from tests.support.helpers import CHAT, EDITS, data_url, pictures, saved, until
@@ -39,7 +39,7 @@ def stand_in():
 def seen():
     """What Lance's vision tower and VAE were last given."""
     with (
-        mock.patch.object(LanceEyes, "see", autospec=True, side_effect=LanceEyes.see) as tower,
+        mock.patch.object(LanceVisionEncoder, "see", autospec=True, side_effect=LanceVisionEncoder.see) as tower,
         mock.patch.object(VaeStage, "_encode", autospec=True, side_effect=VaeStage._encode) as vae,
     ):
         yield lambda part: {"tower": tower, "vae": vae}[part].call_args.args[1]

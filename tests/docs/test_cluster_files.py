@@ -138,7 +138,7 @@ class TestRayService:
     def test_a_deleted_pod_drains_for_longer_than_any_replica_needs_and_is_not_killed_first(self, group):
         """Serve stops a replica at the drain's deadline less its own timeout, even if no replacement is up."""
         drain_s = float(variables(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]["value"])
-        ingress = build(load_config(ARGS), sleepy.lineup())._bound_deployment
+        ingress = build(load_config(ARGS), sleepy.served())._bound_deployment
         stages = next(each for each in ingress.init_args if isinstance(each, dict)).values()
         deployments = [ingress, *(stage._bound_deployment for stage in stages)]
         timeouts = [each._deployment_config.graceful_shutdown_timeout_s for each in deployments]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stagegraph import Pipeline, RequestError
 from stagegraph.__main__ import main, parse
 from stagegraph.cli.prompts import read_file
@@ -47,7 +47,10 @@ def test_rollouts_chat_and_video(qwen):
         assert pipeline.chat("a cat", size="32x32", num_inference_steps=1)["choices"][0]["message"]["images"]
     with pytest.raises(RuntimeError, match="closed"):
         pipeline.images("a cat")
-    with mock.patch("stagegraph.pipeline.open_lineup", return_value=Lineup({"s": STAND_IN})), Pipeline() as pipeline:
+    with (
+        mock.patch("stagegraph.pipeline.open_served_models", return_value=ServedModels({"s": STAND_IN})),
+        Pipeline() as pipeline,
+    ):
         assert len(watched(pipeline.video("a cat", num_frames=5))[0]) == 5
 
 

@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from benchmarks.server import SERVE_ON_PORT, Process, free_port, local_cluster, quiet_environment
 from graph.api.app import create_app
 from graph.api.middleware import draining
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from graph.serve import shutdown
 from tests.support.helpers import GENERATIONS, QUICK, events, stages, until
 from tests.support.speech_client import SPEECH, serving_here
@@ -44,7 +44,9 @@ def drainable(**settings):
         )
         if "model" not in settings:
             stack.enter_context(
-                mock.patch("tests.support.speech_client.open_lineup", return_value=Lineup({"stand-in": STAND_IN}))
+                mock.patch(
+                    "tests.support.speech_client.open_served_models", return_value=ServedModels({"stand-in": STAND_IN})
+                )
             )
         api = stack.enter_context(serving_here(**settings))
         drain = apps[0].state.drain

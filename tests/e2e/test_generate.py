@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stagegraph import Pipeline
 from stagegraph.__main__ import main
 from stages.outputs import Modality, Output
@@ -26,9 +26,9 @@ def stand_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def serve(**tasks):
-        lineup = Lineup({"s": dataclasses.replace(STAND_IN, **tasks)})
-        monkeypatch.setattr("stagegraph.pipeline.open_lineup", lambda _: lineup)
-        monkeypatch.setattr("stagegraph.cli.fingerprints.open_lineup", lambda _: lineup, raising=False)
+        served = ServedModels({"s": dataclasses.replace(STAND_IN, **tasks)})
+        monkeypatch.setattr("stagegraph.pipeline.open_served_models", lambda _: served)
+        monkeypatch.setattr("stagegraph.cli.fingerprints.open_served_models", lambda _: served, raising=False)
 
     return serve
 

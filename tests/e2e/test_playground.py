@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from graph.api.playground import routes as playground
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stages.families import open_model
 from tests.support.browser import PHONE, chromium, downloaded, expect, field, press, submit, visiting, write
 from tests.support.helpers import distance, draw, saved, stages, until
@@ -225,9 +225,9 @@ def test_chat_on_a_phone_keeps_its_history_and_sees_videos(browser, stand_in):
 
 
 def test_a_key_is_asked_for_and_kept_out_of_the_curl(browser, tmp_path):
-    lineup = Lineup({"first": dataclasses.replace(STAND_IN, video=None, text=None), "second": STAND_IN})
+    served = ServedModels({"first": dataclasses.replace(STAND_IN, video=None, text=None), "second": STAND_IN})
     with (
-        mock.patch("tests.support.speech_client.open_lineup", return_value=lineup),
+        mock.patch("tests.support.speech_client.open_served_models", return_value=served),
         serving_here(api_keys="right-key") as client,
     ):
         assert client.get("/v1/playground").status_code == 401

@@ -140,7 +140,7 @@ def test_a_commit_that_fails_keeps_its_upload(api, qwen, monkeypatch):
     part = nudged(qwen.transformer, 2, SOME)
     commit = opened_update(api, save(part))
     with monkeypatch.context() as patch:
-        patch.setattr(api.links["dit"].stage.tuner, "_replace", lambda *_: 1 / 0)
+        patch.setattr(api.links["dit"].stage.updater, "_replace", lambda *_: 1 / 0)
         assert api.post(commit, json={"buckets": 1}, headers={"connection": "close"}).status_code == 500
     check(api.trainer, 0, qwen)
     assert api.post(commit, json={"buckets": 1}).json()["version"] == 1
@@ -192,11 +192,11 @@ def test_a_bad_or_half_sent_update_changes_nothing(api, qwen, tmp_path):
 
 
 def test_a_commit_that_fails_halfway_is_undone(api, qwen, monkeypatch, tmp_path):
-    part, tuner = nudged(qwen.transformer, 2, SOME), api.links["dit"].stage.tuner
+    part, updater = nudged(qwen.transformer, 2, SOME), api.links["dit"].stage.updater
     api.trainer.update_weights(part)
-    replace = tuner._replace
+    replace = updater._replace
     with monkeypatch.context() as patch:
-        patch.setattr(tuner, "_replace", lambda manifest, name: (replace(manifest, name), 1 / (name != SOME[2])))
+        patch.setattr(updater, "_replace", lambda manifest, name: (replace(manifest, name), 1 / (name != SOME[2])))
         with pytest.raises(ServerError, match="500"):
             api.trainer.update_weights(nudged(qwen.transformer, 5))
     check(api.trainer, 1, changed(qwen, part))

@@ -125,7 +125,7 @@ def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, o
     plain.dit.times = lambda fractions: times((fractions * 1000).bfloat16() / 1000)  # as diffusers rounds them on a GPU
     store, tensors = Store(tmp_path), nudged(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
     save_file(tensors, tmp_path / "update")
-    entries = store.take_in(tmp_path / "update", fast.tuner.names, "")
+    entries = store.take_in(tmp_path / "update", fast.updater.names, "")
     adapter = {name: entries.pop(name) for name in list(entries) if ":" in name}
     updated = Weights(1, store.write(Manifest(weights=entries, lora=adapter)).name)
     results = []
@@ -142,8 +142,8 @@ def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, o
                 limit = 0.07 if "quantization" in options else 0.02
                 assert np.linalg.norm(job.outputs[0].values - exact) < limit * np.linalg.norm(exact)
             results.append(job.outputs[0].values)
-            fast.obey(Sleep())
+            fast.handle_command(Sleep())
             assert not any(weight.untyped_storage().nbytes() for weight in fast.dit.model.parameters())
-            fast.obey(Wake())
+            fast.handle_command(Wake())
     assert np.linalg.norm(results[0] - results[1]) > 0.1 * np.linalg.norm(results[0])
     assert np.array_equal(results[1], results[2])

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from graph.runtime.stage_client import Calls, Retries
-from stages.errors import GivenUp, StageLost
+from graph.runtime.stage_client import Retries, StageClient
+from stages.errors import RetriesExhaustedError, StageLost
 from stages.messages import Sampling
 from stages.mot.messages import Visual, Write
 from stages.text_messages import TextDelta
@@ -48,7 +48,7 @@ class Replicas:
 
     def answer(self, message):
         async def run():
-            return [delta async for delta in Calls({"lm": self}, 0, print, Retries(2)).stream("lm", message)]
+            return [delta async for delta in StageClient({"lm": self}, 0, print, Retries(2)).stream("lm", message)]
 
         return asyncio.run(run())
 
@@ -76,7 +76,7 @@ def test_a_replay_that_differs_is_continued_from_what_was_sent(stage):
 
 def test_continuing_does_not_give_a_request_more_tries(stage):
     replicas = Replicas(stage, (1, 5, 0), (1, None, 1), (1, 5, 0), (1, None, 1), (1, 5, 0))
-    with pytest.raises(GivenUp):
+    with pytest.raises(RetriesExhaustedError):
         replicas.answer(dataclasses.replace(request("hi", 40, temperature=1), ignore_eos=True))
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 from stages.messages import Latents, Progress, Sampling
 from stages.models.lance.flow import DecodeVideo
 from stages.mot import passes
-from stages.mot.denoising import Drawing
+from stages.mot.denoising import Denoising
 from stages.mot.messages import Draw, Visual, Write
 from stages.mot.options import Guidance
 from stages.sizes import Frame, Size
@@ -128,7 +128,7 @@ def test_a_pass_pauses_between_blocks_and_takes_turns_with_a_long_answer(http, m
 def test_a_failure_ends_only_its_own_request(http, monkeypatch):
     stage = http.links["mot"].stage
     alone = result(stage.run_alone(writing(1, 30)))
-    monkeypatch.setattr(Drawing, "velocity", lambda *_: 1 / 0)
+    monkeypatch.setattr(Denoising, "velocity", lambda *_: 1 / 0)
     monkeypatch.setattr(stage, "_lead_s", 60)  # so the picture goes first
     picture, answer = jobs = [stage.open(drawing()), stage.open(writing(1, 30))]
     for job in jobs:
@@ -142,7 +142,7 @@ def test_a_failure_ends_only_its_own_request(http, monkeypatch):
 
 def test_full_memory_in_company_is_left_to_the_step_loop(http, monkeypatch):
     stage = http.links["mot"].stage
-    monkeypatch.setattr(Drawing, "velocity", lambda *_: bytearray(2**60))
+    monkeypatch.setattr(Denoising, "velocity", lambda *_: bytearray(2**60))
     monkeypatch.setattr(stage, "_lead_s", 60)
     jobs = [stage.open(drawing()), stage.open(writing(1, 30))]
     for job in jobs:

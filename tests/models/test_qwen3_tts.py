@@ -26,7 +26,7 @@ from stages.models import qwen3_tts
 from stages.models.qwen3_tts import cloning
 from stages.models.qwen3_tts.chunks import Chunk, Chunker, whole_reach
 from stages.models.qwen3_tts.codec import CodecDecoder
-from stages.models.qwen3_tts.model_info import Card
+from stages.models.qwen3_tts.model_info import ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from stages.requests.speech import Passage, Reference, Truncated, Voicing, Word
 from tests.golden import qwen3_tts as golden
@@ -296,7 +296,7 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     for folder in qwen3_tts.OUTLINES.values():
-        card = Card.read(Checkpoint(str(folder)))
+        card = ModelInfo.read(Checkpoint(str(folder)))
         with init_empty_weights():
             parts = Talker(card.talker), CodecDecoder(card.decoder)
         assert [round(sum(each.numel() for each in part.parameters()) / 1e6) for part in parts] == [1917, 114]

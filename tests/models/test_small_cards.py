@@ -64,7 +64,7 @@ def test_offloading_changes_nothing(checkpoint, whole, layerwise, quantization):
 
 
 def test_stages_take_turns_on_a_card(monkeypatch):
-    first, second = offload.Turn("card"), offload.Turn("card")
+    first, second = offload.DeviceLock("card"), offload.DeviceLock("card")
     assert first.take()
     monkeypatch.setattr(offload, "TURN_S", 0)
     assert not first.is_over()
@@ -73,7 +73,7 @@ def test_stages_take_turns_on_a_card(monkeypatch):
     first.give()
     assert not first.take(), "whoever waited goes first"
     assert second.take()
-    assert offload.Turn("another card").take()
+    assert offload.DeviceLock("another card").take()
 
 
 def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch):

@@ -23,7 +23,7 @@ from stages.core.step_loop import load_stage
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.messages import Sampling
-from stages.text_messages import TextRequest, Turn
+from stages.text_messages import ChatMessage, TextRequest
 from tests.support import tiny
 from tests.support.helpers import CHAT, GENERATIONS, events, until
 from tests.support.speech_client import serving_here
@@ -82,7 +82,7 @@ def first_stage(folder, *, dummy=False, **options):
 
 
 def request(prompt, count=24, *, seed=0, stop=(), temperature=0, **sampling):
-    return TextRequest((Turn("user", prompt),), seed, Sampling(temperature, **sampling), count, stop)
+    return TextRequest((ChatMessage("user", prompt),), seed, Sampling(temperature, **sampling), count, stop)
 
 
 def together(stage, messages):

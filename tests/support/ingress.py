@@ -27,8 +27,8 @@ import uvicorn
 from graph.api.app import create_app
 from graph.api.videos import job_runner
 from graph.config.schema import load_config
-from graph.deploy.in_process import LocalLink
-from graph.runtime.served_models import Lineup
+from graph.deploy.in_process import LocalStageHandle
+from graph.runtime.served_models import ServedModels
 from stages.checkpoint import Checkpoint
 from stages.requests.video import Video
 from stages.video.mp4 import Mp4Writer
@@ -60,9 +60,9 @@ def serve(listener, folder, settings):
     model = dataclasses.replace(STAND_IN, video=dataclasses.replace(STAND_IN.video, flow=film))
     sources = settings.pop("checkpoints", {settings.pop("name", "stand-in"): "stand-in"})  # by served name
     models = {name: dataclasses.replace(model, checkpoint=Checkpoint(source)) for name, source in sources.items()}
-    lineup = Lineup(models, {"speech": "none"})
-    links = {name: LocalLink(lambda: Worker(None)) for name in ("core", "vae")}
-    app = create_app(lineup, links, load_config({"job_lease_s": 0.5, **settings}))
+    served = ServedModels(models, {"speech": "none"})
+    links = {name: LocalStageHandle(lambda: Worker(None)) for name in ("core", "vae")}
+    app = create_app(served, links, load_config({"job_lease_s": 0.5, **settings}))
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 

@@ -16,9 +16,9 @@ from websockets.sync.client import connect
 
 from graph.api.app import create_app
 from graph.config.schema import load_config
-from graph.deploy.in_process import local_links
-from graph.deploy.plan import plan_lineup
-from graph.runtime.served_models import open_lineup
+from graph.deploy.in_process import local_handles
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import open_served_models
 from tests.support.helpers import events, until
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
@@ -97,10 +97,10 @@ class Socket(contextlib.AbstractContextManager):
 @contextlib.contextmanager
 def serving_here(**args):
     config = load_config({"num_gpus": 0, **args})
-    lineup = open_lineup(config)
-    plans = plan_lineup(config, lineup)
-    with local_links(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(lineup, links, config, plans), log_level="critical"))
+    served = open_served_models(config)
+    plans = plan_stages(config, served)
+    with local_handles(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(create_app(served, links, config, plans), log_level="critical"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         until(lambda: server.started)

@@ -19,7 +19,7 @@ from stages.checkpoint import Checkpoint
 from stages.models import qwen3_aligner, qwen3_tts
 from stages.models.qwen3_tts.cloning import CodecEncoder, speaker_net
 from stages.models.qwen3_tts.codec import CodecDecoder
-from stages.models.qwen3_tts.model_info import CODEC, Card
+from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from tests.golden.qwen3_tts import CHECKPOINTS
 
@@ -37,7 +37,7 @@ def save_qwen3_tts(folder, variant="CustomVoice", *, endless=False, seed=0):
     shutil.copytree(qwen3_tts.OUTLINES[f"Qwen/Qwen3-TTS-12Hz-1.7B-{variant}"], folder, dirs_exist_ok=True)
     _shrink_talker(folder, _save_tokenizer(folder), narrow=variant != "VoiceDesign")
     _shrink_codec(folder / CODEC)
-    card = Card.read(Checkpoint(str(folder)))
+    card = ModelInfo.read(Checkpoint(str(folder)))
     weights = _random(Talker(card.talker), "talker.", seed)
     if card.clones:
         weights |= _random(speaker_net(card), "speaker_encoder.", seed)

@@ -20,10 +20,10 @@ from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.families import open_model
 from stages.messages import ImageRequest, Latents, Sampling
-from stages.mot.denoising import Drawing
+from stages.mot.denoising import Denoising
 from stages.mot.flow import size_of
 from stages.sizes import Size
-from stages.text_messages import TextRequest, Turn
+from stages.text_messages import ChatMessage, TextRequest
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 BAGEL, LANCE = GOLDEN / "bagel/checkpoint", GOLDEN / "lance/checkpoint"
@@ -49,13 +49,13 @@ def gap(ours, theirs):
 @contextlib.contextmanager
 def velocities():
     """Collects the guided velocity of each step."""
-    seen, real = [], Drawing.velocity
+    seen, real = [], Denoising.velocity
 
     def noting(*args):
         seen.append((yield from real(*args)))
         return seen[-1]
 
-    with mock.patch.object(Drawing, "velocity", noting):
+    with mock.patch.object(Denoising, "velocity", noting):
         yield seen
 
 
@@ -105,6 +105,6 @@ class Local:
 
     def ask(self, *parts, max_tokens=16, **options):
         """The answer's tokens and text."""
-        request = TextRequest((Turn("user", "", parts),), 0, GREEDY, max_tokens, options=options)
+        request = TextRequest((ChatMessage("user", "", parts),), 0, GREEDY, max_tokens, options=options)
         deltas = self.run(self.model.text, request)
         return [token for delta in deltas for token in delta.tokens], "".join(delta.text for delta in deltas)

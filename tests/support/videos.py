@@ -15,13 +15,13 @@ import av
 import numpy as np
 from PIL import Image
 
-from graph.runtime.served_models import Lineup
+from graph.runtime.served_models import ServedModels
 from stages.checkpoint import Checkpoint
 from stages.contract import ImageTask, Job, Model, Stage, StageSpec, TextTask, VideoTask
 from stages.errors import BadRequest
 from stages.messages import Picture, Usage
 from stages.outputs import Modality, Output
-from stages.requests.video import Clip, ClipLimits, Sight, Video, VideoLimits
+from stages.requests.video import Clip, ClipLimits, Video, VideoLimits, VisionLimits
 from stages.sizes import Size, Sizes
 from stages.video.mp4 import Mp4Writer
 from tests.support.helpers import saved
@@ -161,7 +161,7 @@ STAND_IN = Model(
     (StageSpec("core", "tests.support.videos:Worker", 10), StageSpec("vae", "tests.support.videos:Worker", 1)),
     images=ImageTask(draw, check, SIZES, DEFAULTS, frozenset({"shift", "renorm"})),
     text=TextTask(
-        describe, {"temperature": 0, "top_p": 1, "top_k": 0}, Sight(SIZES, CLIPS), check, frozenset({"shift"})
+        describe, {"temperature": 0, "top_p": 1, "top_k": 0}, VisionLimits(SIZES, CLIPS), check, frozenset({"shift"})
     ),
     video=VideoTask(film, check, VideoLimits(SIZES, 121, CLIPS), DEFAULTS, frozenset({"shift", "renorm", "think"})),
 )
@@ -170,6 +170,6 @@ STAND_IN = Model(
 @contextlib.contextmanager
 def standing_in(model=STAND_IN, name="stand-in"):
     with contextlib.ExitStack() as stack:
-        with mock.patch("tests.support.speech_client.open_lineup", return_value=Lineup({name: model})):
+        with mock.patch("tests.support.speech_client.open_served_models", return_value=ServedModels({name: model})):
             client = stack.enter_context(serving_here())
         yield client

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save
 from transformers import T5EncoderModel
 
 from graph.config.schema import load_config
-from graph.runtime.served_models import open_lineup
+from graph.runtime.served_models import open_served_models
 from stagegraph import Pipeline
 from stagegraph.__main__ import parse
 from stages.contract import StageOptions
@@ -127,7 +127,7 @@ def test_a_revision_pins_every_stage_online_and_offline(hub, checkpoint, go_offl
     go_offline()
     for revision in ("v1", commit):
         settings = parse(["serve", NAME, "--revision", revision])[1].settings
-        assert open_lineup(load_config(settings)).models[NAME].checkpoint.revision == commit
+        assert open_served_models(load_config(settings)).models[NAME].checkpoint.revision == commit
     assert "the hub did not give" in refusal(NAME, revision="v2")
 
 
@@ -140,7 +140,7 @@ def test_each_model_of_a_server_has_its_own_revision(hub, tmp_path):
     commits = {name: hub.publish(name, folder, "v1") for name, folder in folders.items()}
     entry = {"model": "some/lance/Lance_3B", "speech_model": "some/voice", "aligner": "some/aligner"}
     entry |= dict.fromkeys(("revision", "speech_model_revision", "aligner_revision"), "v1")
-    lance, speech = open_lineup(load_config({"models": [entry]})).models.values()
+    lance, speech = open_served_models(load_config({"models": [entry]})).models.values()
     found = lance.checkpoint, speech.checkpoint, speech.stages[-1].checkpoint
     assert {each.source: each.revision for each in found} == commits
 
@@ -155,7 +155,7 @@ def test_each_model_of_a_server_has_its_own_revision(hub, tmp_path):
 )
 def test_a_revision_that_cannot_be_honoured_is_refused(hub, keys, words):
     with pytest.raises(BadSetup, match=words):
-        open_lineup(load_config(keys))
+        open_served_models(load_config(keys))
 
 
 def test_random_weights_of_a_released_model_need_no_hub(hub):
@@ -195,4 +195,4 @@ def test_a_stages_revision_in_a_vllm_omni_file_is_honoured(hub, checkpoint, tmp_
     commit = hub.publish(NAME, checkpoint, "v1")
     stages = "[{stage_id: 0, stage_type: llm, engine_args: {revision: v1}}, {stage_id: 1, stage_type: diffusion}]"
     (file := tmp_path / "theirs.yaml").write_text(f"stage_args: {stages}")
-    assert open_lineup(load_config({"config": file, "model": NAME})).models[NAME].checkpoint.revision == commit
+    assert open_served_models(load_config({"config": file, "model": NAME})).models[NAME].checkpoint.revision == commit

@@ -6,8 +6,8 @@ import pytest
 
 from graph.config import files, vllm_omni
 from graph.config.schema import load_config
-from graph.deploy.plan import plan_lineup
-from graph.runtime.served_models import open_lineup
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
 from tests.support.helpers import GENERATIONS, distance, pictures
 from tests.support.speech_client import serving_here
@@ -45,7 +45,7 @@ def saved(tmp_path):
 
 def planned(**args):
     config = load_config({"num_gpus": 0, "speech_model": "none", **args})
-    return {each.name: each for each in plan_lineup(config, open_lineup(config))}
+    return {each.name: each for each in plan_stages(config, open_served_models(config))}
 
 
 def test_a_legacy_file_gives_its_defaults_and_none_of_its_limits(saved, checkpoint, reference):
@@ -102,7 +102,7 @@ stages:
   - {stage_id: 0, default_sampling_params: {temperature: 0.7, seed: 5}, subtalker_sampling_params: {top_k: "9"}}
   - {stage_id: 1, default_sampling_params: {temperature: 0.0}}
 """)
-    [model] = open_lineup(load_config({"config": file, **TTS})).models.values()
+    [model] = open_served_models(load_config({"config": file, **TTS})).models.values()
     wanted = {"temperature": 0.7, "seed": 5, "subtalker_top_k": 9, "initial_codec_chunk_frames": 4}
     assert model.speech.defaults.items() >= wanted.items()
 
@@ -142,6 +142,6 @@ def test_a_refusal_names_its_key(saved, text, key):
 
 def test_a_tasks_own_defaults_win():
     defaults = {"size": "64x32", "seed": 3, "video": {"size": "48x48", "num_frames": 5}}
-    [model] = open_lineup(load_config({"model": str(LANCE), "defaults": defaults})).models.values()
+    [model] = open_served_models(load_config({"model": str(LANCE), "defaults": defaults})).models.values()
     assert (model.images.sizes.default, model.video.limits.sizes.default) == ((64, 32), (48, 48))
     assert (model.text.defaults["seed"], model.video.defaults["num_frames"]) == (3, 5)

@@ -13,7 +13,7 @@ from stages.contract import AlignTask, Job, SpeechTask, Stage
 from stages.core.step_loop import StepLoop
 from stages.messages import Report, Usage
 from stages.metering import Meter, Timing
-from stages.outputs import Fold, Modality, Output, View
+from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.speech import Samples, Truncated, Voicing
 from stages.speech.audio import Converter
 from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, drain, speak, talk
@@ -33,18 +33,20 @@ def rows(count, value=0):
 
 
 def folded(view, *deltas):
-    fold = Fold(deltas[0].modality, view)
+    fold = OutputAccumulator(deltas[0].modality, view)
     return [fold.add(delta) for delta in deltas]
 
 
 def test_1_a_modality_prints_as_its_name_and_a_request_starts_empty():
-    folded(View.CUMULATIVE, sound(1, tokens=(1,), text="a"))
-    fresh = Fold(AUDIO, View.CUMULATIVE).whole()
+    folded(OutputKind.CUMULATIVE, sound(1, tokens=(1,), text="a"))
+    fresh = OutputAccumulator(AUDIO, OutputKind.CUMULATIVE).whole()
     assert (f"{fresh.modality}", fresh.data, fresh.text, fresh.all_tokens) == ("audio", {}, "", ())
 
 
 def test_2_delta_gives_audio_once_and_keeps_latents_in_a_list():
-    first, second = folded(View.DELTA, sound(1, 2, data={"latent": rows(1, 7)}), sound(3, data={"latent": rows(1, 8)}))
+    first, second = folded(
+        OutputKind.DELTA, sound(1, 2, data={"latent": rows(1, 7)}), sound(3, data={"latent": rows(1, 8)})
+    )
     assert (first.data["audio"].tolist(), second.data["audio"].tolist()) == ([1, 2], [3])
     assert [piece.tolist() for piece in second.data["latent"]] == [[[7, 7]], [[8, 8]]]
     assert len(first.data["latent"]) == 1
@@ -52,10 +54,10 @@ def test_2_delta_gives_audio_once_and_keeps_latents_in_a_list():
 
 def test_3_cumulative_audio_keeps_its_channel_axis():
     chunks = (Output(AUDIO, data={"audio": np.zeros((1, size))}) for size in (500, 300))
-    assert [output.data["audio"].shape for output in folded(View.CUMULATIVE, *chunks)] == [(1, 500), (1, 800)]
+    assert [output.data["audio"].shape for output in folded(OutputKind.CUMULATIVE, *chunks)] == [(1, 500), (1, 800)]
 
 
-@pytest.mark.parametrize("view", View)
+@pytest.mark.parametrize("view", OutputKind)
 def test_4_latents_are_one_array_at_the_finish(view):
     first = Output(Modality.LATENT, data={"latent": rows(5, 1)})
     last = Output(Modality.LATENT, data={"latent": rows(3, 2)}, finish_reason="stop")
@@ -64,24 +66,24 @@ def test_4_latents_are_one_array_at_the_finish(view):
 
 def test_5_and_6_a_finish_in_delta_clears_the_audio_and_nothing_else():
     deltas = sound(1, data={"hidden": rows(2)}, finish_reason="stop"), sound(2, data={"hidden": rows(1)})
-    after = folded(View.DELTA, *deltas)[-1]
+    after = folded(OutputKind.DELTA, *deltas)[-1]
     assert (after.data["audio"].tolist(), [len(piece) for piece in after.data["hidden"]]) == ([2], [2, 1])
 
 
 def test_7_in_delta_metadata_belongs_to_its_chunk():
     metas = [{"text": "naïve 你好", "segment": 0, "turn": 3}, {"segment": 1}, {}]
-    assert [output.meta for output in folded(View.DELTA, *(sound(1, meta=meta) for meta in metas))] == metas
+    assert [output.meta for output in folded(OutputKind.DELTA, *(sound(1, meta=meta) for meta in metas))] == metas
 
 
 def test_8_in_cumulative_the_newest_metadata_replaces_the_old():
     deltas = sound(1, meta={"text": "one", "old": 1}, last=False), sound(2, meta={"text": "two"})
-    early, late = folded(View.CUMULATIVE, *deltas)
+    early, late = folded(OutputKind.CUMULATIVE, *deltas)
     assert (late.data["audio"].tolist(), late.meta, early.last, late.last) == ([1, 2], {"text": "two"}, False, True)
 
 
 @pytest.mark.parametrize(("last", "reason"), [(False, None), (True, "stop")])
 def test_9_and_10_a_stop_stands_only_on_the_last_chunk(last, reason):
-    [output] = folded(View.DELTA, sound(1, finish_reason="stop", last=last))
+    [output] = folded(OutputKind.DELTA, sound(1, finish_reason="stop", last=last))
     assert (output.data["audio"].tolist(), output.finish_reason) == ([1], reason)
 
 
@@ -91,22 +93,22 @@ def test_12_final_only_gives_all_of_it_once(text):
         return sound(value, text=text, data={"hidden": rows(1, value)}, **more)
 
     *early, final = folded(
-        View.FINAL_ONLY, chunk(1), chunk(2, finish_reason="stop", last=False), chunk(3, finish_reason="stop")
+        OutputKind.FINAL_ONLY, chunk(1), chunk(2, finish_reason="stop", last=False), chunk(3, finish_reason="stop")
     )
     assert early == [None, None]
     assert (final.data["audio"].tolist(), final.data["hidden"][:, 0].tolist()) == ([1, 2, 3], [1, 2, 3])
     assert final.text == text * 3
 
 
-@pytest.mark.parametrize("view", View)
+@pytest.mark.parametrize("view", OutputKind)
 def test_13_every_output_has_its_own_copy_of_all_tokens(view):
     outputs = folded(view, Output(TEXT, "a", (1, 2)), Output(TEXT, "b", (3,), finish_reason="stop"))
-    assert [output.all_tokens for output in outputs if output] == [(1, 2), (1, 2, 3)][view == View.FINAL_ONLY :]
-    assert (outputs[-1].text, outputs[-1].tokens) == (("b", (3,)) if view == View.DELTA else ("ab", (1, 2, 3)))
+    assert [output.all_tokens for output in outputs if output] == [(1, 2), (1, 2, 3)][view == OutputKind.FINAL_ONLY :]
+    assert (outputs[-1].text, outputs[-1].tokens) == (("b", (3,)) if view == OutputKind.DELTA else ("ab", (1, 2, 3)))
 
 
 def test_14_an_output_with_no_words_has_its_tokens_and_media_at_once():
-    [output] = folded(View.DELTA, sound(5, tokens=(9, 9)))
+    [output] = folded(OutputKind.DELTA, sound(5, tokens=(9, 9)))
     assert (output.text, output.tokens, output.data["audio"].tolist()) == ("", (9, 9), [5])
 
 
@@ -118,8 +120,8 @@ def test_the_views_agree_however_the_data_is_cut(modality, axis):
         *pieces, end = np.split(whole, sorted(rng.sample(range(13), rng.randint(0, 5))), axis)
         deltas = [Output(modality, data={modality: piece}) for piece in pieces]
         deltas.append(Output(modality, data={modality: end}, finish_reason="stop"))
-        streamed = np.concatenate([output.data[modality] for output in folded(View.DELTA, *deltas)], axis)
-        views = (folded(view, *deltas)[-1].data[modality] for view in (View.CUMULATIVE, View.FINAL_ONLY))
+        streamed = np.concatenate([output.data[modality] for output in folded(OutputKind.DELTA, *deltas)], axis)
+        views = (folded(view, *deltas)[-1].data[modality] for view in (OutputKind.CUMULATIVE, OutputKind.FINAL_ONLY))
         assert all(np.array_equal(each, whole) for each in (streamed, *views))
 
 
@@ -179,7 +181,7 @@ class Voice:
         self.links = {name: StepLoop(lambda stage=stage: stage) for name, stage in vars(self).items()}
         self.driver = Driver("voice", None, self.links)
 
-    def run(self, text, view=View.DELTA, *, aligned=False, joined=0):
+    def run(self, text, view=OutputKind.DELTA, *, aligned=False, joined=0):
         task = SpeechTask(talk, None, {}, passage_characters=joined)
         align = AlignTask(24_000, lambda *_: None) if aligned else None
         request = SpeechRequest(task, Voicing(max_tokens=9), read(text) if isinstance(text, str) else text, align=align)
@@ -238,7 +240,7 @@ def test_17_a_stage_with_only_media_still_counts():
 
 def test_26_the_aligner_gets_each_passage_once_and_whole():
     voice = Voice()
-    audio, times = outputs_of(voice.all("One two three. No no.", View.FINAL_ONLY, aligned=True))
+    audio, times = outputs_of(voice.all("One two three. No no.", OutputKind.FINAL_ONLY, aligned=True))
     assert [asked.wave.tolist() for asked in voice.aligner.messages] == [
         list(range(2400)),
         list(range(100 * CHUNK, 102 * CHUNK)),
@@ -262,7 +264,7 @@ def test_the_aligner_runs_only_if_asked_and_sentences_are_joined_only_if_it_is_n
 
 
 def test_one_passage_that_was_cut_marks_the_whole_reply():
-    [audio] = outputs_of(Voice().all("On forever. Then this.", View.FINAL_ONLY))
+    [audio] = outputs_of(Voice().all("On forever. Then this.", OutputKind.FINAL_ONLY))
     assert (audio.finish_reason, len(audio.data["audio"])) == ("length", 4 * CHUNK)
 
 
@@ -281,7 +283,7 @@ def test_a_slow_listener_holds_up_its_own_request_and_no_other():
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("view", View)
+@pytest.mark.parametrize("view", OutputKind)
 def test_24_and_25_one_sample_can_be_aborted(view):
     async def flow(word, stages):
         for token in range(2):

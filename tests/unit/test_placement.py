@@ -15,7 +15,7 @@ from graph.config.schema import load_config
 from graph.deploy import devices, gpus
 from graph.deploy.layouts import Demand
 from graph.deploy.placement import Gpus, place
-from graph.deploy.plan import plan_lineup
+from graph.deploy.plan import plan_stages
 from stages.errors import BadSetup
 from tests.support.raylet import Raylets, after_kills, empty, replicas_of
 
@@ -132,7 +132,7 @@ def test_a_model_that_is_added_later_finds_room_and_moves_no_other():
 
 
 def planned(available, **args):
-    return {each.name: each for each in plan_lineup(load_config(args), sleepy.lineup(), available)}
+    return {each.name: each for each in plan_stages(load_config(args), sleepy.served(), available)}
 
 
 def test_a_scaling_limit_that_the_gpus_cannot_hold_is_lowered():

@@ -16,9 +16,9 @@ from benchmarks.ceiling import STAGE_S, share_out
 from benchmarks.server import ROOT
 from deploy import generate
 from graph.config.schema import load_config
-from graph.deploy.plan import plan_lineup
-from graph.runtime.stage_metrics import Gauges
-from graph.serve.autoscaling import ByWork, Load
+from graph.deploy.plan import plan_stages
+from graph.runtime.stage_metrics import StageMetrics
+from graph.serve.autoscaling import BacklogAutoscalingPolicy, Load
 from graph.serve.router import waits
 from stages.errors import BadSetup
 from stages.messages import Backlog, Report, Usage
@@ -26,7 +26,7 @@ from stages.messages import Backlog, Report, Usage
 
 def wanted(*replicas, queued=0):
     metrics = {name: dict(enumerate(each[name] for each in replicas)) for name in (replicas[0] if replicas else ())}
-    return ByWork(30)(SimpleNamespace(aggregated_metrics=metrics, total_queued_requests=queued))[0]
+    return BacklogAutoscalingPolicy(30)(SimpleNamespace(aggregated_metrics=metrics, total_queued_requests=queued))[0]
 
 
 def holding(*work):
@@ -54,7 +54,7 @@ def test_one_large_call_is_a_longer_wait_than_three_small_ones():
 
 
 def test_cache_hits_are_counted_by_branch_and_step():
-    gauges = Gauges("cuda:0")
+    gauges = StageMetrics("cuda:0")
     gauges.finished(Report(0, 1, Usage(), 0, [[2, 3], [3]]), 5)
     values = {each.name: each.value for family in gauges.collect(Backlog((), 0), 2) for each in family.samples}
     names = "cache_hits_total", "cache_lookups_total", "peak_memory_bytes"
@@ -101,7 +101,7 @@ def test_both_serve_configs_fit_serves_schema_and_the_gpus_that_their_clusters_m
     cluster = service["spec"]["rayClusterConfig"]
     for text in ((ROOT / "deploy/serve.yaml").read_text(), service["spec"]["serveConfigV2"]):
         config = load_config(ServeDeploySchema.model_validate(yaml.safe_load(text)).applications[0].args)
-        plans = plan_lineup(config.model_copy(update={"num_gpus": 0}), sleepy.lineup())  # as built on the head
+        plans = plan_stages(config.model_copy(update={"num_gpus": 0}), sleepy.served())  # as built on the head
         assert [each.share for each in plans] == [1, 1, 1]
         assert sum(each.config.most_replicas for each in plans) <= cluster["workerGroupSpecs"][1]["maxReplicas"]
     assert [rule["ports"] for rule in policy["spec"]["ingress"] if "from" not in rule] == [[{"port": 8000}]]

@@ -11,7 +11,7 @@ import graph
 from benchmarks.server import ROOT
 from graph.config.schema import load_config
 from graph.deploy.plan import plan
-from graph.runtime.served_models import open_lineup
+from graph.runtime.served_models import open_served_models
 from tests.support.speech_client import SPEECH, refused, serving_here
 from tests.support.tiny_speech import save_qwen3_aligner
 
@@ -28,7 +28,7 @@ with serving_here() as api:
 
 def shares(**args):
     config = load_config(args)
-    return {each.spec.name: each.share for each in plan(config, *open_lineup(config).models.values())}
+    return {each.spec.name: each.share for each in plan(config, *open_served_models(config).models.values())}
 
 
 def test_the_stages_that_each_start_gets():
@@ -68,10 +68,11 @@ def test_a_bad_setup_names_its_key(tmp_path):
 
 
 def test_a_second_start_does_not_wait_for_the_hub():
-    open_lineup(load_config({}))
+    open_served_models(load_config({}))
     check = (
-        "from graph.config.schema import Config; from graph.runtime.served_models import open_lineup; from stages.checkpoint import ROOT;"
-        "print(open_lineup(Config()).models['piper'].stages[-1].checkpoint.path(ROOT, weights=True))"
+        "from graph.config.schema import Config; from graph.runtime.served_models import open_served_models;"
+        "from stages.checkpoint import ROOT;"
+        "print(open_served_models(Config()).models['piper'].stages[-1].checkpoint.path(ROOT, weights=True))"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         environment = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}

@@ -19,7 +19,7 @@ from graph.runtime.timings import summarise
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
 from stages.messages import Report
-from stages.outputs import Modality, Output, View
+from stages.outputs import Modality, Output, OutputKind
 from stages.requests.speech import Reference, Sentence, Voicing
 from stages.speech.flow import SpeechRequest, speak
 from stages.speech.names import has_voice, voice_named
@@ -36,7 +36,7 @@ class Speaker(Generic[F]):
     async def outputs(
         self,
         sentences: Sequence[Sentence] | AsyncIterable[Sentence],
-        view: View,
+        view: OutputKind,
         *,
         streamed: bool = True,
         admit: bool = True,

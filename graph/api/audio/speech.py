@@ -15,7 +15,7 @@ from graph.api.common import sse
 from graph.api.common.body import ignoring, read_fields
 from graph.media import audio_files
 from stages.errors import BadRequest
-from stages.outputs import Modality, Output, View
+from stages.outputs import Modality, Output, OutputKind
 from stages.requests.speech import Sentence
 from stages.speech.flow import RATE
 
@@ -67,7 +67,9 @@ async def speech(http: Request) -> Response:
 async def _whole(speaker: Speaker[SpeechFields], sentences: list[Sentence], headers: dict[str, str]) -> Response:
     if speaker.fields.word_timestamps:
         _check_header_size(sentences)
-    final = {output.modality: output async for output in speaker.outputs(sentences, View.FINAL_ONLY, streamed=False)}
+    final = {
+        output.modality: output async for output in speaker.outputs(sentences, OutputKind.FINAL_ONLY, streamed=False)
+    }
     audio, fields, usage = final[Modality.AUDIO], speaker.fields, speaker.usage()
     headers |= {f"x-vllm-omni-{kind}-tokens": str(usage[f"{kind}_tokens"]) for kind in ("input", "output", "total")}
     headers["x-audio-truncated"] = json.dumps(audio.finish_reason == "length")
@@ -100,7 +102,7 @@ async def _encoded(
 ) -> AsyncGenerator[tuple[bytes, Output], None]:
     """Each output, with what it adds to the file."""
     encoder = audio_files.Encoder(speaker.fields.response_format, speaker.fields.sample_rate)
-    async with contextlib.aclosing(speaker.outputs(sentences, View.DELTA)) as outputs:
+    async with contextlib.aclosing(speaker.outputs(sentences, OutputKind.DELTA)) as outputs:
         async for output in outputs:
             yield await encoder.take(output), output
 

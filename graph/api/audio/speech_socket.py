@@ -13,7 +13,7 @@ from graph.api.audio.protocol import VoiceFields
 from graph.api.audio.socket_audio import Unit
 from graph.api.audio.socket_connection import Closed, Connection
 from stages.errors import BadRequest, Overloaded
-from stages.outputs import View
+from stages.outputs import OutputKind
 from stages.requests.speech import Sentence
 
 MAX_HELD = 32_768  # characters of an utterance that is not split
@@ -201,7 +201,7 @@ class Utterance:
             dataclasses.replace(self.speaker.request, first_passage=self.units),
         )
         speaker = dataclasses.replace(self.speaker, request=request)
-        run = speaker.outputs(sentences, View.DELTA, streamed=streamed, admit=not self.units)
+        run = speaker.outputs(sentences, OutputKind.DELTA, streamed=streamed, admit=not self.units)
         async with contextlib.aclosing(run) as outputs:
             async for output in outputs:
                 if self.unit is None and "segment" in output.meta:

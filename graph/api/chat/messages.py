@@ -7,8 +7,8 @@ from typing import Any
 from graph.media.uploads import Upload, Uploads
 from stages.errors import BadRequest
 from stages.messages import Pixels
-from stages.requests.video import Clip, Sight
-from stages.text_messages import Turn
+from stages.requests.video import Clip, VisionLimits
+from stages.text_messages import ChatMessage
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 MAX_VIDEOS = 4
@@ -18,7 +18,7 @@ Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
 class Conversation:
     """Its pictures and videos are blank until `load` has decoded them."""
 
-    def __init__(self, messages: Sequence[dict[str, Any]], sight: Sight | None, uploads: Uploads) -> None:
+    def __init__(self, messages: Sequence[dict[str, Any]], sight: VisionLimits | None, uploads: Uploads) -> None:
         self.sight, self.uploads = sight, uploads
         kinds = ["text", *["image_url"] * bool(sight), *["video_url"] * bool(sight and sight.clips)]
         self._messages = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
@@ -44,13 +44,13 @@ class Conversation:
         with _as_messages():
             await self.uploads.decode()
 
-    def turns(self) -> tuple[Turn, ...]:
+    def turns(self) -> tuple[ChatMessage, ...]:
         media: dict[str, Iterator[Upload[Any]]] = {"image_url": iter(self._pictures), "video_url": iter(self._clips)}
         turns = []
         for role, parts in self._messages:
             content = tuple(item if kind == "text" else next(media[kind]).value for kind, item in parts)
             texts = [part for part in content if isinstance(part, str)]
-            turns.append(Turn(role, "\n".join(texts), content if len(texts) < len(content) else ()))
+            turns.append(ChatMessage(role, "\n".join(texts), content if len(texts) < len(content) else ()))
         return tuple(turns)
 
     def _given(self, kind: str) -> list[Any]:

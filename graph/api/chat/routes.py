@@ -13,7 +13,7 @@ from graph.api.common import sse
 from graph.api.common.body import read_fields, without_nulls
 from graph.api.common.replies import json_reply
 from graph.api.common.schema import Fields
-from graph.api.images.generation import ImageOrder, take_order
+from graph.api.images.generation import ImageGeneration, resolve_request
 from graph.runtime.driver import Driver
 from stages.contract import Model
 from stages.errors import BadRequest
@@ -87,7 +87,7 @@ async def _draw(http: Request, fields: dict[str, Any]) -> Response:
     fields.pop("stream_options", None)  # usage is always sent
     prompt, pictures = _read_messages(fields.pop("messages", None))
     try:
-        order = await take_order(http, {**fields, "prompt": prompt}, pictures)
+        order = await resolve_request(http, {**fields, "prompt": prompt}, pictures)
     except BadRequest as error:
         raise BadRequest("messages", str(error)) if error.field in ("prompt", "image") else error from None
 
@@ -98,7 +98,7 @@ async def _draw(http: Request, fields: dict[str, Any]) -> Response:
     return await json_reply(lambda: _completion(order, head, made), order.headers)
 
 
-def _completion(order: ImageOrder, head: dict[str, Any], pictures: list[bytes]) -> dict[str, Any]:
+def _completion(order: ImageGeneration, head: dict[str, Any], pictures: list[bytes]) -> dict[str, Any]:
     images = [_image(order, index, picture) for index, picture in enumerate(pictures)]
     content = [{**image, **order.metrics(image["index"])} for image in images]
     message = {
@@ -127,19 +127,19 @@ def _read_messages(messages: Any) -> tuple[str, list[Any]]:
     return " ".join(texts), pictures
 
 
-def _image(order: ImageOrder, index: int, picture: bytes) -> dict[str, Any]:
+def _image(order: ImageGeneration, index: int, picture: bytes) -> dict[str, Any]:
     url = f"data:{order.media_type};base64,{base64.b64encode(picture).decode()}"
     return {"type": "image_url", "image_url": {"url": url}, "index": index, "seed": order.seed(index)}
 
 
-def _summary(order: ImageOrder) -> dict[str, Any]:
+def _summary(order: ImageGeneration) -> dict[str, Any]:
     summary = order.summary()
     usage = summary["usage"]
     usage |= {"prompt_tokens": usage["input_tokens"], "completion_tokens": usage["output_tokens"]}
     return {**summary, "peak_memory_mb": usage["peak_memory_mb"]}
 
 
-async def _chunks(order: ImageOrder, head: dict[str, Any]) -> AsyncGenerator[str, None]:
+async def _chunks(order: ImageGeneration, head: dict[str, Any]) -> AsyncGenerator[str, None]:
     role = {"role": "assistant"}
 
     def chunk(delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> str:

@@ -22,9 +22,9 @@ from graph.runtime.timings import summarise
 from stages.contract import TextTask
 from stages.errors import BadRequest
 from stages.messages import Progress, Report, Sampling
-from stages.outputs import Modality, Output, View
+from stages.outputs import Modality, Output, OutputKind
 from stages.speech.flow import answer_aloud
-from stages.text_messages import TextRequest, Turn
+from stages.text_messages import ChatMessage, TextRequest
 
 
 async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[str, Any]) -> Response:
@@ -52,7 +52,7 @@ class Completion:
         driver: Driver,
         task: TextTask,
         fields: TextFields,
-        turns: tuple[Turn, ...],
+        turns: tuple[ChatMessage, ...],
         voice: ChatVoice | None,
         uploads: Uploads,
     ) -> None:
@@ -82,7 +82,7 @@ class Completion:
 
     async def whole(self) -> dict[str, Any]:
         finals: list[dict[Modality, Output]] = [{} for _ in self.samples]
-        async for event in self._events(View.FINAL_ONLY):
+        async for event in self._events(OutputKind.FINAL_ONLY):
             if isinstance(event.item, Output):
                 finals[event.sample][event.item.modality] = event.item
         choices = []
@@ -105,7 +105,7 @@ class Completion:
 
         ended: dict[int, dict[Modality, Output]] = {}
         awaited = {Modality.TEXT, *(self.voice.modalities if self.voice else ())}
-        async with contextlib.aclosing(self._events(View.DELTA)) as events:
+        async with contextlib.aclosing(self._events(OutputKind.DELTA)) as events:
             async for event in events:
                 if event.sample not in ended:  # its first event says that the stage has accepted it
                     ended[event.sample] = {}
@@ -128,7 +128,7 @@ class Completion:
             yield sse.data({**head, "choices": [], "usage": self._usage(), "metrics": self._metrics()})
         yield sse.DONE
 
-    async def _events(self, view: View) -> AsyncGenerator[Event, None]:
+    async def _events(self, view: OutputKind) -> AsyncGenerator[Event, None]:
         with self._in_clients_names():
             async with contextlib.aclosing(self.driver.run(self.flow, self.samples, view, self.name)) as events:
                 async for event in events:

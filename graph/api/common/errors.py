@@ -12,10 +12,10 @@ from stages.errors import (
     BadRequest,
     Conflict,
     GenerationFailed,
-    GivenUp,
     OutOfMemory,
     Overloaded,
     PastDeadline,
+    RetriesExhaustedError,
     StageLost,
     Unavailable,
 )
@@ -34,7 +34,7 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 400, "body: the client left before sending all of it"
     elif isinstance(error, StageLost):
         status, message = 503, f"a replica of stage {error} stopped during the request; try again"
-    elif isinstance(error, GivenUp):
+    elif isinstance(error, RetriesExhaustedError):
         status, message = 500, "stage {} lost its replica in all {} tries; this request may be why".format(*error.args)
     elif isinstance(error, OutOfMemory):
         status, message = 500, "a stage ran out of memory on this request alone; ask for less"

@@ -15,7 +15,7 @@ from graph.api.images.protocol import ImageFields, parse
 from graph.media.uploads import Upload, Uploads
 from graph.runtime.driver import Driver, Event, Flow
 from graph.runtime.timings import summarise
-from graph.runtime.weight_versions import Keeper
+from graph.runtime.weight_versions import WeightVersionManager
 from stages.contract import ImageTask
 from stages.errors import BadRequest, Conflict
 from stages.messages import Encoding, ImageRequest, Picture, Pixels, Progress, Report, Sampling, Weights
@@ -23,14 +23,14 @@ from stages.sizes import Size
 from stages.streams import merge
 
 
-async def take_order(
+async def resolve_request(
     http: Request,
     given: Mapping[str, Any],
     pictures: Sequence[Any] = (),
     task: ImageTask | None = None,
-    check: Callable[["ImageOrder"], Awaitable[Any]] | None = None,
+    check: Callable[["ImageGeneration"], Awaitable[Any]] | None = None,
     kind: type = ImageRequest,
-) -> "ImageOrder":
+) -> "ImageGeneration":
     """A route with a request type of its own gives that `kind`, a `task` in place of the model's, and its own `check`.
 
     The pictures are decoded only once the request has passed admission and all checks.
@@ -40,23 +40,23 @@ async def take_order(
     assert task is not None
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
-    keeper, uploads = http.app.state.keepers.get(driver.name), Uploads(http.app.state)
+    versions, uploads = http.app.state.version_managers.get(driver.name), Uploads(http.app.state)
     sources: list[Upload[Pixels]] = []
     if pictures:
         with driver.admitted(kind):
             sources = await uploads.add_pictures(pictures, task.sizes)
-            request = _resolve(task, fields, sources, keeper)
+            request = _resolve(task, fields, sources, versions)
             if check:
-                await check(ImageOrder(driver, task, fields, request, ignored, uploads, keeper))
+                await check(ImageGeneration(driver, task, fields, request, ignored, uploads, versions))
             await uploads.decode()
-    request = _resolve(task, fields, sources, keeper)
+    request = _resolve(task, fields, sources, versions)
     stated = fields.model_dump(exclude_none=True) | fields.extra_params
     ignored += [name for name in (task.unused(request) if task.unused else ()) if name in stated]
-    return ImageOrder(driver, task, fields, request, ignored, uploads, keeper)
+    return ImageGeneration(driver, task, fields, request, ignored, uploads, versions)
 
 
 def _resolve(
-    task: ImageTask, fields: ImageFields, sources: Sequence[Upload[Pixels]], keeper: Keeper | None
+    task: ImageTask, fields: ImageFields, sources: Sequence[Upload[Pixels]], versions: WeightVersionManager | None
 ) -> ImageRequest:
     options = fields.options(task.defaults)
     if fields.size:
@@ -84,15 +84,15 @@ def _resolve(
         negative_prompt=values.get("negative_prompt"),
     )
     task.check(request)
-    if fields.weights_id and not keeper:
+    if fields.weights_id and not versions:
         raise Conflict("weights_id: this model takes no weight updates, so it does not have those weights")
-    if keeper and fields.lora and fields.lora.name not in keeper.options.loras:
-        known = ", ".join(keeper.options.loras) or "none"
+    if versions and fields.lora and fields.lora.name not in versions.options.loras:
+        known = ", ".join(versions.options.loras) or "none"
         raise BadRequest("lora", f"{fields.lora.name!r} is not registered; this server has {known}")
     return request
 
 
-class ImageOrder:
+class ImageGeneration:
     def __init__(
         self,
         driver: Driver,
@@ -101,10 +101,10 @@ class ImageOrder:
         request: ImageRequest,
         ignored: list[str],
         uploads: Uploads,
-        keeper: Keeper | None = None,
+        versions: WeightVersionManager | None = None,
     ) -> None:
         self.driver, self.task, self.fields, self.request = driver, task, fields, request
-        self.uploads, self.keeper, self.notices = uploads, keeper, list[str]()
+        self.uploads, self.versions, self.notices = uploads, versions, list[str]()
         self.created = int(time.time())
         self.media_type = f"image/{request.encoding.format}"
         self.ignored, self.headers = ignored, ignoring(ignored)
@@ -128,12 +128,12 @@ class ImageOrder:
     @contextlib.asynccontextmanager
     async def pinned(self) -> AsyncIterator[None]:
         """Names the current weights in `request`, and keeps them current to the end of the block."""
-        keeper = self.keeper
-        async with keeper.using(self.fields.weights_id) if keeper else contextlib.nullcontext(Weights()) as weights:
+        versions = self.versions
+        async with versions.using(self.fields.weights_id) if versions else contextlib.nullcontext(Weights()) as weights:
             if lora := self.fields.lora:
                 weights = dataclasses.replace(weights, lora=lora.name, lora_scale=lora.scale)
-            if keeper:
-                self.headers |= {"x-weights-version": str(weights.version), "x-weights-id": keeper.weights_id}
+            if versions:
+                self.headers |= {"x-weights-version": str(weights.version), "x-weights-id": versions.weights_id}
             self.request = dataclasses.replace(self.request, weights=weights)
             yield
 
@@ -166,7 +166,7 @@ class ImageOrder:
         """What every reply says of how its pictures, or one of them, were made."""
         frame, notices = self.request.frame, list(self.notices)
         summary = {"model": self.driver.name, "seed": self.seed(sample or 0), "size": str(frame.size)}
-        if self.keeper:
+        if self.versions:
             summary |= {"weights_version": self.request.weights.version, "weights_id": self.headers["x-weights-id"]}
         if self.ignored:  # OpenAI's clients do not show the header
             summary["ignored_fields"] = [name[:64].encode(errors="replace").decode() for name in self.ignored[:64]]

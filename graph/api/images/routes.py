@@ -15,7 +15,7 @@ from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.replies import json_reply
 from graph.api.images import results
-from graph.api.images.generation import ImageOrder, take_order
+from graph.api.images.generation import ImageGeneration, resolve_request
 from graph.api.images.protocol import pop_pictures
 from stages.errors import BadRequest
 from stages.messages import Progress
@@ -25,7 +25,7 @@ router = APIRouter()
 
 @router.post("/v1/images/generations")
 async def generations(http: Request) -> Response:
-    return await _answer(http, await take_order(http, await read_fields(http)), "image_generation")
+    return await _answer(http, await resolve_request(http, await read_fields(http)), "image_generation")
 
 
 @router.post("/v1/images/edits")
@@ -33,10 +33,10 @@ async def edits(http: Request) -> Response:
     fields = await read_fields(http)
     if not (pictures := pop_pictures(fields)):
         raise BadRequest("image", "an edit needs at least one picture")
-    return await _answer(http, await take_order(http, fields, pictures), "image_edit")
+    return await _answer(http, await resolve_request(http, fields, pictures), "image_edit")
 
 
-async def _answer(http: Request, order: ImageOrder, kind: str) -> Response:
+async def _answer(http: Request, order: ImageGeneration, kind: str) -> Response:
     fields = order.fields
     if fields.stream:
         return await sse.EventStream.open(_events(order, kind), order.headers)
@@ -48,7 +48,7 @@ async def _answer(http: Request, order: ImageOrder, kind: str) -> Response:
     return await json_reply(lambda: _as_json(order, pictures, urls), order.headers)
 
 
-def _as_json(order: ImageOrder, pictures: list[bytes], urls: list[str]) -> dict[str, Any]:
+def _as_json(order: ImageGeneration, pictures: list[bytes], urls: list[str]) -> dict[str, Any]:
     data = []
     for index, picture in enumerate(pictures):
         item = {"url": urls[index]} if urls else {"b64_json": base64.b64encode(picture).decode()}
@@ -58,7 +58,7 @@ def _as_json(order: ImageOrder, pictures: list[bytes], urls: list[str]) -> dict[
     return {"created": order.created, "data": data, "output_format": order.fields.output_format, **order.summary()}
 
 
-def _as_file(order: ImageOrder, pictures: list[bytes]) -> Response:
+def _as_file(order: ImageGeneration, pictures: list[bytes]) -> Response:
     headers = {**order.headers, "x-seed": str(order.seed(0)), "x-rendered-size": str(order.request.frame.canvas)}
     if notice := order.summary().get("notice"):
         headers["x-notice"] = quote(notice, safe=" ,()", errors="replace")
@@ -71,7 +71,7 @@ def _as_file(order: ImageOrder, pictures: list[bytes]) -> Response:
     return Response(buffer.getvalue(), media_type="application/zip", headers=headers)
 
 
-async def _events(order: ImageOrder, kind: str) -> AsyncGenerator[str, None]:
+async def _events(order: ImageGeneration, kind: str) -> AsyncGenerator[str, None]:
     fields = order.fields
     omni = fields.event_format == "vllm-omni"
     async with contextlib.aclosing(order.events()) as events:

@@ -22,7 +22,7 @@ API_KEY: ContextVar[ApiKey | None] = ContextVar("api_key", default=None)  # the 
 
 def install(app: FastAPI) -> None:
     if app.state.config.api_keys:
-        app.add_middleware(Gate, keys=app.state.config.api_keys)
+        app.add_middleware(AuthMiddleware, keys=app.state.config.api_keys)
 
 
 def bearer(headers: Headers) -> bytes:
@@ -30,7 +30,7 @@ def bearer(headers: Headers) -> bytes:
     return key.encode("latin-1").strip() if scheme.lower() == "bearer" else b""
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, keys: Sequence[ApiKey]) -> None:
         self.app = app
         # Looked up by digest, so the time taken says nothing of a key.

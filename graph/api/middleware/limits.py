@@ -20,10 +20,10 @@ HEADER = "x-request-timeout"
 def install(app: FastAPI) -> None:
     app.add_middleware(ChunkedReplyMiddleware)
     app.add_middleware(BodyLimitMiddleware, max_body_mb=app.state.config.max_body_mb)
-    app.add_middleware(Deadlines, most_s=app.state.config.deadline_s or math.inf)
+    app.add_middleware(DeadlineMiddleware, most_s=app.state.config.deadline_s or math.inf)
 
 
-class Deadlines:
+class DeadlineMiddleware:
     def __init__(self, app: ASGIApp, most_s: float) -> None:
         self.app, self.most_s = app, most_s
 

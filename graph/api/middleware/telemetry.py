@@ -37,10 +37,10 @@ class Traffic:
 def install(app: FastAPI) -> None:
     app.state.traffic = Traffic()
     app.include_router(router)
-    app.add_middleware(Witness, traffic=app.state.traffic)
+    app.add_middleware(MetricsMiddleware, traffic=app.state.traffic)
 
 
-class Witness:
+class MetricsMiddleware:
     """It records a route's pattern, and nothing that the client wrote but its request id."""
 
     def __init__(self, app: ASGIApp, traffic: Traffic) -> None:

@@ -10,7 +10,7 @@ import safetensors.numpy
 from fastapi import APIRouter, Request, Response
 
 from graph.api.common.body import ignoring, read_fields
-from graph.api.images.generation import ImageOrder, take_order
+from graph.api.images.generation import ImageGeneration, resolve_request
 from graph.api.images.protocol import pop_pictures
 from graph.api.rl.protocol import MAX_NUMBERS, NEGATIVE, PROMPT, RolloutFields, read_prompts, split
 from stages.errors import BadRequest
@@ -33,7 +33,7 @@ async def rollouts(http: Request) -> Response:
         name = next(name for name in NEGATIVE if name in own)
         raise BadRequest(name, f"must be one for all, or one for each of the {len(prompts)} prompts")
 
-    async def resolve(order: ImageOrder) -> RolloutRequest:
+    async def resolve(order: ImageGeneration) -> RolloutRequest:
         if order.fields.stream:
             raise BadRequest("stream", "a rollout comes whole")
         if fields.sigmas and order.fields.num_inference_steps not in (None, len(fields.sigmas)):
@@ -51,7 +51,7 @@ async def rollouts(http: Request) -> Response:
     # As in verl-omni, only a negative prompt turns guidance on.
     images = dataclasses.replace(driver.model.images, blank_negative_prompt=None)
     given = {**general, "model": driver.name, "prompt": "-", "seed": first}
-    order = await take_order(http, given, pictures, images, check=resolve, kind=RolloutRequest)
+    order = await resolve_request(http, given, pictures, images, check=resolve, kind=RolloutRequest)
     request = await resolve(order)
     rows, sde = request.rows, request.sde
 
@@ -71,11 +71,11 @@ async def rollouts(http: Request) -> Response:
     return Response(body, media_type="application/octet-stream", headers=headers)
 
 
-def _refuse_lossy(order: ImageOrder) -> None:
+def _refuse_lossy(order: ImageGeneration) -> None:
     """A trainer recomputes log-probabilities with the whole model, and would not get these."""
-    if order.keeper and order.keeper.options.quantization:
+    if order.versions and order.versions.options.quantization:
         raise BadRequest("logprobs", "cannot go with this server's quantization")
-    if order.keeper and order.keeper.options.cache and not order.request.lossless:
+    if order.versions and order.versions.options.cache and not order.request.lossless:
         raise BadRequest("logprobs", 'cannot go with this server\'s step cache; send quality: "lossless"')
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from fastapi import HTTPException
 from safetensors import SafetensorError
 
-from graph.runtime.weight_versions import Keeper
+from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest, Conflict
 from stages.weights.names import Names, Scaling, adapter_config, check_pairs
 from stages.weights.store import Entry, Manifest
@@ -33,8 +33,8 @@ class Bucket:
 
 
 class Update:
-    def __init__(self, keeper: Keeper) -> None:
-        self.keeper, self.store, self.open = keeper, keeper.store, True
+    def __init__(self, versions: WeightVersionManager) -> None:
+        self.versions, self.store, self.open = versions, versions.store, True
         self.buckets: dict[int, Bucket] = {}
         self._committing = False
 
@@ -42,7 +42,7 @@ class Update:
         with needing_room():
             path = self.store.new_path()
         try:
-            await asyncio.to_thread(self.keeper.retention.make_room, MAX_BUCKET_MB * 2**20)
+            await asyncio.to_thread(self.versions.retention.make_room, MAX_BUCKET_MB * 2**20)
             with needing_room(), path.open("xb") as file:
                 async for chunk in body:
                     if file.tell() + len(chunk) > MAX_BUCKET_MB * 2**20:
@@ -50,17 +50,17 @@ class Update:
                     await asyncio.to_thread(file.write, chunk)
             return await asyncio.shield(self.add(index, path, "body"))
         finally:
-            self.keeper.drop([path.name])
+            self.versions.drop([path.name])
 
     async def add(self, index: int, path: Path, field: str) -> int:
         """A bucket that is sent again takes the place of the first."""
         with needing_room():
-            bucket = await asyncio.to_thread(self._take_in, path, await self.keeper.names(), field)
+            bucket = await asyncio.to_thread(self._take_in, path, await self.versions.names(), field)
         if not self.open or self._committing:
-            self.keeper.drop(bucket.files)
+            self.versions.drop(bucket.files)
             raise Conflict("the update was committed or dropped while this bucket was arriving")
         if index in self.buckets:
-            self.keeper.drop(self.buckets[index].files)
+            self.versions.drop(self.buckets[index].files)
         self.buckets[index] = bucket
         return len(bucket.entries)
 
@@ -82,7 +82,7 @@ class Update:
         self._committing = True
         try:
             with needing_room():
-                manifest = await self.keeper.commit(entries, scaling, remove_lora=remove_lora, base_id=base_id)
+                manifest = await self.versions.commit(entries, scaling, remove_lora=remove_lora, base_id=base_id)
             self.open, self.buckets = False, {}
             return manifest
         finally:
@@ -94,7 +94,7 @@ class Update:
         """A commit that has begun goes on, and the files are removed only if it fails."""
         self.open = False
         while self.buckets and not self._committing:
-            self.keeper.drop(self.buckets.popitem()[1].files)
+            self.versions.drop(self.buckets.popitem()[1].files)
 
     @contextlib.contextmanager
     def discarding(self) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Update:
             self.discard()
 
     def _take_in(self, path: Path, names: Names, field: str) -> Bucket:
-        self.keeper.retention.make_room(path.stat().st_size)
+        self.versions.retention.make_room(path.stat().st_size)
         entries = self.store.take_in(path, names, field)
         try:
             return Bucket(entries, field, adapter_config(path) if any(":" in name for name in entries) else None)
@@ -129,11 +129,11 @@ class Updates:
     def __init__(self) -> None:
         self._all: dict[str, Update] = {}
 
-    def begin(self, keeper: Keeper) -> str:
+    def begin(self, versions: WeightVersionManager) -> str:
         self._all = {name: update for name, update in self._all.items() if update.open}
         if len(self._all) >= MAX_OPEN:
             raise Conflict(f"{MAX_OPEN} updates are open; commit or delete one, or wait an hour for it to expire")
-        self._all[name := secrets.token_urlsafe(12)] = update = Update(keeper)
+        self._all[name := secrets.token_urlsafe(12)] = update = Update(versions)
         asyncio.get_running_loop().call_later(LIFETIME_S, update.discard)
         return name
 

@@ -15,7 +15,7 @@ from graph.api.middleware.auth import bearer
 from graph.api.middleware.body_limits import chunks
 from graph.api.rl.weight_uploads import Update, Updates, needing_room
 from graph.deploy.plan import Plan
-from graph.runtime.weight_versions import Keeper
+from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import Manifest
@@ -26,7 +26,9 @@ router = APIRouter()
 def install(app: FastAPI, plans: Sequence[Plan]) -> None:
     drivers = {driver.name: driver for driver in app.state.catalog.drivers}
     trainable = [each for each in plans if each.spec.trainable]
-    app.state.keepers = {each.model: Keeper(drivers[each.model], each.spec.name, each.options) for each in trainable}
+    app.state.version_managers = {
+        each.model: WeightVersionManager(drivers[each.model], each.spec.name, each.options) for each in trainable
+    }
     app.state.updates = Updates()
     app.include_router(router)
 
@@ -38,11 +40,13 @@ async def _admitted(http: Request) -> None:
         raise HTTPException(401, "this route needs the admin key, as Authorization: Bearer KEY")
 
 
-async def _keeper(http: Request, _: Annotated[None, Depends(_admitted)], model: str | None = None) -> Keeper:
-    keepers: dict[str, Keeper] = http.app.state.keepers
+async def _keeper(
+    http: Request, _: Annotated[None, Depends(_admitted)], model: str | None = None
+) -> WeightVersionManager:
+    version_managers: dict[str, WeightVersionManager] = http.app.state.version_managers
     for driver in http.app.state.catalog.named(model):
-        if driver.name in keepers:
-            return keepers[driver.name]
+        if driver.name in version_managers:
+            return version_managers[driver.name]
     raise BadRequest("model", "takes no weight updates")
 
 
@@ -51,7 +55,7 @@ async def _update(http: Request, _: Annotated[None, Depends(_admitted)], name: s
     return update
 
 
-Kept = Annotated[Keeper, Depends(_keeper)]
+Kept = Annotated[WeightVersionManager, Depends(_keeper)]
 Open = Annotated[Update, Depends(_update)]
 
 
@@ -82,20 +86,20 @@ class Resume(Fields):
     weights_id: str
 
 
-def _described(keeper: Keeper, manifest: Manifest) -> dict[str, Any]:
-    about = {"replaced": len(manifest.weights), "lora": bool(manifest.lora), "asleep": keeper.asleep}
-    names = {"version": manifest.version, "weights_id": manifest.id or keeper.weights_id}
-    return {"model": keeper.driver.name, **names, **about}
+def _described(versions: WeightVersionManager, manifest: Manifest) -> dict[str, Any]:
+    about = {"replaced": len(manifest.weights), "lora": bool(manifest.lora), "asleep": versions.asleep}
+    names = {"version": manifest.version, "weights_id": manifest.id or versions.weights_id}
+    return {"model": versions.driver.name, **names, **about}
 
 
 @router.get("/v1/weights")
-async def state(keeper: Kept) -> dict[str, Any]:
-    return _described(keeper, keeper.current)
+async def state(versions: Kept) -> dict[str, Any]:
+    return _described(versions, versions.current)
 
 
 @router.post("/v1/weights")
-async def from_files(http: Request, keeper: Kept) -> dict[str, Any]:
-    fields, update = FromFiles.checked(await read_fields(http)), Update(keeper)
+async def from_files(http: Request, versions: Kept) -> dict[str, Any]:
+    fields, update = FromFiles.checked(await read_fields(http)), Update(versions)
     scaling = fields.scaling()
     files = await asyncio.to_thread(lambda: [file for name in fields.files for file in _allowed(http, name)])
 
@@ -105,19 +109,19 @@ async def from_files(http: Request, keeper: Kept) -> dict[str, Any]:
                 await update.add(index, file, "files")
             return await update.commit(len(files), scaling, remove_lora=fields.remove_lora, base_id=fields.weights_id)
 
-    return _described(keeper, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
+    return _described(versions, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
 
 
 @router.post("/v1/weights/resume")
-async def resume(http: Request, keeper: Kept) -> dict[str, Any]:
+async def resume(http: Request, versions: Kept) -> dict[str, Any]:
     fields = Resume.checked(await read_fields(http))
     with needing_room():
-        return _described(keeper, await asyncio.shield(keeper.resume(fields.weights_id)))
+        return _described(versions, await asyncio.shield(versions.resume(fields.weights_id)))
 
 
 @router.post("/v1/weights/updates")
-async def begin(http: Request, keeper: Kept) -> dict[str, Any]:
-    return {"id": http.app.state.updates.begin(keeper)}
+async def begin(http: Request, versions: Kept) -> dict[str, Any]:
+    return {"id": http.app.state.updates.begin(versions)}
 
 
 @router.put("/v1/weights/updates/{name}/buckets/{index}")
@@ -131,7 +135,7 @@ async def bucket(http: Request, update: Open, index: str) -> dict[str, Any]:
 async def commit(http: Request, update: Open) -> dict[str, Any]:
     fields = FromBuckets.checked(await read_fields(http))
     work = update.commit(fields.buckets, fields.scaling(), remove_lora=fields.remove_lora, base_id=fields.weights_id)
-    return _described(update.keeper, await asyncio.shield(work))
+    return _described(update.versions, await asyncio.shield(work))
 
 
 @router.delete("/v1/weights/updates/{name}")
@@ -141,15 +145,15 @@ async def abandon(update: Open, name: str) -> dict[str, Any]:
 
 
 @router.post("/v1/sleep")
-async def sleep(keeper: Kept) -> dict[str, Any]:
-    await asyncio.shield(keeper.sleep())
-    return await state(keeper)
+async def sleep(versions: Kept) -> dict[str, Any]:
+    await asyncio.shield(versions.sleep())
+    return await state(versions)
 
 
 @router.post("/v1/wake")
-async def wake(keeper: Kept) -> dict[str, Any]:
-    await asyncio.shield(keeper.wake())
-    return await state(keeper)
+async def wake(versions: Kept) -> dict[str, Any]:
+    await asyncio.shield(versions.wake())
+    return await state(versions)
 
 
 def _allowed(http: Request, name: str) -> list[Path]:

@@ -33,7 +33,7 @@ class Source(NamedTuple):
     job: str | None  # whose video it is
 
 
-async def take_order(state: State, given: Mapping[str, Any], *, admit: bool = False) -> "VideoOrder":
+async def resolve_request(state: State, given: Mapping[str, Any], *, admit: bool = False) -> "VideoGeneration":
     """With `admit`, an overloaded server refuses the request before its source is read."""
     driver: Driver = state.catalog.find(given.get("model"), "video")
     task = driver.model.video
@@ -42,7 +42,7 @@ async def take_order(state: State, given: Mapping[str, Any], *, admit: bool = Fa
     state.catalog.find(fields.model, "video")  # it may have come in extra_body
     uploads = Uploads(state)
     if reference is None:
-        return VideoOrder(driver, task, fields, _resolve(task, fields, None), ignored, uploads)
+        return VideoGeneration(driver, task, fields, _resolve(task, fields, None), ignored, uploads)
 
     with driver.admitted(VideoRequest) if admit else contextlib.nullcontext(), _blaming(reference[0]):
         upload, file = await _probe(state, uploads, *reference, task, fields)
@@ -51,7 +51,7 @@ async def take_order(state: State, given: Mapping[str, Any], *, admit: bool = Fa
             seconds, tempo = task.limits.clips.seconds, request.fps / request.source.fps
             sound = await uploads.decode_sound(lambda: read_soundtrack(file.data, seconds, tempo))
         await uploads.decode()
-        return VideoOrder(driver, task, fields, _resolve(task, fields, upload), ignored, uploads, file, sound)
+        return VideoGeneration(driver, task, fields, _resolve(task, fields, upload), ignored, uploads, file, sound)
 
 
 def _resolve(task: VideoTask, fields: VideoFields, upload: Upload[Any] | None) -> VideoRequest:
@@ -132,7 +132,7 @@ def _frames(fields: VideoFields, fps: float, task: VideoTask, clip: Clip | None)
     return asked or int(task.defaults["num_frames"])
 
 
-class VideoOrder:
+class VideoGeneration:
     video: Video  # once it has run
 
     def __init__(

@@ -11,7 +11,7 @@ from fastapi import HTTPException
 from starlette.datastructures import State
 
 from graph.api.common.errors import explain
-from graph.api.videos.generation import take_order
+from graph.api.videos.generation import resolve_request
 from graph.serve import ray_internals
 from graph.storage import video_store
 from graph.storage.service import Full, Storage
@@ -102,7 +102,7 @@ class VideoJobs:
             if (source := await self.storage.use(lambda store: store.result(job.file))) is None:
                 raise HTTPException(500, "the job's source is not in results_store, which all replicas must share")
             given[given.pop("source")] = source
-        order = await take_order(self.state, given)
+        order = await resolve_request(self.state, given)
         order.record = dict(attempt.record)
         async with contextlib.aclosing(order.run(admit=False)) as news:
             async for _ in news:

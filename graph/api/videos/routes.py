@@ -16,7 +16,7 @@ from pydantic import Field
 from graph.api.common.body import read_fields
 from graph.api.common.schema import Fields
 from graph.api.images.results import download
-from graph.api.videos.generation import take_order
+from graph.api.videos.generation import resolve_request
 from graph.api.videos.protocol import SOURCES
 from graph.media.uploads import Uploads
 from graph.storage.video_store import ID, LIFETIME_S, Record
@@ -67,7 +67,7 @@ async def extend() -> Response:
 
 @router.post("/sync")
 async def sync(http: Request) -> Response:
-    order = await take_order(http.app.state, await read_fields(http), admit=True)
+    order = await resolve_request(http.app.state, await read_fields(http), admit=True)
     async for _ in order.run():
         pass
     record = order.record
@@ -123,7 +123,7 @@ async def delete(http: Request, name: str) -> dict[str, Any]:
 async def _start(http: Request, fields: dict[str, Any]) -> Response:
     if not fields.keys().isdisjoint({*SOURCES, "extra_body"}):  # before a source is decoded
         await http.app.state.videos.check_backlog()
-    order = await take_order(http.app.state, fields)
+    order = await resolve_request(http.app.state, fields)
     order.uploads.release()  # the source was decoded to check it, and the job keeps its file
     await http.app.state.videos.add(order.settled(), order.record, order.source.data if order.source else None)
     log.info("Accepted as job %s", order.record["id"])

@@ -7,7 +7,7 @@ from stages.contract import DECODER_SETTINGS, ImageTask, Model, StageSpec, TextT
 from stages.models.bagel import flow
 from stages.models.bagel.options import SIZES, DrawOptions, TextOptions
 from stages.mot import SETTINGS, check_layout
-from stages.requests.video import Sight
+from stages.requests.video import VisionLimits
 
 NAME = "BAGEL"
 OUTLINES = {"ByteDance-Seed/BAGEL-7B-MoT": Path(__file__).parent / "outline"}
@@ -31,7 +31,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         takes=frozenset({"flow_shift"}),
         unused=flow.unused_fields,
     )
-    text = TextTask(flow.answer, greedy, Sight(SIZES), flow.check_answer, frozenset(TextOptions.model_fields))
+    text = TextTask(flow.answer, greedy, VisionLimits(SIZES), flow.check_answer, frozenset(TextOptions.model_fields))
     stages = (
         StageSpec("mot", "stages.models.bagel.stage:BagelStage", 30, SETTINGS, blocks=check_layout(checkpoint, ROOT)),
         StageSpec("vae", "stages.models.bagel.vae:VaeStage", 4, DECODER_SETTINGS),

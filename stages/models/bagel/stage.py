@@ -11,7 +11,7 @@ from stages.checkpoint import ROOT
 from stages.contract import StageOptions
 from stages.models.bagel import WEIGHTS
 from stages.models.bagel.options import PATCH
-from stages.models.bagel.vision import BagelEyes
+from stages.models.bagel.vision import BagelVisionEncoder
 from stages.mot.context import Block, Context
 from stages.mot.denoising import Branch, Canvas
 from stages.mot.messages import Draw, Part, Write
@@ -37,7 +37,7 @@ class BagelStage(MotStage):
         super().__init__(options, ROOT)
         self.ends.add(self.opening)  # the authors cut their text there too
         network = Network(self.runtime, WEIGHTS, self.config, TOKEN_VALUES, None)
-        self.equip(network, BagelEyes(self.runtime, self.config["hidden_size"]))
+        self.equip(network, BagelVisionEncoder(self.runtime, self.config["hidden_size"]))
 
     def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
         context = self._extended((), message.parts, torch.Generator().manual_seed(message.seed))

@@ -12,7 +12,7 @@ from stages.contract import StageOptions
 from stages.models.bagel import VAE
 from stages.mot import CELL
 from stages.mot.messages import Encode, Posterior
-from stages.mot.vae import Coder, PiecesJob, posterior
+from stages.mot.vae import PiecesJob, VaeBase, posterior
 from stages.runtime import Renames
 
 # The authors' code fixes these. Some copies of config.json state them too.
@@ -43,7 +43,7 @@ def build(config: dict[str, Any]) -> Any:
     )
 
 
-class VaeStage(Coder):
+class VaeStage(VaeBase):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         config = overlaid(RELEASED, options.checkpoint.read("config.json", required=False).get("vae_config") or {})

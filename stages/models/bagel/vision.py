@@ -12,7 +12,7 @@ from stages.ar.cache import one_off_attention
 from stages.models.bagel import WEIGHTS
 from stages.models.bagel.options import PATCH, PATCHES_A_SIDE
 from stages.mot import TABLE_SIDE
-from stages.mot.context import Eyes
+from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
 from stages.mot.passes import Work
 from stages.runtime import Runtime
@@ -43,7 +43,7 @@ def corner(table: nn.Embedding, side: int, rows: int, columns: int) -> Tensor:
     return table.weight.view(side, side, -1)[:rows, :columns].flatten(0, 1)
 
 
-class BagelEyes(Eyes):
+class BagelVisionEncoder(VisionEncoder):
     def __init__(self, runtime: Runtime, width: int) -> None:
         self.runtime, config = runtime, runtime.checkpoint.read("vit_config.json")
         self.tower = runtime.adopt(lambda: Tower(config, width), WEIGHTS, RENAMES)

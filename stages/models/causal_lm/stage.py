@@ -19,7 +19,7 @@ from stages.checkpoint import ROOT
 from stages.contract import StageOptions
 from stages.errors import BadRequest
 from stages.messages import Sampling, Usage
-from stages.text_messages import FinishReason, TextDelta, TextRequest, Turn
+from stages.text_messages import ChatMessage, FinishReason, TextDelta, TextRequest
 
 DEFAULT_MAX_TOKENS = 2048  # not the whole context: the built-in engine reserves its cache for a job's full length
 CHARACTERS_PER_TOKEN = 32  # far above any real text; longer prompts are refused before they hold up the step loop
@@ -113,9 +113,9 @@ class ChatStage(TokenStage[ChatJob]):
 
     def rehearse(self) -> None:
         super().rehearse()
-        self.run_alone(TextRequest((Turn("user", "a"),), 0, Sampling(1.0), max_tokens=2))
+        self.run_alone(TextRequest((ChatMessage("user", "a"),), 0, Sampling(1.0), max_tokens=2))
 
-    def _tokenise(self, turns: Sequence[Turn]) -> list[int]:
+    def _tokenise(self, turns: Sequence[ChatMessage]) -> list[int]:
         def render(contents: Sequence[str]) -> str:
             conversation = [{"role": turn.role, "content": text} for turn, text in zip(turns, contents, strict=True)]
             return str(self.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False))

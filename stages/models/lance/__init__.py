@@ -9,7 +9,7 @@ from stages.errors import BadSetup
 from stages.models.lance import flow, sizes
 from stages.models.lance.options import DrawOptions, TextOptions
 from stages.mot import SETTINGS, check_layout
-from stages.requests.video import Sight, VideoLimits
+from stages.requests.video import VideoLimits, VisionLimits
 
 NAME = "Lance"
 RELEASED, OUTLINE = "bytedance-research/Lance", Path(__file__).parent / "outline"
@@ -51,7 +51,7 @@ def describe(checkpoint: Checkpoint) -> Model:
     images = ImageTask(
         flows.make_picture, flow.check_picture, sizes.PICTURES, defaults, options, takes=frozenset({"flow_shift"})
     )
-    sight = Sight(sizes.PICTURES, sizes.WATCHED if moving else None)
+    sight = VisionLimits(sizes.PICTURES, sizes.WATCHED if moving else None)
     greedy = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
     text = TextTask(flows.answer, greedy, sight, flow.check_answer, frozenset(TextOptions.model_fields))
     limits = VideoLimits(sizes.VIDEOS, sizes.MAX_FRAMES, sizes.EDITED)

@@ -17,7 +17,7 @@ from stages.outputs import Modality, Output
 from stages.requests.pixel_buffers import resize_off_loop
 from stages.requests.video import Clip, Video, VideoRequest
 from stages.sizes import Frame
-from stages.text_messages import TextRequest, Turn
+from stages.text_messages import ChatMessage, TextRequest
 
 SCRIPT_NAMES = {"validation_num_timesteps": "num_timesteps", "validation_timestep_shift": "timestep_shift"}
 OPEN, CLOSE = "<|im_start|>{}\n", "<|im_end|>\n"
@@ -112,9 +112,12 @@ async def _draw(
     )
 
 
-def _conversation(turns: tuple[Turn, ...], options: TextOptions, moving: bool) -> tuple[Part, ...]:
+def _conversation(turns: tuple[ChatMessage, ...], options: TextOptions, moving: bool) -> tuple[Part, ...]:
     if turns[0].role != "system":
-        turns = (Turn("system", WATCH if moving else LOOK if any(turn.parts for turn in turns) else CHAT), *turns)
+        turns = (
+            ChatMessage("system", WATCH if moving else LOOK if any(turn.parts for turn in turns) else CHAT),
+            *turns,
+        )
     parts: list[Part] = []
     for turn in turns:
         parts.append(Template(OPEN.format(turn.role)))

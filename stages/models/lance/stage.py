@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stages.contract import StageOptions
 from stages.models.lance import IMAGE, VIDEO
-from stages.models.lance.vision import LanceEyes, tower_grid
+from stages.models.lance.vision import LanceVisionEncoder, tower_grid
 from stages.mot.context import Block, Context
 from stages.mot.denoising import Branch, Canvas
 from stages.mot.messages import Draw, Grid, Part, Posterior, Visual, Write
@@ -41,7 +41,7 @@ class ImageStage(MotStage):
         file = f"{self.folder}/model.safetensors"
         words = None if options.checkpoint.dummy else len(self.tokenizer)  # an outline's tokenizer is not whole
         network = Network(self.runtime, file, self.config, CHANNELS, words)
-        self.equip(network, LanceEyes(self.runtime, file, self.config["hidden_size"]))
+        self.equip(network, LanceVisionEncoder(self.runtime, file, self.config["hidden_size"]))
 
     def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
         (*context, last), at = self._placed(message.parts)

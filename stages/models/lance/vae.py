@@ -15,7 +15,7 @@ from stages.models.lance.sizes import STRIDE, latent_frames
 from stages.models.lance.wan import DEVIATION, MEAN, load_vae
 from stages.mot import CELL
 from stages.mot.messages import Encode, Frames, Posterior
-from stages.mot.vae import Coder, PiecesJob, posterior
+from stages.mot.vae import PiecesJob, VaeBase, posterior
 from stages.requests.video import Video
 from stages.video.mp4 import Mp4Writer
 
@@ -24,7 +24,7 @@ def frame_cache(half: Any) -> list[Any]:
     return [None for module in half.modules() if isinstance(module, WanCausalConv3d)]
 
 
-class VaeStage(Coder):
+class VaeStage(VaeBase):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.model = load_vae(self.runtime)

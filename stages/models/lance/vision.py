@@ -10,7 +10,7 @@ from stages.ar.cache import one_off_attention
 from stages.models.lance import TOWER
 from stages.models.lance.sizes import TOWER_CELL
 from stages.mot import TABLE_SIDE
-from stages.mot.context import Eyes
+from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
 from stages.mot.passes import Work
 from stages.runtime import Runtime
@@ -30,7 +30,7 @@ def waves(width: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], 1)
 
 
-class LanceEyes(Eyes):
+class LanceVisionEncoder(VisionEncoder):
     def __init__(self, runtime: Runtime, file: str, width: int) -> None:
         self.runtime, checkpoint = runtime, runtime.checkpoint
         stated = checkpoint.read(f"{TOWER}/config.json")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model, SpeechTask, StageSpec
-from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, Card
+from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, ModelInfo
 from stages.models.qwen3_tts.options import check, defaults
 from stages.speech.flow import talk
 
@@ -33,7 +33,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    card = Card.read(checkpoint)
+    card = ModelInfo.read(checkpoint)
     checkpoint.read("tokenizer_config.json")
     for part in (ROOT, CODEC):
         checkpoint.check_weights(part)

@@ -19,7 +19,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 from stages.ar.cache import BACKENDS
 from stages.checkpoint import ROOT
 from stages.models.qwen3_tts.chunks import Codes
-from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, Card
+from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, ModelInfo
 from stages.requests.speech import Reference, Wave
 from stages.runtime import Runtime
 
@@ -37,14 +37,14 @@ SPEAKER_NET = {  # what the released configs leave unsaid
 }
 
 
-def speaker_net(card: Card) -> nn.Module:
+def speaker_net(card: ModelInfo) -> nn.Module:
     return ECAPA_TimeDelayNet(SimpleNamespace(**SPEAKER_NET | card.config.get("speaker_encoder_config", {})))
 
 
 class CodecEncoder(nn.Module):
     """Mimi's encoding half, in parts, since transformers' releases arrange the whole under different names."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: ModelInfo) -> None:
         super().__init__()
         # The authors' package attends over the whole recording, whatever window the config names.
         config = MimiConfig(**card.codec["encoder_config"] | {"sliding_window": 2**20}, attn_implementation="sdpa")
@@ -60,7 +60,7 @@ class CodecEncoder(nn.Module):
 
 
 class Cloner:
-    def __init__(self, card: Card, runtime: Runtime) -> None:
+    def __init__(self, card: ModelInfo, runtime: Runtime) -> None:
         self.runtime = runtime
         self.speaker_net = runtime.assemble(lambda: speaker_net(card), ROOT, "speaker_encoder.")
         self.encoder = runtime.assemble(lambda: CodecEncoder(card), CODEC, "encoder.")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from stages.contract import Job, StageOptions
 from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, convolution_reach, whole_reach
 from stages.models.qwen3_tts.codec import CodecDecoder
-from stages.models.qwen3_tts.model_info import CODEC, Card
+from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
 from stages.requests.speech import Samples
 from stages.runtime import Graphs, TorchStage
 
@@ -29,7 +29,7 @@ class Code2WavStage(TorchStage[ChunkJob]):
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.card = card = Card.read(options.checkpoint)
+        self.card = card = ModelInfo.read(options.checkpoint)
         self.codec: CodecDecoder = self.runtime.assemble(lambda: CodecDecoder(card.decoder), CODEC, "decoder.")
         self.vectors = self.codec.vectors()
         self.books = self.runtime.tensor(range(card.groups)) * card.decoder["codebook_size"]  # where each begins

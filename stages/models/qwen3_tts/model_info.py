@@ -13,7 +13,7 @@ VARIANTS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base"
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelInfo:
     config: dict[str, Any]
     codec: dict[str, Any]
     variant: str
@@ -25,7 +25,7 @@ class Card:
     hop: int  # samples in a frame
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Card":
+    def read(cls, checkpoint: Checkpoint) -> "ModelInfo":
         config, codec = checkpoint.read("config.json"), checkpoint.read(f"{CODEC}/config.json")
         if codec.get("model_type") != "qwen3_tts_tokenizer_12hz":
             raise BadSetup(f"model: {checkpoint.source} has codec {codec.get('model_type')!r}, not the 12 Hz one")

@@ -6,7 +6,7 @@ from typing import Any
 from stages.checkpoint import overlaid
 from stages.errors import BadRequest
 from stages.messages import Sampling
-from stages.models.qwen3_tts.model_info import Card
+from stages.models.qwen3_tts.model_info import ModelInfo
 from stages.requests.speech import Passage, Reference, Voicing, Word
 
 SAMPLER = {"temperature": 0.9, "top_p": 1.0, "top_k": 50}
@@ -29,7 +29,7 @@ RANGES = {  # each with the type of its least value
 MOST_CHARACTERS = 2000  # of instructions, and of a recording's text
 
 
-def defaults(card: Card, generation: dict[str, Any]) -> dict[str, Any]:
+def defaults(card: ModelInfo, generation: dict[str, Any]) -> dict[str, Any]:
     sampling = overlaid(SAMPLING, generation)
     modes = {"non_streaming_mode": not card.clones, "x_vector_only_mode": False}
     return sampling | modes | {"initial_codec_chunk_frames": 1}
@@ -51,7 +51,7 @@ def frame_limit(passage: Passage) -> int:
     return passage.voicing.max_tokens or min(40 + 3 * size, MOST_FRAMES)
 
 
-def check(card: Card, voicing: Voicing, words: Sequence[Word]) -> None:
+def check(card: ModelInfo, voicing: Voicing, words: Sequence[Word]) -> None:
     for name, value in voicing.options.items():
         _check_option(name, value)
     if voicing.max_tokens is not None and not 1 <= voicing.max_tokens <= MOST_FRAMES:
@@ -86,7 +86,7 @@ def _check_length(field: str, text: str) -> None:
         raise BadRequest(field, f"may have at most {MOST_CHARACTERS} characters, got {len(text)}")
 
 
-def _check_reference(card: Card, reference: Reference) -> None:
+def _check_reference(card: ModelInfo, reference: Reference) -> None:
     embedding = reference.embedding
     _check_length("ref_text", reference.text or "")
     if embedding is not None and embedding.shape != (card.width,):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from transformers import Qwen2Tokenizer
 
 from stages.ar.prompt_tokens import PromptTokenizer
-from stages.models.qwen3_tts.model_info import Card
+from stages.models.qwen3_tts.model_info import ModelInfo
 from stages.requests.speech import Passage, Reference, Voicing
 
 
@@ -32,7 +32,7 @@ class Prompt:
 
 
 class Prompter:
-    def __init__(self, card: Card, folder: Path) -> None:
+    def __init__(self, card: ModelInfo, folder: Path) -> None:
         self.card, self.pad = card, card.config["tts_pad_token_id"]
         self._encode = PromptTokenizer(Qwen2Tokenizer.from_pretrained(folder)).encode
 

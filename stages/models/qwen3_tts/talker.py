@@ -14,7 +14,7 @@ from stages.messages import Usage
 from stages.models.qwen3_tts.chunks import Chunker, whole_reach
 from stages.models.qwen3_tts.cloning import Cloner
 from stages.models.qwen3_tts.engine import FrameEngine, FrameJob
-from stages.models.qwen3_tts.model_info import REFERENCE_RATE, Card
+from stages.models.qwen3_tts.model_info import REFERENCE_RATE, ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from stages.models.qwen3_tts.options import defaults, frame_limit, samplers
 from stages.models.qwen3_tts.prompt import Prompt, Prompter
@@ -33,7 +33,7 @@ class TalkerStage(TokenStage[TalkJob]):
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.card = card = Card.read(options.checkpoint)
+        self.card = card = ModelInfo.read(options.checkpoint)
         self.prompter = Prompter(card, options.checkpoint.path(ROOT))
         self.talker: Talker = self.runtime.assemble(lambda: Talker(card.talker), ROOT, "talker.")
         self.cloner = Cloner(card, self.runtime) if card.clones else None

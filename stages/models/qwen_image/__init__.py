@@ -8,7 +8,7 @@ from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, ImageTask, Mode
 from stages.errors import BadSetup
 from stages.models.qwen_image.flow import make_picture, roll_out
 from stages.models.qwen_image.limits import OPTIONS, check_picture, check_rollout, unused_fields
-from stages.models.qwen_image.model_info import PIPELINES, SIZES, Card
+from stages.models.qwen_image.model_info import PIPELINES, SIZES, ModelInfo
 
 NAME = "Qwen-Image"
 OUTLINES = {"Qwen/Qwen-Image": Path(__file__).parent / "outline"}
@@ -20,7 +20,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    card, dit = Card.read(checkpoint), checkpoint.read("transformer/config.json")
+    card, dit = ModelInfo.read(checkpoint), checkpoint.read("transformer/config.json")
     for name in (f"{card.tokenizer}/tokenizer_config", "scheduler/scheduler_config"):
         checkpoint.read(f"{name}.json")
     for part in ("text_encoder", "transformer", "vae"):

@@ -16,7 +16,7 @@ from stages.arrays import to_tensor
 from stages.contract import StageOptions
 from stages.errors import BadRequest
 from stages.flow.denoiser import Denoiser, FlowJob
-from stages.flow.sde import Walk
+from stages.flow.sde import SdeSampler
 from stages.messages import Command, ImageRequest, Sampling
 from stages.models.qwen_image.flow import DenoiseRequest
 from stages.models.qwen_image.model_info import PATCH
@@ -44,7 +44,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.max_batch = 1 if options.deterministic else options.max_num_seqs
         self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
         self.dit = Transformer(self.runtime.load(QwenImageTransformer2DModel, "transformer"), self.runtime)
-        self.tuner = self.dit.tuner
+        self.updater = self.dit.updater
 
     def open(self, message: DenoiseRequest) -> DenoiseJob:
         request = message.request
@@ -67,7 +67,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
 
     def start(self, job: DenoiseJob) -> None:
         message, runtime = job.message, self.runtime
-        self.tuner.adopt(message.request.weights)
+        self.updater.adopt(message.request.weights)
         columns, rows = (side // PATCH for side in message.request.frame.canvas)
         generator = torch.Generator(message.generator_device).manual_seed(message.request.seed)
         if message.latents is None:
@@ -78,7 +78,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         timesteps, job.sigmas = self.schedule(message.sigmas, job.total, rows * columns)
         # diffusers rounds a timestep before it divides, and a trainer that recomputes a step rounds after.
         job.times = self.dit.times((timesteps if message.sde else timesteps.to(runtime.dtype)) / 1000)
-        job.walk = Walk(message.sde, job.sigmas, timesteps, generator) if message.sde else None
+        job.walk = SdeSampler(message.sde, job.sigmas, timesteps, generator) if message.sde else None
         job.sources = [runtime.tensor(source).flatten(0, 1) for source in message.sources]
         grids = [(rows, columns), *(source.shape[:2] for source in message.sources)]
         job.lanes = [
@@ -90,7 +90,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return self.velocities([job])[0]
 
     def velocities(self, jobs: Sequence[DenoiseJob]) -> list[Tensor]:
-        self.tuner.adopt(jobs[0].message.request.weights)
+        self.updater.adopt(jobs[0].message.request.weights)
         dit, rows = self.dit, [(jobs[0], -1), *((job, job.done) for job in jobs)]
         times, modulations = (torch.stack([job.times[kind][step] for job, step in rows]) for kind in range(2))
         owners = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
@@ -121,14 +121,14 @@ class DenoiseStage(Denoiser[DenoiseJob]):
     def release(self, job: DenoiseJob) -> None:
         job.lanes, job.times, job.cache, job.walk = (), (), None, None
 
-    def obey(self, command: Command) -> Any:
+    def handle_command(self, command: Command) -> Any:
         match command:
             case Describe():
-                return self.tuner.names.shapes
+                return self.updater.names.shapes
             case Adopt(weights) if not self.runtime.weights.asleep:
-                self.tuner.adopt(weights)
+                self.updater.adopt(weights)
             case Sleep():
-                self.tuner.mix([])
+                self.updater.mix([])
                 self.runtime.weights.sleep(self.dit.model)
             case Wake():
                 self.runtime.weights.rouse()
@@ -141,15 +141,15 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.run_alone(DenoiseRequest(request, texts))
         if self.runtime.tuned and (options.store or options.loras):
             # At unequal ranks, or the compiler would take it that they always agree.
-            shapes, ranks = self.tuner.names.shapes, itertools.count(8, 8)
-            layers = [self.tuner.compiled[layer][0] for layer in self.dit.blocks[0][0].layers]
+            shapes, ranks = self.updater.names.shapes, itertools.count(8, 8)
+            layers = [self.updater.compiled[layer][0] for layer in self.dit.blocks[0][0].layers]
             sizes = {layer: (next(ranks), *shapes[f"{layer}.weight"]) for layer in layers}
             adapter = {layer: (torch.zeros(r, ins), torch.zeros(r, outs)) for layer, (r, outs, ins) in sizes.items()}
-            self.tuner.mix([(adapter, 1.0)])
-            self.tuner.weights = request.weights
+            self.updater.mix([(adapter, 1.0)])
+            self.updater.weights = request.weights
             self.run_alone(DenoiseRequest(request, texts))
-            self.tuner.mix([])
-        self.tuner.catch_up()
+            self.updater.mix([])
+        self.updater.catch_up()
 
 
 def guided(velocities: Tensor, scale: float) -> Tensor:

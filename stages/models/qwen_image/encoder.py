@@ -18,7 +18,7 @@ from stages.errors import BadRequest
 from stages.messages import Command, Usage
 from stages.models.qwen_image.flow import Embedding, ReadRequest
 from stages.models.qwen_image.limits import MAX_TOKENS, check_length
-from stages.models.qwen_image.model_info import Card
+from stages.models.qwen_image.model_info import ModelInfo
 from stages.requests.rollouts import Prompt
 from stages.runtime import TorchStage
 from stages.weights.commands import Sleep
@@ -52,7 +52,7 @@ class EncoderStage(TorchStage[ReadJob]):
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.card = card = Card.read(options.checkpoint)
+        self.card = card = ModelInfo.read(options.checkpoint)
         folder = options.checkpoint.path(card.tokenizer)
         self.tokenizer = PromptTokenizer(AutoTokenizer.from_pretrained(folder))
         whole = self.runtime.load(Qwen2_5_VLForConditionalGeneration, "text_encoder")
@@ -87,7 +87,7 @@ class EncoderStage(TorchStage[ReadJob]):
             if job.done == job.total:
                 job.outputs.append(job.embeddings)
 
-    def obey(self, command: Command) -> None:
+    def handle_command(self, command: Command) -> None:
         self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.rouse()
 
     def rehearse(self) -> None:

@@ -15,7 +15,7 @@ from PIL import Image
 from stages.contract import Stages
 from stages.messages import DecodeRequest, Encoding, ImageRequest, Latents, Picture, Pixels
 from stages.models.qwen_image.limits import ROLLOUT_LENGTH
-from stages.models.qwen_image.model_info import PATCH, PLUS_GLANCE_AREA, SOURCE_AREA, Card, with_area
+from stages.models.qwen_image.model_info import PATCH, PLUS_GLANCE_AREA, SOURCE_AREA, ModelInfo, with_area
 from stages.requests.pixel_buffers import resize_off_loop
 from stages.requests.rollouts import Floats, Prompt, Rollout, RolloutRequest, Row, Sde, Trajectory, padded, stacked
 from stages.sizes import Size
@@ -53,7 +53,7 @@ class DenoiseRequest:
         return sum(len(text) + patches for text in self.texts)
 
 
-async def make_picture(card: Card, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+async def make_picture(card: ModelInfo, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     negatives = [] if request.negative_prompt is None else [request.negative_prompt]
     prompts, negated, sources = await _read(card, request, [request.prompt], negatives, stages)
     message = DenoiseRequest(_bare(request), [each.values for each in prompts + negated], sources)
@@ -62,7 +62,7 @@ async def make_picture(card: Card, request: ImageRequest, stages: Stages) -> Asy
         yield dataclasses.replace(picture, notice=_notice(prompts + negated))
 
 
-async def roll_out(card: Card, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
+async def roll_out(card: ModelInfo, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
     options = {"max_sequence_length": ROLLOUT_LENGTH} | rollout.image.options
     request = dataclasses.replace(rollout.image, options=options)
     prompts, negated, sources = await _read(card, request, rollout.prompts, rollout.negatives, stages)
@@ -112,7 +112,7 @@ def unpack(latents: Latents, request: ImageRequest) -> Latents:
 
 
 async def _read(
-    card: Card, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
+    card: ModelInfo, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
 ) -> tuple[list[Embedding], list[Embedding], list[Floats]]:
     """The prompts' embeddings, those of the negative ones if they are used, and the sources' latents."""
     large = await _resized(request.sources, SOURCE_AREA)

@@ -4,7 +4,7 @@ import math
 
 from stages.errors import BadRequest
 from stages.messages import ImageRequest
-from stages.models.qwen_image.model_info import PATCH, SOURCE_AREA, Card
+from stages.models.qwen_image.model_info import PATCH, SOURCE_AREA, ModelInfo
 from stages.requests.rollouts import Prompt, RolloutRequest
 
 OPTIONS = frozenset({"max_sequence_length", "mm_token_type_ids"})
@@ -14,7 +14,7 @@ MAX_TOKENS = 3900  # of an edit's prompt with its pictures: the denoiser's rotar
 MAX_REPLY_MB = 2000
 
 
-def check_picture(card: Card, request: ImageRequest) -> None:
+def check_picture(card: ModelInfo, request: ImageRequest) -> None:
     count = len(request.sources)
     if count and not card.edits:
         raise BadRequest("image", "this model does not edit; Qwen-Image-Edit does")
@@ -35,7 +35,7 @@ def check_length(field: str, tokens: int) -> None:
         raise BadRequest(field, cause)
 
 
-def unused_fields(card: Card, request: ImageRequest) -> list[str]:
+def unused_fields(card: ModelInfo, request: ImageRequest) -> list[str]:
     """An edit's prompt is never cut, and a generation's has no pictures."""
     return [
         "max_sequence_length" if card.edits else "mm_token_type_ids",
@@ -43,7 +43,7 @@ def unused_fields(card: Card, request: ImageRequest) -> list[str]:
     ]
 
 
-def check_rollout(card: Card, request: RolloutRequest) -> None:
+def check_rollout(card: ModelInfo, request: RolloutRequest) -> None:
     image, patches = request.image, math.prod(request.image.frame.canvas) // PATCH**2
     check_picture(card, image)
     for prompt in request.prompts:
@@ -59,7 +59,7 @@ def check_rollout(card: Card, request: RolloutRequest) -> None:
         raise BadRequest("n", f"the pictures and latents would take {megabytes:.0f} MB, and may take {MAX_REPLY_MB}")
 
 
-def _check_prompt(card: Card, prompt: Prompt, ids_field: str, embeds_field: str) -> None:
+def _check_prompt(card: ModelInfo, prompt: Prompt, ids_field: str, embeds_field: str) -> None:
     if isinstance(prompt, str):
         return
     field = ids_field if prompt.ndim == 1 else embeds_field

@@ -28,14 +28,14 @@ SIZES = QwenSizes(Size(1024, 1024), PATCH, (PATCH, 2048), None, source_aspect=16
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelInfo:
     variant: str
     vocabulary: int
     text_width: int
     channels: int  # of a patch
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Card":
+    def read(cls, checkpoint: Checkpoint) -> "ModelInfo":
         text, dit = checkpoint.read("text_encoder/config.json"), checkpoint.read("transformer/config.json")
         return cls(
             PIPELINES[checkpoint.read("model_index.json")["_class_name"]],

@@ -20,7 +20,7 @@ from stages.flow.mesh import Mesh, repeated_attention
 from stages.runtime import Runtime, fuse
 from stages.weights.lora import Pair, adapted
 from stages.weights.names import Names
-from stages.weights.updater import Tuner
+from stages.weights.updater import WeightUpdater
 
 # For patches and for text: the layers to fuse, the attention's output, the feed-forward, the norms and the modulation.
 SIDES = (
@@ -119,7 +119,7 @@ class Transformer:
                 compiled |= {layer: [layer] for layer in layers} | {layers[0]: parts}
                 sides.append(Side(model, layers, [*(f"{block}.attn.{n}" for n in norms), f"{block}.{modulation}"]))
         runtime.weights.settle(model.transformer_blocks)
-        self.tuner = Tuner(model, names, compiled, "transformer", runtime)
+        self.updater = WeightUpdater(model, names, compiled, "transformer", runtime)
         self._before = runtime.compile(before_attention, rows=3)
         tiles = runtime.tuned and runtime.gpu and model.config.attention_head_dim.bit_count() == 1
         self._place = pkgutil.resolve_name("stages.models.qwen_image.kernel:place") if tiles else place
@@ -182,7 +182,7 @@ class Transformer:
             for index in blocks:
                 self.runtime.weights.bring(index)
                 sides, own = self.blocks[index], modulations[:, index].unbind(1)
-                pairs = [[self.tuner.pairs.get(layer) for layer in side.layers] for side in sides]
+                pairs = [[self.updater.pairs.get(layer) for layer in side.layers] for side in sides]
                 for i, side in enumerate(sides):
                     projected = self._before(xs[i], times[i], own[i], side, pairs[i][0])
                     self._place(projected, places[i], rotaries[i], [side.norm_q.weight, side.norm_k.weight], qkv, EPS)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stages.contract import Job, StageOptions
 from stages.flow.decoder import PictureDecoder
 from stages.messages import Command, DecodeRequest, Pixels
-from stages.models.qwen_image.model_info import Card
+from stages.models.qwen_image.model_info import ModelInfo
 from stages.weights.commands import Sleep
 
 TILE, TILE_STRIDE = 512, 384  # pixels
@@ -37,7 +37,7 @@ class EncodeJob(Job):
 class VaeStage(PictureDecoder):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.edits, self.tiled = Card.read(options.checkpoint).edits, options.vae_use_tiling
+        self.edits, self.tiled = ModelInfo.read(options.checkpoint).edits, options.vae_use_tiling
         self.model = model = self.runtime.load(AutoencoderKLQwenImage, "vae")
         if self.tiled:  # the library's tiling counts on its own layers
             model.enable_tiling(TILE, TILE, TILE_STRIDE, TILE_STRIDE)
@@ -72,7 +72,7 @@ class VaeStage(PictureDecoder):
         picture: Tensor = model.decode(latents).sample if self.tiled else model.decoder(model.post_quant_conv(latents))
         return picture[:, :, 0]
 
-    def obey(self, command: Command) -> None:
+    def handle_command(self, command: Command) -> None:
         self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.rouse()
 
     def rehearse(self) -> None:
