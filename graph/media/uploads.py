@@ -1,6 +1,6 @@
 """A request's pictures, videos and recordings: their headers are read first, and they are decoded last.
 
-Between the two a route checks the request, with blank pixels of the right shapes in the place of its sources. Decoding
+In between, the task checks the request, with blank pixels of the right shapes in place of its sources. Decoding
 runs on threads, within the memory that `max_decode_mb` gives all requests together.
 """
 
@@ -15,13 +15,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from starlette.datastructures import State
 
+from graph.config.schema import Config
 from graph.media.fetch import bytes_of
-from graph.media.memory_budget import Reservation
+from graph.media.memory_budget import MemoryBudget, Reservation
 from graph.media.pictures import DECODING_BYTES, probe_picture, read_picture
 from graph.media.video_files import decode_clip, probe_clip
-from graph.runtime.driver import DEADLINE
 from stages.errors import BadRequest, PastDeadline
 from stages.messages import Pixels
 from stages.requests.pixel_buffers import LARGE_BYTES, page_out, run_and_free
@@ -31,7 +30,7 @@ from stages.sizes import Size, Sizes
 MAX_SOURCES = 16
 MAX_FILE_BODIES = 4  # times max_body_mb, for a request's files together; only those fetched from URLs can reach it
 RECORDING_BYTES = 32 * 2**20  # to decode a recording, which lasts a minute at most
-# Apart, so that no header waits for a decoder, and no picture for a video.
+# The pools are separate so that reading a header never waits for a decoder, and a picture never waits for a video.
 PROBES, DECODERS, VIDEO_DECODERS = (
     ThreadPoolExecutor(threads, name) for threads, name in ((4, "probe"), (8, "decode"), (4, "decode-video"))
 )
@@ -53,10 +52,13 @@ class Upload(Generic[T]):
 
 
 class Uploads:
-    """Of one request. Their memory counts until `release`, or else until the task that decoded them ends."""
+    """One request's uploads. Their memory counts until `release`, or else until the task that decoded them ends.
 
-    def __init__(self, state: State) -> None:
-        self.config, self.budget = state.config, state.decode_budget
+    `deadline` is a time on the event loop's clock. Fetching or decoding past it raises `PastDeadline`.
+    """
+
+    def __init__(self, config: Config, budget: MemoryBudget, deadline: float | None = None) -> None:
+        self.config, self.budget, self.deadline = config, budget, deadline
         self._uploads: list[Upload[Any]] = []
         self._file_bytes = 0
         self._reservation: Reservation | None = None
@@ -64,7 +66,7 @@ class Uploads:
         self._abandoned = threading.Event()
 
     async def fetch(self, item: Any, field: str) -> bytes:
-        async with _deadline():
+        async with self._until_deadline():
             data = await bytes_of(item, field, self.config)
         self._file_bytes += len(data)
         if self._file_bytes > (most_mb := MAX_FILE_BODIES * self.config.max_body_mb) * 2**20:
@@ -97,7 +99,7 @@ class Uploads:
         return upload
 
     async def probe(self, read: Callable[[], T]) -> T:
-        async with _deadline():
+        async with self._until_deadline():
             return await asyncio.get_running_loop().run_in_executor(PROBES, read)
 
     async def decode(self) -> None:
@@ -118,7 +120,7 @@ class Uploads:
             return await self._run(DECODERS, decode)
 
     def release(self) -> None:
-        """For when a stage has the pixels. They can still be read, should its call have to be made again."""
+        """Frees the budget once a stage has the pixels. They are paged out, and stay readable for a retry."""
         reservation, self._reservation = self._reservation, None
         self._abandoned.set()
         while self._uploads:
@@ -132,7 +134,7 @@ class Uploads:
     async def _reserving(self, working: int, kept: int) -> AsyncIterator[None]:
         reservation = self._reservation = self.budget.reserve(working + kept)
         try:
-            async with _deadline():
+            async with self._until_deadline():
                 await reservation.granted.wait()
                 yield
         except BaseException:
@@ -141,6 +143,14 @@ class Uploads:
         reservation.shrink(kept)
         if kept and (task := asyncio.current_task()):
             task.add_done_callback(lambda _: self.release())
+
+    @contextlib.asynccontextmanager
+    async def _until_deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout_at(self.deadline):
+                yield
+        except TimeoutError:
+            raise PastDeadline from None
 
     async def _run(self, pool: ThreadPoolExecutor, decode: Callable[[], T]) -> T:
         """A thread cannot be interrupted, so its memory counts until it ends, even if its client has left."""
@@ -155,12 +165,3 @@ class Uploads:
 
 def _blank(*shape: int) -> Pixels:
     return np.broadcast_to(np.uint8(0), (*shape, 3))
-
-
-@contextlib.asynccontextmanager
-async def _deadline() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout_at(DEADLINE.get()):
-            yield
-    except TimeoutError:
-        raise PastDeadline from None

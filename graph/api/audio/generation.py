@@ -14,7 +14,7 @@ from starlette.datastructures import State
 from graph.api.audio.protocol import F, VoiceFields, parse
 from graph.media import audio_files
 from graph.media.uploads import Uploads
-from graph.runtime.driver import Driver, Event
+from graph.runtime.driver import DEADLINE, Driver, Event
 from graph.runtime.timings import summarise
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
@@ -112,7 +112,11 @@ async def read_reference(
     state: State, task: SpeechTask, field: str, audio: Any, text: str | None, embedding: list[float] | None
 ) -> tuple[Reference, dict[str, Any]]:
     """A voice to clone from a recording in `field` or from an embedding, and what is known of its file."""
-    reference, rate, uploads = blank_reference(task, field, audio, text, embedding), task.reference_rate, Uploads(state)
+    reference, rate, uploads = (
+        blank_reference(task, field, audio, text, embedding),
+        task.reference_rate,
+        Uploads(state.config, state.decode_budget, DEADLINE.get()),
+    )
     if embedding is not None:
         return reference, {"file_size": 4 * len(embedding), "mime_type": "application/x-embedding"}
     assert rate is not None

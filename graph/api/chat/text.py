@@ -17,7 +17,7 @@ from graph.api.chat.protocol import TextFields, parse
 from graph.api.common import sse
 from graph.api.common.body import ignoring
 from graph.media.uploads import Uploads
-from graph.runtime.driver import Driver, Event, Flow
+from graph.runtime.driver import DEADLINE, Driver, Event, Flow
 from graph.runtime.timings import summarise
 from stages.contract import TextTask
 from stages.errors import BadRequest
@@ -31,7 +31,7 @@ async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[s
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "text")  # a nested field may have named another
     voice = await ChatVoice.asked_for(http.app.state, fields, ignored)
-    uploads = Uploads(http.app.state)
+    uploads = Uploads(http.app.state.config, http.app.state.decode_budget, DEADLINE.get())
     conversation = Conversation(fields.messages, task.sight, uploads)
     if conversation.has_media:
         with driver.admitted(tuple if voice else TextRequest):  # the type of the completion's samples

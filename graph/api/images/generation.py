@@ -13,7 +13,7 @@ from fastapi import Request
 from graph.api.common.body import ignoring
 from graph.api.images.protocol import ImageFields, parse
 from graph.media.uploads import Upload, Uploads
-from graph.runtime.driver import Driver, Event, Flow
+from graph.runtime.driver import DEADLINE, Driver, Event, Flow
 from graph.runtime.timings import summarise
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.contract import ImageTask
@@ -40,7 +40,10 @@ async def resolve_request(
     assert task is not None
     fields, ignored = parse(given, task)
     http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
-    versions, uploads = http.app.state.version_managers.get(driver.name), Uploads(http.app.state)
+    versions, uploads = (
+        http.app.state.version_managers.get(driver.name),
+        Uploads(http.app.state.config, http.app.state.decode_budget, DEADLINE.get()),
+    )
     sources: list[Upload[Pixels]] = []
     if pictures:
         with driver.admitted(kind):

@@ -16,7 +16,7 @@ from graph.api.videos.protocol import MAX_FPS, SOURCES, VideoFields, parse
 from graph.media.pictures import is_picture
 from graph.media.soundtrack import Soundtrack, add_soundtrack, read_soundtrack
 from graph.media.uploads import Upload, Uploads
-from graph.runtime.driver import Driver, Event
+from graph.runtime.driver import DEADLINE, Driver, Event
 from graph.runtime.timings import summarise
 from graph.storage.video_store import new_id
 from stages.contract import VideoTask
@@ -40,7 +40,7 @@ async def resolve_request(state: State, given: Mapping[str, Any], *, admit: bool
     assert task is not None
     fields, reference, ignored = parse(given, task)
     state.catalog.find(fields.model, "video")  # it may have come in extra_body
-    uploads = Uploads(state)
+    uploads = Uploads(state.config, state.decode_budget, DEADLINE.get())
     if reference is None:
         return VideoGeneration(driver, task, fields, _resolve(task, fields, None), ignored, uploads)
 

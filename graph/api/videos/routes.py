@@ -19,6 +19,7 @@ from graph.api.images.results import download
 from graph.api.videos.generation import resolve_request
 from graph.api.videos.protocol import SOURCES
 from graph.media.uploads import Uploads
+from graph.runtime.driver import DEADLINE
 from graph.storage.video_store import ID, LIFETIME_S, Record
 from stages.errors import BadRequest
 from stages.requests.video import ClipLimits
@@ -104,7 +105,7 @@ async def content(http: Request, name: str) -> Response:
         return download(http, data, "video/mp4", record["file_name"])
     count, kind = STILLS[variant]
     limits = ClipLimits(np.inf, lambda frames, _: np.linspace(0, frames - 1, count, dtype=int).tolist(), Size._make)
-    uploads, still = Uploads(http.app.state), io.BytesIO()
+    uploads, still = Uploads(http.app.state.config, http.app.state.decode_budget, DEADLINE.get()), io.BytesIO()
     clip = await uploads.add_clip(data, limits)
     await uploads.decode()
     await asyncio.to_thread(lambda: Image.fromarray(np.hstack(list(clip.value.frames))).save(still, kind, quality=90))
