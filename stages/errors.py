@@ -24,6 +24,14 @@ class Unavailable(RuntimeError):
     """The same request may work later."""
 
 
+class StorageFull(Unavailable):
+    """A disk that the server stores to has no room."""
+
+
+class QuotaExceeded(RuntimeError):
+    """The client has as much as one API key may have."""
+
+
 class Overloaded(RuntimeError):
     """The argument is the seconds after which to try again."""
 

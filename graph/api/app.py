@@ -13,7 +13,7 @@ from graph.api.chat import routes as chat
 from graph.api.common import errors
 from graph.api.images import results
 from graph.api.images import routes as images
-from graph.api.middleware import auth, draining, limits, origins, telemetry
+from graph.api.middleware import address, auth, draining, limits, origins, telemetry
 from graph.api.playground import routes as playground
 from graph.api.rl import rollouts, weights
 from graph.api.videos import routes as videos
@@ -33,11 +33,18 @@ from graph.storage.voice_store import VoiceStore
 
 
 def create_app(
-    served: ServedModels, links: Mapping[str, StageHandle], config: Config, plans: Sequence[Plan] = ()
+    served: ServedModels,
+    links: Mapping[str, StageHandle],
+    config: Config,
+    plans: Sequence[Plan] = (),
+    instance: str | None = None,
 ) -> FastAPI:
+    """`instance` is a name that only the replicas of this server have."""
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_living)
     app.state.catalog, app.state.config, app.state.plans = Catalog(served, links, config), config, plans
-    app.state.storage, app.state.voices = Storage(config, served), VoiceStore(config.voices_dir, config.api_keys)
+    job_models = {name: model.checkpoint for name, model in served.models.items() if model.video}
+    app.state.storage = Storage(config, job_models, instance)
+    app.state.voices = VoiceStore(config.voices_dir, config.api_keys)
     app.state.store_health = StoreHealth(app.state.storage)
     app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
     app.state.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
@@ -49,7 +56,7 @@ def create_app(
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
     weights.install(app, plans)
-    service.install(app)
+    address.install(app)
     for part in (
         playground,
         limits,
@@ -66,7 +73,7 @@ def create_app(
 async def _living(app: FastAPI) -> AsyncIterator[None]:
     service.report_orphans("voices", await asyncio.to_thread(app.state.voices.orphans))
     app.state.drain.job_workers = [asyncio.create_task(app.state.video_jobs.work())]
-    tasks = [*app.state.drain.job_workers, asyncio.create_task(app.state.storage.keep_tidy())]
+    tasks = [*app.state.drain.job_workers, asyncio.create_task(app.state.storage.sweep_forever())]
     try:
         yield
     finally:

@@ -2,8 +2,10 @@
 
 import gc
 import logging
+import uuid
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
@@ -44,7 +46,8 @@ class Ingress:
         for each in plans:
             moves = each.config.most_replicas > 1 and not _held_for(each, served, plans)
             links[each.name] = ServeStageHandle(handles[each.name], direct=each.spec.realtime, moves=moves)
-        self.api = create_app(served, links, config, plans)
+        application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
+        self.api = create_app(served, links, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
         self.api.state.traffic.proxied = True
         self.api.state.listen_host, _ = ray_internals.http_address()
         gc.freeze()

@@ -1,4 +1,4 @@
-"""The store as the routes see it: opened when it is first needed, called off the event loop, and swept."""
+"""The async front of the job store, which it opens on first use, calls on threads, and sweeps of expired files."""
 
 import asyncio
 import contextlib
@@ -11,41 +11,33 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import ray
-from fastapi import FastAPI, HTTPException
-from ray import serve
-from ray.serve.exceptions import RayServeException
-from starlette.types import ASGIApp, Receive, Scope, Send
-
 from graph.config.schema import Config
-from graph.runtime.served_models import ServedModels
 from graph.storage.paths import StorePaths
 from graph.storage.space import is_full
-from stages.errors import BadSetup, Unavailable
+from stages.checkpoint import Checkpoint
+from stages.errors import BadSetup, StorageFull, Unavailable
 
 if TYPE_CHECKING:
     from graph.storage.server_store import ServerStore
     from graph.storage.store import Store
 
 SWEEP_S = 60
+DISK_FULL = "the server's disk for jobs and results is full; delete some, or wait until some expire"
 T = TypeVar("T")
 log = logging.getLogger("ray.serve")
 
 
-class Full(HTTPException):
-    def __init__(self) -> None:
-        super().__init__(507, "the server's disk for jobs and results is full; delete some, or wait until some expire")
-
-
 class Storage:
-    def __init__(self, config: Config, served: ServedModels) -> None:
-        self.config, self.paths = config, StorePaths(config)
-        self.models = {name: model.checkpoint for name, model in served.models.items() if model.video}
+    """`models` are those that run jobs, by served name. `instance` is a name that only this server's replicas have."""
+
+    def __init__(self, config: Config, models: Mapping[str, Checkpoint], instance: str | None = None) -> None:
+        self.config, self.paths, self.models = config, StorePaths(config), models
+        self.instance = instance or uuid.uuid4().hex
         self.address = ""  # the server's port and route prefix, which its first request shows
         self._opened: ServerStore | None = None
         self._opening, self._closing = threading.Lock(), contextlib.ExitStack()
         self._threads = ThreadPoolExecutor(8, "storage")
-        self._untidy = asyncio.Event()
+        self._sweep_requested = asyncio.Event()
         self._unreadable: set[Path] = set()  # folders of version 1 that have been warned of
         if self.models or config.database or config.results_store:
             self._open()
@@ -66,24 +58,29 @@ class Storage:
             cause = getattr(error, "orig", error)
             log.warning("The store of jobs and results failed with %s: %s", type(cause).__name__, cause)
             if is_full(error):
-                raise Full from None
+                raise StorageFull(DISK_FULL) from None
             raise Unavailable("the store of jobs and results does not answer; the server's log says why") from None
 
-    def tidy(self) -> None:
-        """Sweeps now, and not at the next turn."""
-        self._untidy.set()
-
-    async def keep_tidy(self) -> None:
+    def set_address(self, address: str) -> None:
+        self.address = address
         if self.models:
-            with contextlib.suppress(Full, Unavailable):
+            self.request_sweep()
+
+    def request_sweep(self) -> None:
+        """Starts the next sweep at once."""
+        self._sweep_requested.set()
+
+    async def sweep_forever(self) -> None:
+        if self.models:
+            with contextlib.suppress(Unavailable):
                 report_orphans("video jobs", await self.use_jobs(lambda jobs: jobs.orphans()))
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(SWEEP_S):
-                    await self._untidy.wait()
-            self._untidy.clear()
+                    await self._sweep_requested.wait()
+            self._sweep_requested.clear()
             if self._opened is not None or await asyncio.to_thread(self.paths.has_default_store):
-                with contextlib.suppress(Full, Unavailable):
+                with contextlib.suppress(Unavailable):
                     await self.use_jobs(self._sweep)
 
     def close(self) -> None:
@@ -116,7 +113,7 @@ class Storage:
         self._closing.callback(store.engine.dispose)
         self._import_old_folders()
         if paths.is_default and self.models:
-            registry = ServerRegistry(store, paths.home, _instance_name())
+            registry = ServerRegistry(store, paths.home, self.instance)
             self._closing.callback(registry.close)
             log.info("Jobs are kept in %s", paths.home)
         return ServerStore(store, self.models, self.config.api_keys if self.models else (), registry)
@@ -130,27 +127,8 @@ class Storage:
                 log.warning("The jobs in %s cannot be moved to %s yet: %s", folder, self.paths.home, error)
 
 
-class AddressMiddleware:
-    """Tells the store where this server listens. Serve gives a replica that only with a request."""
-
-    def __init__(self, app: ASGIApp, storage: Storage) -> None:
-        self.app, self.storage = app, storage
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self.storage.address and scope["type"] != "lifespan":
-            host, port = scope.get("server") or ("", None)
-            self.storage.address = f"{port or host}{scope.get('root_path', '')}"
-            if self.storage.models:
-                self.storage.tidy()
-        await self.app(scope, receive, send)
-
-
-def install(app: FastAPI) -> None:
-    app.add_middleware(AddressMiddleware, storage=app.state.storage)
-
-
 def check(config: Config) -> None:
-    """Tries what the operator named, so that a fault in it stops the start before any model loads."""
+    """Opens the configured database and results store, so that a fault stops the start before any model loads."""
     if config.database:
         from graph.storage.database import connect
 
@@ -168,12 +146,3 @@ def report_orphans(kind: str, counts: Mapping[str, int]) -> None:
             "`stagegraph assign --from %s --to KEY` with this server's settings",
             *(owner, kind, count, owner),
         )
-
-
-def _instance_name() -> str:
-    """A name that only the replicas of one application on one Ray cluster have."""
-    try:
-        application = serve.get_replica_context().app_name
-    except RayServeException:
-        return uuid.uuid4().hex
-    return uuid.uuid5(uuid.NAMESPACE_URL, f"{ray.get_runtime_context().gcs_address}/{application}").hex

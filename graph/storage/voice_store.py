@@ -1,4 +1,4 @@
-"""Keeps uploaded voices in a folder: one safetensors file each, with its card in the metadata."""
+"""Keeps uploaded voices in a folder: one safetensors file each, with its description in the metadata."""
 
 import contextlib
 import hashlib
@@ -11,17 +11,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastapi import HTTPException
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from graph.api.middleware.auth import API_KEY
 from graph.config.api_keys import ApiKey
 from graph.storage.owners import voices
 from graph.storage.owners.matching import label, resolve
 from graph.storage.paths import voices_folder
 from graph.storage.space import is_full
-from stages.errors import BadRequest
+from stages.errors import BadRequest, StorageFull
 from stages.requests.speech import Reference, Samples
 from stages.speech.audio import resample
 
@@ -35,7 +33,7 @@ class VoiceStore:
     """Names match in any case. Every call reads the folder, so replicas that share it share their voices.
 
     Each owner has a folder within it. The voices at the top were uploaded with no keys: all keys may speak with them,
-    and the first key may delete them.
+    and the first key may delete them. Methods take the request's API key, and block.
     """
 
     def __init__(self, folder: Path | None, keys: Sequence[ApiKey] = ()) -> None:
@@ -47,71 +45,68 @@ class VoiceStore:
                 self._record_owners()
                 self._remove_drafts()
 
-    @property
-    def folder(self) -> Path:
-        return self.shared / self._owners[API_KEY.get()]
-
     def orphans(self) -> dict[str, int]:
         """How many voices belong to each owner that none of the server's keys is."""
         records, counts = voices.read(self.shared), voices.count(self.shared)
         return {label(owner, records): count for owner, count in counts.items() if owner not in self._owners.values()}
 
-    def cards(self) -> list[dict[str, Any]]:
-        cards = []
-        paths = {path.name: path for folder in (self.shared, self.folder) for path in folder.glob("*.safetensors")}
+    def describe_all(self, key: ApiKey | None) -> list[dict[str, Any]]:
+        infos = []
+        folders = self.shared, self._folder(key)
+        paths = {path.name: path for folder in folders for path in folder.glob("*.safetensors")}
         for path in paths.values():
             try:
                 with safe_open(path, "numpy") as file:
-                    cards.append(json.loads(file.metadata()["card"]))
+                    infos.append(json.loads(file.metadata()["card"]))
             except (OSError, SafetensorError, KeyError, TypeError, ValueError):
                 log.warning("%s is not a voice, and is left out", path)
-        return sorted(cards, key=lambda card: (card["created_at"], card["name"]))
+        return sorted(infos, key=lambda info: (info["created_at"], info["name"]))
 
-    def get(self, name: str, rate: int) -> Reference | None:
-        own = self._path(name)
+    def get(self, key: ApiKey | None, name: str, rate: int) -> Reference | None:
+        own = self._path(key, name)
         try:
             with safe_open(own if own.exists() else self.shared / own.name, "numpy") as file:
-                about, names = file.metadata(), file.keys()
-                arrays = {key: file.get_tensor(key) for key in names}
+                metadata, names = file.metadata(), file.keys()
+                arrays = {name: file.get_tensor(name) for name in names}
         except FileNotFoundError:
             return None
-        if int(about["format_version"]) > FORMAT_VERSION:
+        if int(metadata["format_version"]) > FORMAT_VERSION:
             raise BadRequest("voice", f"{name!r} was stored by a later version of this server")
         if "wave" not in arrays:
             return Reference(embedding=arrays["embedding"])
-        wave = resample(Samples(arrays["wave"], int(about["rate"])), rate)
-        return Reference(wave, json.loads(about["card"])["ref_text"])
+        wave = resample(Samples(arrays["wave"], int(metadata["rate"])), rate)
+        return Reference(wave, json.loads(metadata["card"])["ref_text"])
 
-    def put(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
+    def put(self, key: ApiKey | None, info: dict[str, Any], voice: Reference, rate: int) -> bool:
         """True if it replaced a voice of that name."""
         try:
             self._record_owners()
-            return self._write(card, voice, rate)
+            return self._write(key, info, voice, rate)
         except OSError as error:
             if is_full(error):
-                raise HTTPException(507, "the server's disk for voices is full; delete some") from None
+                raise StorageFull("the server's disk for voices is full; delete some") from None
             raise
 
-    def delete(self, name: str) -> bool:
-        own = self._path(name)
-        is_first_key = bool(self.keys) and API_KEY.get() == self.keys[0]
+    def delete(self, key: ApiKey | None, name: str) -> bool:
+        own = self._path(key, name)
+        is_first_key = bool(self.keys) and key == self.keys[0]
         for path in (own, self.shared / own.name) if is_first_key else (own,):
             with contextlib.suppress(FileNotFoundError):
                 path.unlink()
                 return True
         return False
 
-    def _write(self, card: dict[str, Any], voice: Reference, rate: int) -> bool:
-        path = self._path(card["name"])
-        if not (replaced := path.exists()) and len(list(self.folder.glob("*.safetensors"))) >= MAX_VOICES:
+    def _write(self, key: ApiKey | None, info: dict[str, Any], voice: Reference, rate: int) -> bool:
+        path = self._path(key, info["name"])
+        if not (replaced := path.exists()) and len(list(path.parent.glob("*.safetensors"))) >= MAX_VOICES:
             raise BadRequest("name", f"at most {MAX_VOICES} voices may be kept; delete one first")
         arrays = {name: values for name in ("wave", "embedding") if (values := getattr(voice, name)) is not None}
-        about = {"format_version": str(FORMAT_VERSION), "rate": str(rate), "card": json.dumps(card)}
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self.folder / f"{uuid.uuid4().hex}.draft"
+        metadata = {"format_version": str(FORMAT_VERSION), "rate": str(rate), "card": json.dumps(info)}
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = path.parent / f"{uuid.uuid4().hex}.draft"
         try:
             with draft.open("wb") as file:
-                file.write(save(arrays, about))
+                file.write(save(arrays, metadata))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -128,5 +123,9 @@ class VoiceStore:
             if draft.stat().st_mtime < time.time() - DRAFT_S:
                 draft.unlink()
 
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{hashlib.sha256(name.casefold().encode(errors='replace')).hexdigest()}.safetensors"
+    def _folder(self, key: ApiKey | None) -> Path:
+        return self.shared / self._owners[key]
+
+    def _path(self, key: ApiKey | None, name: str) -> Path:
+        digest = hashlib.sha256(name.casefold().encode(errors="replace")).hexdigest()
+        return self._folder(key) / f"{digest}.safetensors"

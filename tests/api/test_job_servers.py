@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from benchmarks.server import free_port
-from graph.api.middleware import auth
 from graph.config.schema import load_config
 from graph.storage.voice_store import VoiceStore
 from stagegraph.__main__ import main
@@ -138,25 +137,20 @@ def test_a_name_carries_jobs_to_a_new_secret(tmp_path, shared):  # noqa: F811
     assert "no key for the owner" not in (tmp_path / "log").read_text()
 
 
-@contextlib.contextmanager
 def voices_of(folder, keys, secret):
-    """The voice store of a server that has just started, as a request with this secret sees it."""
+    """The voice store of a server that has just started, and the key that has this secret."""
     parsed = load_config({"api_keys": keys}).api_keys
-    token = auth.API_KEY.set(next(key for key in parsed if key.key.get_secret_value() == secret))
-    try:
-        yield VoiceStore(folder, parsed)
-    finally:
-        auth.API_KEY.reset(token)
+    return VoiceStore(folder, parsed), next(key for key in parsed if key.key.get_secret_value() == secret)
 
 
 def put_voice(folder, keys, secret, name, value=1):
-    with voices_of(folder, keys, secret) as store:
-        store.put({"name": name, "created_at": 0}, Reference(embedding=np.full(4, value, np.float32)), 24_000)
+    store, key = voices_of(folder, keys, secret)
+    store.put(key, {"name": name, "created_at": 0}, Reference(embedding=np.full(4, value, np.float32)), 24_000)
 
 
 def voice_names(folder, keys, secret):
-    with voices_of(folder, keys, secret) as store:
-        return [card["name"] for card in store.cards()]
+    store, key = voices_of(folder, keys, secret)
+    return [info["name"] for info in store.describe_all(key)]
 
 
 def test_a_name_carries_voices_and_a_secret_keeps_them_through_a_change_of_name(tmp_path):
@@ -200,7 +194,7 @@ def test_assigning_overwrites_no_voice(tmp_path, capsys):
         put_voice(tmp_path, [secret], secret, name, value)
     command = ["assign", "--to", "1", f"voices_dir={tmp_path}", "api_keys=new"]
     assert (main(command), "names of 1 more" in capsys.readouterr().err) == (1, True)
-    with voices_of(tmp_path, ["new"], "new") as store:
-        assert [store.get(name, 24_000).embedding[0] for name in ("same", "other")] == [2, 1]
-        store.delete("same")
-        assert (main(command), store.get("same", 24_000).embedding[0]) == (0, 1)
+    store, key = voices_of(tmp_path, ["new"], "new")
+    assert [store.get(key, name, 24_000).embedding[0] for name in ("same", "other")] == [2, 1]
+    store.delete(key, "same")
+    assert (main(command), store.get(key, "same", 24_000).embedding[0]) == (0, 1)

@@ -15,7 +15,6 @@ import pytest
 import sqlalchemy as sql
 
 from graph.config.schema import load_config
-from graph.runtime.served_models import ServedModels
 from graph.storage import database, locks, schema
 from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore
@@ -81,7 +80,7 @@ def test_the_data_folder_opens_whole(tmp_path, version):
             assert_pictures_open(first, contents, "pictures", "keyed", "open")
     assert [path.parent.name for path in tmp_path.glob("data/**/jobs.sqlite")] == ["shared"]
     voices = tmp_path / "data/stagegraph/voices"
-    assert [card["name"] for card in VoiceStore(voices).cards()] == ["of all"]
+    assert [card["name"] for card in VoiceStore(voices).describe_all(None)] == ["of all"]
     for keys in (["ann", "bob"], [{"name": "first", "key": "ann"}, "bob"]):
         assert [set(voice_names(voices, keys, key)) for key in ("ann", "bob")] == [
             {"of all", "of ann"},
@@ -154,7 +153,7 @@ def open_store(folder, last_step=None):
     os.environ["XDG_DATA_HOME"] = str(folder / "data")
     sqlite3.connect = sqlite3.dbapi2.connect = traced
     sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove", "os.rmdir") and step())
-    Storage(load_config({"api_keys": "ann,bob"}), ServedModels({"stand-in": STAND_IN})).close()
+    Storage(load_config({"api_keys": "ann,bob"}), {"stand-in": STAND_IN.checkpoint}).close()
 
 
 def upgrade(folder, last_step=None):

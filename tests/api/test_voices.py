@@ -253,6 +253,6 @@ def test_a_voice_stored_in_format_1_opens(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "golden/voices_1", tmp_path / "voices")
     (folder / "stray.safetensors").write_text("not a voice")
     store = VoiceStore(folder)
-    voice = store.get("KEPT", 8000)
-    assert ([card["name"] for card in store.cards()], voice.text) == (["Kept"], "La.")
+    voice = store.get(None, "KEPT", 8000)
+    assert ([card["name"] for card in store.describe_all(None)], voice.text) == (["Kept"], "La.")
     np.testing.assert_allclose(voice.wave, tone(0.05, rate=8000), atol=1e-6)

@@ -12,6 +12,7 @@ import numpy as np
 from starlette.datastructures import State
 
 from graph.api.audio.protocol import F, VoiceFields, parse
+from graph.api.middleware.auth import API_KEY
 from graph.media import audio_files
 from graph.media.uploads import Uploads
 from graph.runtime.driver import DEADLINE, Driver, Event
@@ -132,7 +133,9 @@ async def _find_voice(state: State, task: SpeechTask, fields: VoiceFields) -> tu
     name = fields.voice.casefold()
     if has_voice(task, name):
         return voice_named(task, name), None
-    if task.reference_rate and (stored := await asyncio.to_thread(state.voices.get, name, task.reference_rate)):
+    if task.reference_rate and (
+        stored := await asyncio.to_thread(state.voices.get, API_KEY.get(), name, task.reference_rate)
+    ):
         return None, dataclasses.replace(stored, text=fields.ref_text or stored.text)
     some = ", ".join([*task.voices][:12]) or "none of its own"
     raise BadRequest("voice", f"there is no voice {fields.voice!r}; the model has {some} (see /v1/audio/voices)")

@@ -11,6 +11,7 @@ from graph.api.audio.generation import blank_reference, read_reference
 from graph.api.audio.protocol import Embedding, Words
 from graph.api.common.body import read_fields
 from graph.api.common.schema import Fields
+from graph.api.middleware.auth import API_KEY
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
 from stages.requests.speech import Voicing
@@ -48,7 +49,7 @@ async def models(http: Request) -> dict[str, Any]:
 @router.get("/v1/audio/voices")
 async def voices(http: Request) -> dict[str, Any]:
     task = _task(http)
-    cards = await asyncio.to_thread(http.app.state.voices.cards) if task.reference_rate else []
+    cards = await asyncio.to_thread(http.app.state.voices.describe_all, API_KEY.get()) if task.reference_rate else []
     return {"voices": [*task.voices, *(card["name"] for card in cards)], "uploaded_voices": cards}
 
 
@@ -63,13 +64,13 @@ async def upload(http: Request) -> dict[str, Any]:
     voice, about = await read_reference(http.app.state, task, "audio_sample", *given)
     task.check(Voicing(reference=voice, options=task.defaults), [])
     card = {**fields.model_dump(exclude={"audio_sample", "speaker_embedding"}), **about, "created_at": int(time.time())}
-    replaced = await asyncio.to_thread(http.app.state.voices.put, card, voice, task.reference_rate)
+    replaced = await asyncio.to_thread(http.app.state.voices.put, API_KEY.get(), card, voice, task.reference_rate)
     openai = {"id": fields.name, "object": "audio.voice", "name": fields.name, "type": "audio_sample"}
     return {"success": True, "voice": card, "replaced": replaced, **openai, "created_at": card["created_at"]}
 
 
 @router.delete("/v1/audio/voices/{name}")
 async def delete(http: Request, name: str) -> dict[str, Any]:
-    if not await asyncio.to_thread(http.app.state.voices.delete, name):
+    if not await asyncio.to_thread(http.app.state.voices.delete, API_KEY.get(), name):
         raise HTTPException(404, f"name: there is no uploaded voice {name!r}")
     return {"success": True, "message": f"voice {name!r} was deleted"}

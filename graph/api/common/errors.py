@@ -15,8 +15,10 @@ from stages.errors import (
     OutOfMemory,
     Overloaded,
     PastDeadline,
+    QuotaExceeded,
     RetriesExhaustedError,
     StageLost,
+    StorageFull,
     Unavailable,
 )
 
@@ -42,6 +44,10 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 500, str(error)
     elif isinstance(error, Overloaded):
         status, message = 429, f"the server has too much work; try again in {error} s"
+    elif isinstance(error, QuotaExceeded):
+        status, message = 429, str(error)
+    elif isinstance(error, StorageFull):
+        status, message = 507, str(error)
     elif isinstance(error, PastDeadline):
         status, message = 504, "the request's deadline has passed"
     elif isinstance(error, Conflict | Unavailable):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from starlette.datastructures import State
 
 from graph.api.common.body import ignoring
+from graph.api.middleware.auth import API_KEY
 from graph.api.videos.protocol import MAX_FPS, SOURCES, VideoFields, parse
 from graph.media.pictures import is_picture
 from graph.media.soundtrack import Soundtrack, add_soundtrack, read_soundtrack
@@ -94,7 +95,7 @@ async def _probe(
     options = fields.options(task.defaults)
     sizes = task.limits.sizes.given(options)
     name = str(item["id"]) if isinstance(item, dict) and "id" in item else None
-    data = await state.videos.read(name) if name is not None else await uploads.fetch(item, field)
+    data = await state.videos.read(API_KEY.get(), name) if name is not None else await uploads.fetch(item, field)
     if data is None:
         raise BadRequest(field, f"no completed video has the id {name!r:.80}")
     if SOURCES[field] == "image" or (SOURCES[field] is None and await uploads.probe(lambda: is_picture(data))):

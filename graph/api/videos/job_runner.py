@@ -14,7 +14,7 @@ from graph.api.common.errors import explain
 from graph.api.videos.generation import resolve_request
 from graph.serve import ray_internals
 from graph.storage import video_store
-from graph.storage.service import Full, Storage
+from graph.storage.service import Storage
 from graph.storage.video_store import Record
 from stages.errors import StageLost, Unavailable
 
@@ -47,7 +47,7 @@ class VideoJobs:
         try:
             while self.storage.models:
                 self._news.clear()
-                with contextlib.suppress(Full, Unavailable):
+                with contextlib.suppress(Unavailable):
                     await self._renew()
                     await self._claim()
                 await asyncio.sleep(REST_S)
@@ -58,7 +58,7 @@ class VideoJobs:
             if leases := list(self._running):
                 for attempt in self._running.values():
                     attempt.task.cancel()
-                with contextlib.suppress(Full, Unavailable):
+                with contextlib.suppress(Unavailable):
                     await self.storage.use(lambda store: store.release(leases))
 
     async def _renew(self) -> None:
@@ -88,7 +88,7 @@ class VideoJobs:
                 raise HTTPException(500, f"the server stopped in all {MAX_TRIES} tries of this job, which may be why")
             await self._end(job, *await self._make(attempt))
         except Exception as failure:
-            if isinstance(failure, StageLost | Unavailable | Full) and job.tries < MAX_TRIES:
+            if isinstance(failure, StageLost | Unavailable) and job.tries < MAX_TRIES:
                 log.warning("Job %s was cut short by %r, and runs again when its lease ends", job.id, failure)
                 return
             error = explain(failure)[1]["error"]
@@ -114,7 +114,7 @@ class VideoJobs:
         """Waits for a store that is down or full, for as long as the job is not deleted."""
         while True:
             record.update(completed_at=int(time.time()), expires_at=int(time.time()) + video_store.LIFETIME_S)
-            with contextlib.suppress(Full, Unavailable):
+            with contextlib.suppress(Unavailable):
                 await self.storage.use(lambda store: store.finish(job, record, video))
-                return self.storage.tidy()
+                return self.storage.request_sweep()
             await asyncio.sleep(POLL_S)

@@ -16,6 +16,7 @@ from pydantic import Field
 from graph.api.common.body import read_fields
 from graph.api.common.schema import Fields
 from graph.api.images.results import download
+from graph.api.middleware.auth import API_KEY
 from graph.api.videos.generation import resolve_request
 from graph.api.videos.protocol import SOURCES
 from graph.media.uploads import Uploads
@@ -83,7 +84,9 @@ async def sync(http: Request) -> Response:
 @router.get("")
 async def listing(http: Request) -> dict[str, Any]:
     page = Page.checked(_query(http))
-    found = await http.app.state.videos.page(page.after, page.limit + 1, newest_first=page.order == "desc")
+    found = await http.app.state.videos.page(
+        API_KEY.get(), page.after, page.limit + 1, newest_first=page.order == "desc"
+    )
     data = found[: page.limit]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(found) > page.limit}
@@ -99,7 +102,7 @@ async def retrieve(http: Request, name: str) -> Response:
 async def content(http: Request, name: str) -> Response:
     variant, store = Content.checked(_query(http)).variant, http.app.state.videos
     record = await _completed(http, name)
-    if (data := await store.read(name)) is None:
+    if (data := await store.read(API_KEY.get(), name)) is None:
         raise HTTPException(404, "the video's file is no longer in results_store")
     if variant == "video":
         return download(http, data, "video/mp4", record["file_name"])
@@ -116,24 +119,26 @@ async def content(http: Request, name: str) -> Response:
 @router.delete("/{name}")
 async def delete(http: Request, name: str) -> dict[str, Any]:
     await _job(http, name)
-    await http.app.state.videos.delete(name)
+    await http.app.state.videos.delete(API_KEY.get(), name)
     http.app.state.video_jobs.wake()
     return {"id": name, "deleted": True, "object": "video.deleted"}
 
 
 async def _start(http: Request, fields: dict[str, Any]) -> Response:
     if not fields.keys().isdisjoint({*SOURCES, "extra_body"}):  # before a source is decoded
-        await http.app.state.videos.check_backlog()
+        await http.app.state.videos.check_backlog(API_KEY.get())
     order = await resolve_request(http.app.state, fields)
     order.uploads.release()  # the source was decoded to check it, and the job keeps its file
-    await http.app.state.videos.add(order.settled(), order.record, order.source.data if order.source else None)
+    await http.app.state.videos.add(
+        API_KEY.get(), order.settled(), order.record, order.source.data if order.source else None
+    )
     log.info("Accepted as job %s", order.record["id"])
     http.app.state.video_jobs.wake()
     return JSONResponse(order.record, headers=POLLING | order.headers)
 
 
 async def _job(http: Request, name: str) -> Record:
-    record: Record | None = await http.app.state.videos.get(name)
+    record: Record | None = await http.app.state.videos.get(API_KEY.get(), name)
     if record is None:
         raise HTTPException(404, f"no such video; one lasts {LIFETIME_S // 3600} hours")
     return record
