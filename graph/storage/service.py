@@ -18,8 +18,8 @@ from stages.checkpoint import Checkpoint
 from stages.errors import BadSetup, StorageFull, Unavailable
 
 if TYPE_CHECKING:
-    from graph.storage.server_store import ServerStore
-    from graph.storage.store import Store
+    from graph.storage.db.server_store import ServerStore
+    from graph.storage.db.store import Store
 
 SWEEP_S = 60
 DISK_FULL = "the server's disk for jobs and results is full; delete some, or wait until some expire"
@@ -104,9 +104,9 @@ class Storage:
             return self._opened
 
     def _connect(self) -> "ServerStore":
-        from graph.storage.server_store import ServerStore
-        from graph.storage.servers import ServerRegistry
-        from graph.storage.store import Store
+        from graph.storage.db.server_store import ServerStore
+        from graph.storage.db.servers import ServerRegistry
+        from graph.storage.db.store import Store
 
         paths, registry = self.paths, None
         store = Store(paths.database, paths.results, paths.default_results)
@@ -119,7 +119,7 @@ class Storage:
         return ServerStore(store, self.models, self.config.api_keys if self.models else (), registry)
 
     def _import_old_folders(self) -> None:
-        from graph.storage.version_1 import import_folders
+        from graph.storage.db.version_1 import import_folders
 
         for folder, error in (import_folders(self.paths.home) if self.paths.is_default else {}).items():
             if folder not in self._unreadable:
@@ -130,7 +130,7 @@ class Storage:
 def check(config: Config) -> None:
     """Opens the configured database and results store, so that a fault stops the start before any model loads."""
     if config.database:
-        from graph.storage.database import connect
+        from graph.storage.db.database import connect
 
         connect(config.database.get_secret_value())
     if config.results_store:

@@ -11,7 +11,7 @@ from graph.storage.service import Storage
 from stages.errors import QuotaExceeded
 
 if TYPE_CHECKING:
-    from graph.storage.store import Store
+    from graph.storage.db.store import Store
 
 LIFETIME_S = 24 * 3600  # from a job's end
 # These limits are for each key. A job holds no connection, so nothing else would bound these.

@@ -8,7 +8,7 @@ import sqlalchemy as sql
 
 from graph.config.api_keys import NO_KEY, ApiKey
 from graph.config.schema import load_config
-from graph.storage import database, version_1
+from graph.storage.db import database, version_1
 from graph.storage.owners import jobs as job_owners
 from graph.storage.owners import voices as voice_owners
 from graph.storage.owners.matching import KEYLESS, label, resolve

@@ -101,7 +101,7 @@ def test_a_url_result_opens_with_no_key_and_in_ranges(api):
 
 def test_a_key_has_its_own_voices_beside_those_from_before_keys(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    monkeypatch.setitem(sys.modules, "graph.storage.store", None)  # a server with no jobs opens no database
+    monkeypatch.setitem(sys.modules, "graph.storage.db.store", None)  # a server with no jobs opens no database
     (tmp_path / "model").mkdir()
     settings = {"model": str(save_qwen3_tts(tmp_path / "model", "Base")), "aligner": "none"}
     with serving_here(**settings) as http:

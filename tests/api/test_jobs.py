@@ -23,8 +23,9 @@ from PIL import Image
 from benchmarks import postgres
 from graph.api.videos.job_runner import MAX_TRIES
 from graph.config.schema import load_config
-from graph.storage import database, health, service
-from graph.storage.store import Store
+from graph.storage import health, service
+from graph.storage.db import database
+from graph.storage.db.store import Store
 from stages.errors import BadSetup
 from tests.support.helpers import GENERATIONS, data_url, until
 from tests.support.ingress import ingress, ingress_with_small_disk

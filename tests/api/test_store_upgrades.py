@@ -15,7 +15,7 @@ import pytest
 import sqlalchemy as sql
 
 from graph.config.schema import load_config
-from graph.storage import database, locks, schema
+from graph.storage.db import database, locks, schema
 from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore
 from tests.api.test_job_servers import status, using, voice_names

@@ -35,7 +35,7 @@ from stages.video.mp4 import Mp4Writer
 from tests.support.videos import STAND_IN, Worker
 
 FORKS = multiprocessing.get_context("forkserver")  # so that only the first server pays for the imports
-FORKS.set_forkserver_preload(["tests.support.ingress", "graph.storage.store"])
+FORKS.set_forkserver_preload(["tests.support.ingress", "graph.storage.db.store"])
 
 
 def serve(listener, folder, settings):

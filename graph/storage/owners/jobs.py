@@ -7,9 +7,9 @@ from dataclasses import asdict
 import sqlalchemy as sql
 
 from graph.config.api_keys import ApiKey
-from graph.storage import database
+from graph.storage.db import database
+from graph.storage.db.schema import jobs, owners
 from graph.storage.owners.matching import Owner, Resolution, resolve
-from graph.storage.schema import jobs, owners
 
 
 def read(db: sql.Connection) -> list[Owner]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
-from graph.storage.schema import MIGRATIONS, tables, versions
+from graph.storage.db.schema import MIGRATIONS, tables, versions
 from stages.errors import BadSetup
 
 DRIVERS = {"sqlite": "sqlite", "postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}

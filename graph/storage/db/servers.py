@@ -8,9 +8,9 @@ from typing import TextIO
 
 import sqlalchemy as sql
 
-from graph.storage import locks
-from graph.storage.schema import jobs, servers
-from graph.storage.store import Condition, Store
+from graph.storage.db import locks
+from graph.storage.db.schema import jobs, servers
+from graph.storage.db.store import Condition, Store
 
 
 class ServerRegistry:

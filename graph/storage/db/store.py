@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import sqlalchemy as sql
 
 from graph.storage import space
-from graph.storage.database import connect, lock
+from graph.storage.db.database import connect, lock
+from graph.storage.db.schema import files, jobs, versions
 from graph.storage.results import ResultFiles
-from graph.storage.schema import files, jobs, versions
 
 DRAFT_S = 3600  # for a file whose job was never recorded
 UNFOUND_S = 30 * 24 * 3600  # how long an expired file stays listed, for the server whose results store has it

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
-from graph.storage import locks
+from graph.storage.db import locks
+from graph.storage.db.schema import files, jobs
+from graph.storage.db.store import Store
 from graph.storage.files import sync_folder
-from graph.storage.schema import files, jobs
-from graph.storage.store import Store
 from stages.checkpoint import Checkpoint
 
 JOB_COLUMNS = "id, owner, model, request, record, file, source_bytes, tries, lease, expires_at"

@@ -1,0 +1,1 @@
+"""The SQL database of jobs and results, and the rules by which servers share it."""
