@@ -11,7 +11,7 @@ from stages.cache_config import CacheConfig
 from stages.checkpoint import Checkpoint
 from stages.messages import Command, ImageRequest, Usage
 from stages.requests.rollouts import RolloutRequest
-from stages.requests.speech import Passage, Voicing, Word
+from stages.requests.speech import Passage, SpeechParams, Word
 from stages.requests.video import VideoLimits, VideoRequest, VisionLimits
 from stages.sizes import Sizes
 
@@ -222,7 +222,7 @@ class SpeechTask:
     """How a model speaks. Its stages are named talker and code2wav, and the second answers with `Samples`."""
 
     talk: Callable[[Passage, Stages], AsyncIterator[Any]]  # the messages for code2wav, then `Truncated` if it was
-    check: Callable[[Voicing, Sequence[Word]], None]  # raises BadRequest for what it cannot do; may be given no words
+    check: Callable[[SpeechParams, Sequence[Word]], None]  # raises BadRequest; it may be given no words
     voices: dict[str, str | None]  # each with the language that it speaks, or None for any; the first is the default
     stock_voices: dict[str, str] = field(default_factory=dict)  # for OpenAI's names; the others get the default
     defaults: dict[str, Any] = field(default_factory=dict)  # of each option that `extra_params` may set

@@ -20,7 +20,7 @@ class ChatMessage:
 class TextRequest:
     """One answer to write."""
 
-    turns: tuple[ChatMessage, ...]
+    messages: tuple[ChatMessage, ...]
     seed: int
     sampling: Sampling
     max_tokens: int | None = None  # None leaves it to the stage, which knows how much room the prompt leaves

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from stages.contract import ImageTask, Model, SpeechTask, TextTask, VideoTask
 from stages.errors import BadRequest, BadSetup
 from stages.messages import ImageRequest, Sampling
-from stages.requests.speech import Voicing
+from stages.requests.speech import SpeechParams
 from stages.requests.video import VideoRequest
 from stages.sizes import Size, Sizes
 from stages.speech.names import has_voice, language_named, voice_named
@@ -17,7 +17,7 @@ from stages.text_messages import ChatMessage, TextRequest
 
 TASKS = ("images", "video", "text", "speech")
 SIZE = {"size", "width", "height"}
-VOICING = {"voice", "language", "instructions", "speed", "seed", "max_new_tokens"}
+SPEECH_PARAMS = {"voice", "language", "instructions", "speed", "seed", "max_new_tokens"}
 FROM_THE_CLIENT = ("image", "ref_audio")  # which some models need, and no default gives
 Task = ImageTask | VideoTask | TextTask | SpeechTask
 
@@ -63,7 +63,7 @@ class Defaults(RequestDefaults):
 def taken_by(task: Task) -> set[str]:
     """The fields and the model options that may have a default."""
     if isinstance(task, SpeechTask):
-        return VOICING | task.defaults.keys()
+        return SPEECH_PARAMS | task.defaults.keys()
     own = {"seed", *task.defaults, *task.options} - {"guidance_scale", "extra_params"}
     if isinstance(task, TextTask):
         return own | {"max_tokens"}
@@ -141,14 +141,14 @@ def _for_speech(task: SpeechTask, given: dict[str, Any]) -> SpeechTask:
             raise BadRequest(key, f"{error.errors()[0]['msg']}, got {given[key]!r}") from None
     if "voice" in given and not has_voice(task, given["voice"]) and task.reference_rate is None:
         raise BadRequest("voice", f"the model has {', '.join([*task.voices][:12]) or 'none'}, got {given['voice']!r}")
-    voicing = Voicing(
+    params = SpeechParams(
         voice=voice_named(task, given.get("voice", "")),
         language=language_named(given.get("language", "")),
         instructions=given.get("instructions", ""),
         max_tokens=given.get("max_new_tokens"),
         options=options,
     )
-    _check(task, voicing, [])
+    _check(task, params, [])
     return replace(task, defaults=given | options)
 
 

@@ -53,7 +53,7 @@ def probe_clip(data: bytes, limits: ClipLimits) -> ClipPlan:
         width, height = max(1, stream.width), max(1, stream.height)
         size = Size(max(1, round(width * (stream.sample_aspect_ratio or 1))), height)
         times, rate = _timeline(file, stream, limits.seconds)
-    wanted = _at_even_pace(times, rate)[list(limits.pick(len(times), rate))]
+    wanted = _at_constant_rate(times, rate)[list(limits.pick(len(times), rate))]
     return ClipPlan(size, width * height, len(times), wanted, rate * len(wanted) / len(times))
 
 
@@ -67,15 +67,15 @@ def decode_clip(data: bytes, plan: ClipPlan, limits: ClipLimits, abandoned: thre
             if time.monotonic() > deadline or abandoned.is_set():
                 raise BadRequest("video", f"may take at most {DECODING_S} seconds to decode; send a smaller one")
             if count == 1:
-                screen = _Screen(frame, stream.sample_aspect_ratio or 1, limits)
-                kept = allocate(len(wanted), *screen.fitted[::-1], 3)
+                converter = _FrameConverter(frame, stream.sample_aspect_ratio or 1, limits)
+                kept = allocate(len(wanted), *converter.fitted[::-1], 3)
             if (places := wanted == count - 1).any():
-                kept[places] = screen.show(frame)
+                kept[places] = converter.convert(frame)
         if count < 0.9 * plan.count:  # a few packets may show nothing, as those do that refer to frames cut away
             raise BadRequest("video", f"is damaged: only {count} of its {plan.count} frames can be decoded")
         if (places := wanted >= count).any():
-            kept[places] = screen.show(frame)
-    return screen.size, Clip(kept, plan.fps)
+            kept[places] = converter.convert(frame)
+    return converter.size, Clip(kept, plan.fps)
 
 
 @contextlib.contextmanager
@@ -90,8 +90,8 @@ def open_video(data: bytes, max_pixels: int | None = None) -> Iterator[tuple[Any
         with av.open(
             io.BytesIO(data), "r", options=bounded, container_options=allowed, metadata_errors="ignore"
         ) as file:
-            films = (each for each in file.streams.video if not each.disposition & each.disposition.attached_pic)
-            stream: Any = next(films, None)
+            videos = (each for each in file.streams.video if not each.disposition & each.disposition.attached_pic)
+            stream: Any = next(videos, None)
             if stream is None or stream.codec_context is None:
                 raise BadRequest("video", "has no video track in a known codec")
             _check_size(stream)
@@ -135,42 +135,42 @@ def _timeline(file: Any, stream: Any, seconds: float) -> tuple[NDArray[np.float6
     return times, rate
 
 
-def _at_even_pace(times: NDArray[np.float64], rate: float) -> NDArray[np.intp]:
-    """The frame that is on show at each tick of the mean rate. If the rate is constant, that is each frame once."""
+def _at_constant_rate(times: NDArray[np.float64], rate: float) -> NDArray[np.intp]:
+    """The frame that is displayed at each tick of the mean rate. If the rate is constant, that is each frame once."""
     ticks = np.arange(len(times)) / rate
     if np.abs(times - ticks).max() < 0.5 / rate:
         return np.arange(len(times))
     return np.searchsorted(times, ticks + ROUNDING_S, "right") - 1
 
 
-class _Screen:
-    """Shows frames as a player would: upright, with square pixels and in sRGB. The first frame sets the size."""
+class _FrameConverter:
+    """Makes frames upright, with square pixels and in sRGB, as a player would. The first frame sets the size."""
 
     def __init__(self, first: Any, pixel_aspect: float, limits: ClipLimits) -> None:
         from av.video.reformatter import VideoReformatter
 
         stored = first.side_data.get("DISPLAYMATRIX")
-        self.turns = _turns(np.frombuffer(bytes(stored), np.int32).tolist()) if stored else []
+        self.transposes = _transposes(np.frombuffer(bytes(stored), np.int32).tolist()) if stored else []
         sides = max(1, round(first.width * pixel_aspect)), first.height
-        self.size = Size(*(sides[::-1] if Image.Transpose.TRANSPOSE in self.turns else sides))
-        self.fitted, self.converter = limits.fit(self.size), VideoReformatter()
+        self.size = Size(*(sides[::-1] if Image.Transpose.TRANSPOSE in self.transposes else sides))
+        self.fitted, self.reformatter = limits.fit(self.size), VideoReformatter()
         hdr = first.color_trc in HDR_CURVES
         self.colour: dict[str, Any] = {"dst_color_trc": "BT709", "dst_color_primaries": "BT709"} if hdr else {}
         self.background: Colour | None = None  # chosen once, so that it does not flicker
 
-    def show(self, frame: Any) -> Pixels:
+    def convert(self, frame: Any) -> Pixels:
         transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         layout = "rgba" if transparent else "rgb24"
-        picture = Image.fromarray(self.converter.reformat(frame, format=layout, **self.colour).to_ndarray())
+        picture = Image.fromarray(self.reformatter.reformat(frame, format=layout, **self.colour).to_ndarray())
         if transparent:
             self.background = self.background or background_for(picture)
             picture = flatten(picture, picture, self.background)
-        for turn in self.turns:
-            picture = picture.transpose(turn)
+        for transpose in self.transposes:
+            picture = picture.transpose(transpose)
         return np.asarray(picture.resize(self.fitted, Image.Resampling.BICUBIC))
 
 
-def _turns(matrix: Sequence[int]) -> list[Image.Transpose]:
+def _transposes(matrix: Sequence[int]) -> list[Image.Transpose]:
     """A display matrix takes (x, y) to (ax + cy, bx + dy). It may mirror too, which an angle would not tell."""
     a, b, _, c, d = matrix[:5]
     swapped = abs(b) > abs(a)
@@ -179,4 +179,4 @@ def _turns(matrix: Sequence[int]) -> list[Image.Transpose]:
         Image.Transpose.FLIP_LEFT_RIGHT: (c if swapped else a) < 0,
         Image.Transpose.FLIP_TOP_BOTTOM: (b if swapped else d) < 0,
     }
-    return [turn for turn, applies in needed.items() if applies]
+    return [transpose for transpose, applies in needed.items() if applies]

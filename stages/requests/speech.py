@@ -32,7 +32,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Voicing:
+class SpeechParams:
     """How to speak. It holds for a whole request."""
 
     voice: str | None = None  # one of the task's `voices`; None with a reference, or if the model has none
@@ -51,7 +51,7 @@ class Passage:
 
     text: str
     words: tuple[Word, ...]
-    voicing: Voicing
+    params: SpeechParams
     index: int = 0  # among the request's passages; with the seed, it seeds this one
     attempt: int = 0  # how often it has been sampled and thrown away; a talker that samples adds this to its seed
 

@@ -18,7 +18,7 @@ import numpy as np
 from stages.contract import AlignTask, SpeechTask, Stages, TextTask
 from stages.errors import GenerationFailed
 from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
-from stages.requests.speech import AlignRequest, Passage, Samples, Sentence, Truncated, Voicing, Wave
+from stages.requests.speech import AlignRequest, Passage, Samples, Sentence, SpeechParams, Truncated, Wave
 from stages.speech.audio import Converter, resample
 from stages.speech.sayable import accepts, sayable
 from stages.speech.sentences import Splitter
@@ -34,7 +34,7 @@ TIMES = np.dtype([("word", object), ("start_ms", np.int32), ("end_ms", np.int32)
 @dataclass(frozen=True)
 class SpeechRequest:
     task: SpeechTask
-    voicing: Voicing
+    params: SpeechParams
     sentences: Sequence[Sentence] | AsyncIterable[Sentence] = ()  # the second for text that is still arriving
     rate: int = RATE
     align: AlignTask | None = None  # given if word times are wanted
@@ -43,19 +43,19 @@ class SpeechRequest:
 
     @property
     def language(self) -> str | None:
-        return self.voicing.language or self.task.voices.get(self.voicing.voice or "")
+        return self.params.language or self.task.voices.get(self.params.voice or "")
 
     def splitter(self, *, clauses: bool = False) -> Splitter:
         return Splitter(english=self.language in (None, "english"), clauses=clauses)
 
     def check(self, sentences: Sequence[Sentence]) -> None:
         words = [word for sentence in sentences for word in sentence.words]
-        self.task.check(self.voicing, words)
+        self.task.check(self.params, words)
         if self.align:
             self.align.check(words, self.language)
 
     def sayable(self, sentence: Sentence) -> Sentence | None:
-        return sayable(sentence, functools.partial(self.task.check, self.voicing))
+        return sayable(sentence, functools.partial(self.task.check, self.params))
 
 
 @dataclass(frozen=True)
@@ -144,11 +144,11 @@ async def _talk(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[P
         words = tuple(word for sentence in sentences for word in sentence.words)
         text = " ".join(sentence.text for sentence in sentences)
         for attempt in range(1 if request.streamed else ATTEMPTS):
-            passage, truncated = Passage(text, words, request.voicing, index, attempt), False
+            passage, truncated = Passage(text, words, request.params, index, attempt), False
             async for message in request.task.talk(passage, stages):
                 if not (truncated := isinstance(message, Truncated)):
                     yield passage, message
-            if not truncated or request.voicing.max_tokens is not None:
+            if not truncated or request.params.max_tokens is not None:
                 yield passage, Ended(truncated)
                 break
             yield passage, Ended(truncated=False, discarded=True)
@@ -162,7 +162,7 @@ async def _talk(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[P
 
 
 async def _decode(request: SpeechRequest, stages: Stages) -> AsyncGenerator[tuple[Passage, Wave | Ended], None]:
-    tempo = 1.0 if request.task.controls_speed else request.voicing.speed
+    tempo = 1.0 if request.task.controls_speed else request.params.speed
     converter = Converter(request.rate, tempo)
     held: list[Wave] = []
     async with contextlib.aclosing(merge(_talk(request, stages), ahead=2)) as messages:

@@ -69,7 +69,11 @@ def decoded(monkeypatch):
 
         monkeypatch.setattr(owner, name, spy)
 
-    for owner, name in ((ImageFile.ImageFile, "load"), (video_files._Screen, "show"), (audio_files, "decode")):
+    for owner, name in (
+        (ImageFile.ImageFile, "load"),
+        (video_files._FrameConverter, "convert"),
+        (audio_files, "decode"),
+    ):
         noting(owner, name)
     return noted
 
@@ -204,6 +208,6 @@ def test_frames_are_scaled_as_they_are_read_and_given_back_once_the_answer_begin
         for count in (1, 2):  # the second has room only if the first no longer counts
             pool.submit(http.post, CHAT, json=body)
             until(lambda count=count: (core := stages(http)["core"])["running"] + core["queued"] == count)
-        (clip,) = ASKED[0].turns[0].parts
+        (clip,) = ASKED[0].messages[0].parts
         assert (clip.frames.shape, resident_mb(clip.frames)) == ((24, 448, 784, 3), 0)
         assert numbers(clip.frames) == [0] * 12 + [1] * 12  # for a call that has to be made again

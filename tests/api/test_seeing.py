@@ -38,7 +38,7 @@ def test_the_model_sees_each_part_in_its_place_plain_and_streamed(http):
     chat = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="unused").chat.completions
     reply = chat.create(model="stand-in", messages=messages)
     assert (json.loads(reply.choices[0].message.content), reply.usage.prompt_tokens) == (seen, 43)
-    assert ASKED[-1].turns[1].content == "What is this?"
+    assert ASKED[-1].messages[1].content == "What is this?"
     pieces = [chunk.choices[0].delta.content for chunk in chat.create(model="stand-in", messages=messages, stream=True)]
     assert (json.loads("".join(pieces)), len(pieces)) == (seen, 3)
 

@@ -146,7 +146,7 @@ def test_quotes_stay_text_in_the_copied_curl(browser, stand_in, tmp_path):
                 ASKED.clear()
                 _, printed = run_curl(page, tmp_path, shell)
                 (asked,) = ASKED
-                assert (asked.turns[0].content if tab == "Chat" else asked.prompt, asked.seed) == (QUOTES, 2**63 - 1)
+                assert (asked.messages[0].content if tab == "Chat" else asked.prompt, asked.seed) == (QUOTES, 2**63 - 1)
                 assert (tmp_path / saves).read_bytes()[:8].endswith((b"\x1a\n", b"ftyp")) if saves else printed
                 if saves:
                     (tmp_path / saves).unlink()

@@ -109,7 +109,7 @@ def recognises(checkpoint):
 
 def describe(checkpoint):
     stages = tuple(StageSpec(name, f"{__name__}:Hum", 1) for name in ("talker", "code2wav"))
-    return Model(checkpoint, stages, speech=SpeechTask(talk, lambda voicing, words: None, {"hum": None}))
+    return Model(checkpoint, stages, speech=SpeechTask(talk, lambda params, words: None, {"hum": None}))
 """
 
 

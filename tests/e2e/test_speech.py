@@ -18,7 +18,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from websockets.exceptions import ConnectionClosed
 
 from benchmarks.server import serving
-from stages.requests.speech import Passage, Voicing
+from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
 from tests.support import piper_stages
 from tests.support.helpers import CHAT, GENERATIONS, events, stages, until
@@ -94,9 +94,9 @@ def test_word_times_follow_the_synthesisers_own_without_drift(api, speed):
     text = " ".join([each for pair in zip(VARIED, VARIED[::-1], strict=True) for each in pair][:count])
     audio, sentences, found = streamed(api, text, response_format="pcm", speed=speed, word_timestamps=True)
     talker, _ = piper_stages.stages()
-    voicing, clock, errors = Voicing("ljspeech", speed=speed, seed=1), 0, []
+    params, clock, errors = SpeechParams("ljspeech", speed=speed, seed=1), 0, []
     for index, (sentence, words) in enumerate(zip(read(text), sentences, strict=True)):
-        job = piper_stages.run(talker, Passage(sentence.text, sentence.words, voicing, index))
+        job = piper_stages.run(talker, Passage(sentence.text, sentence.words, params, index))
         assert [word["word"] for word in words] == [word.written for word in sentence.words]
         errors.append([word["start_ms"] for word in words] - (clock + job.outputs[0].times[:, 0]))
         clock += sum(256 * len(window.frames) + window.silence for window in job.outputs) / 22.05

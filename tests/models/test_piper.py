@@ -15,7 +15,7 @@ from stages.errors import BadRequest, BadSetup
 from stages.models import piper
 from stages.models.piper import code2wav, files, talker
 from stages.models.piper.english import pronounce
-from stages.requests.speech import Truncated, Voicing
+from stages.requests.speech import SpeechParams, Truncated
 from tests.support.glm_stages import run_together
 from tests.support.piper_stages import RATE, model, passage, run, speak, stages, words
 
@@ -108,20 +108,20 @@ def test_phonemes(text, british, sounds):
 
 
 @pytest.mark.parametrize(
-    ("field", "voicing", "text"),
+    ("field", "params", "text"),
     [
-        ("language", Voicing(language="french"), ""),
-        ("instructions", Voicing(instructions="whisper"), ""),
-        ("input", Voicing(), "Say привет"),
-        ("input", Voicing(), "你好"),
-        *(("noise_w", Voicing(options={"noise_w": bad}), "") for bad in ("1", True, -1, 9, float("nan"), [])),
+        ("language", SpeechParams(language="french"), ""),
+        ("instructions", SpeechParams(instructions="whisper"), ""),
+        ("input", SpeechParams(), "Say привет"),
+        ("input", SpeechParams(), "你好"),
+        *(("noise_w", SpeechParams(options={"noise_w": bad}), "") for bad in ("1", True, -1, 9, float("nan"), [])),
     ],
 )
-def test_what_a_voice_cannot_do_is_refused(field, voicing, text):
+def test_what_a_voice_cannot_do_is_refused(field, params, text):
     task = model().speech
-    task.check(Voicing("john", "english", options=task.defaults), words("Ærø's café, 5 μm"))
+    task.check(SpeechParams("john", "english", options=task.defaults), words("Ærø's café, 5 μm"))
     with pytest.raises(BadRequest) as caught:
-        task.check(voicing, words(text))
+        task.check(params, words(text))
     assert caught.value.field == field
 
 

@@ -28,12 +28,12 @@ from stages.models.qwen3_tts.chunks import Chunk, Chunker, whole_reach
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import ModelInfo
 from stages.models.qwen3_tts.network import Talker
-from stages.requests.speech import Passage, Reference, Truncated, Voicing, Word
+from stages.requests.speech import Passage, Reference, SpeechParams, Truncated, Word
 from tests.golden import qwen3_tts as golden
 from tests.support.glm_stages import run_together
 from tests.support.tiny_speech import CODEBOOK, GROUPS, WIDTH, save_qwen3_tts
 
-VOICING = {field.name for field in dataclasses.fields(Voicing)}
+SPEECH_PARAMS = {field.name for field in dataclasses.fields(SpeechParams)}
 
 
 class Speaker:
@@ -43,10 +43,10 @@ class Speaker:
         self.talker, self.code2wav = (load_stage(spec, self.options) for spec in self.model.stages)
 
     def passage(self, text=golden.TEXT, words=(), index=0, **fields):
-        options = self.task.defaults | {name: fields.pop(name) for name in fields.keys() - VOICING}
-        voicing = Voicing(**fields, options=options)
-        self.task.check(voicing, words)
-        return Passage(text, words, voicing, index)
+        options = self.task.defaults | {name: fields.pop(name) for name in fields.keys() - SPEECH_PARAMS}
+        params = SpeechParams(**fields, options=options)
+        self.task.check(params, words)
+        return Passage(text, words, params, index)
 
     def talk(self, *arguments, **fields):
         return self.talker.run_alone(self.passage(*arguments, **fields))
@@ -259,7 +259,7 @@ def test_the_small_model_refuses_instructions_and_a_checkpoint_sets_the_defaults
     task = qwen3_tts.describe(Checkpoint(str(tmp_path))).speech
     assert (task.defaults["subtalker_top_k"], task.defaults["top_k"]) == (7, 50)
     with pytest.raises(BadRequest, match="instructions"):
-        task.check(Voicing(instructions="Sing."), ())
+        task.check(SpeechParams(instructions="Sing."), ())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from stages.contract import AlignTask, TextTask
 from stages.models.wav2vec2.alphabet import Alphabet
 from stages.outputs import Modality, Output
-from stages.requests.speech import Samples, Voicing
+from stages.requests.speech import Samples, SpeechParams
 from stages.speech.flow import SpeechRequest, answer_aloud
 from tests.support import piper_stages
 
@@ -35,7 +35,7 @@ def spoken(text, align=None):
         yield Output(Modality.TEXT, text, finish_reason="stop")
 
     async def run():
-        speech = SpeechRequest(piper_stages.model().speech, Voicing(), align=align)
+        speech = SpeechRequest(piper_stages.model().speech, SpeechParams(), align=align)
         return [output async for output in answer_aloud((TextTask(write, {}), None, speech), stages)]
 
     stages = Recorder()

@@ -7,7 +7,7 @@ import numpy as np
 from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.models import piper
-from stages.requests.speech import Passage, Voicing
+from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
 
 RATE = 22_050
@@ -27,8 +27,8 @@ def words(text, **options):
     return tuple(word for sentence in read(text, **options) for word in sentence.words)
 
 
-def passage(text, index=0, **voicing):
-    return Passage(text, words(text), Voicing(**voicing), index)
+def passage(text, index=0, **params):
+    return Passage(text, words(text), SpeechParams(**params), index)
 
 
 def run(stage, message):

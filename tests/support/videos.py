@@ -133,7 +133,7 @@ async def draw(request, stages):
 
 
 async def describe(request, stages):
-    """Says, as JSON, what each turn showed it."""
+    """Says, as JSON, what each message showed it."""
 
     def seen(part):
         if isinstance(part, str):
@@ -143,7 +143,7 @@ async def describe(request, stages):
 
     ASKED.append(request)
     await stages.call("core", ("", 1))
-    text = json.dumps([[seen(part) for part in turn.parts] or turn.content for turn in request.turns])
+    text = json.dumps([[seen(part) for part in message.parts] or message.content for message in request.messages])
     yield Output(Modality.TEXT, text[:5], (1,))
     yield Output(Modality.TEXT, text[5:], (2,), finish_reason="stop")
 

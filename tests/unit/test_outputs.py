@@ -14,7 +14,7 @@ from stages.core.step_loop import StepLoop
 from stages.messages import Report, Usage
 from stages.metering import Meter, Timing
 from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
-from stages.requests.speech import Samples, Truncated, Voicing
+from stages.requests.speech import Samples, SpeechParams, Truncated
 from stages.speech.audio import Converter
 from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, drain, speak, talk
 from stages.speech.sentences import read
@@ -184,7 +184,9 @@ class Voice:
     def run(self, text, view=OutputKind.DELTA, *, aligned=False, joined=0):
         task = SpeechTask(talk, None, {}, passage_characters=joined)
         align = AlignTask(24_000, lambda *_: None) if aligned else None
-        request = SpeechRequest(task, Voicing(max_tokens=9), read(text) if isinstance(text, str) else text, align=align)
+        request = SpeechRequest(
+            task, SpeechParams(max_tokens=9), read(text) if isinstance(text, str) else text, align=align
+        )
         return contextlib.aclosing(self.driver.run(speak, [request], view))
 
     def all(self, *args, **more):

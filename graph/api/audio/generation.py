@@ -21,7 +21,7 @@ from stages.contract import SpeechTask
 from stages.errors import BadRequest
 from stages.messages import Report
 from stages.outputs import Modality, Output, OutputKind
-from stages.requests.speech import Reference, Sentence, Voicing
+from stages.requests.speech import Reference, Sentence, SpeechParams
 from stages.speech.flow import SpeechRequest, speak
 from stages.speech.names import has_voice, voice_named
 
@@ -73,7 +73,7 @@ async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker
     if fields.word_timestamps and driver.model.align is None:
         raise BadRequest("word_timestamps", state.catalog.missing["align"])
     voice, reference = await _find_voice(state, task, fields)
-    voicing = Voicing(
+    params = SpeechParams(
         voice=voice,
         language=fields.language,
         instructions=fields.instructions,
@@ -86,12 +86,12 @@ async def hire(state: State, kind: type[F], given: Mapping[str, Any]) -> Speaker
     if fields.ref_text and (reference is None or reference.wave is None):
         ignored.append("ref_text")
     align = driver.model.align if fields.word_timestamps else None
-    request = SpeechRequest(task, voicing, rate=fields.sample_rate, align=align)
+    request = SpeechRequest(task, params, rate=fields.sample_rate, align=align)
     request.check([])
     if fields.ref_audio:
         with driver.admitted(SpeechRequest):
             reference, _ = await read_reference(state, task, "ref_audio", fields.ref_audio, fields.ref_text, None)
-        request = dataclasses.replace(request, voicing=dataclasses.replace(voicing, reference=reference))
+        request = dataclasses.replace(request, params=dataclasses.replace(params, reference=reference))
         request.check([])
     return Speaker(driver, fields, request, ignored)
 

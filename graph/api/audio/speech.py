@@ -48,7 +48,7 @@ async def speech(http: Request) -> Response:
         speaker.ignored.append("return_stage_metrics")
     headers = {
         **ignoring(speaker.ignored),
-        "x-seed": str(speaker.request.voicing.seed),
+        "x-seed": str(speaker.request.params.seed),
         "x-audio-sample-rate": str(fields.sample_rate),
         "x-audio-channels": "1",
     }
@@ -127,5 +127,5 @@ async def _events(speaker: Speaker[SpeechFields], sentences: list[Sentence]) -> 
                 yield sse.data({"type": "speech.timestamps", "words": words}, named=True)
     metrics = speaker.metrics(detailed=fields.return_stage_metrics, reason=reason)
     done = {"type": "speech.audio.done", "usage": speaker.usage(), "metrics": metrics}
-    ending = {"seed": speaker.request.voicing.seed, "finish_reason": reason, "truncated": reason == "length"}
+    ending = {"seed": speaker.request.params.seed, "finish_reason": reason, "truncated": reason == "length"}
     yield sse.data(done | ending, named=True)

@@ -88,7 +88,7 @@ class Session:
     async def _configure(self, message: dict[str, Any]) -> Speaker[SessionFields]:
         del message["type"]
         speaker = await hire(self.state, SessionFields, message)
-        reference = speaker.request.voicing.reference
+        reference = speaker.request.params.reference
         recording = reference.wave.nbytes if reference and reference.wave is not None else 0
         self.connection.keep(self.connection.last_size + recording)
         return speaker
@@ -110,7 +110,7 @@ class Utterance:
     async def run(self) -> None:
         await (self._say_whole() if self.fields.split_granularity == "none" else self._say_each())
         done = {"type": "session.done", "utterance_index": self.session.utterances, "total_sentences": self.units}
-        await self.connection.send(done | {"seed": self.speaker.request.voicing.seed})
+        await self.connection.send(done | {"seed": self.speaker.request.params.seed})
 
     async def _pieces(self, message: dict[str, Any] | None) -> AsyncIterator[str]:
         while True:

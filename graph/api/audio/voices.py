@@ -14,7 +14,7 @@ from graph.api.common.schema import Fields
 from graph.api.middleware.auth import API_KEY
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
-from stages.requests.speech import Voicing
+from stages.requests.speech import SpeechParams
 from stages.speech.names import has_voice
 
 router = APIRouter()
@@ -60,9 +60,9 @@ async def upload(http: Request) -> dict[str, Any]:
     if has_voice(task, fields.name):
         raise BadRequest("name", f"{fields.name!r} is a built-in voice")
     given = fields.audio_sample, fields.ref_text, fields.speaker_embedding
-    task.check(Voicing(reference=blank_reference(task, "audio_sample", *given), options=task.defaults), [])
+    task.check(SpeechParams(reference=blank_reference(task, "audio_sample", *given), options=task.defaults), [])
     voice, about = await read_reference(http.app.state, task, "audio_sample", *given)
-    task.check(Voicing(reference=voice, options=task.defaults), [])
+    task.check(SpeechParams(reference=voice, options=task.defaults), [])
     card = {**fields.model_dump(exclude={"audio_sample", "speaker_embedding"}), **about, "created_at": int(time.time())}
     replaced = await asyncio.to_thread(http.app.state.voices.put, API_KEY.get(), card, voice, task.reference_rate)
     openai = {"id": fields.name, "object": "audio.voice", "name": fields.name, "type": "audio_sample"}

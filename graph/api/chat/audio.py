@@ -51,7 +51,7 @@ class ChatVoice:
         request = dataclasses.replace(self.speaker.request, streamed=self.streamed)
         if self.speaker.fields.seed is not None:
             return request
-        return dataclasses.replace(request, voicing=dataclasses.replace(request.voicing, seed=seed))
+        return dataclasses.replace(request, params=dataclasses.replace(request.params, seed=seed))
 
     async def added_to(self, choice: dict[str, Any], final: Mapping[Modality, Output]) -> dict[str, Any]:
         wave = final[Modality.AUDIO].data[Modality.AUDIO]

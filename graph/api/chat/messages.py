@@ -1,4 +1,4 @@
-"""Reads the messages of a chat into turns, with their pictures and videos scaled to what the model takes."""
+"""Reads the messages of a chat, with their pictures and videos scaled to what the model takes."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
 class Conversation:
     """Its pictures and videos are blank until `load` has decoded them."""
 
-    def __init__(self, messages: Sequence[dict[str, Any]], sight: VisionLimits | None, uploads: Uploads) -> None:
-        self.sight, self.uploads = sight, uploads
-        kinds = ["text", *["image_url"] * bool(sight), *["video_url"] * bool(sight and sight.clips)]
+    def __init__(self, messages: Sequence[dict[str, Any]], vision: VisionLimits | None, uploads: Uploads) -> None:
+        self.vision, self.uploads = vision, uploads
+        kinds = ["text", *["image_url"] * bool(vision), *["video_url"] * bool(vision and vision.clips)]
         self._messages = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
         self._pictures: list[Upload[Pixels]] = []
         self._clips: list[Upload[Clip]] = []
@@ -30,13 +30,13 @@ class Conversation:
         return bool(self._given("image_url") or self._given("video_url"))
 
     async def probe(self, options: Mapping[str, Any]) -> None:
-        assert self.sight is not None
+        assert self.vision is not None
         with _as_messages():
             if len(videos := self._given("video_url")) > MAX_VIDEOS:
                 raise BadRequest("video", f"at most {MAX_VIDEOS} videos may be given, got {len(videos)}")
-            self._pictures = await self.uploads.add_pictures(self._given("image_url"), self.sight.pictures)
-            if self.sight.clips:
-                limits = self.sight.clips.given(options)
+            self._pictures = await self.uploads.add_pictures(self._given("image_url"), self.vision.pictures)
+            if self.vision.clips:
+                limits = self.vision.clips.given(options)
                 for item in videos:
                     self._clips.append(await self.uploads.add_clip(await self.uploads.fetch(item, "video"), limits))
 
@@ -44,14 +44,14 @@ class Conversation:
         with _as_messages():
             await self.uploads.decode()
 
-    def turns(self) -> tuple[ChatMessage, ...]:
+    def messages(self) -> tuple[ChatMessage, ...]:
         media: dict[str, Iterator[Upload[Any]]] = {"image_url": iter(self._pictures), "video_url": iter(self._clips)}
-        turns = []
+        messages = []
         for role, parts in self._messages:
             content = tuple(item if kind == "text" else next(media[kind]).value for kind, item in parts)
             texts = [part for part in content if isinstance(part, str)]
-            turns.append(ChatMessage(role, "\n".join(texts), content if len(texts) < len(content) else ()))
-        return tuple(turns)
+            messages.append(ChatMessage(role, "\n".join(texts), content if len(texts) < len(content) else ()))
+        return tuple(messages)
 
     def _given(self, kind: str) -> list[Any]:
         return [item for _, parts in self._messages for its, item in parts if its == kind]

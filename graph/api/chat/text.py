@@ -36,9 +36,9 @@ async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[s
     if conversation.has_media:
         with driver.admitted(tuple if voice else TextRequest):  # the type of the completion's samples
             await conversation.probe(task.defaults.get("extra_params", {}) | fields.extra_params)
-            Completion(driver, task, fields, conversation.turns(), voice, uploads)  # for its checks
+            Completion(driver, task, fields, conversation.messages(), voice, uploads)  # for its checks
             await conversation.load()
-    completion = Completion(driver, task, fields, conversation.turns(), voice, uploads)
+    completion = Completion(driver, task, fields, conversation.messages(), voice, uploads)
     if fields.stream:
         return await sse.EventStream.open(completion.chunks(), ignoring(ignored))
     return JSONResponse(await completion.whole(), headers=ignoring(ignored))
@@ -52,14 +52,14 @@ class Completion:
         driver: Driver,
         task: TextTask,
         fields: TextFields,
-        turns: tuple[ChatMessage, ...],
+        messages: tuple[ChatMessage, ...],
         voice: ChatVoice | None,
         uploads: Uploads,
     ) -> None:
         self.driver, self.fields, self.voice, self.uploads = driver, fields, voice, uploads
         values = task.defaults | fields.model_dump(exclude={"messages", "extra_params"}, exclude_none=True)
         request = TextRequest(
-            turns=turns,
+            messages=messages,
             seed=values.get("seed", secrets.randbits(32)),
             sampling=Sampling(values["temperature"], values["top_p"], max(values["top_k"], 0)),
             max_tokens=fields.max_completion_tokens or values.get("max_tokens"),

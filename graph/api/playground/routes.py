@@ -19,7 +19,7 @@ from graph.runtime.driver import Driver
 from stages.contract import ImageTask, SpeechTask, TextTask, VideoTask
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Sampling
-from stages.requests.speech import Reference, Voicing
+from stages.requests.speech import Reference, SpeechParams
 from stages.sizes import Sizes
 
 FOLDER = Path(__file__).with_name("page")
@@ -91,7 +91,7 @@ def _video(task: VideoTask) -> dict[str, Any]:
 
 def _speech(task: SpeechTask) -> dict[str, Any]:
     recording = Reference(np.zeros(task.reference_rate, np.float32)) if task.reference_rate else None
-    instructed = Voicing(next(iter(task.voices), None), None, "calmly", recording, options=task.defaults)
+    instructed = SpeechParams(next(iter(task.voices), None), None, "calmly", recording, options=task.defaults)
     return {
         "defaults": {"speed": 1},
         "limits": _limits(VoiceFields, "speed"),

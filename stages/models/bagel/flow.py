@@ -61,7 +61,7 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
     """BAGEL has no names for roles: each text is a block of its own."""
     options = TextOptions.read(request.options)
     parts: list[Part] = [REASON] if options.think else []
-    for part in (part for turn in request.turns for part in content_of(turn)):
+    for part in (part for message in request.messages for part in content_of(message)):
         assert not isinstance(part, Clip)
         if isinstance(part, str):
             parts.append(part)

@@ -90,7 +90,7 @@ class ChatStage(TokenStage[ChatJob]):
 
     def open(self, message: TextRequest) -> ChatJob:
         self.check_sampling(message.sampling)
-        prompt, sent = self._tokenise(message.turns), message.sent_tokens
+        prompt, sent = self._tokenise(message.messages), message.sent_tokens
         total = answer_length(len(prompt), self.context, message.max_tokens, DEFAULT_MAX_TOKENS)
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return ChatJob(
@@ -115,15 +115,17 @@ class ChatStage(TokenStage[ChatJob]):
         super().rehearse()
         self.run_alone(TextRequest((ChatMessage("user", "a"),), 0, Sampling(1.0), max_tokens=2))
 
-    def _tokenise(self, turns: Sequence[ChatMessage]) -> list[int]:
+    def _tokenise(self, messages: Sequence[ChatMessage]) -> list[int]:
         def render(contents: Sequence[str]) -> str:
-            conversation = [{"role": turn.role, "content": text} for turn, text in zip(turns, contents, strict=True)]
+            conversation = [{"role": each.role, "content": text} for each, text in zip(messages, contents, strict=True)]
             return str(self.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False))
 
-        if (count := sum(len(turn.role) + len(turn.content) for turn in turns)) > CHARACTERS_PER_TOKEN * self.context:
+        if (
+            count := sum(len(each.role) + len(each.content) for each in messages)
+        ) > CHARACTERS_PER_TOKEN * self.context:
             raise BadRequest("messages", f"have {count} characters, far too many for {self.context} tokens")
         try:
-            prompt = self.prompts.encode_rendered(render, [turn.content for turn in turns])
+            prompt = self.prompts.encode_rendered(render, [each.content for each in messages])
         except TemplateError as error:
             raise BadRequest("messages", f"the model's chat template refused them: {error}") from None
         if not prompt:

@@ -75,9 +75,9 @@ class Flows:
 
     async def answer(self, request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
         options = TextOptions.read(request.options)
-        moving = any(isinstance(part, Clip) for turn in request.turns for part in turn.parts)
-        shown = (part for turn in request.turns for part in turn.parts if not isinstance(part, str))
-        parts = await resize_off_loop(map(_frames_of, shown), _conversation, request.turns, options, moving)
+        moving = any(isinstance(part, Clip) for message in request.messages for part in message.parts)
+        shown = (part for message in request.messages for part in message.parts if not isinstance(part, str))
+        parts = await resize_off_loop(map(_frames_of, shown), _conversation, request.messages, options, moving)
         tokens = options.max_length or request.max_tokens
         write = Write(parts, request.seed, request.sampling, tokens, request.stop, request.ignore_eos)
         said = held = ""  # the authors strip their answers, so white space waits for what follows it
@@ -112,16 +112,16 @@ async def _draw(
     )
 
 
-def _conversation(turns: tuple[ChatMessage, ...], options: TextOptions, moving: bool) -> tuple[Part, ...]:
-    if turns[0].role != "system":
-        turns = (
-            ChatMessage("system", WATCH if moving else LOOK if any(turn.parts for turn in turns) else CHAT),
-            *turns,
+def _conversation(messages: tuple[ChatMessage, ...], options: TextOptions, moving: bool) -> tuple[Part, ...]:
+    if messages[0].role != "system":
+        messages = (
+            ChatMessage("system", WATCH if moving else LOOK if any(message.parts for message in messages) else CHAT),
+            *messages,
         )
     parts: list[Part] = []
-    for turn in turns:
-        parts.append(Template(OPEN.format(turn.role)))
-        for part in content_of(turn):
+    for message in messages:
+        parts.append(Template(OPEN.format(message.role)))
+        for part in content_of(message):
             if isinstance(part, str):
                 parts.append(part)
                 continue

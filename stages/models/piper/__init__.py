@@ -9,7 +9,7 @@ from stages.contract import Model, SpeechTask, StageSpec
 from stages.errors import BadRequest
 from stages.models.piper.files import DEFAULT, find, model_files
 from stages.models.piper.voices import Voice, read_voices
-from stages.requests.speech import Voicing, Word
+from stages.requests.speech import SpeechParams, Word
 from stages.speech.flow import talk
 from stages.speech.letters import fold, script
 
@@ -46,15 +46,15 @@ def describe(checkpoint: Checkpoint) -> Model:
     return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
 
 
-def check(voices: dict[str, Voice], voicing: Voicing, words: Sequence[Word]) -> None:
-    name = voicing.voice or next(iter(voices))
+def check(voices: dict[str, Voice], params: SpeechParams, words: Sequence[Word]) -> None:
+    name = params.voice or next(iter(voices))
     voice = voices[name]
-    if voicing.language not in (None, voice.language):
-        raise BadRequest("language", f"the voice {name} speaks {voice.language}, not {voicing.language}")
-    if voicing.instructions:
+    if params.language not in (None, voice.language):
+        raise BadRequest("language", f"the voice {name} speaks {voice.language}, not {params.language}")
+    if params.instructions:
         raise BadRequest("instructions", "a Piper voice has one manner of speaking, and takes no instructions")
     for option, highest in HIGHEST.items():
-        value = voicing.options.get(option)
+        value = params.options.get(option)
         if value is not None and not (type(value) in (int, float) and 0 <= value <= highest):
             raise BadRequest(option, f"must be a number from 0 to {highest:g}, got {value!r:.40}")
     for word in words:

@@ -14,7 +14,7 @@ from stages.models.piper.graph import Graph
 from stages.models.piper.messages import Window, widen
 from stages.models.piper.phonemes import Phonemiser, Script
 from stages.models.piper.session import OnnxStage, Session
-from stages.requests.speech import Passage, Truncated, Voicing, Word
+from stages.requests.speech import Passage, SpeechParams, Truncated, Word
 
 FIRST_WINDOW, WINDOW = 96, 256  # frames, of 12 ms in most voices
 FRAMES_PER_ID = 2.5  # roughly; it orders the queue until the durations are known
@@ -47,7 +47,7 @@ class TalkJob(Job):
     @property
     def stride(self) -> float:
         """Frames of the prior for each frame that leaves."""
-        return max(self.passage.voicing.speed, 1)
+        return max(self.passage.params.speed, 1)
 
     @property
     def length(self) -> int:
@@ -62,26 +62,26 @@ class TalkerStage(OnnxStage[TalkJob]):
         self.phonemiser = Phonemiser()
 
     def open(self, message: Passage) -> TalkJob:
-        name = message.voicing.voice or next(iter(self.voices))
+        name = message.params.voice or next(iter(self.voices))
         script = self.phonemiser.script(message.words, self.voices[name])
-        total = int(len(script.ids) * FRAMES_PER_ID / message.voicing.speed) + 1
+        total = int(len(script.ids) * FRAMES_PER_ID / message.params.speed) + 1
         return TalkJob(passage=message, voice=name, script=script, total=total)
 
     def start(self, job: TalkJob) -> None:
-        voice, voicing, ids = self.voices[job.voice], job.passage.voicing, job.script.ids
-        model, random = self.models[voice.file], np.random.default_rng([voicing.seed % 2**64, job.passage.index])
-        scales = np.array([0, voice.length_scale, _option(voicing, "noise_w", voice.noise_w)], np.float32)
+        voice, params, ids = self.voices[job.voice], job.passage.params, job.script.ids
+        model, random = self.models[voice.file], np.random.default_rng([params.seed % 2**64, job.passage.index])
+        scales = np.array([0, voice.length_scale, _option(params, "noise_w", voice.noise_w)], np.float32)
         noise = random.standard_normal((2, len(ids)), np.float32)
         durations, statistics = model.encoder(
             voice.speaker, input=ids, input_lengths=np.int64(len(ids)), scales=scales, noise=noise
         )
         # Slow speech holds each phoneme longer. Fast speech skims the flow's output instead, because
         # most phonemes last a frame or two, and shortening them loses words.
-        edges = np.ceil(np.append(0, durations.cumsum()) / min(voicing.speed, 1)).astype(np.int64)
+        edges = np.ceil(np.append(0, durations.cumsum()) / min(params.speed, 1)).astype(np.int64)
         mean, log_spread = np.split(statistics.repeat(np.diff(edges), axis=1), 2)
-        spread = np.exp(log_spread) * _option(voicing, "noise_scale", voice.noise_scale)
+        spread = np.exp(log_spread) * _option(params, "noise_scale", voice.noise_scale)
         job.prior = mean + random.standard_normal(mean.shape, np.float32) * spread
-        job.total = min(job.length, voicing.max_tokens or job.length)
+        job.total = min(job.length, params.max_tokens or job.length)
         spans = np.minimum(edges[job.script.spans] / job.stride, job.total)
         job.times = (spans * model.hop * 1000 / voice.rate).astype(np.int32)
 
@@ -95,7 +95,7 @@ class TalkerStage(OnnxStage[TalkJob]):
 
     def warm_up(self) -> None:
         for name in {voice.file: name for name, voice in self.voices.items()}.values():
-            job = self.open(Passage("Hello.", (Word("Hello", "Hello", "."),), Voicing(name)))
+            job = self.open(Passage("Hello.", (Word("Hello", "Hello", "."),), SpeechParams(name)))
             self.start(job)
             self.step([job])
 
@@ -109,8 +109,8 @@ class TalkerStage(OnnxStage[TalkJob]):
         return Window(job.voice, latents, inside, first, silence, job.times if first else None)
 
 
-def _option(voicing: Voicing, name: str, default: float) -> float:
-    value = voicing.options.get(name)
+def _option(params: SpeechParams, name: str, default: float) -> float:
+    value = params.options.get(name)
     return default if value is None else float(value)
 
 
@@ -118,4 +118,4 @@ def _silence_s(passage: Passage) -> float:
     """Less after a clause than after a sentence, and none where a long sentence was cut."""
     pause = passage.words[-1].pause
     share = 1.0 if pause in (".", "!", "?") else 0.5 if pause else 0.0
-    return share * _option(passage.voicing, "sentence_silence", SENTENCE_SILENCE_S) / passage.voicing.speed
+    return share * _option(passage.params, "sentence_silence", SENTENCE_SILENCE_S) / passage.params.speed

@@ -7,7 +7,7 @@ from stages.checkpoint import overlaid
 from stages.errors import BadRequest
 from stages.messages import Sampling
 from stages.models.qwen3_tts.model_info import ModelInfo
-from stages.requests.speech import Passage, Reference, Voicing, Word
+from stages.requests.speech import Passage, Reference, SpeechParams, Word
 
 SAMPLER = {"temperature": 0.9, "top_p": 1.0, "top_k": 50}
 SAMPLING = {  # the authors' values, unless the checkpoint has its own
@@ -48,26 +48,26 @@ def samplers(options: dict[str, Any]) -> tuple[Sampling, Sampling]:
 def frame_limit(passage: Passage) -> int:
     """Speech takes about a frame for each byte of its text, in English as in Chinese. This allows three."""
     size = max(len(text.encode()) for text in (passage.text, " ".join(word.spoken for word in passage.words)))
-    return passage.voicing.max_tokens or min(40 + 3 * size, MOST_FRAMES)
+    return passage.params.max_tokens or min(40 + 3 * size, MOST_FRAMES)
 
 
-def check(card: ModelInfo, voicing: Voicing, words: Sequence[Word]) -> None:
-    for name, value in voicing.options.items():
+def check(card: ModelInfo, params: SpeechParams, words: Sequence[Word]) -> None:
+    for name, value in params.options.items():
         _check_option(name, value)
-    if voicing.max_tokens is not None and not 1 <= voicing.max_tokens <= MOST_FRAMES:
-        raise BadRequest("max_new_tokens", f"must be from 1 to {MOST_FRAMES}, got {voicing.max_tokens}")
+    if params.max_tokens is not None and not 1 <= params.max_tokens <= MOST_FRAMES:
+        raise BadRequest("max_new_tokens", f"must be from 1 to {MOST_FRAMES}, got {params.max_tokens}")
     languages = sorted(name for name in card.languages if "dialect" not in name)
-    if voicing.language not in (None, "auto", *languages):
-        raise BadRequest("language", f"this model speaks {', '.join(languages)}; got {voicing.language!r}")
-    if voicing.voice is not None and voicing.voice not in card.speakers:
-        raise BadRequest("voice", f"this model has no voice named {voicing.voice!r}")
-    if voicing.instructions and not card.takes_instructions:
+    if params.language not in (None, "auto", *languages):
+        raise BadRequest("language", f"this model speaks {', '.join(languages)}; got {params.language!r}")
+    if params.voice is not None and params.voice not in card.speakers:
+        raise BadRequest("voice", f"this model has no voice named {params.voice!r}")
+    if params.instructions and not card.takes_instructions:
         raise BadRequest("instructions", "this model takes none; the 1.7B CustomVoice and VoiceDesign models do")
-    _check_length("instructions", voicing.instructions)
+    _check_length("instructions", params.instructions)
     if card.clones:
-        _check_reference(card, voicing.reference or Reference())
-    elif voicing.reference:
-        field = "ref_audio" if voicing.reference.embedding is None else "speaker_embedding"
+        _check_reference(card, params.reference or Reference())
+    elif params.reference:
+        field = "ref_audio" if params.reference.embedding is None else "speaker_embedding"
         raise BadRequest(field, f"a {card.variant} model cannot clone a voice; a Base model can")
 
 

@@ -15,7 +15,7 @@ from transformers import Qwen2Tokenizer
 
 from stages.ar.prompt_tokens import PromptTokenizer
 from stages.models.qwen3_tts.model_info import ModelInfo
-from stages.requests.speech import Passage, Reference, Voicing
+from stages.requests.speech import Passage, Reference, SpeechParams
 
 
 @dataclass(frozen=True)
@@ -37,23 +37,23 @@ class Prompter:
         self._encode = PromptTokenizer(Qwen2Tokenizer.from_pretrained(folder)).encode
 
     def lay_out(self, passage: Passage) -> Prompt:
-        voicing, config, talker = passage.voicing, self.card.config, self.card.talker
+        params, config, talker = passage.params, self.card.config, self.card.talker
         turn, code_pad = config["im_start_token_id"], talker["codec_pad_id"]
-        reference = voicing.reference or Reference()
+        reference = params.reference or Reference()
         words, recorded = self._encode(passage.text.strip()), 0
-        said = "" if voicing.options["x_vector_only_mode"] else (reference.text or "").strip()
+        said = "" if params.options["x_vector_only_mode"] else (reference.text or "").strip()
         if said and reference.wave is not None:
             words, recorded = self._encode(said) + words, -(-len(reference.wave) // self.card.hop)
 
         opening, instructions = [turn, *self._encode("assistant\n")], []
-        if voicing.instructions:
-            instructions = self._encode(f"user\n{voicing.instructions}")
+        if params.instructions:
+            instructions = self._encode(f"user\n{params.instructions}")
             opening = [turn, *instructions, config["im_end_token_id"], *self._encode("\n"), *opening]
-        speaker = voicing.voice or next(iter(self.card.speakers), None)
-        tags = self._tags(voicing, speaker)
+        speaker = params.voice or next(iter(self.card.speakers), None)
+        tags = self._tags(params, speaker)
         voice = [self.card.speakers[speaker]] if speaker else [code_pad] if self.card.clones else []
         text = [*[self.pad] * len(tags + voice), config["tts_bos_token_id"], *words, config["tts_eos_token_id"]]
-        waiting = len(words) + 2 if voicing.options["non_streaming_mode"] else 1
+        waiting = len(words) + 2 if params.options["non_streaming_mode"] else 1
         return Prompt(
             text=opening + text,
             codes=[*tags, *voice, *[code_pad] * waiting, talker["codec_bos_id"]],
@@ -68,8 +68,8 @@ class Prompter:
         length = len(prompt) + frames
         return np.array((prompt.text + [self.pad] * length)[:length], np.int64)
 
-    def _tags(self, voicing: Voicing, speaker: str | None) -> list[int]:
-        talker, language = self.card.talker, None if voicing.language == "auto" else voicing.language
+    def _tags(self, params: SpeechParams, speaker: str | None) -> list[int]:
+        talker, language = self.card.talker, None if params.language == "auto" else params.language
         if speaker in self.card.dialects and language in (None, "chinese"):
             language = self.card.dialects[speaker]
         named = [self.card.languages[language]] if language else []

@@ -18,7 +18,7 @@ from stages.models.qwen3_tts.model_info import REFERENCE_RATE, ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from stages.models.qwen3_tts.options import defaults, frame_limit, samplers
 from stages.models.qwen3_tts.prompt import Prompt, Prompter
-from stages.requests.speech import Passage, Reference, Truncated, Voicing
+from stages.requests.speech import Passage, Reference, SpeechParams, Truncated
 
 
 @dataclass(kw_only=True, eq=False)
@@ -41,24 +41,24 @@ class TalkerStage(TokenStage[TalkJob]):
         self.engine = FrameEngine(self.talker, self.runtime, end=end, max_rows=self.max_batch, capacity=self.capacity)
 
     def open(self, message: Passage) -> TalkJob:
-        voicing, layout = message.voicing, self.prompter.lay_out(message)
+        params, layout = message.params, self.prompter.lay_out(message)
         if (room := self.capacity - len(layout)) < 1:
             raise BadRequest("input", f"a passage takes {len(layout)} tokens, and must fit in {self.capacity}")
-        if (voicing.max_tokens or 0) > room:
+        if (params.max_tokens or 0) > room:
             raise BadRequest("max_new_tokens", f"may be at most {room}, the room that kv_cache_tokens leaves a passage")
         total = min(frame_limit(message), room)
-        sampling, rest_sampling = samplers(voicing.options)
+        sampling, rest_sampling = samplers(params.options)
         return TalkJob(
             prompt=self.prompter.text_track(layout, 0),
             positions=np.arange(len(layout) + total, dtype=np.int64)[None],
             total=total,
             sampling=sampling,
             rest_sampling=rest_sampling,
-            penalty=voicing.options["repetition_penalty"],
-            seed=message.attempt * 2**128 + message.index * 2**64 + voicing.seed % 2**64,
+            penalty=params.options["repetition_penalty"],
+            seed=message.attempt * 2**128 + message.index * 2**64 + params.seed % 2**64,
             layout=layout,
-            reference=voicing.reference,
-            chunker=Chunker(voicing.options["initial_codec_chunk_frames"], whole_reach(self.card.decoder)),
+            reference=params.reference,
+            chunker=Chunker(params.options["initial_codec_chunk_frames"], whole_reach(self.card.decoder)),
         )
 
     def start(self, job: TalkJob) -> None:
@@ -91,4 +91,6 @@ class TalkerStage(TokenStage[TalkJob]):
     def rehearse(self) -> None:
         super().rehearse()
         reference = Reference(np.zeros(REFERENCE_RATE // 2, np.float32), "a") if self.cloner else None
-        self.run_alone(Passage("a", (), Voicing(reference=reference, max_tokens=2, options=defaults(self.card, {}))))
+        self.run_alone(
+            Passage("a", (), SpeechParams(reference=reference, max_tokens=2, options=defaults(self.card, {})))
+        )
