@@ -18,7 +18,7 @@ import psutil
 import ray
 import yaml
 
-from benchmarks.server import NODE, ROOT, Cluster, free_port, local_cluster
+from tests.support.servers.ray_serve import NODE, ROOT, Cluster, free_port, local_cluster
 
 QUICK = {"look_back_period_s": 3, "upscale_delay_s": 2, "downscale_delay_s": 6, "target_backlog_s": 4}
 COLOURS = {"GPU nodes": "#999", "dit": "#d55e00", "ar": "#0072b2", "vae": "#009e73"}
@@ -40,7 +40,7 @@ def launcher() -> dict[str, Any]:
 def deploy(cluster: Cluster, denoisers: int) -> str:
     config, port = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text()), free_port()
     config["http_options"]["port"], app = port, config["applications"][0]
-    app["import_path"] = "benchmarks.sleepy:app"
+    app["import_path"] = "tests.support.servers.sleeping_stages:app"
     app["args"] |= {"ar_s": 0.4, "dit_step_s": 0.1, "vae_s": 0.02}
     for stage in app["args"]["stages"].values():
         stage["autoscaling_config"] |= QUICK

@@ -12,7 +12,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from benchmarks.server import serving
+from tests.support.servers.ray_serve import serving
 
 # Seconds of a replica for one picture, from docs/performance.md. The AR's is 1,281 passes of 5.46 ms for a batch of 16.
 STAGE_S = {"ar": 1281 * 0.00546 / 16, "dit": 9.84, "vae": 0.48}
@@ -60,7 +60,9 @@ def measure(denoisers: int, ingresses: int, dit_s: float, clients: int, seconds:
     with tempfile.TemporaryDirectory() as folder:
         config = {"num_gpus": 0, "ingress_replicas": ingresses, "stages": {"dit": {"num_replicas": denoisers}}}
         (file := Path(folder, "config.yaml")).write_text(json.dumps(config))
-        with serving(f"config={file}", f"dit_step_s={dit_s}", target="benchmarks.sleepy:app") as server:
+        with serving(
+            f"config={file}", f"dit_step_s={dit_s}", target="tests.support.servers.sleeping_stages:app"
+        ) as server:
             asyncio.run(drive(server.url, clients, 2))
             before = cpu_s(psutil.Process())
             done = asyncio.run(drive(server.url, clients, seconds))

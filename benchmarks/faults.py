@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import show
-from benchmarks.server import Cluster, local_cluster, serving
+from tests.support.servers.ray_serve import Cluster, local_cluster, serving
 
 ROUTE = "/v1/images/generations"
 CLIENTS = 8
@@ -148,13 +148,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60)
     args = parser.parse_args()
     if args.trial == "overload":
-        with serving(f"dit_step_s={SERVICE_S}", f"max_wait_s={MAX_WAIT_S}", target="benchmarks.sleepy:app") as server:
+        with serving(
+            f"dit_step_s={SERVICE_S}", f"max_wait_s={MAX_WAIT_S}", target="tests.support.servers.sleeping_stages:app"
+        ) as server:
             asyncio.run(flood(server.url, args.seconds, descendants_mb))
             show("clients that leave", **asyncio.run(leavers(server.url)))
         return
     with tempfile.TemporaryDirectory() as folder, local_cluster(2, 2, 2) as cluster:
-        pkgutil.resolve_name("tests.support.tiny:save_checkpoint")(folder)
-        with serving(f"model={folder}", "num_gpus=6", target="benchmarks.logical_gpus:app", cluster=cluster) as server:
+        pkgutil.resolve_name("tests.support.models.tiny_glm:save_checkpoint")(folder)
+        with serving(
+            f"model={folder}", "num_gpus=6", target="tests.support.servers.logical_gpus:app", cluster=cluster
+        ) as server:
             figures = asyncio.run(kills(server.url, args.requests, cluster))
             show("kills", **figures, retries=server.log.read_text().count("trying again"))
 

@@ -28,7 +28,7 @@ from benchmarks import rough_clients
 from benchmarks.common import show
 from benchmarks.faults import connect, timed
 from benchmarks.rough_clients import ADMIN_KEY, GENERATIONS, LOADS, PICTURES, VIDEOS
-from benchmarks.server import ROOT, serving
+from tests.support.servers.ray_serve import ROOT, serving
 
 PICTURE = {"model": PICTURES, "prompt": "a cat", "size": "64x64", "num_inference_steps": 2, "seed": 1}
 HEALTH_S, BURST_HEALTH_S, PICTURE_S = 1, 2, 5
@@ -124,7 +124,7 @@ def isolation(names: Sequence[str]) -> bool:
     rough_clients.bodies()
     with tempfile.TemporaryDirectory() as folder:
         pkgutil.resolve_name("training.tiny_qwen:build_pipeline")().save_pretrained(f"{folder}/pictures")
-        pkgutil.resolve_name("tests.support.tiny_speech:save_qwen3_tts")(Path(folder, "voice"))
+        pkgutil.resolve_name("tests.support.models.tiny_speech:save_qwen3_tts")(Path(folder, "voice"))
         lance = {"model": str(ROOT / "tests/golden/lance/checkpoint/Lance_3B_Video"), "served_model_name": VIDEOS}
         settings = {"model": f"{folder}/pictures", "served_model_name": PICTURES, "models": json.dumps([lance])}
         settings |= {"speech_model": f"{folder}/voice", "aligner": "none", "num_gpus": "0"}
@@ -161,7 +161,7 @@ def main() -> int:
         parser.error(f"no load is named {min(unknown)}")
     passed = names == ["burst"] or isolation(names)
     if "burst" in names:
-        with serving("dit_step_s=0.05", target="benchmarks.sleepy:app") as server:
+        with serving("dit_step_s=0.05", target="tests.support.servers.sleeping_stages:app") as server:
             passed = asyncio.run(burst(server.url)) and passed
     return int(not passed)
 

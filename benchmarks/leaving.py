@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.server import QUICK_DEATH, local_cluster, serving
+from tests.support.servers.ray_serve import QUICK_DEATH, local_cluster, serving
 
 # A replica whose first step has not ended looks nearly idle, so this stage is scaled down with both at work.
 SCALING = {"max_replicas": 2, "initial_replicas": 2, "downscale_delay_s": 22, "target_backlog_s": 1000}
@@ -21,7 +21,7 @@ def main() -> None:
     with local_cluster(1, 1, **QUICK_DEATH) as cluster, ThreadPoolExecutor(2) as pool:  # type: ignore[arg-type]
         (config := cluster.home / "config.yaml").write_text(json.dumps({"num_gpus": 0, "stages": STAGES}))
         arguments = f"config={config}", "dit_step_s=45", "vae_s=2", "realtime=1"
-        with serving(*arguments, target="benchmarks.sleepy:app", cluster=cluster) as server:
+        with serving(*arguments, target="tests.support.servers.sleeping_stages:app", cluster=cluster) as server:
             client = httpx.Client(base_url=server.url, timeout=90)
 
             def draw(size: str) -> int:

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from stages.errors import BadSetup
-from tests.support import tiny, tiny_speech
+from tests.support.models import tiny_glm, tiny_speech
+from tests.support.models.mot_stages import BAGEL, LANCE
 from tests.support.speech_client import serving_here
-from tests.support.unified import BAGEL, LANCE
 from training.tiny_qwen import build_pipeline
 
 FAMILY = re.compile(r"glm_image|qwen_image|bagel|lance|qwen3_tts")
@@ -26,7 +26,7 @@ WORDS = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello
 
 def checkpoints(folder: Path) -> dict[str, dict[str, str]]:
     """The arguments that name each family's."""
-    tiny.save_checkpoint(folder / "glm")
+    tiny_glm.save_checkpoint(folder / "glm")
     build_pipeline().save_pretrained(folder / "qwen")
     tiny_speech.save_qwen3_aligner(folder / "aligner")
     models = {"glm_image": folder / "glm", "qwen_image": folder / "qwen", "bagel": BAGEL, "lance": LANCE}

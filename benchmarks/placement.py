@@ -24,8 +24,6 @@ from typing import Any
 import ray
 from ray import serve
 
-from benchmarks import sleepy
-from benchmarks.server import Process, local_cluster
 from graph.config.schema import load_config
 from graph.deploy.builder import stage_deployment
 from graph.deploy.gpus import find_gpus
@@ -35,6 +33,8 @@ from graph.runtime.served_models import ServedModels
 from graph.serve.handle import ServeStageHandle
 from stages.messages import ImageRequest, Sampling
 from stages.sizes import Size
+from tests.support.servers import sleeping_stages
+from tests.support.servers.ray_serve import Process, local_cluster
 
 WEIGHTS = {"glm": (23, 16, 6), "qwen": (16, 41, 4), "tts": (10, 2, 3)}  # of those families' three stages
 SCALING = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 3600, "target_backlog_s": 0.01}
@@ -43,7 +43,7 @@ RESULT = "RESULT "
 
 
 def served(names: Sequence[str]) -> ServedModels:
-    [model] = sleepy.served(dit_step_s=0.1).models.values()
+    [model] = sleeping_stages.served(dit_step_s=0.1).models.values()
     models = {}
     for index, name in enumerate(names):
         pairs = zip(model.stages, WEIGHTS[name], strict=True)
@@ -127,7 +127,7 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
 
 @contextlib.contextmanager
 def backlog(link: ServeStageHandle, calls: int) -> Iterator[None]:
-    frame = next(iter(sleepy.served().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
+    frame = next(iter(sleeping_stages.served().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
     request = ImageRequest(prompt="a", frame=frame, seed=0, steps=10_000, guidance=1.0, sampling=Sampling(1.0))
 
     async def call() -> None:

@@ -15,8 +15,8 @@ import httpx
 import psutil
 
 from benchmarks.common import show
-from benchmarks.postgres import postgres
-from benchmarks.server import ROOT, serving
+from tests.support.servers.postgres import postgres
+from tests.support.servers.ray_serve import ROOT, serving
 
 JOBS = 20
 FIELDS = {"size": "48x32", "num_frames": 9, "num_inference_steps": 30, "resolution": "video_192p"}

@@ -20,9 +20,9 @@ from unittest import mock
 import httpx
 
 from benchmarks.common import PROMPT, arguments, nvidia_smi, show
-from benchmarks.server import serving
 from stages.checkpoint import ROOT
 from stages.families import open_model
+from tests.support.servers.ray_serve import serving
 
 COUNT = 16
 ROUTES = {"images": "/v1/images/generations", "speech": "/v1/audio/speech", "chat": "/v1/chat/completions"}

@@ -15,8 +15,8 @@ import aiohttp
 import numpy as np
 
 from benchmarks.common import nvidia_smi, show
-from benchmarks.server import serving
 from stages.families import open_model
+from tests.support.servers.ray_serve import serving
 
 BYTES_A_SECOND = 2 * 24_000
 SENTENCES = (

@@ -18,9 +18,9 @@ from typing import Any
 import httpx
 
 from benchmarks.common import PROMPT, arguments, nvidia_smi, settings_of, show
-from benchmarks.server import serving
 from stages.contract import StageOptions
 from stages.families import open_model
+from tests.support.servers.ray_serve import serving
 
 STAGES = ("ar", "dit", "vae")
 

@@ -5,8 +5,8 @@ import httpx
 import pytest
 import torch
 
-from benchmarks.server import serving
-from tests.support import tiny
+from tests.support.models import tiny_glm
+from tests.support.servers.ray_serve import serving
 from training.tiny_qwen import build_pipeline
 
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
@@ -57,13 +57,13 @@ data_home = pytest.fixture(_own_data_folder, scope="module", autouse=True, name=
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    tiny.save_checkpoint(folder)
+    tiny_glm.save_checkpoint(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
 def reference(checkpoint):
-    return tiny.Reference(checkpoint)
+    return tiny_glm.Reference(checkpoint)
 
 
 @pytest.fixture(scope="session")

@@ -24,9 +24,9 @@ from stages.errors import BadRequest
 from stages.models.lance import sizes as lance_sizes
 from stages.outputs import Modality, Output
 from stages.requests.video import VisionLimits
-from tests.support.helpers import CHAT, EDITS, data_url, saved, stages, until
+from tests.support.api_client import CHAT, EDITS, data_url, saved, stages, until
+from tests.support.models.tiny_speech import save_qwen3_tts
 from tests.support.speech_client import SPEECH, VOICES, refused, serving_here
-from tests.support.tiny_speech import save_qwen3_tts
 from tests.support.videos import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, numbers, video_url
 
 SYNC = f"{VIDEOS}/sync"

@@ -18,7 +18,7 @@ from stages.contract import Job, Stage
 from stages.core.step_loop import StepLoop
 from stages.errors import Overloaded, RetriesExhaustedError, StageLost
 from stages.messages import Latents, Progress
-from tests.support.helpers import GENERATIONS, QUICK, distance, draw, events, opened, stages, until
+from tests.support.api_client import GENERATIONS, QUICK, distance, draw, events, opened, stages, until
 from tests.support.speech_client import refused, serving_here
 
 LONG = QUICK | {"num_inference_steps": 200, "size": "512x512"}

@@ -8,14 +8,14 @@ import time
 import numpy as np
 import pytest
 
-from benchmarks.server import free_port
 from graph.config.schema import load_config
 from graph.storage.voice_store import VoiceStore
 from stagegraph.__main__ import main
 from stages.requests.speech import Reference
 from tests.api.test_jobs import KINDS, begin, content, listed, once, postgres_url, runs, shared  # noqa: F401
-from tests.support.helpers import until
-from tests.support.ingress import ingress
+from tests.support.api_client import until
+from tests.support.servers.killable import ingress
+from tests.support.servers.ray_serve import free_port
 from tests.support.videos import VIDEOS
 
 

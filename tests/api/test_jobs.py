@@ -20,15 +20,15 @@ import pytest
 import sqlalchemy as sql
 from PIL import Image
 
-from benchmarks import postgres
 from graph.api.videos.job_runner import MAX_TRIES
 from graph.config.schema import load_config
 from graph.storage import health, service
 from graph.storage.db import database
 from graph.storage.db.store import Store
 from stages.errors import BadSetup
-from tests.support.helpers import GENERATIONS, data_url, until
-from tests.support.ingress import ingress, ingress_with_small_disk
+from tests.support.api_client import GENERATIONS, data_url, until
+from tests.support.servers import postgres
+from tests.support.servers.killable import ingress, ingress_with_small_disk
 from tests.support.videos import VIDEOS, cards, filmed, video_url, watched
 
 GOLDEN = Path(__file__).parents[1] / "golden/jobs_1"

@@ -15,7 +15,7 @@ from graph.config.schema import load_config
 from graph.runtime.served_models import ServedModels
 from stagegraph.__main__ import parse
 from stages.errors import BadSetup
-from tests.support.helpers import GENERATIONS, QUICK
+from tests.support.api_client import GENERATIONS, QUICK
 from tests.support.speech_client import SPEECH, VOICES, serving_here
 from tests.support.videos import ASKED, STAND_IN, VIDEOS
 

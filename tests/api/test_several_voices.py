@@ -4,8 +4,8 @@ import base64
 
 import pytest
 
-from tests.models.test_text import save_lm
-from tests.support.helpers import CHAT
+from tests.models.test_causal_lm import save_lm
+from tests.support.api_client import CHAT
 from tests.support.speech_client import SPEECH, Socket, hear, refused, same, samples, serving_here
 
 FIRST, SECOND = "en_US-ljspeech-medium", "en_US-john-medium"

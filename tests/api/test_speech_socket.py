@@ -16,9 +16,9 @@ from graph.api.audio import speech_socket
 from stages.contract import Job
 from stages.requests.speech import Samples
 from stages.speech.sentences import Splitter
-from tests.support.helpers import until
+from tests.support.api_client import until
+from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 from tests.support.speech_client import SPEECH, Socket, hear, same, samples, say, serving_here
-from tests.support.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 
 LIMITS = "graph.api.audio.socket_connection"
 

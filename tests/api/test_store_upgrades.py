@@ -20,8 +20,8 @@ from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore
 from tests.api.test_job_servers import status, using, voice_names
 from tests.api.test_jobs import begin, content, listed, once, postgres_url, runs, shared  # noqa: F401
-from tests.support.helpers import until
-from tests.support.ingress import FORKS, ingress
+from tests.support.api_client import until
+from tests.support.servers.killable import FORKS, ingress
 from tests.support.videos import STAND_IN, VIDEOS
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from stages.video.mp4 import Mp4Writer
-from tests.support.helpers import CHAT, data_url, distance, events, opened, saved
+from tests.support.api_client import CHAT, data_url, distance, events, opened, saved
+from tests.support.models.mot_stages import AS_LANCES_AUTHORS, BAGEL, LANCE, case
 from tests.support.speech_client import refused, serving_here
-from tests.support.unified import AS_LANCES_AUTHORS, BAGEL, LANCE, case
 from tests.support.videos import VIDEOS, cards, filmed, video_url, watched
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

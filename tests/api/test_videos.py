@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from graph.storage import video_store
-from tests.support.helpers import CHAT, GENERATIONS, data_url, saved, stages, until
+from tests.support.api_client import CHAT, GENERATIONS, data_url, saved, stages, until
 from tests.support.speech_client import refused
 from tests.support.videos import (
     ASKED,

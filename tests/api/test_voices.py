@@ -16,7 +16,8 @@ import pytest
 from graph.media import audio_files
 from graph.storage.voice_store import VoiceStore
 from stages.speech.audio import to_pcm
-from tests.support.helpers import events, until
+from tests.support.api_client import events, until
+from tests.support.models.tiny_speech import WIDTH, save_qwen3_aligner, save_qwen3_tts
 from tests.support.speech_client import (
     SPEECH,
     VOICES,
@@ -29,7 +30,6 @@ from tests.support.speech_client import (
     serving_here,
     streamed,
 )
-from tests.support.tiny_speech import WIDTH, save_qwen3_aligner, save_qwen3_tts
 
 TEXT = "Hello there. Good day."
 

@@ -18,11 +18,11 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.scripts.scripts import start as ray_start
 from ray.serve._private.constants import PROXY_MIN_DRAINING_PERIOD_S
 
-from benchmarks import sleepy
-from benchmarks.server import ROOT
 from graph.config.schema import load_config
 from graph.deploy.builder import build
 from stagegraph.__main__ import parse
+from tests.support.servers import sleeping_stages
+from tests.support.servers.ray_serve import ROOT
 
 POLICY, *CLAIMS, SERVICE = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]
@@ -138,7 +138,7 @@ class TestRayService:
     def test_a_deleted_pod_drains_for_longer_than_any_replica_needs_and_is_not_killed_first(self, group):
         """Serve stops a replica at the drain's deadline less its own timeout, even if no replacement is up."""
         drain_s = float(variables(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]["value"])
-        ingress = build(load_config(ARGS), sleepy.served())._bound_deployment
+        ingress = build(load_config(ARGS), sleeping_stages.served())._bound_deployment
         stages = next(each for each in ingress.init_args if isinstance(each, dict)).values()
         deployments = [ingress, *(stage._bound_deployment for stage in stages)]
         timeouts = [each._deployment_config.graceful_shutdown_timeout_s for each in deployments]

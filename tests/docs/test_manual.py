@@ -20,11 +20,12 @@ import pytest
 import torch
 import yaml
 
-from benchmarks.server import ROOT
 from graph.config.schema import load_config
 from stagegraph.__main__ import main, parse
 from stages.sizes import Size
-from tests.support import tiny_speech, videos
+from tests.support import videos
+from tests.support.models import tiny_speech
+from tests.support.servers.ray_serve import ROOT
 from tests.support.speech_client import say, serving_here
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

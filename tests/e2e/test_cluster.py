@@ -12,8 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.faults import kills, leavers
-from benchmarks.server import QUICK_DEATH, ROOT, local_cluster, serving
-from tests.support.helpers import stages, until
+from tests.support.api_client import stages, until
+from tests.support.servers.ray_serve import QUICK_DEATH, ROOT, local_cluster, serving
 
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0.5, "downscale_delay_s": 1.5, "target_backlog_s": 2}
 STAGES = {
@@ -30,7 +30,9 @@ def nodes(tmp_path_factory):
     arguments = f"config={config}", "dit_step_s=0.05", "ar_s=0.05", "vae_s=0.05"
     with (
         local_cluster(3, 3, **QUICK_DEATH) as cluster,
-        serving(*arguments, target="benchmarks.sleepy:app", cluster=cluster, timeout_s=120) as server,
+        serving(
+            *arguments, target="tests.support.servers.sleeping_stages:app", cluster=cluster, timeout_s=120
+        ) as server,
         httpx.Client(base_url=server.url, timeout=90) as client,
     ):
         client.log, client.cluster = server.log, cluster

@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.server import serving
 from stages.models.glm_image import DEMO
-from tests.support.helpers import CHAT, GENERATIONS, opened, pictures
+from tests.support.api_client import CHAT, GENERATIONS, opened, pictures
+from tests.support.servers.ray_serve import serving
 from training import judge
 from training.pictures import arrange, encode, render
 from training.scenes import Group, Scene

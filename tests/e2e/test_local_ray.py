@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.server import ROOT, SERVE_ON_PORT, Process, free_port, quiet_environment
-from tests.support.helpers import draw
+from tests.support.api_client import draw
+from tests.support.servers.ray_serve import ROOT, SERVE_ON_PORT, Process, free_port, quiet_environment
 
 # Runs a command up to the point where Ray would start its first process, and prints what it was about to do.
 DRY_RUN = """
@@ -143,7 +143,14 @@ def with_agents_that(statement, home):
 @pytest.mark.long
 def test_ray_starts_though_its_agents_take_longer_than_it_would_wait(tmp_path):
     port = free_port()
-    words = [sys.executable, "-c", SERVE_ON_PORT % port, "run", "benchmarks.sleepy:app", "num_gpus=0"]
+    words = [
+        sys.executable,
+        "-c",
+        SERVE_ON_PORT % port,
+        "run",
+        "tests.support.servers.sleeping_stages:app",
+        "num_gpus=0",
+    ]
     server = Process(words, with_agents_that("time.sleep(35)", tmp_path), tmp_path / "log")
     try:
         server.wait_for("is ready at", 280)

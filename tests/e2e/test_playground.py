@@ -14,10 +14,10 @@ from PIL import Image
 from graph.api.playground import routes as playground
 from graph.runtime.served_models import ServedModels
 from stages.families import open_model
+from tests.support.api_client import distance, draw, saved, stages, until
 from tests.support.browser import PHONE, chromium, downloaded, expect, field, press, submit, visiting, write
-from tests.support.helpers import distance, draw, saved, stages, until
+from tests.support.models.mot_stages import BAGEL, LANCE
 from tests.support.speech_client import hear, same, samples, say, serving_here
-from tests.support.unified import BAGEL, LANCE
 from tests.support.videos import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, standing_in, watched
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script> &amp; <b>bold</b>'

@@ -13,12 +13,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.server import Process, free_port, quiet_environment
 from stages.errors import BadSetup
 from stages.families import open_model
-from tests.support.helpers import distance, draw, until
+from tests.support.api_client import distance, draw, until
+from tests.support.models.qwen_reference import run
+from tests.support.servers.ray_serve import Process, free_port, quiet_environment
 from tests.support.speech_client import SPEECH, hear, refused, serving_here
-from tests.support.trainer_side import run
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flux"
 

@@ -10,11 +10,11 @@ import pytest
 import yaml
 from PIL import Image
 
-from benchmarks import postgres
-from benchmarks.server import ROOT, free_port, local_cluster
 from stagegraph import Pipeline
 from stages.families import DEMO_NAME
-from tests.support.helpers import GENERATIONS, distance, until
+from tests.support.api_client import GENERATIONS, distance, until
+from tests.support.servers import postgres
+from tests.support.servers.ray_serve import ROOT, free_port, local_cluster
 
 FIELDS = {"prompt": "a red circle above a blue square", "size": "128x128", "seed": 1, "num_inference_steps": 4}
 

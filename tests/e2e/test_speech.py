@@ -17,11 +17,11 @@ import pytest
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from websockets.exceptions import ConnectionClosed
 
-from benchmarks.server import serving
 from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
-from tests.support import piper_stages
-from tests.support.helpers import CHAT, GENERATIONS, events, stages, until
+from tests.support.api_client import CHAT, GENERATIONS, events, stages, until
+from tests.support.models import piper_stages
+from tests.support.servers.ray_serve import serving
 from tests.support.speech_client import SPEECH, VOICES, Socket, decoded, hear, refused, same, samples, say, streamed
 
 VARIED = [

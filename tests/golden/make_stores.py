@@ -19,9 +19,9 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import postgres
-from tests.support.helpers import GENERATIONS, until
-from tests.support.ingress import ingress
+from tests.support.api_client import GENERATIONS, until
+from tests.support.servers import postgres
+from tests.support.servers.killable import ingress
 from tests.support.videos import STAND_IN, VIDEOS, cards, filmed, standing_in, video_url
 
 POSTPONE = "UPDATE stagegraph_{} SET expires_at = 4102444800 WHERE expires_at > 0"
@@ -63,8 +63,8 @@ def store_work(api, server, keys):
 
 def store_voices():
     from tests.api.test_voices import recording, upload
+    from tests.support.models.tiny_speech import save_qwen3_tts
     from tests.support.speech_client import serving_here
-    from tests.support.tiny_speech import save_qwen3_tts
 
     with tempfile.TemporaryDirectory() as folder:
         model = str(save_qwen3_tts(Path(folder), "Base"))

@@ -2,7 +2,7 @@
 
 The package pins an older transformers, so it needs a venv of its own. From the repository's root:
 
-    python -m tests.support.tiny_speech /tmp/tiny
+    python -m tests.support.models.tiny_speech /tmp/tiny
     python -m venv /tmp/authors && /tmp/authors/bin/pip install qwen-tts==0.1.1
     /tmp/authors/bin/python -m tests.golden.qwen3_tts /tmp/tiny
 """

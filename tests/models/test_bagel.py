@@ -12,9 +12,9 @@ from stages.families import open_model
 from stages.models.bagel.options import VaeTransform, VitTransform
 from stages.mot.passes import Passes
 from stages.sizes import Size
-from tests.support.helpers import CHAT, EDITS, GENERATIONS, data_url, pictures, saved
+from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, pictures, saved
+from tests.support.models.mot_stages import BAGEL, Local, case, gap, velocities
 from tests.support.speech_client import refused, serving_here
-from tests.support.unified import BAGEL, Local, case, gap, velocities
 
 
 @pytest.fixture(scope="module")

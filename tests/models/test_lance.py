@@ -14,7 +14,7 @@ from stages.mot.flow import resized, size_of
 from stages.requests.video import Clip, VideoRequest
 from stages.sizes import Size
 from stages.video.mp4 import Mp4Writer
-from tests.support.unified import LANCE, Local, case, gap, velocities
+from tests.support.models.mot_stages import LANCE, Local, case, gap, velocities
 
 
 @pytest.fixture(scope="module")

@@ -19,10 +19,10 @@ from stages.mot.denoising import Denoising
 from stages.mot.messages import Draw, Visual, Write
 from stages.mot.options import Guidance
 from stages.sizes import Frame, Size
-from tests.support.glm_stages import cached, run_together
-from tests.support.helpers import CHAT, GENERATIONS, data_url, pictures, until
+from tests.support.api_client import CHAT, GENERATIONS, data_url, pictures, until
+from tests.support.models.glm_stages import cached, run_together
+from tests.support.models.mot_stages import BAGEL, LANCE, Local, case, gap
 from tests.support.speech_client import serving_here
-from tests.support.unified import BAGEL, LANCE, Local, case, gap
 from tests.support.videos import VIDEOS, filmed, video_url
 
 SMALL = {"resolution": "video_192p"}

@@ -16,7 +16,7 @@ from stages.models import qwen3_aligner, qwen3_tts
 from stages.models.qwen3_aligner import RATE
 from stages.requests.speech import AlignRequest, Word
 from tests.golden.qwen3_tts import recording
-from tests.support.tiny_speech import save_qwen3_aligner
+from tests.support.models.tiny_speech import save_qwen3_aligner
 
 WAVE = recording()
 SENTENCE = "no no no it was not at all what we had hoped for"

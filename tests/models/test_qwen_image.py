@@ -13,8 +13,7 @@ from stagegraph.client import Client
 from stages.families import open_model
 from stages.requests.rollouts import Sde
 from stages.sizes import Size
-from tests.support.glm_stages import cached, run_together
-from tests.support.helpers import (
+from tests.support.api_client import (
     CHAT,
     GENERATIONS,
     QUICK,
@@ -27,10 +26,11 @@ from tests.support.helpers import (
     pictures,
     saved,
 )
-from tests.support.qwen_stages import denoiser, message
+from tests.support.models.glm_stages import cached, run_together
+from tests.support.models.qwen_reference import picture, run
+from tests.support.models.qwen_stages import denoiser, message
+from tests.support.models.tiny_glm import photo
 from tests.support.speech_client import refused, serving_here
-from tests.support.tiny import photo
-from tests.support.trainer_side import picture, run
 from training.tiny_qwen import build_pipeline
 
 

@@ -10,7 +10,7 @@ from stages.models.wav2vec2.alphabet import Alphabet
 from stages.outputs import Modality, Output
 from stages.requests.speech import Samples, SpeechParams
 from stages.speech.flow import SpeechRequest, answer_aloud
-from tests.support import piper_stages
+from tests.support.models import piper_stages
 
 
 class Recorder:

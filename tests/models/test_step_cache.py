@@ -5,9 +5,9 @@ import cache_dit
 import numpy as np
 import pytest
 
-from tests.support import tiny
-from tests.support.glm_stages import Chain, cached, request, run_together
-from tests.support.helpers import distance
+from tests.support.api_client import distance
+from tests.support.models import tiny_glm
+from tests.support.models.glm_stages import Chain, cached, request, run_together
 
 SOMETIMES = {"residual_diff_threshold": 0.5, "max_warmup_steps": 2}
 
@@ -29,7 +29,7 @@ def finish(chain, message):
     ids=str,
 )
 def test_same_picture_as_cache_dit_on_diffusers(checkpoint, config):
-    chain, theirs = Chain(checkpoint, **cached(**config)), tiny.Reference(checkpoint)
+    chain, theirs = Chain(checkpoint, **cached(**config)), tiny_glm.Reference(checkpoint)
     settings = {"Fn_compute_blocks": 1, "max_warmup_steps": 4, "residual_diff_threshold": 0.24}
     settings |= {"max_continuous_cached_steps": 3, "enable_separate_cfg": True, **config}
     seer = settings.pop("enable_taylorseer", None) and cache_dit.TaylorSeerCalibratorConfig(
@@ -50,7 +50,7 @@ def test_same_picture_as_cache_dit_on_diffusers(checkpoint, config):
 
 def test_company_and_cancellation_change_nothing(checkpoint):
     chain, rng = Chain(checkpoint, **cached(**SOMETIMES, enable_taylorseer=True)), random.Random(0)
-    source = (np.asarray(tiny.photo(64, 64)),)
+    source = (np.asarray(tiny_glm.photo(64, 64)),)
     requests = [
         request('"a"', 64, 64, steps=50),
         request('"a"', 64, 64, steps=50, seed=2),

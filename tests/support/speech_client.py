@@ -19,7 +19,7 @@ from graph.config.schema import load_config
 from graph.deploy.in_process import local_handles
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
-from tests.support.helpers import events, until
+from tests.support.api_client import events, until
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
 

@@ -24,7 +24,7 @@ from stages.outputs import Modality, Output
 from stages.requests.video import Clip, ClipLimits, Video, VideoLimits, VisionLimits
 from stages.sizes import Size, Sizes
 from stages.video.mp4 import Mp4Writer
-from tests.support.helpers import saved
+from tests.support.api_client import saved
 from tests.support.speech_client import serving_here
 
 VIDEOS = "/v1/videos"

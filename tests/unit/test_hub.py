@@ -20,11 +20,11 @@ from stages.errors import BadSetup
 from stages.families import open_model
 from stages.models.glm_image import DEMO
 from stages.runtime import Runtime
-from tests.support.glm_stages import Chain, request
-from tests.support.helpers import distance
+from tests.support.api_client import distance
 from tests.support.mock_hub import mock_hub
-from tests.support.tiny_speech import save_qwen3_aligner, save_qwen3_tts
-from tests.support.unified import BAGEL, LANCE
+from tests.support.models.glm_stages import Chain, request
+from tests.support.models.mot_stages import BAGEL, LANCE
+from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 
 NAME = "someone/tiny"
 VAE = "vae/diffusion_pytorch_model.safetensors"

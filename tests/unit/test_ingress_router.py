@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.server import ROOT
 from graph.serve import ingress_router
 from graph.serve.ingress_router import WINDOW, IngressRouter
+from tests.support.servers.ray_serve import ROOT
 
 
 async def through_the_gate(routes, act):

@@ -9,9 +9,9 @@ from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
-from tests.support.helpers import GENERATIONS, distance, pictures
+from tests.support.api_client import GENERATIONS, distance, pictures
+from tests.support.models.mot_stages import BAGEL, LANCE
 from tests.support.speech_client import serving_here
-from tests.support.unified import BAGEL, LANCE
 
 LEGACY = """\
 # Größe: 64 x 96

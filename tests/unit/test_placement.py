@@ -9,8 +9,6 @@ import httpx
 import pytest
 
 import graph
-from benchmarks import sleepy
-from benchmarks.server import local_cluster, serving
 from graph.config.schema import load_config
 from graph.deploy import devices, gpus
 from graph.deploy.layouts import Demand
@@ -18,6 +16,8 @@ from graph.deploy.placement import Gpus, place
 from graph.deploy.plan import plan_stages
 from stages.errors import BadSetup
 from tests.support.raylet import Raylets, after_kills, empty, replicas_of
+from tests.support.servers import sleeping_stages
+from tests.support.servers.ray_serve import local_cluster, serving
 
 GLM = {"ar": 23, "dit": 16, "vae": 6}
 QWEN = {"text_encoder": 16, "dit": 41, "vae": 4}
@@ -132,7 +132,7 @@ def test_a_model_that_is_added_later_finds_room_and_moves_no_other():
 
 
 def planned(available, **args):
-    return {each.name: each for each in plan_stages(load_config(args), sleepy.served(), available)}
+    return {each.name: each for each in plan_stages(load_config(args), sleeping_stages.served(), available)}
 
 
 def test_a_scaling_limit_that_the_gpus_cannot_hold_is_lowered():
@@ -232,7 +232,9 @@ def test_a_server_on_real_ray_runs_its_replicas_where_its_log_says():
     arguments = ('stages={"dit": {"num_replicas": 3}}',)
     with (
         local_cluster(3) as cluster,
-        serving(*arguments, target="benchmarks.sleepy:app", cluster=cluster, timeout_s=200) as server,
+        serving(
+            *arguments, target="tests.support.servers.sleeping_stages:app", cluster=cluster, timeout_s=200
+        ) as server,
     ):
         body = {"prompt": "a", "n": 4}  # through an AR stage that holds work for the denoisers' backlog
         assert len(httpx.post(f"{server.url}/v1/images/generations", json=body, timeout=60).json()["data"]) == 4

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.server import ROOT
 from graph.serve import ray_internals
 from stages.errors import BadSetup
+from tests.support.servers.ray_serve import ROOT
 
 NAMED_TUPLE = {"_replace", "_make", "_asdict", "_fields"}
 

@@ -11,9 +11,7 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from benchmarks import sleepy
 from benchmarks.ceiling import STAGE_S, share_out
-from benchmarks.server import ROOT
 from deploy import generate
 from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
@@ -22,6 +20,8 @@ from graph.serve.autoscaling import BacklogAutoscalingPolicy, Load
 from graph.serve.router import waits
 from stages.errors import BadSetup
 from stages.messages import Backlog, Report, Usage
+from tests.support.servers import sleeping_stages
+from tests.support.servers.ray_serve import ROOT
 
 
 def wanted(*replicas, queued=0):
@@ -101,7 +101,7 @@ def test_both_serve_configs_fit_serves_schema_and_the_gpus_that_their_clusters_m
     cluster = service["spec"]["rayClusterConfig"]
     for text in ((ROOT / "deploy/serve.yaml").read_text(), service["spec"]["serveConfigV2"]):
         config = load_config(ServeDeploySchema.model_validate(yaml.safe_load(text)).applications[0].args)
-        plans = plan_stages(config.model_copy(update={"num_gpus": 0}), sleepy.served())  # as built on the head
+        plans = plan_stages(config.model_copy(update={"num_gpus": 0}), sleeping_stages.served())  # as built on the head
         assert [each.share for each in plans] == [1, 1, 1]
         assert sum(each.config.most_replicas for each in plans) <= cluster["workerGroupSpecs"][1]["maxReplicas"]
     assert [rule["ports"] for rule in policy["spec"]["ingress"] if "from" not in rule] == [[{"port": 8000}]]

@@ -11,14 +11,14 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import graph
-from benchmarks.server import ROOT, quiet_environment
 from graph.config.schema import SHIPPED, load_config
 from graph.deploy.plan import plan
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.sizes import Size
-from tests.support.glm_stages import Chain, request
-from tests.support.helpers import distance
+from tests.support.api_client import distance
+from tests.support.models.glm_stages import Chain, request
+from tests.support.servers.ray_serve import ROOT, quiet_environment
 
 
 def planned(**args):

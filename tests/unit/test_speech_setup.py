@@ -8,15 +8,15 @@ import sys
 import pytest
 
 import graph
-from benchmarks.server import ROOT
 from graph.config.schema import load_config
 from graph.deploy.plan import plan
 from graph.runtime.served_models import open_served_models
+from tests.support.models.tiny_speech import save_qwen3_aligner
+from tests.support.servers.ray_serve import ROOT
 from tests.support.speech_client import SPEECH, refused, serving_here
-from tests.support.tiny_speech import save_qwen3_aligner
 
 WITH_NO_HUB = """
-from tests.support.helpers import CHAT, GENERATIONS
+from tests.support.api_client import CHAT, GENERATIONS
 from tests.support.speech_client import SPEECH, VOICES, serving_here
 with serving_here() as api:
     assert api.post(GENERATIONS, json={"prompt": "a red circle", "num_inference_steps": 1}).status_code == 200

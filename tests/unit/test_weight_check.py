@@ -15,8 +15,8 @@ from stages.families import open_model
 from stages.models.bagel.vae import VaeStage
 from stages.weights.check import check_weights
 from tests.support.mock_hub import mock_hub
-from tests.support.tiny_speech import save_qwen3_aligner, save_qwen3_tts
-from tests.support.unified import BAGEL, LANCE
+from tests.support.models.mot_stages import BAGEL, LANCE
+from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,61 @@
+"""Several models in one server."""
+
+import json
+
+import pytest
+
+from graph.config.schema import load_config
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import open_served_models
+from stages.errors import BadSetup
+from tests.support.api_client import GENERATIONS, QUICK, distance, draw
+from tests.support.models.qwen_reference import run
+from tests.support.speech_client import refused, serving_here
+
+
+def planned(**args):
+    config = load_config(args)
+    return {each.name: each for each in plan_stages(config, open_served_models(config))}
+
+
+def test_the_name_picks_the_model(checkpoint, reference, qwen):
+    models = [
+        {"model": str(checkpoint), "served_model_name": "g"},
+        {"model": str(qwen.folder), "served_model_name": "q"},
+    ]
+    with serving_here(models=json.dumps(models)) as api:
+        exact = reference.generate("a cat", 64, 64, seed=1, steps=2, guidance=1.5)
+        assert distance(draw(api, model="g", temperature=0), exact) <= 1
+        assert distance(draw(api, temperature=0), exact) <= 1
+        assert distance(draw(api, model="q"), run(qwen, "a cat", steps=2)) <= 1
+        assert distance(draw(api, extra_body={"model": "q"}), run(qwen, "a cat", steps=2)) <= 1
+        assert api.post("/v1/rollouts", json=QUICK).status_code == 200
+        assert refused(api.post(GENERATIONS, json=QUICK | {"model": "other"})) == "model"
+        assert [card["id"] for card in api.get("/v1/models").json()["data"]] == ["g", "q"]
+        rows = [(row["model"], row["name"]) for row in api.get("/v1/stages").json()["data"]]
+        assert rows == [("g", "ar"), ("g", "dit"), ("g", "vae"), ("q", "text_encoder"), ("q", "dit"), ("q", "vae")]
+
+
+def test_each_has_its_own_stages_and_settings():
+    second = {"model": "Qwen/Qwen-Image", "quantization": "none", "stages": {"dit": {"num_replicas": 3}}}
+    plans = planned(config="glm_image_dummy", quantization="fp8", num_gpus=8, models=[second])
+    assert [(name, each.replicas, each.options.quantization) for name, each in plans.items() if "dit" in name] == [
+        ("dit", 1, "fp8"),
+        ("model2_dit", 3, None),
+    ]
+    assert [each.share for each in plans.values()] == [1] * 5 + [0.99]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"models": [{}]}, "models: each entry needs a model"),
+        ({"models": [{"model": "stagegraph-demo"}] * 2}, "models: two are served as 'stagegraph-demo'"),
+        ({"models": [{"model": "stagegraph-demo"}], "served_model_name": "a"}, "served_model_name: belongs to one"),
+        ({"models": [{"model": "stagegraph-demo", "stages": {"lm": {}}}]}, "stages.lm: this model has no such stage"),
+        ({"models": [{"model": "stagegraph-demo", "modle": 1}]}, "models.0.modle: unknown config key"),
+    ],
+)
+def test_mistakes_stop_the_start(args, message):
+    with pytest.raises(BadSetup, match=message):
+        planned(**args, num_gpus=0)

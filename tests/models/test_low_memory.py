@@ -1,0 +1,97 @@
+"""8-bit weights, offloading and tiling. On a CPU the device is a second buffer in host memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+import torch
+
+from stages.execution import offload
+from stages.execution.quantize import Linear8
+from tests.support.api_client import GENERATIONS, QUICK, distance, draw, events, opened
+from tests.support.models.glm_stages import Chain, request
+from tests.support.models.tiny_glm import photo
+from tests.support.servers.ray_serve import serving
+
+
+def held_bytes(module):
+    storages = {
+        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in module.state_dict().values()
+    }
+    return sum(storages.values())
+
+
+@pytest.fixture(autouse=True)
+def own_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(offload, "LOCKS", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "products", "bound"), [("int8", True, 0.01), ("fp8", False, 0.03), ("fp8", True, 0.045)]
+)
+def test_8_bit_layers_hold_their_error_at_any_scale(kind, products, bound):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(256, 64).requires_grad_(False), torch.randn(32, 256) * torch.logspace(-3, 5, 32)[:, None]
+    layer.weight *= torch.logspace(-4, 4, 64)[:, None]
+    layer.weight[0] = x[0] = 0
+    size = (x.norm(dim=1)[:, None] * layer.weight.norm(dim=1) / 16).clamp(min=1e-3)
+    error = (Linear8(layer, kind, torch.device("cpu"), products=products)(x) - layer(x)) / size
+    assert bound / 4 < error.square().mean().sqrt() < bound
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+def test_quantised_stages_are_smaller_and_draw_nearly_the_same(kind):
+    plain, narrow = Chain(None), Chain(None, quantization=kind)
+    assert held_bytes(narrow.ar.model) < 0.7 * held_bytes(plain.ar.model)
+    assert held_bytes(narrow.dit.dit.model) < 0.7 * held_bytes(plain.dit.dit.model)
+    message = request("a red star in the centre", 256, 256, steps=10)
+    assert 0 < np.abs(np.asarray(plain.draw(message), int) - np.asarray(narrow.draw(message))).mean() < 2
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize(("whole", "layerwise"), [(True, False), (False, True), (True, True)])
+def test_offloading_changes_nothing(checkpoint, whole, layerwise, quantization):
+    plain = Chain(checkpoint, quantization=quantization)
+    chain = Chain(checkpoint, quantization=quantization, enable_cpu_offload=whole, enable_layerwise_offload=layerwise)
+    for message in (request('"a"'), request(sources=(np.asarray(photo(96, 64)),))):
+        assert distance(chain.draw(message), plain.draw(message)) <= 1
+    sizes = [block.norm1.linear.weight.untyped_storage().nbytes() for block in chain.dit.dit.blocks]
+    assert sum(size > 0 for size in sizes) == (0 if whole else 2)
+    assert max(sizes) < held_bytes(plain.dit.dit.model) / 3
+    assert all((each.untyped_storage().nbytes() == 0) == whole for each in chain.ar.engine.model.text.parameters())
+    assert not any(each.untyped_storage().nbytes() for each in plain.ar.model.model.visual.parameters())
+
+
+def test_stages_take_turns_on_a_card(monkeypatch):
+    first, second = offload.DeviceLock("card"), offload.DeviceLock("card")
+    assert first.take()
+    monkeypatch.setattr(offload, "TURN_S", 0)
+    assert not first.is_over()
+    assert not second.take()
+    assert first.is_over()
+    first.give()
+    assert not first.take(), "whoever waited goes first"
+    assert second.take()
+    assert offload.DeviceLock("another card").take()
+
+
+def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch):
+    vae = reference.pipeline.vae
+    for name, value in {"use_tiling": True, "tile_sample_min_size": 512, "tile_latent_min_size": 64}.items():
+        monkeypatch.setattr(vae, name, value)
+    theirs = reference.generate("a cat", 640, 160, seed=1, steps=1, guidance=1.5)
+    message = request("a cat", 640, 160, steps=1)
+    assert distance(Chain(checkpoint, vae_use_tiling=True).draw(message), theirs) <= 1
+    assert distance(Chain(checkpoint).draw(message), theirs) > 1
+
+
+@pytest.mark.long
+def test_served_stages_that_take_turns_finish_every_request(checkpoint, client):
+    def streamed(seed):
+        body = QUICK | {"seed": seed, "num_inference_steps": 6, "stream": True, "partial_images": 2}
+        return events(httpx.post(server.url + GENERATIONS, json=body, timeout=120).text)
+
+    with serving(f"model={checkpoint}", "config=small_card", "num_gpus=0") as server, ThreadPoolExecutor(4) as pool:
+        for seed, (_, _, last) in enumerate(pool.map(streamed, range(8))):
+            assert distance(opened(last["b64_json"]), draw(client, seed=seed, num_inference_steps=6)) <= 1

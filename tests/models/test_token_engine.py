@@ -1,0 +1,52 @@
+"""The built-in token engine."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from stages.ar.sampling import gumbel, random_keys, sample
+from stages.errors import BadRequest
+from stages.messages import Sampling
+from tests.support.models.glm_stages import Chain, request, run_together
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(1, 1, 30), (0.6, 0.75, 30), (1.5, 0.9, 6), (1, 0.01, 30)])
+def test_draws_follow_transformers_distribution(temperature, top_p, top_k):
+    logits, draws = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2, 40_000
+    scores = logits
+    for warper in (TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
+        scores = warper(None, scores)
+    expected = scores.softmax(-1)[0]
+    noise = gumbel(torch.tensor(random_keys(1, draws)), torch.tensor(random_keys(2, 30)))
+    settings = torch.tensor([[temperature, top_p, top_k]], dtype=torch.float32).expand(draws, 3).split(1, dim=1)
+    seen = sample(logits.expand(draws, -1), noise, *settings).bincount(minlength=30) / draws
+    assert (seen - expected).abs().max() < 0.01
+    assert seen[expected == 0].sum() == 0
+
+
+@pytest.mark.parametrize("guesses", [1, 7])
+def test_guessing_ahead_gives_the_same_tokens_alone_and_in_company(checkpoint, guesses):
+    plain, fast = Chain(checkpoint).ar, Chain(checkpoint, speculative_tokens=guesses).ar
+    messages = [request("x" * seed, 32 * seed, 64, seed=seed, sampling=Sampling(seed - 1, 0.9)) for seed in (1, 2, 3)]
+    expected = [plain.run_alone(message)[0].generated for message in messages]
+    assert all(
+        np.array_equal(fast.run_alone(each)[0].generated, ids) for each, ids in zip(messages, expected, strict=True)
+    )
+    assert fast.engine.passes < plain.engine.passes
+    for job, ids in zip(run_together(fast, messages, random.Random(0)), expected, strict=True):
+        assert np.array_equal(job.outputs[0].generated, ids)
+
+
+def test_the_cache_is_shared_out_and_taken_back(checkpoint):
+    stage = Chain(checkpoint, kv_cache_tokens=700).ar
+    first, second, third = (stage.open(request()) for _ in range(3))
+    stage.start(first)
+    stage.start(second)
+    assert not stage.has_room(third)
+    stage.release(first)
+    assert stage.has_room(third)
+    with pytest.raises(BadRequest, match="kv_cache_tokens"):
+        stage.open(request(width=1024, height=1024))
