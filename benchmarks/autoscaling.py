@@ -18,7 +18,8 @@ import psutil
 import ray
 import yaml
 
-from tests.support.servers.ray_serve import NODE, ROOT, Cluster, free_port, local_cluster
+from tests.support.paths import ROOT
+from tests.support.servers.ray_serve import NODE, Cluster, free_port, local_cluster
 
 QUICK = {"look_back_period_s": 3, "upscale_delay_s": 2, "downscale_delay_s": 6, "target_backlog_s": 4}
 COLOURS = {"GPU nodes": "#999", "dit": "#d55e00", "ar": "#0072b2", "vae": "#009e73"}

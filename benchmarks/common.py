@@ -1,7 +1,6 @@
 """What the benchmarks share: the request that they time, and how they report."""
 
 import argparse
-import json
 import subprocess
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +9,8 @@ from graph.config.schema import load_config
 from graph.deploy.plan import plan
 from stages.core.step_loop import load_stage
 from stages.families import open_model
-from stages.messages import ImageRequest, Sampling
-from stages.sizes import Frame, Size
 
-PROMPT = 'A harbour at dawn, with a sign that reads "Fresh fish"'
 RELEASED = "zai-org/GLM-Image"
-
-
-def usual_request(side: int, steps: int = 50) -> ImageRequest:
-    return ImageRequest(PROMPT, Frame(Size(side, side), Size(side, side)), steps, 1.5, 0, Sampling(0.9, 0.75))
 
 
 def load_stages(settings: Sequence[str], *names: str) -> list[Any]:
@@ -48,8 +40,3 @@ def nvidia_smi(field: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return ""
-
-
-def show(name: str, **figures: Any) -> None:
-    rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
-    print(f"{name}: {json.dumps(rounded)}", flush=True)

@@ -25,10 +25,11 @@ import psutil
 from yarl import URL
 
 from benchmarks import rough_clients
-from benchmarks.common import show
-from benchmarks.faults import connect, timed
 from benchmarks.rough_clients import ADMIN_KEY, GENERATIONS, LOADS, PICTURES, VIDEOS
-from tests.support.servers.ray_serve import ROOT, serving
+from tests.support.measuring import show
+from tests.support.paths import ROOT
+from tests.support.servers.fault_trials import connect, timed
+from tests.support.servers.ray_serve import serving
 
 PICTURE = {"model": PICTURES, "prompt": "a cat", "size": "64x64", "num_inference_steps": 2, "seed": 1}
 HEALTH_S, BURST_HEALTH_S, PICTURE_S = 1, 2, 5

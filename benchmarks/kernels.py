@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.common import PROMPT, arguments, load_stages, settings_of, show, usual_request
+from benchmarks.common import arguments, load_stages, settings_of
 from stages.models.glm_image.flow import DenoiseRequest, quotations
+from tests.support.measuring import PROMPT, show, usual_request
 
 
 def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:

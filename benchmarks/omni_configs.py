@@ -15,7 +15,7 @@ import torch
 from stages.errors import BadSetup
 from tests.support.models import tiny_glm, tiny_speech
 from tests.support.models.mot_stages import BAGEL, LANCE
-from tests.support.speech_client import serving_here
+from tests.support.servers.in_process import serving_here
 from training.tiny_qwen import build_pipeline
 
 FAMILY = re.compile(r"glm_image|qwen_image|bagel|lance|qwen3_tts")

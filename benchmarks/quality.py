@@ -18,10 +18,11 @@ import torch
 from PIL import Image, ImageDraw
 from skimage.metrics import structural_similarity
 
-from benchmarks.common import load_stages, nvidia_smi, show
+from benchmarks.common import load_stages, nvidia_smi
 from stages.families import open_model
 from stages.messages import DecodeRequest, ImageRequest, Sampling
 from stages.models.glm_image.flow import ar2diffusion
+from tests.support.measuring import show
 from training import judge
 
 VARIANTS = {

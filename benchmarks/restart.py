@@ -14,9 +14,10 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.common import show
+from tests.support.measuring import show
+from tests.support.paths import ROOT
 from tests.support.servers.postgres import postgres
-from tests.support.servers.ray_serve import ROOT, serving
+from tests.support.servers.ray_serve import serving
 
 JOBS = 20
 FIELDS = {"size": "48x32", "num_frames": 9, "num_inference_steps": 30, "resolution": "video_192p"}

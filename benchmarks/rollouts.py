@@ -24,7 +24,7 @@ from diffusers import (
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
 
-from benchmarks.common import PROMPT, arguments, nvidia_smi, settings_of, show
+from benchmarks.common import arguments, nvidia_smi, settings_of
 from benchmarks.speed import used_gb
 from stagegraph.client import Client, Rollouts
 from stages.checkpoint import Checkpoint
@@ -34,6 +34,7 @@ from stages.flow.sde import transition
 from stages.models.qwen_image.dit import guided
 from stages.requests.rollouts import Sde
 from stages.runtime import Runtime
+from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
 
 ASKED: dict[str, Any] = {"prompt": PROMPT, "negative_prompt": " ", "true_cfg_scale": 4.0}

@@ -19,9 +19,10 @@ from unittest import mock
 
 import httpx
 
-from benchmarks.common import PROMPT, arguments, nvidia_smi, show
+from benchmarks.common import arguments, nvidia_smi
 from stages.checkpoint import ROOT
 from stages.families import open_model
+from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
 
 COUNT = 16

@@ -14,8 +14,9 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from benchmarks.common import nvidia_smi, show
+from benchmarks.common import nvidia_smi
 from stages.families import open_model
+from tests.support.measuring import show
 from tests.support.servers.ray_serve import serving
 
 BYTES_A_SECOND = 2 * 24_000

@@ -17,9 +17,10 @@ from typing import Any
 
 import httpx
 
-from benchmarks.common import PROMPT, arguments, nvidia_smi, settings_of, show
+from benchmarks.common import arguments, nvidia_smi, settings_of
 from stages.contract import StageOptions
 from stages.families import open_model
+from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
 
 STAGES = ("ar", "dit", "vae")

@@ -14,14 +14,16 @@ from typing import Any
 import httpx
 import numpy as np
 
-from benchmarks.common import PROMPT, load_stages, nvidia_smi, show
+from benchmarks.common import load_stages, nvidia_smi
 from stages.families import open_model
 from stages.models import bagel, lance
 from stages.models.lance.sizes import STRIDE
 from stages.mot.flow import grid_of
 from stages.mot.messages import Grid
 from stages.sizes import Size
-from tests.support.servers.ray_serve import ROOT, serving
+from tests.support.measuring import PROMPT, show
+from tests.support.paths import ROOT
+from tests.support.servers.ray_serve import serving
 
 ROWS = ("bagel_image", "bagel_cache", "lance_image", "lance_video")
 # Lance's two sets of weights have the same sizes, so one stage serves both rows.

@@ -18,10 +18,10 @@ from websockets.sync.client import connect
 from graph.config.schema import load_config
 from graph.runtime.served_models import ServedModels
 from stages.errors import BadSetup
-from tests.api.test_voices import recording, upload
 from tests.support.api_client import GENERATIONS, QUICK, until
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.speech_client import SPEECH, VOICES, hear, refused, same, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, VOICES, hear, recording, refused, same, upload
 from tests.support.videos import STAND_IN, VIDEOS
 
 ANN, BOB, ADMIN = "sk-ann-sesame", "sk-bob-sesame", "admin-sesame"
@@ -37,7 +37,7 @@ def api():
         with (
             mock.patch.dict(os.environ, STAGEGRAPH_API_KEYS=f"{ANN}, {BOB}"),
             mock.patch(
-                "tests.support.speech_client.open_served_models", return_value=ServedModels({"stand-in": STAND_IN})
+                "tests.support.servers.in_process.open_served_models", return_value=ServedModels({"stand-in": STAND_IN})
             ),
         ):
             client = stack.enter_context(serving_here(admin_key=ADMIN))

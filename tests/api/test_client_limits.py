@@ -15,7 +15,8 @@ import pytest
 from stagegraph.client import Client
 from tests.support.api_client import CHAT, EDITS, GENERATIONS, QUICK, distance, draw, events, opened, pictures, until
 from tests.support.models.qwen_reference import lora, run
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 
 KEY, ROLLOUTS, MIB = "sesame", "/v1/rollouts", 2**20
 FORM = {"content-type": "application/x-www-form-urlencoded"}

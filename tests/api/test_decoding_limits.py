@@ -26,7 +26,8 @@ from stages.outputs import Modality, Output
 from stages.requests.video import VisionLimits
 from tests.support.api_client import CHAT, EDITS, data_url, saved, stages, until
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.speech_client import SPEECH, VOICES, refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, VOICES, refused
 from tests.support.videos import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, numbers, video_url
 
 SYNC = f"{VIDEOS}/sync"
@@ -45,7 +46,7 @@ REQUESTS = [
 def serving(model=STAND_IN, **settings):
     Worker.go.clear()
     with (
-        mock.patch("tests.support.speech_client.open_served_models", return_value=ServedModels({"s": model})),
+        mock.patch("tests.support.servers.in_process.open_served_models", return_value=ServedModels({"s": model})),
         serving_here(**settings) as http,
     ):
         try:

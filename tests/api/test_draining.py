@@ -1,17 +1,13 @@
-"""What a signal does to a server: open requests finish, new ones are refused, and jobs are handed back."""
+"""While a server drains, open requests finish, new ones are refused, and jobs are handed back."""
 
 import asyncio
 import contextlib
 import json
-import signal
 import socket
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import httpx
-import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -20,18 +16,13 @@ from graph.api.app import create_app
 from graph.api.middleware import draining
 from graph.runtime.served_models import ServedModels
 from graph.serve import shutdown
-from tests.support.api_client import GENERATIONS, QUICK, events, stages, until
+from tests.support.api_client import GENERATIONS, QUICK, events, in_flight, until
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.servers.ray_serve import SERVE_ON_PORT, Process, free_port, local_cluster, quiet_environment
-from tests.support.speech_client import SPEECH, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH
 from tests.support.videos import STAND_IN, VIDEOS, Worker
 
 HELD = QUICK | {"prompt": "hold"}
-# `stagegraph serve`, with stages that only sleep.
-SLEEPY = (
-    "import sys, graph; from tests.support.servers import sleeping_stages; from stagegraph.__main__ import main; "
-    "graph.application = lambda args, local: sleeping_stages.app(args); sys.exit(main())"
-)
 
 
 @contextlib.contextmanager
@@ -40,12 +31,13 @@ def drainable(**settings):
     apps = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(
-            mock.patch("tests.support.speech_client.create_app", lambda *a: apps.append(create_app(*a)) or apps[0])
+            mock.patch("tests.support.servers.in_process.create_app", lambda *a: apps.append(create_app(*a)) or apps[0])
         )
         if "model" not in settings:
             stack.enter_context(
                 mock.patch(
-                    "tests.support.speech_client.open_served_models", return_value=ServedModels({"stand-in": STAND_IN})
+                    "tests.support.servers.in_process.open_served_models",
+                    return_value=ServedModels({"stand-in": STAND_IN}),
                 )
             )
         api = stack.enter_context(serving_here(**settings))
@@ -60,10 +52,6 @@ def drainable(**settings):
         api.drain = start
         stack.callback(Worker.go.set)
         yield api
-
-
-def in_flight(api):
-    return sum(row["running"] + row["queued"] for row in stages(api).values())
 
 
 def test_open_requests_finish_and_new_ones_are_refused():
@@ -141,86 +129,3 @@ def test_the_exit_waits_for_a_client_that_is_still_reading(monkeypatch):
             client.makefile("rb").read(size)
             waiting.result(30)
         assert not early
-
-
-@contextlib.contextmanager
-def running(command, home, *settings, environment=None):
-    port = free_port()
-    words = ["-c", SLEEPY, "serve", f"--port={port}"]
-    words = (
-        ["-c", SERVE_ON_PORT % port, "run", "tests.support.servers.sleeping_stages:app"]
-        if command == "serve run"
-        else words
-    )
-    server = Process(
-        [sys.executable, *words, "num_gpus=0", *settings], environment or quiet_environment(home), home / "log"
-    )
-    try:
-        server.wait_for("is ready at" if command == "serve run" else "stagegraph is ready", 280)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=200) as api:
-            yield server, api
-    finally:
-        server.kill()
-
-
-def assert_all_end(processes):
-    def alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    until(lambda: not any(map(alive, processes)), 30)
-
-
-def picture_of(api, seed, stream):
-    reply = api.post(GENERATIONS, json={"prompt": "a cat", "seed": seed, "num_inference_steps": 2, "stream": stream})
-    assert reply.status_code == 200, reply.text
-    return (events(reply.text)[-1] if stream else reply.json()["data"][0])["b64_json"]
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("command", ["stagegraph serve", "serve run"])
-def test_sigterm_under_50_requests_and_streams_loses_none(command, tmp_path):
-    """All 50 are in one batch of the first stage, or behind it, when the signal comes."""
-    with ThreadPoolExecutor(50) as pool, running(command, tmp_path, "ar_s=12", "max_num_seqs=64") as (server, api):
-        children = psutil.Process(server.popen.pid).children(recursive=True)
-        calls = [pool.submit(picture_of, api, index // 2, bool(index % 2)) for index in range(50)]
-        until(lambda: in_flight(api) == 50)
-        server.popen.terminate()
-        until(lambda: api.get("/health").status_code == 503)
-        assert api.post(GENERATIONS, json=QUICK).status_code == 503
-        assert not all(call.done() for call in calls)
-        made = [call.result() for call in calls]
-        assert (made[::2], len(set(made))) == (made[1::2], 25)
-        assert server.popen.wait(25) == 0
-        assert_all_end(children)
-        assert "Traceback" not in server.log.read_text()
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("command", ["stagegraph serve", "serve run"])
-def test_a_second_signal_ends_it_at_once(command, tmp_path):
-    with ThreadPoolExecutor(1) as pool, running(command, tmp_path, "ar_s=500") as (server, api):
-        children = psutil.Process(server.popen.pid).children(recursive=True)
-        call = pool.submit(picture_of, api, 0, False)
-        until(lambda: in_flight(api))
-        server.popen.send_signal(signal.SIGINT)
-        until(lambda: api.get("/health").status_code == 503)
-        server.popen.terminate()
-        assert server.popen.wait(5) == 128 + signal.SIGTERM
-        assert_all_end(children)
-        assert call.exception(30)
-
-
-@pytest.mark.long
-def test_on_a_cluster_it_drains_and_takes_only_its_application_away(tmp_path):
-    with (
-        ThreadPoolExecutor(1) as pool,
-        local_cluster() as cluster,
-        running("stagegraph serve", tmp_path, "ar_s=6", environment=cluster.environment) as (server, api),
-    ):
-        call = pool.submit(picture_of, api, 0, True)
-        until(lambda: in_flight(api))
-        server.popen.terminate()
-        assert call.result()
-        assert server.popen.wait(60) == 0
-        assert api.get("/health").status_code == 404  # from the cluster's proxy

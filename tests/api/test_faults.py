@@ -19,7 +19,8 @@ from stages.core.step_loop import StepLoop
 from stages.errors import Overloaded, RetriesExhaustedError, StageLost
 from stages.messages import Latents, Progress
 from tests.support.api_client import GENERATIONS, QUICK, distance, draw, events, opened, stages, until
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 
 LONG = QUICK | {"num_inference_steps": 200, "size": "512x512"}
 

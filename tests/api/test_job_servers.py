@@ -5,28 +5,15 @@ import json
 import sqlite3
 import time
 
-import numpy as np
 import pytest
 
-from graph.config.schema import load_config
-from graph.storage.voice_store import VoiceStore
 from stagegraph.__main__ import main
-from stages.requests.speech import Reference
-from tests.api.test_jobs import KINDS, begin, content, listed, once, postgres_url, runs, shared  # noqa: F401
 from tests.support.api_client import until
+from tests.support.jobs_client import KINDS, begin, content, listed, once, runs, status, using
 from tests.support.servers.killable import ingress
 from tests.support.servers.ray_serve import free_port
 from tests.support.videos import VIDEOS
-
-
-def using(api, key):
-    api.headers["authorization"] = f"Bearer {key}"
-    return api
-
-
-def status(api, job):
-    reply = api.get(f"{VIDEOS}/{job['id']}")
-    return reply.json()["status"] if reply.is_success else reply.status_code
+from tests.support.voice_store import put_voice, voice_names, voices_of
 
 
 def change_rows(folder, statement):
@@ -108,7 +95,7 @@ def test_any_server_sweeps_the_whole_store_and_ends_jobs_that_none_can_run(tmp_p
     assert not any(b"a private prompt" in data for data in stored())
 
 
-def test_the_first_key_keeps_the_jobs_made_with_no_keys(tmp_path, shared):  # noqa: F811
+def test_the_first_key_keeps_the_jobs_made_with_no_keys(tmp_path, shared):
     with ingress(tmp_path, **shared) as api:
         job = once(api, begin(api, "a"))
     for keys in (["ann", "bob"], ["bob", "ann"]):
@@ -126,7 +113,7 @@ def test_a_first_key_takes_nothing_from_a_running_server_with_no_keys(tmp_path):
         assert status(using(keyed, "ann"), job) == "completed"
 
 
-def test_a_name_carries_jobs_to_a_new_secret(tmp_path, shared):  # noqa: F811
+def test_a_name_carries_jobs_to_a_new_secret(tmp_path, shared):
     with ingress(tmp_path, **shared, api_keys=["old"]) as api:
         job = once(using(api, "old"), begin(api, "a"))
     with ingress(tmp_path, **shared, api_keys=[{"name": "ann", "key": "old"}]) as api:
@@ -135,22 +122,6 @@ def test_a_name_carries_jobs_to_a_new_secret(tmp_path, shared):  # noqa: F811
         assert (listed(using(api, "old")), status(api, job)) == ([], 404)
         assert (listed(using(api, "new")), status(api, job)) == ([job["id"]], "completed")
     assert "no key for the owner" not in (tmp_path / "log").read_text()
-
-
-def voices_of(folder, keys, secret):
-    """The voice store of a server that has just started, and the key that has this secret."""
-    parsed = load_config({"api_keys": keys}).api_keys
-    return VoiceStore(folder, parsed), next(key for key in parsed if key.key.get_secret_value() == secret)
-
-
-def put_voice(folder, keys, secret, name, value=1):
-    store, key = voices_of(folder, keys, secret)
-    store.put(key, {"name": name, "created_at": 0}, Reference(embedding=np.full(4, value, np.float32)), 24_000)
-
-
-def voice_names(folder, keys, secret):
-    store, key = voices_of(folder, keys, secret)
-    return [info["name"] for info in store.describe_all(key)]
 
 
 def test_a_name_carries_voices_and_a_secret_keeps_them_through_a_change_of_name(tmp_path):
@@ -165,7 +136,7 @@ def test_a_name_carries_voices_and_a_secret_keeps_them_through_a_change_of_name(
     assert [voice_names(tmp_path, swapped, secret) for secret in ("two", "three")] == [[], ["first", "second"]]
 
 
-def test_data_whose_key_is_gone_is_reported_and_one_command_assigns_it(tmp_path, shared, monkeypatch, capsys):  # noqa: F811
+def test_data_whose_key_is_gone_is_reported_and_one_command_assigns_it(tmp_path, shared, monkeypatch, capsys):
     def assign(*words):
         code = main(["assign", *words, *(f"{key}={value}" for key, value in shared.items())])
         return code, "".join(capsys.readouterr())

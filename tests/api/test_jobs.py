@@ -1,7 +1,6 @@
 """Jobs and `url` results through kills, replicas, full disks and upgrades, on SQLite and PostgreSQL."""
 
 import asyncio
-import collections
 import contextlib
 import shutil
 import signal
@@ -10,7 +9,6 @@ import sqlite3
 import sys
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +16,6 @@ import fsspec
 import httpx
 import pytest
 import sqlalchemy as sql
-from PIL import Image
 
 from graph.api.videos.job_runner import MAX_TRIES
 from graph.config.schema import load_config
@@ -26,62 +23,16 @@ from graph.storage import health, service
 from graph.storage.db import database
 from graph.storage.db.store import Store
 from stages.errors import BadSetup
-from tests.support.api_client import GENERATIONS, data_url, until
-from tests.support.servers import postgres
+from tests.support.api_client import GENERATIONS, until
+from tests.support.jobs_client import KINDS, begin, content, listed, once, runs
 from tests.support.servers.killable import ingress, ingress_with_small_disk
-from tests.support.videos import VIDEOS, cards, filmed, video_url, watched
+from tests.support.videos import VIDEOS, video_url, watched
 
 GOLDEN = Path(__file__).parents[1] / "golden/jobs_1"
-KINDS = [
-    {},
-    {"seconds": 1, "fps": 5, "width": 32, "true_cfg_scale": 2, "quality": "lossless", "shift": 1.5, "flow_shift": 3},
-    {"input_reference": data_url(Image.fromarray(cards(4, 48, 32)[3]))},
-    {"input_reference": video_url(filmed(cards(18, 48, 32)))},
-]
-
-
-@pytest.fixture(scope="module")
-def postgres_url():
-    if postgres.INITDB is None:
-        pytest.skip(postgres.MISSING)
-    with postgres.postgres() as url:
-        yield url
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def shared(request, tmp_path):
-    """The settings of a new store."""
-    url = str(tmp_path / "jobs.sqlite")
-    if request.param == "postgres":
-        url, schema = request.getfixturevalue("postgres_url"), f"s{uuid.uuid4().hex}"
-        with database._engine(url).begin() as db:
-            db.exec_driver_sql(f"CREATE SCHEMA {schema}")
-        url += f"?options=-csearch_path={schema}"
-    return {"database": url, "results_store": str(tmp_path / "files")}
-
-
-def begin(api, prompt, **fields):
-    return api.post(VIDEOS, json={"prompt": prompt, **fields}).raise_for_status().json()
-
-
-def once(api, job, status="completed"):
-    return until(lambda: (now := api.get(f"{VIDEOS}/{job['id']}").json())["status"] == status and now, 20)
-
-
-def content(api, job):
-    return api.get(f"{VIDEOS}/{once(api, job)['id']}/content").raise_for_status().content
-
-
-def listed(api):
-    return [job["id"] for job in api.get(VIDEOS, params={"limit": 100, "order": "asc"}).json()["data"]]
 
 
 def picture(api):
     return api.post(GENERATIONS, json={"prompt": "a cat", "response_format": "url"})
-
-
-def runs(folder):
-    return collections.Counter((folder / "runs").read_text().splitlines())
 
 
 def test_twenty_jobs_outlive_a_kill(tmp_path, shared):

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
-from tests.api.test_third_party_clients import PHOTO, drawn, serving_all
 from tests.support.api_client import distance, opened
+from tests.support.servers.all_routes import PHOTO, drawn, serving_all
 
 CALLS = """
 import io, json, sys, litellm

@@ -15,11 +15,11 @@ import schemathesis
 from openapi_spec_validator import validate
 from PIL import Image
 
-from tests.api.test_voices import inline, recording
 from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, until
 from tests.support.models.mot_stages import LANCE
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
-from tests.support.speech_client import SPEECH, VOICES, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, VOICES, inline, recording
 from tests.support.videos import VIDEOS, cards, filmed, video_url
 
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 8)), int(os.environ.get("FUZZ_SEED", 7))

@@ -16,7 +16,8 @@ from graph.runtime.served_models import ServedModels
 from stagegraph.__main__ import parse
 from stages.errors import BadSetup
 from tests.support.api_client import GENERATIONS, QUICK
-from tests.support.speech_client import SPEECH, VOICES, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, VOICES
 from tests.support.videos import ASKED, STAND_IN, VIDEOS
 
 APP = "https://app.example"
@@ -41,7 +42,7 @@ ATTEMPTS = """async (server) => {
 def serving(**settings):
     served = ServedModels({"stand-in": STAND_IN})
     with (
-        mock.patch("tests.support.speech_client.open_served_models", return_value=served),
+        mock.patch("tests.support.servers.in_process.open_served_models", return_value=served),
         serving_here(**settings) as client,
     ):
         ASKED.clear()
@@ -127,7 +128,7 @@ def test_a_server_that_was_opened_takes_any_host_but_no_foreign_origin():
         (app := create_app(*arguments)).state.listen_host = "0.0.0.0"
         return app
 
-    with mock.patch("tests.support.speech_client.create_app", opened), serving() as api:
+    with mock.patch("tests.support.servers.in_process.create_app", opened), serving() as api:
         for origin, status in ((APP, 200), ("https://other.example", 403), (f"{APP}:8443", 403)):
             assert api.get(VIDEOS, headers={"host": "app.example", "origin": origin}).status_code == status
 

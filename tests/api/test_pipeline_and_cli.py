@@ -19,7 +19,7 @@ from stages.errors import BadSetup
 from tests.support.api_client import QUICK, distance
 from tests.support.models.qwen_reference import picture, run
 from tests.support.models.tiny_glm import photo
-from tests.support.speech_client import serving_here
+from tests.support.servers.in_process import serving_here
 from tests.support.videos import STAND_IN, watched
 
 SMALL = ("-s", "size=64x64", "-s", "num_inference_steps=2")

@@ -11,7 +11,8 @@ from stagegraph.client import Client, ServerError
 from stagegraph.verl import diffusion_outputs
 from tests.support.api_client import distance
 from tests.support.models.qwen_reference import decode, picture, run, seeded, transitions
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 
 ROLLOUTS = "/v1/rollouts"
 SMALL = {"size": "64x48", "num_inference_steps": 3, "seed": 7}

@@ -10,7 +10,8 @@ from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
 from tests.support.api_client import GENERATIONS, QUICK, distance, draw
 from tests.support.models.qwen_reference import run
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 
 
 def planned(**args):

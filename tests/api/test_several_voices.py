@@ -4,9 +4,10 @@ import base64
 
 import pytest
 
-from tests.models.test_causal_lm import save_lm
 from tests.support.api_client import CHAT
-from tests.support.speech_client import SPEECH, Socket, hear, refused, same, samples, serving_here
+from tests.support.models.tiny_lm import save_lm
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, Socket, hear, refused, same, samples
 
 FIRST, SECOND = "en_US-ljspeech-medium", "en_US-john-medium"
 DEFAULTS = {"speed": 2, "voice": "onyx", "language": "en-US", "extra_params": {"noise_scale": "0.1"}}

@@ -18,7 +18,8 @@ from stages.requests.speech import Samples
 from stages.speech.sentences import Splitter
 from tests.support.api_client import until
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
-from tests.support.speech_client import SPEECH, Socket, hear, same, samples, say, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, Socket, hear, same, samples, say
 
 LIMITS = "graph.api.audio.socket_connection"
 

@@ -18,11 +18,11 @@ from graph.config.schema import load_config
 from graph.storage.db import database, locks, schema
 from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore
-from tests.api.test_job_servers import status, using, voice_names
-from tests.api.test_jobs import begin, content, listed, once, postgres_url, runs, shared  # noqa: F401
 from tests.support.api_client import until
+from tests.support.jobs_client import begin, content, listed, once, runs, status, using
 from tests.support.servers.killable import FORKS, ingress
 from tests.support.videos import STAND_IN, VIDEOS
+from tests.support.voice_store import voice_names
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 VERSIONS = range(1, len(schema.MIGRATIONS) + 2)
@@ -89,7 +89,7 @@ def test_the_data_folder_opens_whole(tmp_path, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_named_database_opens_whole(tmp_path, version, shared):  # noqa: F811
+def test_a_named_database_opens_whole(tmp_path, version, shared):
     contents, kind = unpack(version, tmp_path), "postgres" if "://" in shared["database"] else "sqlite"
     settings = {"database": str(tmp_path / "named.sqlite")}
     if kind == "postgres":

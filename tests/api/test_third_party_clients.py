@@ -6,33 +6,18 @@ import base64
 import openai
 import pytest
 
-from tests.support.api_client import CHAT, EDITS, GENERATIONS, distance, events, opened, pictures, saved, until
-from tests.support.models import tiny_glm, tiny_speech
-from tests.support.models.mot_stages import LANCE
-from tests.support.speech_client import SPEECH, decoded, samples, serving_here
+from tests.support.api_client import CHAT, EDITS, GENERATIONS, distance, events, opened, pictures, until
+from tests.support.servers.all_routes import HELLO, PHOTO, drawn, serving_all
+from tests.support.speech_client import SPEECH, decoded, samples
 from tests.support.videos import watched
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-HELLO, PHOTO = [{"role": "user", "content": "Hello"}], saved(tiny_glm.photo(64, 64))
-
-
-def serving_all(folder):
-    """The defaults keep small and repeatable what these clients give no fields for."""
-    drawn = {"size": "32x32", "num_inference_steps": 2, "seed": 1, "max_tokens": 4, "num_frames": 5}
-    defaults = drawn | {"extra_params": {"resolution": "video_192p"}, "speech": {"seed": 1, "max_new_tokens": 6}}
-    defaults |= {"video": {"flow_shift": 9}}
-    voice = {"speech_model": str(tiny_speech.save_qwen3_tts(folder)), "aligner": "none"}
-    return serving_here(model=str(LANCE), served_model_name="tiny", defaults=defaults, **voice)
 
 
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
     with serving_all(tmp_path_factory.mktemp("voice")) as client:
         yield client
-
-
-def drawn(http, **fields):
-    return pictures(http.post(GENERATIONS, json={"prompt": "Hello", **fields}))[0]
 
 
 def with_sdk(http, use):

@@ -10,7 +10,8 @@ from PIL import Image
 from stages.video.mp4 import Mp4Writer
 from tests.support.api_client import CHAT, data_url, distance, events, opened, saved
 from tests.support.models.mot_stages import AS_LANCES_AUTHORS, BAGEL, LANCE, case
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 from tests.support.videos import VIDEOS, cards, filmed, video_url, watched
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -1,6 +1,5 @@
 """The speech routes over tiny Qwen3-TTS checkpoints: named, uploaded and endless voices."""
 
-import base64
 import io
 import json
 import shutil
@@ -18,28 +17,24 @@ from graph.storage.voice_store import VoiceStore
 from stages.speech.audio import to_pcm
 from tests.support.api_client import events, until
 from tests.support.models.tiny_speech import WIDTH, save_qwen3_aligner, save_qwen3_tts
+from tests.support.servers.in_process import serving_here
 from tests.support.speech_client import (
     SPEECH,
     VOICES,
     Socket,
     hear,
+    inline,
+    recording,
     refused,
     same,
     samples,
     say,
-    serving_here,
     streamed,
+    tone,
+    upload,
 )
 
 TEXT = "Hello there. Good day."
-
-
-def tone(seconds=1.0, pitch=220, rate=24_000):
-    return np.float32(0.5 * np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate))
-
-
-def recording(kind="wav", **more):
-    return audio_files.encode(tone(**more), kind, 24_000)
 
 
 def written(wave, container, codec, rate=24_000, layout="mono"):
@@ -50,14 +45,6 @@ def written(wave, container, codec, rate=24_000, layout="mono"):
         frame.sample_rate, frame.pts = rate, 0
         file.mux([*stream.encode(frame), *stream.encode(None)])
     return buffer.getvalue()
-
-
-def inline(file):
-    return "data:audio/wav;base64," + base64.b64encode(file).decode()
-
-
-def upload(api, name, file, **fields):
-    return api.post(VOICES, data={"name": name, "consent": "given", **fields}, files={"audio_sample": file})
 
 
 @pytest.fixture(scope="module")

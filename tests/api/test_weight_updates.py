@@ -2,26 +2,20 @@
 
 import errno
 import json
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import save, save_file
-from torch.testing import assert_close
 
 from graph import app
 from stagegraph.client import Client, ServerError
 from stages.weights.store import Store
 from tests.support.api_client import GENERATIONS, QUICK, distance, draw, stages, until
 from tests.support.models.qwen_reference import changed, lora, nudged, run
-from tests.support.servers.ray_serve import serving
-from tests.support.speech_client import refused, serving_here
-
-KEY, BLOCK = "sesame", "transformer_blocks.1"
-FIELDS = {"size": "32x48", "num_inference_steps": 3, "negative_prompt": "dull"}
-SOME = [f"{BLOCK}.attn.to_k.weight", f"{BLOCK}.attn.add_v_proj.bias", f"{BLOCK}.img_mlp.net.2.weight", "txt_in.weight"]
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
+from tests.support.trainer_client import BLOCK, FIELDS, KEY, SOME, check, clean
 
 
 @pytest.fixture
@@ -52,16 +46,6 @@ def api(qwen, tmp_path, request):
         client.headers["authorization"] = f"Bearer {KEY}"
         with Client(str(client.base_url), admin_key=KEY) as client.trainer:
             yield client
-
-
-def clean(pipeline, seed=1):
-    return run(pipeline, "a cat", size=(32, 48), seed=seed, negative_prompt="dull", output_type="latent")
-
-
-def check(trainer, version, pipeline, **fields):
-    rollouts = trainer.rollouts("a cat", seed=1, **FIELDS, **fields)
-    assert rollouts.weights_version == version
-    assert_close(rollouts.latents_clean[0], clean(pipeline), atol=1e-4, rtol=0)
 
 
 def stored(tmp_path):
@@ -248,35 +232,3 @@ def test_bad_settings_stop_the_start(qwen, checkpoint, tmp_path):
     ]:
         with pytest.raises(SystemExit, match=f"stagegraph: {key}: "):
             app(args)
-
-
-@pytest.mark.long
-def test_two_replicas_change_together_and_a_new_one_catches_up(qwen, tmp_path):
-    (tmp_path / "two.yaml").write_text("stages: {dit: {num_replicas: 2}}")
-    whole, adapter = nudged(qwen.transformer, 1), lora(qwen.transformer, 2)
-    versions = [qwen, changed(qwen, whole), changed(qwen, whole, (adapter, 1))]
-    exact = [torch.stack([clean(pipeline, seed) for seed in range(6)]) for pipeline in versions]
-    arguments = f"model={qwen.folder}", f"config={tmp_path}/two.yaml", "num_gpus=0", f"admin_key={KEY}"
-    with serving(*arguments) as server, Client(server.url, admin_key=KEY) as trainer, ThreadPoolExecutor(6) as pool:
-        api, seen = trainer.http, []
-
-        def ask(index):
-            rollouts = trainer.rollouts("a cat", n=2, seed=index % 5, **FIELDS)
-            assert_close(rollouts.latents_clean, exact[rollouts.weights_version][index % 5 :][:2], atol=1e-4, rtol=0)
-            seen.append(rollouts.weights_version)
-
-        asked = pool.map(ask, range(50))
-        for count, tensors in ((3, whole), (20, adapter)):
-            until(lambda count=count: len(seen) >= count)
-            trainer.update_weights(tensors)
-        list(asked)
-        assert set(seen) == {0, 1, 2}
-
-        first = {replica["pid"] for replica in stages(api)["dit"]["replicas"]}
-        for pid in first:
-            os.kill(pid, signal.SIGKILL)
-        until(lambda: {replica["pid"] for replica in stages(api)["dit"]["replicas"]} - first, 180)
-        seen.clear()
-        list(pool.map(ask, range(6)))
-        assert (len(first), seen) == (2, [2] * 6)
-        assert KEY not in server.log.read_text()

@@ -13,10 +13,11 @@ from stages.core.step_loop import load_stage
 from stages.families import open_model
 from stages.weights import retention
 from stages.weights.store import Manifest, Store, fresh_folder
-from tests.api.test_weight_updates import FIELDS, KEY, SOME, check
 from tests.support.api_client import GENERATIONS, QUICK, stages, until
 from tests.support.models.qwen_reference import changed, lora, nudged
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
+from tests.support.trainer_client import FIELDS, KEY, SOME, check
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from stages.sizes import Size
 from stages.video.mp4 import Mp4Writer
 from tests.support.api_client import CHAT, EDITS, data_url, pictures, saved, until
 from tests.support.models.mot_stages import LANCE
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 from tests.support.videos import ASKED, VIDEOS, cards, filmed, numbers, standing_in, video_url, watched
 
 SYNC = f"{VIDEOS}/sync"

@@ -21,8 +21,8 @@ from ray.serve._private.constants import PROXY_MIN_DRAINING_PERIOD_S
 from graph.config.schema import load_config
 from graph.deploy.builder import build
 from stagegraph.__main__ import parse
+from tests.support.paths import ROOT
 from tests.support.servers import sleeping_stages
-from tests.support.servers.ray_serve import ROOT
 
 POLICY, *CLAIMS, SERVICE = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]

@@ -25,8 +25,9 @@ from stagegraph.__main__ import main, parse
 from stages.sizes import Size
 from tests.support import videos
 from tests.support.models import tiny_speech
-from tests.support.servers.ray_serve import ROOT
-from tests.support.speech_client import say, serving_here
+from tests.support.paths import ROOT
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import say
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [

@@ -11,9 +11,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.faults import kills, leavers
 from tests.support.api_client import stages, until
-from tests.support.servers.ray_serve import QUICK_DEATH, ROOT, local_cluster, serving
+from tests.support.paths import ROOT
+from tests.support.servers.fault_trials import kills, leavers
+from tests.support.servers.ray_serve import QUICK_DEATH, local_cluster, serving
 
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0.5, "downscale_delay_s": 1.5, "target_backlog_s": 2}
 STAGES = {

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from tests.support.api_client import draw
-from tests.support.servers.ray_serve import ROOT, SERVE_ON_PORT, Process, free_port, quiet_environment
+from tests.support.paths import ROOT
+from tests.support.servers.ray_serve import SERVE_ON_PORT, Process, free_port, quiet_environment
 
 # Runs a command up to the point where Ray would start its first process, and prints what it was about to do.
 DRY_RUN = """
@@ -179,3 +180,11 @@ def test_a_ray_that_cannot_start_is_reported_in_one_line(command, tmp_path):
     assert "agent" in cause
     assert (Path(logs, "raylet.out").exists(), "Traceback" in said) == (True, False)
     print(said)
+
+
+def test_serve_run_reports_a_bad_setup_in_one_line(tmp_path):
+    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "graph:app", "model=/nothing"]
+    result = subprocess.run(command, cwd=ROOT, env=quiet_environment(tmp_path), capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1] == "stagegraph: model: '/nothing' is neither a folder nor a hub id"
+    assert "Traceback" not in result.stderr

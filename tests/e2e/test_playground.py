@@ -17,7 +17,8 @@ from stages.families import open_model
 from tests.support.api_client import distance, draw, saved, stages, until
 from tests.support.browser import PHONE, chromium, downloaded, expect, field, press, submit, visiting, write
 from tests.support.models.mot_stages import BAGEL, LANCE
-from tests.support.speech_client import hear, same, samples, say, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import hear, same, samples, say
 from tests.support.videos import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, standing_in, watched
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=1</script> &amp; <b>bold</b>'
@@ -227,7 +228,7 @@ def test_chat_on_a_phone_keeps_its_history_and_sees_videos(browser, stand_in):
 def test_a_key_is_asked_for_and_kept_out_of_the_curl(browser, tmp_path):
     served = ServedModels({"first": dataclasses.replace(STAND_IN, video=None, text=None), "second": STAND_IN})
     with (
-        mock.patch("tests.support.speech_client.open_served_models", return_value=served),
+        mock.patch("tests.support.servers.in_process.open_served_models", return_value=served),
         serving_here(api_keys="right-key") as client,
     ):
         assert client.get("/v1/playground").status_code == 401

@@ -17,8 +17,9 @@ from stages.errors import BadSetup
 from stages.families import open_model
 from tests.support.api_client import distance, draw, until
 from tests.support.models.qwen_reference import run
+from tests.support.servers.in_process import serving_here
 from tests.support.servers.ray_serve import Process, free_port, quiet_environment
-from tests.support.speech_client import SPEECH, hear, refused, serving_here
+from tests.support.speech_client import SPEECH, hear, refused
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flux"
 

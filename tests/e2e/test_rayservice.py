@@ -13,8 +13,9 @@ from PIL import Image
 from stagegraph import Pipeline
 from stages.families import DEMO_NAME
 from tests.support.api_client import GENERATIONS, distance, until
+from tests.support.paths import ROOT
 from tests.support.servers import postgres
-from tests.support.servers.ray_serve import ROOT, free_port, local_cluster
+from tests.support.servers.ray_serve import free_port, local_cluster
 
 FIELDS = {"prompt": "a red circle above a blue square", "size": "128x128", "seed": 1, "num_inference_steps": 4}
 

@@ -17,9 +17,9 @@ from stages.messages import ImageRequest, Sampling
 from stages.models.glm_image.grids import positions
 from stages.sizes import Frame, Size
 from stages.text_messages import TextDelta
-from tests.models.test_causal_lm import PROMPTS, first_stage, request, save_lm, together, tokens
 from tests.support.api_client import distance, draw, edit, pictures, saved, until
 from tests.support.models import tiny_glm
+from tests.support.models.tiny_lm import PROMPTS, first_stage, request, save_lm, together, tokens
 from tests.support.servers.ray_serve import serving
 
 pytest.importorskip("vllm")

@@ -62,9 +62,9 @@ def store_work(api, server, keys):
 
 
 def store_voices():
-    from tests.api.test_voices import recording, upload
     from tests.support.models.tiny_speech import save_qwen3_tts
-    from tests.support.speech_client import serving_here
+    from tests.support.servers.in_process import serving_here
+    from tests.support.speech_client import recording, upload
 
     with tempfile.TemporaryDirectory() as folder:
         model = str(save_qwen3_tts(Path(folder), "Base"))

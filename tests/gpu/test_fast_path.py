@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.accuracy import worst_ratio
 from stages.ar.cache import KVCache, Shape
 from stages.ar.engine import project_batch
 from stages.checkpoint import Checkpoint
@@ -21,8 +20,9 @@ from stages.models.glm_image.flow import ar2diffusion
 from stages.runtime import Runtime
 from stages.weights.commands import Sleep, Wake
 from stages.weights.store import Manifest, Store
-from tests.models import test_causal_lm as text
 from tests.support.api_client import distance
+from tests.support.models import tiny_lm
+from tests.support.models.glm_accuracy import worst_ratio
 from tests.support.models.glm_stages import Chain, request, run_together
 from tests.support.models.qwen_reference import lora, nudged, seeded
 from tests.support.models.qwen_stages import denoiser, message
@@ -106,8 +106,8 @@ def test_edits_at_new_sizes_need_no_recompile_and_match_the_cpu(checkpoint):
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8", "enable_cpu_offload": True}], ids=str)
 def test_a_text_model_scores_as_on_the_cpu(tmp_path, options):
     torch.compiler.reset()
-    folder, message = text.save_lm(tmp_path, "qwen3"), text.request("What is the capital of France?", 1)
-    plain, fast = text.first_stage(folder), text.first_stage(folder, gpu=True, **options)
+    folder, message = tiny_lm.save_lm(tmp_path, "qwen3"), tiny_lm.request("What is the capital of France?", 1)
+    plain, fast = tiny_lm.first_stage(folder), tiny_lm.first_stage(folder, gpu=True, **options)
     for stage in (plain, fast):
         stage.run_alone(message)
         stage.rest()

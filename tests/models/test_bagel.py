@@ -14,7 +14,8 @@ from stages.mot.passes import Passes
 from stages.sizes import Size
 from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, pictures, saved
 from tests.support.models.mot_stages import BAGEL, Local, case, gap, velocities
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 
 
 @pytest.fixture(scope="module")

@@ -1,18 +1,14 @@
 """8-bit weights, offloading and tiling. On a CPU the device is a second buffer in host memory."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-import httpx
 import numpy as np
 import pytest
 import torch
 
 from stages.execution import offload
 from stages.execution.quantize import Linear8
-from tests.support.api_client import GENERATIONS, QUICK, distance, draw, events, opened
+from tests.support.api_client import distance
 from tests.support.models.glm_stages import Chain, request
 from tests.support.models.tiny_glm import photo
-from tests.support.servers.ray_serve import serving
 
 
 def held_bytes(module):
@@ -84,14 +80,3 @@ def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch)
     message = request("a cat", 640, 160, steps=1)
     assert distance(Chain(checkpoint, vae_use_tiling=True).draw(message), theirs) <= 1
     assert distance(Chain(checkpoint).draw(message), theirs) > 1
-
-
-@pytest.mark.long
-def test_served_stages_that_take_turns_finish_every_request(checkpoint, client):
-    def streamed(seed):
-        body = QUICK | {"seed": seed, "num_inference_steps": 6, "stream": True, "partial_images": 2}
-        return events(httpx.post(server.url + GENERATIONS, json=body, timeout=120).text)
-
-    with serving(f"model={checkpoint}", "config=small_card", "num_gpus=0") as server, ThreadPoolExecutor(4) as pool:
-        for seed, (_, _, last) in enumerate(pool.map(streamed, range(8))):
-            assert distance(opened(last["b64_json"]), draw(client, seed=seed, num_inference_steps=6)) <= 1

@@ -22,7 +22,7 @@ from stages.sizes import Frame, Size
 from tests.support.api_client import CHAT, GENERATIONS, data_url, pictures, until
 from tests.support.models.glm_stages import cached, run_together
 from tests.support.models.mot_stages import BAGEL, LANCE, Local, case, gap
-from tests.support.speech_client import serving_here
+from tests.support.servers.in_process import serving_here
 from tests.support.videos import VIDEOS, filmed, video_url
 
 SMALL = {"resolution": "video_192p"}

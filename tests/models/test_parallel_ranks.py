@@ -3,13 +3,9 @@
 import asyncio
 import multiprocessing
 import os
-import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import numpy as np
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,11 +15,10 @@ from stages.core.step_loop import StepLoop, load_stage
 from stages.execution.ranks import Leader, follow
 from stages.families import open_model
 from stages.weights.commands import Sleep
-from tests.support.api_client import GENERATIONS, QUICK, distance, draw, edit, pictures, saved, stages, until
+from tests.support.api_client import distance
 from tests.support.models.glm_stages import Chain, cached, request
 from tests.support.models.qwen_stages import denoiser, message
 from tests.support.models.tiny_glm import photo
-from tests.support.servers.ray_serve import serving
 
 CACHE = cached(residual_diff_threshold=0.5, max_warmup_steps=2, enable_taylorseer=True)
 # With their text, these have 5, 31 and 25, 60 and 5, and 17 tokens; the model has 2 heads.
@@ -100,31 +95,3 @@ def test_work_wakes_every_rank_of_a_sleeping_stage(qwen, monkeypatch):
     with pytest.raises(IndexError, match="pop from empty list"):
         follow(spec, options, 1, ("", 0))
     assert [stage.runtime.weights.asleep for stage in (loop.stage.stage, follower)] == [False, False]
-
-
-@pytest.mark.long
-def test_served_ranks_agree_and_come_back_after_one_dies(checkpoint, client):
-    cache = 'cache_config={"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"}'
-    arguments = "num_gpus=0", "ulysses_degree=2", "cache_backend=cache_dit", cache, "hold_for_backlog=true"
-    arguments += ("max_retries=0",)
-    fields = {"prompt": '"odd"', "num_inference_steps": 8, "quality": "lossless"}
-    with serving(f"model={checkpoint}", *arguments) as server, httpx.Client(base_url=server.url, timeout=180) as split:
-        expected, source = draw(client, **fields), saved(photo(96, 64))
-        assert distance(draw(split, **fields), expected) <= 1
-        assert distance(*(pictures(edit(each, source, **fields))[0] for each in (split, client))) <= 1
-        for quality, skipped in (("high", [3, 5, 6]), ("lossless", [])):
-            metrics = split.post(GENERATIONS, json=QUICK | fields | {"quality": quality}).json()["metrics"]
-            assert (metrics["skipped_steps"], metrics["skipped_by_branch"]) == (len(skipped), [skipped] * 2)
-
-        pids = stages(split)["dit"]["replicas"][0]["rank_pids"]
-        with ThreadPoolExecutor() as pool:
-            doomed = pool.submit(
-                split.post, GENERATIONS, json=QUICK | fields | {"size": "1024x1024", "num_inference_steps": 200}
-            )
-            until(lambda: stages(split)["dit"]["running"])
-            os.kill(pids[1], signal.SIGKILL)
-            assert doomed.result().status_code == 503
-        assert split.get("/health").status_code == 503
-        until(lambda: split.get("/health").status_code == 200, timeout=240)
-        until(lambda: not any(map(psutil.pid_exists, pids)))
-        assert distance(draw(split, **fields), expected) <= 1

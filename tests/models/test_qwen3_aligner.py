@@ -9,14 +9,12 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForTokenClassification, AutoProcessor
 
 from stages.checkpoint import Checkpoint
-from stages.contract import StageOptions
-from stages.core.step_loop import load_stage
 from stages.errors import BadRequest, BadSetup
 from stages.models import qwen3_aligner, qwen3_tts
 from stages.models.qwen3_aligner import RATE
 from stages.requests.speech import AlignRequest, Word
-from tests.golden.qwen3_tts import recording
-from tests.support.models.tiny_speech import save_qwen3_aligner
+from tests.support.models.qwen3_tts_cases import recording
+from tests.support.models.tiny_speech import load_aligner, save_qwen3_aligner
 
 WAVE = recording()
 SENTENCE = "no no no it was not at all what we had hoped for"
@@ -27,14 +25,9 @@ def folder(tmp_path_factory):
     return save_qwen3_aligner(tmp_path_factory.mktemp("aligner"))
 
 
-def load(folder, **options):
-    model = qwen3_aligner.describe(Checkpoint(str(folder)))
-    return load_stage(model.stages[0], StageOptions(model.checkpoint, **options))
-
-
 @pytest.fixture(scope="module")
 def stage(folder):
-    return load(folder)
+    return load_aligner(folder)
 
 
 def align(stage, *spoken, wave=WAVE, language=None):
@@ -101,7 +94,7 @@ def test_the_outline_has_the_released_size():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_scores_as_the_cpu_does(folder):
     logits = []
-    for each in (load(folder), load(folder, gpu=True)):
+    for each in (load_aligner(folder), load_aligner(folder, gpu=True)):
         each.model.score.register_forward_hook(lambda *call: logits.append(call[-1].float().cpu()))
         align(each, *SENTENCE.split())
     assert (logits[1] - logits[0]).norm() < 0.08 * logits[0].norm()

@@ -29,7 +29,7 @@ from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from stages.requests.speech import Passage, Reference, SpeechParams, Truncated, Word
-from tests.golden import qwen3_tts as golden
+from tests.support.models import qwen3_tts_cases as golden
 from tests.support.models.glm_stages import run_together
 from tests.support.models.tiny_speech import CODEBOOK, GROUPS, WIDTH, save_qwen3_tts
 

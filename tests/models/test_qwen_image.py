@@ -30,7 +30,8 @@ from tests.support.models.glm_stages import cached, run_together
 from tests.support.models.qwen_reference import picture, run
 from tests.support.models.qwen_stages import denoiser, message
 from tests.support.models.tiny_glm import photo
-from tests.support.speech_client import refused, serving_here
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import refused
 from training.tiny_qwen import build_pipeline
 
 

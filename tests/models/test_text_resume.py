@@ -12,8 +12,8 @@ from stages.errors import RetriesExhaustedError, StageLost
 from stages.messages import Sampling
 from stages.mot.messages import Visual, Write
 from stages.text_messages import TextDelta
-from tests.models.test_causal_lm import first_stage, greedy, request, save_lm, tokens, user
 from tests.support.models import mot_stages
+from tests.support.models.tiny_lm import first_stage, greedy, request, save_lm, tokens, user
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""A client's side of the image routes and of `/v1/stages`, and comparisons of images."""
+
 import base64
 import contextlib
 import http.client
@@ -68,3 +70,7 @@ def leaving(client, fields):
     with contextlib.closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
         connection.request("POST", GENERATIONS, json.dumps(fields))
         yield
+
+
+def in_flight(api):
+    return sum(row["running"] + row["queued"] for row in stages(api).values())

@@ -1,25 +1,17 @@
-"""A client's side of the speech routes, and the API on a port with its stages in this process."""
+"""A client's side of the speech routes."""
 
 import base64
 import contextlib
 import io
 import json
-import socket
-import threading
 import wave
 
 import av
-import httpx
 import numpy as np
-import uvicorn
 from websockets.sync.client import connect
 
-from graph.api.app import create_app
-from graph.config.schema import load_config
-from graph.deploy.in_process import local_handles
-from graph.deploy.plan import plan_stages
-from graph.runtime.served_models import open_served_models
-from tests.support.api_client import events, until
+from graph.media import audio_files
+from tests.support.api_client import events
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
 
@@ -94,20 +86,17 @@ class Socket(contextlib.AbstractContextManager):
         return self.until("session.done")
 
 
-@contextlib.contextmanager
-def serving_here(**args):
-    config = load_config({"num_gpus": 0, **args})
-    served = open_served_models(config)
-    plans = plan_stages(config, served)
-    with local_handles(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(served, links, config, plans), log_level="critical"))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        until(lambda: server.started)
-        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
-            client.links = links
-            try:
-                yield client
-            finally:
-                server.should_exit = True
-        thread.join(10)
+def tone(seconds=1.0, pitch=220, rate=24_000):
+    return np.float32(0.5 * np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate))
+
+
+def recording(kind="wav", **more):
+    return audio_files.encode(tone(**more), kind, 24_000)
+
+
+def inline(file):
+    return "data:audio/wav;base64," + base64.b64encode(file).decode()
+
+
+def upload(api, name, file, **fields):
+    return api.post(VOICES, data={"name": name, "consent": "given", **fields}, files={"audio_sample": file})

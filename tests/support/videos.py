@@ -25,7 +25,7 @@ from stages.requests.video import Clip, ClipLimits, Video, VideoLimits, VisionLi
 from stages.sizes import Size, Sizes
 from stages.video.mp4 import Mp4Writer
 from tests.support.api_client import saved
-from tests.support.speech_client import serving_here
+from tests.support.servers.in_process import serving_here
 
 VIDEOS = "/v1/videos"
 RED, GREEN, BLUE = (220, 30, 30), (30, 220, 30), (30, 30, 220)
@@ -170,6 +170,8 @@ STAND_IN = Model(
 @contextlib.contextmanager
 def standing_in(model=STAND_IN, name="stand-in"):
     with contextlib.ExitStack() as stack:
-        with mock.patch("tests.support.speech_client.open_served_models", return_value=ServedModels({name: model})):
+        with mock.patch(
+            "tests.support.servers.in_process.open_served_models", return_value=ServedModels({name: model})
+        ):
             client = stack.enter_context(serving_here())
         yield client

@@ -1,15 +1,10 @@
 """A burst of requests waits in the proxy, where health checks pass it."""
 
 import asyncio
-import subprocess
-import sys
 from types import SimpleNamespace
-
-import pytest
 
 from graph.serve import ingress_router
 from graph.serve.ingress_router import WINDOW, IngressRouter
-from tests.support.servers.ray_serve import ROOT
 
 
 async def through_the_gate(routes, act):
@@ -47,10 +42,3 @@ def test_requests_that_no_replica_accepts_do_not_close_the_gate(monkeypatch):
     monkeypatch.setattr(ingress_router, "GIVE_UP_S", 0.01)
     _, then = asyncio.run(through_the_gate(["/"] * 2 * WINDOW, lambda *_: asyncio.sleep(0.05)))
     assert then == list(range(WINDOW, 2 * WINDOW))
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("loads", [[], ["burst"]], ids=["rough clients", "burst"])
-def test_no_client_hurts_another_on_a_real_server(loads):
-    """It needs an idle machine, since it times the replies."""
-    subprocess.run([sys.executable, "-m", "benchmarks.isolation", *loads], cwd=ROOT, check=True)

@@ -11,7 +11,7 @@ from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
 from tests.support.api_client import GENERATIONS, distance, pictures
 from tests.support.models.mot_stages import BAGEL, LANCE
-from tests.support.speech_client import serving_here
+from tests.support.servers.in_process import serving_here
 
 LEGACY = """\
 # Größe: 64 x 96

@@ -1,11 +1,9 @@
 """The planner, against a model of how Ray hands out GPUs. `python -m benchmarks.placement` does this on real Ray."""
 
-import collections
 import itertools
 import logging
 import os
 
-import httpx
 import pytest
 
 import graph
@@ -17,7 +15,6 @@ from graph.deploy.plan import plan_stages
 from stages.errors import BadSetup
 from tests.support.raylet import Raylets, after_kills, empty, replicas_of
 from tests.support.servers import sleeping_stages
-from tests.support.servers.ray_serve import local_cluster, serving
 
 GLM = {"ar": 23, "dit": 16, "vae": 6}
 QWEN = {"text_encoder": 16, "dit": 41, "vae": 4}
@@ -225,29 +222,3 @@ def test_on_a_cluster_the_gpus_are_rays_and_not_this_machines(machine, monkeypat
     monkeypatch.setattr(gpus.ray, "is_initialized", lambda: True)
     monkeypatch.setattr(gpus.ray, "nodes", lambda: [*nodes, {"Alive": False, "Resources": {"GPU": 8.0}, "Labels": {}}])
     assert gpus.find_gpus(stated) == expected
-
-
-@pytest.mark.long
-def test_a_server_on_real_ray_runs_its_replicas_where_its_log_says():
-    arguments = ('stages={"dit": {"num_replicas": 3}}',)
-    with (
-        local_cluster(3) as cluster,
-        serving(
-            *arguments, target="tests.support.servers.sleeping_stages:app", cluster=cluster, timeout_s=200
-        ) as server,
-    ):
-        body = {"prompt": "a", "n": 4}  # through an AR stage that holds work for the denoisers' backlog
-        assert len(httpx.post(f"{server.url}/v1/images/generations", json=body, timeout=60).json()["data"]) == 4
-        on_gpu = collections.defaultdict(list)
-        for stage in httpx.get(f"{server.url}/v1/stages", timeout=60).json()["data"]:
-            for replica in stage["replicas"]:
-                on_gpu[replica["device"]].append((stage["name"], *replica.get("gpus", ())))
-        assert sorted([each[0] for each in names] for names in on_gpu.values()) == [
-            ["ar", "dit", "vae"],
-            *[["dit"]] * 2,
-        ]
-        assert all(f"cuda:{gpu}" == device for device, names in on_gpu.items() for _, gpu in names)
-        assert (
-            "dit on 2 GPU(s) of its own for 2 replica(s), and the GPU shared by ar, vae and dit"
-            in server.log.read_text()
-        )

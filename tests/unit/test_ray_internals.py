@@ -8,7 +8,7 @@ import pytest
 
 from graph.serve import ray_internals
 from stages.errors import BadSetup
-from tests.support.servers.ray_serve import ROOT
+from tests.support.paths import ROOT
 
 NAMED_TUPLE = {"_replace", "_make", "_asdict", "_fields"}
 

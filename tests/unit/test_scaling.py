@@ -11,7 +11,6 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from benchmarks.ceiling import STAGE_S, share_out
 from deploy import generate
 from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
@@ -20,8 +19,9 @@ from graph.serve.autoscaling import BacklogAutoscalingPolicy, Load
 from graph.serve.router import waits
 from stages.errors import BadSetup
 from stages.messages import Backlog, Report, Usage
+from tests.support.capacity import STAGE_S, share_out
+from tests.support.paths import ROOT
 from tests.support.servers import sleeping_stages
-from tests.support.servers.ray_serve import ROOT
 
 
 def wanted(*replicas, queued=0):

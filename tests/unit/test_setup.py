@@ -18,7 +18,7 @@ from stages.families import open_model
 from stages.sizes import Size
 from tests.support.api_client import distance
 from tests.support.models.glm_stages import Chain, request
-from tests.support.servers.ray_serve import ROOT, quiet_environment
+from tests.support.paths import ROOT
 
 
 def planned(**args):
@@ -96,14 +96,6 @@ def test_seeds_repeat_unless_the_start_says_otherwise(caplog, monkeypatch):
     planned(engine="vllm", stages={"dit": {"deterministic": False}})
     assert "Stage ar may give another result for the same seed, as its engine is vllm" in caplog.text
     assert "Stage dit may give another result for the same seed, as its deterministic is false" in caplog.text
-
-
-def test_serve_run_exits_with_that_line(tmp_path):
-    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "graph:app", "model=/nothing"]
-    result = subprocess.run(command, cwd=ROOT, env=quiet_environment(tmp_path), capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1] == "stagegraph: model: '/nothing' is neither a folder nor a hub id"
-    assert "Traceback" not in result.stderr
 
 
 def test_damaged_weights_are_refused(checkpoint, tmp_path):

@@ -12,8 +12,9 @@ from graph.config.schema import load_config
 from graph.deploy.plan import plan
 from graph.runtime.served_models import open_served_models
 from tests.support.models.tiny_speech import save_qwen3_aligner
-from tests.support.servers.ray_serve import ROOT
-from tests.support.speech_client import SPEECH, refused, serving_here
+from tests.support.paths import ROOT
+from tests.support.servers.in_process import serving_here
+from tests.support.speech_client import SPEECH, refused
 
 WITH_NO_HUB = """
 from tests.support.api_client import CHAT, GENERATIONS

@@ -23,9 +23,8 @@ from stages.mot.denoising import Denoising
 from stages.mot.flow import size_of
 from stages.sizes import Size
 from stages.text_messages import ChatMessage, TextRequest
-from tests.support.paths import ROOT
+from tests.support.paths import GOLDEN
 
-GOLDEN = ROOT / "tests/golden"
 BAGEL, LANCE = GOLDEN / "bagel/checkpoint", GOLDEN / "lance/checkpoint"
 GREEDY = Sampling(0)
 AS_LANCES_AUTHORS = {"resize_mode": "crop", "frame_sampling": "reference"}

@@ -13,15 +13,20 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from transformers import Qwen3ASRConfig, Qwen3ASRForTokenClassification
+from transformers import (
+    Qwen3ASRConfig,
+    Qwen3ASRForTokenClassification,
+)
 
 from stages.checkpoint import Checkpoint
+from stages.contract import StageOptions
+from stages.core.step_loop import load_stage
 from stages.models import qwen3_aligner, qwen3_tts
 from stages.models.qwen3_tts.cloning import CodecEncoder, speaker_net
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
 from stages.models.qwen3_tts.network import Talker
-from tests.golden.qwen3_tts import CHECKPOINTS
+from tests.support.models.qwen3_tts_cases import CHECKPOINTS
 
 WIDTH = 32  # of a speaker embedding
 CODEBOOK, GROUPS = 64, 4
@@ -160,3 +165,8 @@ def _set_clock(weights, card, endless):
 if __name__ == "__main__":
     for label, (kind, never_ends) in CHECKPOINTS.items():
         save_qwen3_tts(Path(sys.argv[1], label), kind, endless=never_ends)
+
+
+def load_aligner(folder, **options):
+    model = qwen3_aligner.describe(Checkpoint(str(folder)))
+    return load_stage(model.stages[0], StageOptions(model.checkpoint, **options))

@@ -19,7 +19,8 @@ import httpx
 import psutil
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
-ROOT = Path(__file__).parents[3]
+from tests.support.paths import ROOT
+
 # `serve run` itself, but for two settings that it has no option for: the port, and one proxy for a machine's nodes.
 SERVE_ON_PORT = (
     "from ray.serve import scripts; start = scripts._private_api.serve_start; "

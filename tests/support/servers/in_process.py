@@ -1,0 +1,34 @@
+"""The API on a loopback port, with its stages in this process and no Ray."""
+
+import contextlib
+import socket
+import threading
+
+import httpx
+import uvicorn
+
+from graph.api.app import create_app
+from graph.config.schema import load_config
+from graph.deploy.in_process import local_handles
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import open_served_models
+from tests.support.api_client import until
+
+
+@contextlib.contextmanager
+def serving_here(**args):
+    config = load_config({"num_gpus": 0, **args})
+    served = open_served_models(config)
+    plans = plan_stages(config, served)
+    with local_handles(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(create_app(served, links, config, plans), log_level="critical"))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        until(lambda: server.started)
+        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
+            client.links = links
+            try:
+                yield client
+            finally:
+                server.should_exit = True
+        thread.join(10)
