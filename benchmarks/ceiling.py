@@ -12,7 +12,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests.support.capacity import share_out
+from tests.support.capacity import best_replicas
 from tests.support.servers.ray_serve import serving
 
 
@@ -70,7 +70,7 @@ def main() -> None:
     for denoisers, ingresses, dit_s in (run.split(",") for run in args.runs):
         measure(int(denoisers), int(ingresses), float(dit_s), args.clients, args.seconds)
     for gpus in (8, 64, 1000):
-        print("Calculated for {} GPUs: {}, limited by {} to {:.2f} pictures/s".format(gpus, *share_out(gpus)))
+        print("Calculated for {} GPUs: {}, limited by {} to {:.2f} pictures/s".format(gpus, *best_replicas(gpus)))
 
 
 if __name__ == "__main__":

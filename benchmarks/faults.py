@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from tests.support.measuring import show
-from tests.support.servers.fault_trials import ROUTE, connect, kills, leavers, timed
+from tests.support.servers.fault_trials import ROUTE, connect, disconnect_trial, kill_trial, timed
 from tests.support.servers.ray_serve import local_cluster, serving
 
 SERVICE_S, MAX_WAIT_S = 0.25, 5
@@ -65,14 +65,14 @@ def main() -> None:
             f"dit_step_s={SERVICE_S}", f"max_wait_s={MAX_WAIT_S}", target="tests.support.servers.sleeping_stages:app"
         ) as server:
             asyncio.run(flood(server.url, args.seconds, descendants_mb))
-            show("clients that leave", **asyncio.run(leavers(server.url)))
+            show("clients that leave", **asyncio.run(disconnect_trial(server.url)))
         return
     with tempfile.TemporaryDirectory() as folder, local_cluster(2, 2, 2) as cluster:
         pkgutil.resolve_name("tests.support.models.tiny_glm:save_checkpoint")(folder)
         with serving(
             f"model={folder}", "num_gpus=6", target="tests.support.servers.logical_gpus:app", cluster=cluster
         ) as server:
-            figures = asyncio.run(kills(server.url, args.requests, cluster))
+            figures = asyncio.run(kill_trial(server.url, args.requests, cluster))
             show("kills", **figures, retries=server.log.read_text().count("trying again"))
 
 

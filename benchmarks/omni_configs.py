@@ -15,7 +15,7 @@ import torch
 from stages.errors import BadSetup
 from tests.support.models import tiny_glm, tiny_speech
 from tests.support.models.mot_stages import BAGEL, LANCE
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 from training.tiny_qwen import build_pipeline
 
 FAMILY = re.compile(r"glm_image|qwen_image|bagel|lance|qwen3_tts")
@@ -37,7 +37,7 @@ def checkpoints(folder: Path) -> dict[str, dict[str, str]]:
 def attempt(file: Path, family: str, args: dict[str, str]) -> tuple[str, str]:
     requests = [SPEECH] if family == "qwen3_tts" else [PICTURE, *[WORDS] * (family in ("bagel", "lance"))]
     try:
-        with serving_here(config=str(file), **args) as client:
+        with serve_in_process(config=str(file), **args) as client:
             replies = [client.post(route, json=fields) for route, fields in requests]
     except BadSetup as error:
         return "refused", str(error)

@@ -18,10 +18,18 @@ from websockets.sync.client import connect
 from graph.config.schema import load_config
 from graph.runtime.served_models import ServedModels
 from stages.errors import BadSetup
-from tests.support.api_client import GENERATIONS, QUICK, until
+from tests.support.api_client import GENERATIONS, QUICK, wait_until
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import SPEECH, VOICES, hear, recording, refused, same, upload
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import (
+    SPEECH,
+    VOICES,
+    recording,
+    refused_param,
+    same_audio,
+    speech_samples,
+    upload_voice,
+)
 from tests.support.videos import STAND_IN, VIDEOS
 
 ANN, BOB, ADMIN = "sk-ann-sesame", "sk-bob-sesame", "admin-sesame"
@@ -40,7 +48,7 @@ def api():
                 "tests.support.servers.in_process.open_served_models", return_value=ServedModels({"stand-in": STAND_IN})
             ),
         ):
-            client = stack.enter_context(serving_here(admin_key=ADMIN))
+            client = stack.enter_context(serve_in_process(admin_key=ADMIN))
         yield client
 
 
@@ -76,7 +84,7 @@ def test_a_key_has_only_its_own_jobs_and_is_kept_nowhere(api, data_home, caplog)
     caplog.set_level(logging.INFO)
     name = api.post(VIDEOS, json={"prompt": "a boat"}, headers=key(ANN)).json()["id"]
     url, again = f"{VIDEOS}/{name}", {"prompt": "again", "video": {"id": name}}
-    until(lambda: api.get(url, headers=key(ANN)).json()["status"] == "completed", 10)
+    wait_until(lambda: api.get(url, headers=key(ANN)).json()["status"] == "completed", 10)
     for text, status, names in ((BOB, 404, []), (ANN, 200, [name])):
         with httpx.Client(base_url=api.base_url, headers=key(text)) as http:
             assert [job["id"] for job in http.get(VIDEOS).json()["data"]] == names
@@ -104,20 +112,20 @@ def test_a_key_has_its_own_voices_beside_those_from_before_keys(tmp_path, monkey
     monkeypatch.setitem(sys.modules, "graph.storage.db.store", None)  # a server with no jobs opens no database
     (tmp_path / "model").mkdir()
     settings = {"model": str(save_qwen3_tts(tmp_path / "model", "Base")), "aligner": "none"}
-    with serving_here(**settings) as http:
-        upload(http, "old", recording()).raise_for_status()
-        old = hear(http, "Hi.", voice="old", max_new_tokens=2)
-    with serving_here(**settings, api_keys=[ANN, BOB]) as http:
+    with serve_in_process(**settings) as http:
+        upload_voice(http, "old", recording()).raise_for_status()
+        old = speech_samples(http, "Hi.", voice="old", max_new_tokens=2)
+    with serve_in_process(**settings, api_keys=[ANN, BOB]) as http:
         http.headers.update(key(ANN))
-        upload(http, "mine", recording(pitch=330)).raise_for_status()
+        upload_voice(http, "mine", recording(pitch=330)).raise_for_status()
         http.headers.update(key(BOB))
         assert http.get(VOICES).json()["voices"] == ["old"]
-        assert refused(http.post(SPEECH, json={"input": "Hi.", "voice": "mine"})) == "voice"
+        assert refused_param(http.post(SPEECH, json={"input": "Hi.", "voice": "mine"})) == "voice"
         assert {http.delete(f"{VOICES}/{name}").status_code for name in ("mine", "old")} == {404}
-        assert same(hear(http, "Hi.", voice="old", max_new_tokens=2), old)
+        assert same_audio(speech_samples(http, "Hi.", voice="old", max_new_tokens=2), old)
         http.headers.update(key(ANN))
-        assert hear(http, "Hi.", voice="mine", max_new_tokens=2).any()
-        assert same(hear(http, "Hi.", voice="old", max_new_tokens=2), old)
+        assert speech_samples(http, "Hi.", voice="mine", max_new_tokens=2).any()
+        assert same_audio(speech_samples(http, "Hi.", voice="old", max_new_tokens=2), old)
         assert http.delete(f"{VOICES}/mine").is_success
         assert http.delete(f"{VOICES}/old").is_success  # as the first key
         assert http.get(VOICES).json()["voices"] == []

@@ -13,11 +13,11 @@ from graph.runtime.served_models import ServedModels
 from stagegraph import Pipeline
 from stagegraph.__main__ import main
 from stages.outputs import Modality, Output
-from tests.support.api_client import distance
+from tests.support.api_client import pixel_distance
 from tests.support.models.mot_stages import LANCE
 from tests.support.models.tiny_glm import photo
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.videos import ASKED, STAND_IN, cards
+from tests.support.videos import FLOW_REQUESTS, STAND_IN, numbered_frames
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_changed_config_source_or_weight_file_makes_the_result_again(tmp_path,
         change()
         made += generate()
     assert len(made) == 4
-    assert min(map(distance, made, made[1:])) > 0
+    assert min(map(pixel_distance, made, made[1:])) > 0
 
 
 def test_a_notice_is_shown_and_recorded(stand_in, tmp_path, capsys):
@@ -88,7 +88,7 @@ def test_cut_speech_fails_its_row(tmp_path, capsys):
 
 def test_a_question_is_asked_about_the_rows_picture(stand_in, tmp_path):
     stand_in()
-    Image.fromarray(cards(4)[3]).save("card.png")
+    Image.fromarray(numbered_frames(4)[3]).save("card.png")
     assert main(["generate", "--task", "text", "-p", "What?", "-s", "image=card.png"]) == 0
     assert [json.loads(file.read_text()) for file in tmp_path.glob("outputs/*.txt")] == [[[["64x48", 3], "What?"]]]
 
@@ -99,4 +99,4 @@ def test_a_file_whose_name_begins_like_a_url_is_a_file(stand_in, name):
     photo(48, 32).save(name)
     with Pipeline() as pipeline:
         pipeline.edit("a cat", name)
-    assert np.array_equal(*ASKED[-1].sources, photo(48, 32))
+    assert np.array_equal(*FLOW_REQUESTS[-1].sources, photo(48, 32))

@@ -13,10 +13,21 @@ from urllib.parse import urlencode
 import pytest
 
 from stagegraph.client import Client
-from tests.support.api_client import CHAT, EDITS, GENERATIONS, QUICK, distance, draw, events, opened, pictures, until
+from tests.support.api_client import (
+    CHAT,
+    EDITS,
+    GENERATIONS,
+    QUICK,
+    decode_image,
+    generate_image,
+    images_of,
+    pixel_distance,
+    sse_events,
+    wait_until,
+)
 from tests.support.models.qwen_reference import lora, run
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
 
 KEY, ROLLOUTS, MIB = "sesame", "/v1/rollouts", 2**20
 FORM = {"content-type": "application/x-www-form-urlencoded"}
@@ -24,7 +35,7 @@ FORM = {"content-type": "application/x-www-form-urlencoded"}
 
 @pytest.fixture(scope="module")
 def api(qwen):
-    with serving_here(model=str(qwen.folder), admin_key=KEY, max_body_mb=8) as client:
+    with serve_in_process(model=str(qwen.folder), admin_key=KEY, max_body_mb=8) as client:
         client.headers["authorization"] = f"Bearer {KEY}"
         yield client
 
@@ -49,14 +60,14 @@ def test_too_many_json_items_are_refused_unparsed(api, path):
     keys = b'{"prompt": "a",' + b",".join(b'"%x":0' % index for index in range(300_000)) + b"}"
     for body in (lists, keys, lists.decode().encode("utf-16"), json.dumps(dict.fromkeys(range(5000)))):
         reply = api.post(path, content=body)
-        assert (refused(reply), "at most" in reply.text) == ("body", True)
+        assert (refused_param(reply), "at most" in reply.text) == ("body", True)
 
 
 def test_a_refusal_takes_little_memory(api):
     body = b'{"x": [' + b"[]," * 2 * MIB + b"[]]}"
     tracemalloc.start()
     try:
-        refused(api.post(GENERATIONS, content=body))
+        refused_param(api.post(GENERATIONS, content=body))
         assert tracemalloc.get_traced_memory()[1] < 5 * len(body)  # the lists would take 20 times
     finally:
         tracemalloc.stop()
@@ -86,23 +97,23 @@ def test_only_a_rollouts_tensors_may_hold_many_numbers(api):
     many = [0] * 150_000
     assert api.post(ROLLOUTS, json=QUICK | {"prompt": None, "prompt_embeds": [[0.5] * 24] * 6000}).status_code == 200
     for path, field in ((ROLLOUTS, "seed"), (ROLLOUTS, "other"), (GENERATIONS, "prompt_embeds")):
-        assert refused(api.post(path, json=QUICK | {field: many})) == "body"
+        assert refused_param(api.post(path, json=QUICK | {field: many})) == "body"
     ids = {"prompt": None, "prompt_token_ids": [*many[:1000], "a" * 1000]}
-    assert refused(api.post(ROLLOUTS, json=QUICK | ids)) == "prompt_token_ids"
+    assert refused_param(api.post(ROLLOUTS, json=QUICK | ids)) == "prompt_token_ids"
 
 
 def test_forms_have_the_same_limits(api, monkeypatch):
     from graph.api.common import forms
 
     array = json.dumps([0] * 60_000)
-    assert refused(api.post(EDITS, files={"images": (None, json.dumps([[]] * 120_000))})) == "images"
-    assert refused(api.post(EDITS, files={"images": (None, array), "lora": (None, array)})) == "body"
-    assert refused(api.post(GENERATIONS, content=b"&" * MIB, headers=FORM)) == "body"
+    assert refused_param(api.post(EDITS, files={"images": (None, json.dumps([[]] * 120_000))})) == "images"
+    assert refused_param(api.post(EDITS, files={"images": (None, array), "lora": (None, array)})) == "body"
+    assert refused_param(api.post(GENERATIONS, content=b"&" * MIB, headers=FORM)) == "body"
     prompt = "a 猫 & 100% of +%41"
     for size in (1, 2, 5):
         monkeypatch.setattr(forms, "SLICE", size)
-        [ours] = pictures(api.post(GENERATIONS, content=urlencode(QUICK | {"prompt": prompt}), headers=FORM))
-        assert distance(ours, draw(api, prompt=prompt)) == 0
+        [ours] = images_of(api.post(GENERATIONS, content=urlencode(QUICK | {"prompt": prompt}), headers=FORM))
+        assert pixel_distance(ours, generate_image(api, prompt=prompt)) == 0
     monkeypatch.setattr(forms, "MAX_CPU_S", 0.01)
     assert "to parse" in api.post(GENERATIONS, content=b"prompt=" + b"%41" * MIB, headers=FORM).text
 
@@ -118,11 +129,11 @@ def test_the_server_answers_while_a_large_body_is_parsed(api, monkeypatch):
 
     monkeypatch.setattr(json, "loads", slowly)
     with ThreadPoolExecutor() as pool:
-        large = pool.submit(draw, api, user="a" * 6 * MIB)
+        large = pool.submit(generate_image, api, user="a" * 6 * MIB)
         assert parsing.wait(20)
-        medium = draw(api, user="a" * MIB)
+        medium = generate_image(api, user="a" * MIB)
         answered.set()
-        assert distance(large.result(), medium) == 0
+        assert pixel_distance(large.result(), medium) == 0
 
 
 def test_a_body_that_trickles_meets_its_deadline(api):
@@ -141,14 +152,14 @@ def test_a_body_that_stalls_needs_no_deadline(api, monkeypatch):
 
 
 def test_half_sent_bodies_stay_out_of_memory_and_give_way(api):
-    half, expected = b" " * 7 * MIB, draw(api)
+    half, expected = b" " * 7 * MIB, generate_image(api)
     tracemalloc.start()
     try:
         with contextlib.ExitStack() as stack:
             stalled = [stack.enter_context(sent(api, GENERATIONS, half, 8 * MIB)) for _ in range(20)]  # over 16 x 8 MiB
             assert tracemalloc.get_traced_memory()[0] < 30 * MIB
             tracemalloc.stop()
-            assert distance(draw(api, user="a" * 7 * MIB), expected) == 0
+            assert pixel_distance(generate_image(api, user="a" * 7 * MIB), expected) == 0
             oldest = stalled[0].getresponse()
             assert (oldest.status, oldest.headers["x-should-retry"]) == (429, "true")
             stalled[-1].send(json.dumps(QUICK).ljust(MIB).encode())
@@ -160,9 +171,9 @@ def test_half_sent_bodies_stay_out_of_memory_and_give_way(api):
 def test_a_large_reply_comes_whole(api, monkeypatch):
     from graph.api.common import replies
 
-    expected = draw(api)
+    expected = generate_image(api)
     monkeypatch.setattr(replies, "PIECE_BYTES", 1000)
-    assert distance(draw(api), expected) == 0
+    assert pixel_distance(generate_image(api), expected) == 0
 
 
 LONG_STREAM = json.dumps(QUICK | {"size": "192x192", "n": 6, "stream": True, "partial_images": 1}).encode()
@@ -174,9 +185,9 @@ def test_a_stream_that_is_not_read_holds_up_no_commit(api, qwen, monkeypatch):
         reply = connection.getresponse()
         trainer.update_weights(lora(qwen.transformer, 1))
         trainer.load_weights(remove_lora=True)
-        done = {event["index"]: event for event in events(reply.read().decode()) if "seed" in event}
+        done = {event["index"]: event for event in sse_events(reply.read().decode()) if "seed" in event}
     assert {event["weights_version"] for event in done.values()} == {0}
-    assert distance(opened(done[5]["b64_json"]), run(qwen, "a cat", size=(192, 192), steps=2, seed=6)) <= 1
+    assert pixel_distance(decode_image(done[5]["b64_json"]), run(qwen, "a cat", size=(192, 192), steps=2, seed=6)) <= 1
 
 
 def test_a_stream_that_is_not_read_ends_at_its_deadline(api):
@@ -186,7 +197,7 @@ def test_a_stream_that_is_not_read_ends_at_its_deadline(api):
     before = ended()
     with sent(api, GENERATIONS, LONG_STREAM, x_request_timeout="4") as connection:
         assert connection.getresponse().status == 200
-        until(lambda: ended() != before, 20)
+        wait_until(lambda: ended() != before, 20)
 
 
 def test_a_request_that_waits_for_a_commit_meets_its_deadline(api, monkeypatch):

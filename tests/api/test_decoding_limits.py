@@ -24,14 +24,23 @@ from stages.errors import BadRequest
 from stages.models.lance import sizes as lance_sizes
 from stages.outputs import Modality, Output
 from stages.requests.video import VisionLimits
-from tests.support.api_client import CHAT, EDITS, data_url, saved, stages, until
+from tests.support.api_client import CHAT, EDITS, data_url, encode_image, stage_status, wait_until
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import SPEECH, VOICES, refused
-from tests.support.videos import ASKED, STAND_IN, VIDEOS, Worker, cards, filmed, numbers, video_url
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import SPEECH, VOICES, refused_param
+from tests.support.videos import (
+    FLOW_REQUESTS,
+    STAND_IN,
+    VIDEOS,
+    CountingStage,
+    encode_video,
+    frame_numbers,
+    numbered_frames,
+    video_url,
+)
 
 SYNC = f"{VIDEOS}/sync"
-PICTURE, FILM = data_url(Image.fromarray(cards(1)[0])), video_url(filmed(cards(6)))
+PICTURE, FILM = data_url(Image.fromarray(numbered_frames(1)[0])), video_url(encode_video(numbered_frames(6)))
 # Each route with each kind of source that it takes.
 REQUESTS = [
     (EDITS, {"prompt": "a", "image": PICTURE}),
@@ -44,15 +53,15 @@ REQUESTS = [
 
 @contextlib.contextmanager
 def serving(model=STAND_IN, **settings):
-    Worker.go.clear()
+    CountingStage.go.clear()
     with (
         mock.patch("tests.support.servers.in_process.open_served_models", return_value=ServedModels({"s": model})),
-        serving_here(**settings) as http,
+        serve_in_process(**settings) as http,
     ):
         try:
             yield http
         finally:
-            Worker.go.set()
+            CountingStage.go.set()
 
 
 @pytest.fixture
@@ -87,18 +96,18 @@ def recording():
 
 
 def test_a_model_that_does_not_edit_decodes_nothing(qwen, decoded):
-    files = [("image[]", saved(Image.new("1", (6000, 6000))))] * 3
-    with serving_here(model=str(qwen.folder)) as http:
+    files = [("image[]", encode_image(Image.new("1", (6000, 6000))))] * 3
+    with serve_in_process(model=str(qwen.folder)) as http:
         decoded.clear()
         for route in (EDITS, "/v1/rollouts"):
             reply = http.post(route, data={"prompt": "a"}, files=files)
-            assert (refused(reply), "does not edit" in reply.text, decoded) == ("image", True, [])
+            assert (refused_param(reply), "does not edit" in reply.text, decoded) == ("image", True, [])
 
 
 def test_every_route_checks_a_request_before_it_decodes(decoded):
     with serving() as http:
         for route, body in REQUESTS:
-            assert refused(http.post(route, json=body | {"extra_params": {"shift": 0}})) == "extra_params.shift"
+            assert refused_param(http.post(route, json=body | {"extra_params": {"shift": 0}})) == "extra_params.shift"
             assert decoded == [], (route, body)
         for route, body in REQUESTS:
             assert (http.post(route, json=body).status_code, bool(decoded)) == (200, True)
@@ -116,16 +125,19 @@ def test_every_route_admits_a_request_before_it_decodes(decoded, monkeypatch):
         for route in ("/v1/images/generations", SYNC):
             pool.submit(http.post, route, json={"prompt": "hold"})
         pool.submit(http.post, CHAT, json={"messages": [{"role": "user", "content": "a"}]})
-        until(lambda: (core := stages(http)["core"])["running"] + core["queued"] == 3)
+        wait_until(lambda: (core := stage_status(http)["core"])["running"] + core["queued"] == 3)
         assert [http.post(route, json=body).status_code for route, body in REQUESTS] == [429] * len(REQUESTS)
         assert decoded == []
 
 
 def test_a_recording_is_decoded_after_the_checks(tmp_path, decoded):
     save_qwen3_tts(tmp_path, "Base")
-    with serving_here(model=str(tmp_path), aligner="none") as http:
+    with serve_in_process(model=str(tmp_path), aligner="none") as http:
         for fields, name in (({"language": "Klingon"}, "language"), ({"instructions": "calmly"}, "instructions")):
-            assert refused(http.post(SPEECH, data={"input": "Hi.", **fields}, files={"ref_audio": recording()})) == name
+            assert (
+                refused_param(http.post(SPEECH, data={"input": "Hi.", **fields}, files={"ref_audio": recording()}))
+                == name
+            )
         assert decoded == []
         assert http.post(VOICES, data={"name": "a", "consent": "b"}, files={"audio_sample": recording()}).is_success
         assert decoded == ["decode"]
@@ -155,21 +167,23 @@ def test_large_pictures_take_turns_and_hold_up_no_small_one(monkeypatch):
     def edit(file=None, **more):
         return http.post(EDITS, data={"prompt": "a"}, files={"image": file or large}, **more).status_code
 
-    large = saved(Image.new("RGB", (1200, 1200)))
+    large = encode_image(Image.new("RGB", (1200, 1200)))
     monkeypatch.setattr(ImageFile.ImageFile, "load", load)
     with ThreadPoolExecutor(4) as pool, serving(max_decode_mb=64) as http:
         try:
             assert edit(headers={"x-request-timeout": "1"}) == 504
-            until(lambda: began)  # and its thread runs on, so its memory still counts
+            wait_until(lambda: began)  # and its thread runs on, so its memory still counts
             waiting = [pool.submit(edit) for _ in range(3)]
             assert edit(headers={"x-request-timeout": "0.5"}) == 504
-            assert (edit(saved(Image.new("RGB", (64, 48)))), len(began)) == (200, 1)
+            assert (edit(encode_image(Image.new("RGB", (64, 48)))), len(began)) == (200, 1)
         finally:
             go.set()
         assert ([each.result() for each in waiting], len(began)) == ([200] * 3, 4)
         # None of these may keep its share, or the last would wait for ever.
         assert edit(large[:-200]) == 400
-        assert edit(saved(Image.new("RGB", (2000, 2000)))) == 200  # which needs more than there is, and runs alone
+        assert (
+            edit(encode_image(Image.new("RGB", (2000, 2000)))) == 200
+        )  # which needs more than there is, and runs alone
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
@@ -177,7 +191,7 @@ def test_memory_does_not_pile_up_in_the_decoders_threads():
     def held_mb():
         return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    file = saved(Image.new("RGBA", (3000, 3000), (9, 9, 9, 200)), compress_level=1)
+    file = encode_image(Image.new("RGBA", (3000, 3000), (9, 9, 9, 200)), compress_level=1)
     with ThreadPoolExecutor(4) as pool, serving() as http:
         before = held_mb()
         replies = pool.map(lambda _: http.post(EDITS, data={"prompt": "a"}, files={"image": file}), range(8))
@@ -196,19 +210,19 @@ def resident_mb(array):
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
 def test_frames_are_scaled_as_they_are_read_and_given_back_once_the_answer_begins():
     async def answer(request, stages):
-        ASKED.append(request)
+        FLOW_REQUESTS.append(request)
         await stages.call("core", ("hold", 2))
         yield Output(Modality.TEXT, "b", (2,), finish_reason="stop")
 
     sight = VisionLimits(lance_sizes.PICTURES, lance_sizes.WATCHED)
     model = dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, flow=answer, sight=sight))
-    video = video_url(filmed(cards(2, 1920, 1080), rate=1, options={"preset": "ultrafast"}))
+    video = video_url(encode_video(numbered_frames(2, 1920, 1080), rate=1, options={"preset": "ultrafast"}))
     body = {"messages": [{"role": "user", "content": [{"video_url": video}]}]}
     with ThreadPoolExecutor(2) as pool, serving(model, max_decode_mb=256) as http:
-        ASKED.clear()
+        FLOW_REQUESTS.clear()
         for count in (1, 2):  # the second has room only if the first no longer counts
             pool.submit(http.post, CHAT, json=body)
-            until(lambda count=count: (core := stages(http)["core"])["running"] + core["queued"] == count)
-        (clip,) = ASKED[0].messages[0].parts
+            wait_until(lambda count=count: (core := stage_status(http)["core"])["running"] + core["queued"] == count)
+        (clip,) = FLOW_REQUESTS[0].messages[0].parts
         assert (clip.frames.shape, resident_mb(clip.frames)) == ((24, 448, 784, 3), 0)
-        assert numbers(clip.frames) == [0] * 12 + [1] * 12  # for a call that has to be made again
+        assert frame_numbers(clip.frames) == [0] * 12 + [1] * 12  # for a call that has to be made again

@@ -16,11 +16,11 @@ from graph.api.app import create_app
 from graph.api.middleware import draining
 from graph.runtime.served_models import ServedModels
 from graph.serve import shutdown
-from tests.support.api_client import GENERATIONS, QUICK, events, in_flight, until
+from tests.support.api_client import GENERATIONS, QUICK, in_flight, sse_events, wait_until
 from tests.support.models.tiny_speech import save_qwen3_tts
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import SPEECH
-from tests.support.videos import STAND_IN, VIDEOS, Worker
+from tests.support.videos import STAND_IN, VIDEOS, CountingStage
 
 HELD = QUICK | {"prompt": "hold"}
 
@@ -40,45 +40,45 @@ def drainable(**settings):
                     return_value=ServedModels({"stand-in": STAND_IN}),
                 )
             )
-        api = stack.enter_context(serving_here(**settings))
+        api = stack.enter_context(serve_in_process(**settings))
         drain = apps[0].state.drain
 
         def start():
             loop = drain.job_workers[0].get_loop()
             loop.call_soon_threadsafe(drain.start)
-            until(lambda: drain.deadline)
+            wait_until(lambda: drain.deadline)
             return asyncio.run_coroutine_threadsafe(drain.wait(), loop)
 
         api.drain = start
-        stack.callback(Worker.go.set)
+        stack.callback(CountingStage.go.set)
         yield api
 
 
 def test_open_requests_finish_and_new_ones_are_refused():
     with ThreadPoolExecutor(2) as pool, drainable() as api:
-        Worker.go.clear()
+        CountingStage.go.clear()
         whole, stream = (pool.submit(api.post, GENERATIONS, json=HELD | {"stream": on}) for on in (False, True))
-        until(lambda: in_flight(api) == 2)
+        wait_until(lambda: in_flight(api) == 2)
         drained = api.drain()
         health, new = api.get("/health"), api.post(GENERATIONS, json=QUICK)
         assert (health.status_code, health.json()) == (503, {"status": "draining"})
         assert (new.status_code, new.headers["x-should-retry"]) == (503, "true")
         assert "shutting down" in new.json()["error"]["message"]
         assert not drained.done()
-        Worker.go.set()
+        CountingStage.go.set()
         drained.result(30)
-        assert events(stream.result().text)[-1]["b64_json"] == whole.result().json()["data"][0]["b64_json"]
+        assert sse_events(stream.result().text)[-1]["b64_json"] == whole.result().json()["data"][0]["b64_json"]
 
 
 def test_past_the_grace_period_each_request_is_told():
     with ThreadPoolExecutor(2) as pool, drainable(drain_timeout_s=0.5) as api:
-        Worker.go.clear()
+        CountingStage.go.clear()
         whole, stream = (pool.submit(api.post, GENERATIONS, json=HELD | {"stream": on}) for on in (False, True))
-        until(lambda: in_flight(api) == 2)
+        wait_until(lambda: in_flight(api) == 2)
         api.drain().result(30)
         assert (whole.result().status_code, stream.result().status_code) == (503, 200)
-        assert events(stream.result().text)[-1]["error"] == whole.result().json()["error"]
-        until(lambda: not sum(api.links["core"].load()))
+        assert sse_events(stream.result().text)[-1]["error"] == whole.result().json()["error"]
+        wait_until(lambda: not sum(api.links["core"].load()))
 
 
 def test_jobs_are_handed_back_at_once(tmp_path):
@@ -89,13 +89,13 @@ def test_jobs_are_handed_back_at_once(tmp_path):
         "job_lease_s": 3600,
     }
     with drainable(**settings) as first:
-        Worker.go.clear()
+        CountingStage.go.clear()
         name = first.post(VIDEOS, json={"prompt": "hold"}).json()["id"]
-        until(lambda: in_flight(first))
+        wait_until(lambda: in_flight(first))
         first.drain().result(30)
-        Worker.go.set()
+        CountingStage.go.set()
         with drainable(**settings) as second:
-            until(lambda: second.get(f"{VIDEOS}/{name}").json()["status"] == "completed", 30)
+            wait_until(lambda: second.get(f"{VIDEOS}/{name}").json()["status"] == "completed", 30)
 
 
 def test_a_socket_finishes_its_utterance_and_an_idle_one_is_closed(tmp_path, monkeypatch):

@@ -18,16 +18,25 @@ from stages.contract import Job, Stage
 from stages.core.step_loop import StepLoop
 from stages.errors import Overloaded, RetriesExhaustedError, StageLost
 from stages.messages import Latents, Progress
-from tests.support.api_client import GENERATIONS, QUICK, distance, draw, events, opened, stages, until
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
+from tests.support.api_client import (
+    GENERATIONS,
+    QUICK,
+    decode_image,
+    generate_image,
+    pixel_distance,
+    sse_events,
+    stage_status,
+    wait_until,
+)
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
 
 LONG = QUICK | {"num_inference_steps": 200, "size": "512x512"}
 
 
 @pytest.fixture(scope="module")
 def api(checkpoint):
-    with serving_here(model=str(checkpoint), max_requests=4) as client:
+    with serve_in_process(model=str(checkpoint), max_requests=4) as client:
         yield client
 
 
@@ -54,24 +63,24 @@ def calls(api, monkeypatch):
 
 @pytest.mark.parametrize("stage", ["ar", "dit", "vae"])
 def test_only_the_lost_stage_runs_again(api, calls, stage):
-    expected = draw(api, temperature=1)
+    expected = generate_image(api, temperature=1)
     calls.clear()
     calls.losses[stage] = [0, 1]
-    assert distance(draw(api, temperature=1), expected) == 0
+    assert pixel_distance(generate_image(api, temperature=1), expected) == 0
     assert calls == {"ar": 1, "dit": 1, "vae": 1} | {stage: 3}
 
 
 def test_a_stream_goes_on_where_it_was_or_ends_with_an_error(api, calls):
     def stream():
         calls.clear()
-        return events(
+        return sse_events(
             api.post(GENERATIONS, json=QUICK | {"num_inference_steps": 8, "stream": True, "partial_images": 3}).text
         )
 
     expected = stream()
     calls.losses["dit"] = [2]
-    assert [np.asarray(opened(event["b64_json"])).tobytes() for event in stream()] == [
-        np.asarray(opened(event["b64_json"])).tobytes() for event in expected
+    assert [np.asarray(decode_image(event["b64_json"])).tobytes() for event in stream()] == [
+        np.asarray(decode_image(event["b64_json"])).tobytes() for event in expected
     ]
     for calls.spoil, calls.losses["dit"] in ((True, [2]), (False, [1, 1, 1])):
         found = stream()
@@ -114,7 +123,7 @@ def test_a_poisonous_request_takes_no_other_with_it():
 
 
 def test_a_batch_that_does_not_fit_is_shrunk(api, monkeypatch):
-    expected = [draw(api, seed=seed, temperature=1) for seed in range(4)]
+    expected = [generate_image(api, seed=seed, temperature=1) for seed in range(4)]
     stage, sizes, gate = api.links["ar"].stage, [], threading.Event()
     step, wake = stage.step, stage.wake
 
@@ -127,10 +136,10 @@ def test_a_batch_that_does_not_fit_is_shrunk(api, monkeypatch):
     monkeypatch.setattr(stage, "step", cramped)
     monkeypatch.setattr(stage, "wake", lambda: gate.is_set() and wake())
     with ThreadPoolExecutor(4) as pool:
-        ours = pool.map(lambda seed: draw(api, seed=seed, temperature=1), range(4))
-        until(lambda: stages(api)["ar"]["queued"] == 4)
+        ours = pool.map(lambda seed: generate_image(api, seed=seed, temperature=1), range(4))
+        wait_until(lambda: stage_status(api)["ar"]["queued"] == 4)
         gate.set()
-        assert list(map(distance, ours, expected)) == [0] * 4
+        assert list(map(pixel_distance, ours, expected)) == [0] * 4
     assert (max(sizes), sizes[-1]) == (4, 1)
     reply = api.post(GENERATIONS, json=QUICK | {"seed": 99})
     assert (reply.status_code, "out of memory on this request alone" in reply.text) == (500, True)
@@ -162,11 +171,14 @@ def test_a_stuck_step_stops_the_stage_and_an_idle_one_does_not():
 def test_a_deadline_ends_the_request_and_its_work(api):
     assert api.post(GENERATIONS, json=LONG, headers={"x-request-timeout": "0.2"}).status_code == 504
     reply = api.post(GENERATIONS, json=LONG | {"stream": True}, headers={"x-request-timeout": "0.5"})
-    assert events(reply.text)[-1]["error"]["code"] == 504
-    until(lambda: all(link.load() == (0, 0) for link in api.links.values()), 5)
+    assert sse_events(reply.text)[-1]["error"]["code"] == 504
+    wait_until(lambda: all(link.load() == (0, 0) for link in api.links.values()), 5)
     assert api.post(GENERATIONS, json=QUICK, headers={"x-request-timeout": "1e300"}).status_code == 200
     for wrong in ("0", "-1", "nan", "soon"):
-        assert refused(api.post(GENERATIONS, json=QUICK, headers={"x-request-timeout": wrong})) == "x-request-timeout"
+        assert (
+            refused_param(api.post(GENERATIONS, json=QUICK, headers={"x-request-timeout": wrong}))
+            == "x-request-timeout"
+        )
 
 
 def test_a_full_server_refuses_before_any_work(api, calls, monkeypatch):
@@ -174,7 +186,7 @@ def test_a_full_server_refuses_before_any_work(api, calls, monkeypatch):
     monkeypatch.setattr(api.links["vae"].stage, "wake", gate.is_set)
     with ThreadPoolExecutor(4) as pool:
         accepted = pool.map(lambda _: api.post(GENERATIONS, json=QUICK), range(4))
-        until(lambda: calls["vae"] == 4)
+        wait_until(lambda: calls["vae"] == 4)
         for fields in ({}, {"stream": True}):
             reply = api.post(GENERATIONS, json=QUICK | fields)
             assert (reply.status_code, reply.headers["x-should-retry"], calls["ar"]) == (429, "true", 4)

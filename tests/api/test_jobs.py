@@ -23,10 +23,10 @@ from graph.storage import health, service
 from graph.storage.db import database
 from graph.storage.db.store import Store
 from stages.errors import BadSetup
-from tests.support.api_client import GENERATIONS, until
-from tests.support.jobs_client import KINDS, begin, content, listed, once, runs
+from tests.support.api_client import GENERATIONS, wait_until
+from tests.support.jobs_client import JOB_FIELDS, create_job, job_content, job_ids, run_counts, wait_for_job
 from tests.support.servers.killable import ingress, ingress_with_small_disk
-from tests.support.videos import VIDEOS, video_url, watched
+from tests.support.videos import VIDEOS, decode_video, video_url
 
 GOLDEN = Path(__file__).parents[1] / "golden/jobs_1"
 
@@ -38,41 +38,41 @@ def picture(api):
 def test_twenty_jobs_outlive_a_kill(tmp_path, shared):
     settings = shared if "postgres" in shared["database"].partition(":")[0] else {}
     settings |= {"max_running_jobs": 6, "max_requests": 1}
-    orders = [{"prompt": f"wait {index} ⛵\0", **KINDS[index % 4]} for index in range(20)]
+    orders = [{"prompt": f"wait {index} ⛵\0", **JOB_FIELDS[index % 4]} for index in range(20)]
     with ingress(tmp_path, **settings) as api:
-        early = begin(api, "early")
-        video, url = content(api, early), httpx.URL(picture(api).json()["data"][0]["url"]).path
-        png, jobs = api.get(url).raise_for_status().content, [begin(api, **order) for order in orders]
-        once(api, jobs[5], "in_progress")
+        early = create_job(api, "early")
+        video, url = job_content(api, early), httpx.URL(picture(api).json()["data"][0]["url"]).path
+        png, jobs = api.get(url).raise_for_status().content, [create_job(api, **order) for order in orders]
+        wait_for_job(api, jobs[5], "in_progress")
         assert api.post(f"{VIDEOS}/sync", json={"prompt": "a"}).status_code == 429
-        assert runs(tmp_path).total() == 1 + 6
+        assert run_counts(tmp_path).total() == 1 + 6
     (tmp_path / "go").touch()
     with ingress(tmp_path, **settings) as api:
-        assert (content(api, early), api.get(url).content) == (video, png)
-        videos = [content(api, job) for job in jobs]
-        assert sorted(runs(tmp_path).values()) == [1] * 15 + [2] * 6
+        assert (job_content(api, early), api.get(url).content) == (video, png)
+        videos = [job_content(api, job) for job in jobs]
+        assert sorted(run_counts(tmp_path).values()) == [1] * 15 + [2] * 6
         undisturbed = [order | {"seed": job["seed"]} for order, job in zip(orders, jobs, strict=True)]
         assert videos == [api.post(f"{VIDEOS}/sync", json=order).content for order in undisturbed]
-        assert (len(set(videos)), listed(api)) == (20, [job["id"] for job in (early, *jobs)])
-        until(lambda: not list(tmp_path.rglob("*.source")), 10)
+        assert (len(set(videos)), job_ids(api)) == (20, [job["id"] for job in (early, *jobs)])
+        wait_until(lambda: not list(tmp_path.rglob("*.source")), 10)
 
 
 def test_replicas_share_jobs_and_take_over(tmp_path, shared):
     settings = shared | {"max_running_jobs": 3, "job_lease_s": 1}
     with ingress(tmp_path, **settings) as first, ingress(tmp_path, **settings) as second:
-        jobs = [begin((first, second)[index % 2], f"wait {index}") for index in range(7)]
+        jobs = [create_job((first, second)[index % 2], f"wait {index}") for index in range(7)]
         for job in jobs[:6]:
-            once(second, job, "in_progress")
+            wait_for_job(second, job, "in_progress")
         time.sleep(1.5)  # longer than a lease
-        assert list(runs(tmp_path).values()) == [1] * 6
+        assert list(run_counts(tmp_path).values()) == [1] * 6
         second.delete(f"{VIDEOS}/{jobs[0]['id']}").raise_for_status()
-        once(first, jobs[6], "in_progress")  # in the place of the deleted one
-        assert listed(first) == [job["id"] for job in jobs[1:]]
+        wait_for_job(first, jobs[6], "in_progress")  # in the place of the deleted one
+        assert job_ids(first) == [job["id"] for job in jobs[1:]]
         first.process.kill()
         first.process.join()
         (tmp_path / "go").touch()
-        assert len({content(second, job) for job in jobs[1:]}) == 6
-        assert sorted(runs(tmp_path).values()) == [1] * 4 + [2] * 3
+        assert len({job_content(second, job) for job in jobs[1:]}) == 6
+        assert sorted(run_counts(tmp_path).values()) == [1] * 4 + [2] * 3
 
 
 def test_one_claim_wins_and_a_lost_lease_records_nothing(shared):
@@ -97,31 +97,31 @@ def test_one_claim_wins_and_a_lost_lease_records_nothing(shared):
 
 def test_a_job_that_kills_its_server_fails_alone(tmp_path):
     with ingress(tmp_path) as api:
-        before, poison, after = begin(api, "wait 1"), begin(api, "crash"), begin(api, "wait 2")
-        once(api, after, "in_progress")
+        before, poison, after = create_job(api, "wait 1"), create_job(api, "crash"), create_job(api, "wait 2")
+        wait_for_job(api, after, "in_progress")
     with ingress(tmp_path) as api:
-        until(lambda: runs(tmp_path).total() == 6, 20)
+        wait_until(lambda: run_counts(tmp_path).total() == 6, 20)
     (tmp_path / "go").touch()
     for _ in range(MAX_TRIES - 2):
         with ingress(tmp_path) as api:
             api.process.join(20)
             assert api.process.exitcode == -signal.SIGKILL
     with ingress(tmp_path) as api:
-        assert f"all {MAX_TRIES} tries" in once(api, poison, "failed")["error"]["message"]
-        assert content(api, before) != content(api, after)
-    assert runs(tmp_path) == {"wait 1": 3, "crash": MAX_TRIES, "wait 2": 3}
+        assert f"all {MAX_TRIES} tries" in wait_for_job(api, poison, "failed")["error"]["message"]
+        assert job_content(api, before) != job_content(api, after)
+    assert run_counts(tmp_path) == {"wait 1": 3, "crash": MAX_TRIES, "wait 2": 3}
 
 
 def test_a_clean_stop_hands_jobs_back_and_costs_no_try(tmp_path):
     for run in range(MAX_TRIES):
         with ingress(tmp_path, job_lease_s=600) as api:
-            (name,) = listed(api) or [begin(api, "wait")["id"]]
-            until(lambda run=run: (tmp_path / "runs").exists() and runs(tmp_path)["wait"] == run + 1, 20)
+            (name,) = job_ids(api) or [create_job(api, "wait")["id"]]
+            wait_until(lambda run=run: (tmp_path / "runs").exists() and run_counts(tmp_path)["wait"] == run + 1, 20)
             api.process.terminate()
             api.process.join(20)
     (tmp_path / "go").touch()
     with ingress(tmp_path) as api:
-        once(api, {"id": name})
+        wait_for_job(api, {"id": name})
 
 
 def fill(api):
@@ -133,52 +133,55 @@ def fill(api):
                 pass
         return (reply := api.post(VIDEOS, json={"prompt": "late"})).is_error and reply
 
-    return until(refused, 10)
+    return wait_until(refused, 10)
 
 
 def test_a_full_disk_is_said_and_harms_no_earlier_job(tmp_path):
     with ingress_with_small_disk(tmp_path) as api:
-        early, spare = begin(api, "early"), once(api, begin(api, "spare", size="256x256"))
-        video, waiting = content(api, early), once(api, begin(api, "wait", **KINDS[3]), "in_progress")
+        early, spare = create_job(api, "early"), wait_for_job(api, create_job(api, "spare", size="256x256"))
+        video, waiting = (
+            job_content(api, early),
+            wait_for_job(api, create_job(api, "wait", **JOB_FIELDS[3]), "in_progress"),
+        )
         reply = fill(api)
         assert (reply.status_code, "is full" in reply.json()["error"]["message"]) == (507, True)
-        assert (fill(api).status_code, picture(api).status_code, content(api, early)) == (507, 507, video)
+        assert (fill(api).status_code, picture(api).status_code, job_content(api, early)) == (507, 507, video)
         (tmp_path / "go").touch()
         time.sleep(0.3)
         api.delete(f"{VIDEOS}/{spare['id']}").raise_for_status()
-        assert len(watched(content(api, waiting))[0]) == 9
-        assert (content(api, early), picture(api).status_code) == (video, 200)
+        assert len(decode_video(job_content(api, waiting))[0]) == 9
+        assert (job_content(api, early), picture(api).status_code) == (video, 200)
 
 
 def test_deleting_works_when_the_disk_of_the_database_is_full(tmp_path):
     """The videos are on another disk, so removing one makes no room for the database."""
     with ingress_with_small_disk(tmp_path, results_store=str(results := tmp_path / "results")) as api:
-        done = [once(api, begin(api, f"done {index}")) for index in range(3)]
-        waiting = once(api, begin(api, "wait"), "in_progress")
+        done = [wait_for_job(api, create_job(api, f"done {index}")) for index in range(3)]
+        waiting = wait_for_job(api, create_job(api, "wait"), "in_progress")
         fill(api)
         (tmp_path / "go").touch()
-        until(lambda: api.get("/health").json() == {"status": "degraded", "degraded": {"database": "full"}}, 10)
+        wait_until(lambda: api.get("/health").json() == {"status": "degraded", "degraded": {"database": "full"}}, 10)
         for job in done:
             fill(api)
             assert api.delete(url := f"{VIDEOS}/{job['id']}").status_code == 200
             assert (api.get(url).status_code, list(results.glob(f"{job['id']}*"))) == (404, [])
         (api.disk / "filler").unlink()
-        assert (len(watched(content(api, waiting))[0]), runs(tmp_path)["wait"]) == (9, 1)
+        assert (len(decode_video(job_content(api, waiting))[0]), run_counts(tmp_path)["wait"]) == (9, 1)
 
 
 def test_a_full_results_store_refuses_jobs_and_is_named_by_health(tmp_path):
     settings = {"database": str(tmp_path / "jobs.sqlite"), "results_store": str(tmp_path / "data/results")}
     with ingress_with_small_disk(tmp_path, **settings) as api:
-        waiting = once(api, begin(api, "wait", size="256x256"), "in_progress")
-        assert (fill(api).status_code, listed(api)) == (507, [waiting["id"]])
+        waiting = wait_for_job(api, create_job(api, "wait", size="256x256"), "in_progress")
+        assert (fill(api).status_code, job_ids(api)) == (507, [waiting["id"]])
         reply = api.get("/health")
         assert (reply.status_code, reply.json()) == (200, {"status": "degraded", "degraded": {"results_store": "full"}})
         (tmp_path / "go").touch()
-        until(lambda: (tmp_path / "log").read_text().count("No space left") > 5, 20)
+        wait_until(lambda: (tmp_path / "log").read_text().count("No space left") > 5, 20)
         assert api.get(f"{VIDEOS}/{waiting['id']}").json()["status"] == "in_progress"
         (api.disk / "filler").unlink()
-        assert (len(watched(content(api, waiting))[0]), runs(tmp_path)) == (9, {"wait": 1})
-        until(lambda: api.get("/health").json() == {"status": "healthy"}, 10)
+        assert (len(decode_video(job_content(api, waiting))[0]), run_counts(tmp_path)) == (9, {"wait": 1})
+        wait_until(lambda: api.get("/health").json() == {"status": "healthy"}, 10)
 
 
 def test_a_delete_that_fails_changes_nothing(tmp_path):
@@ -195,14 +198,14 @@ def test_a_delete_that_fails_changes_nothing(tmp_path):
 @pytest.mark.parametrize(("key", "name"), [("database", "jobs.sqlite"), ("results_store", "files")])
 def test_a_store_that_is_gone_refuses_jobs_and_is_named_by_health(tmp_path, key, name):
     with ingress(tmp_path, database=str(tmp_path / "jobs.sqlite"), results_store=str(tmp_path / "files")) as api:
-        once(api, begin(api, "early"))
+        wait_for_job(api, create_job(api, "early"))
         (tmp_path / name).rename(tmp_path / "away")
         assert api.post(VIDEOS, json={"prompt": "a"}).status_code == 503
-        reply = until(lambda: (reply := api.get("/health")).json()["status"] != "healthy" and reply, 5)
+        reply = wait_until(lambda: (reply := api.get("/health")).json()["status"] != "healthy" and reply, 5)
         assert (reply.status_code, reply.json()) == (200, {"status": "degraded", "degraded": {key: "unavailable"}})
         (tmp_path / "away").rename(tmp_path / name)
-        once(api, begin(api, "late"))
-        until(lambda: api.get("/health").json() == {"status": "healthy"}, 10)
+        wait_for_job(api, create_job(api, "late"))
+        wait_until(lambda: api.get("/health").json() == {"status": "healthy"}, 10)
 
 
 def test_a_store_that_hangs_does_not_hold_up_health(monkeypatch):
@@ -222,17 +225,17 @@ def test_a_job_outwaits_a_database_that_is_down(tmp_path, postgres_url):
     with database._engine(postgres_url).execution_options(isolation_level="AUTOCOMMIT").connect() as admin:
         admin.exec_driver_sql("CREATE ROLE shaky LOGIN SUPERUSER")
         with ingress(tmp_path, database=postgres_url.replace("postgres@", "shaky@")) as api:
-            job = once(api, begin(api, "wait"), "in_progress")
+            job = wait_for_job(api, create_job(api, "wait"), "in_progress")
             admin.exec_driver_sql("ALTER ROLE shaky NOLOGIN")
             admin.exec_driver_sql("SELECT pg_terminate_backend(pid, 999) FROM pg_stat_activity WHERE usename = 'shaky'")
             (tmp_path / "go").touch()
             time.sleep(0.6)  # longer than a lease
             assert (api.get(VIDEOS).status_code, api.post(VIDEOS, json={"prompt": "a"}).status_code) == (503, 503)
-            until(
+            wait_until(
                 lambda: api.get("/health").raise_for_status().json().get("degraded") == {"database": "unavailable"}, 10
             )
             admin.exec_driver_sql("ALTER ROLE shaky LOGIN")
-            assert (len(watched(content(api, job))[0]), runs(tmp_path)) == (9, {"wait": 1})
+            assert (len(decode_video(job_content(api, job))[0]), run_counts(tmp_path)) == (9, {"wait": 1})
 
 
 def test_any_fsspec_store_holds_the_files(tmp_path):
@@ -255,11 +258,11 @@ def version_1(tmp_path):
 def test_version_1_still_opens(tmp_path, version_1):
     with ingress(tmp_path, **version_1, api_keys="golden") as api:
         api.headers["authorization"] = "Bearer golden"
-        done, unfinished = ({"id": name} for name in listed(api))
-        assert content(api, done) == next(GOLDEN.glob("files/*.mp4")).read_bytes()
+        done, unfinished = ({"id": name} for name in job_ids(api))
+        assert job_content(api, done) == next(GOLDEN.glob("files/*.mp4")).read_bytes()
         again = {"prompt": "wait", "seed": 2, "image": video_url(next(GOLDEN.glob("files/*.source")).read_bytes())}
         (tmp_path / "go").touch()
-        assert content(api, unfinished) == api.post(f"{VIDEOS}/sync", json=again).content
+        assert job_content(api, unfinished) == api.post(f"{VIDEOS}/sync", json=again).content
 
 
 def test_a_migration_is_whole_or_nothing_and_a_newer_schema_is_refused(shared, monkeypatch):

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
-from tests.support.api_client import distance, opened
-from tests.support.servers.all_routes import PHOTO, drawn, serving_all
+from tests.support.api_client import decode_image, pixel_distance
+from tests.support.servers.all_routes import PHOTO, default_image, serve_all_routes
 
 CALLS = """
 import io, json, sys, litellm
@@ -29,11 +29,15 @@ print(json.dumps({
 
 def test_litellm(tmp_path):
     offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
-    with serving_all(tmp_path) as http:
+    with serve_all_routes(tmp_path) as http:
         command = [sys.executable, "-c", CALLS, f"{http.base_url}/v1"]
-        done, picture = subprocess.run(command, input=PHOTO, env=offline, capture_output=True), drawn(http)
+        done, picture = subprocess.run(command, input=PHOTO, env=offline, capture_output=True), default_image(http)
     assert done.returncode == 0, done.stderr.decode()
     got = json.loads(done.stdout.splitlines()[-1])
     assert got["text"] == got["streamed"] != ""
-    assert distance(opened(got["picture"]), picture) == distance(opened(got["in_chat"]), picture) == 0
-    assert (opened(got["edit"]).size, got["speech"], got["video"]) == ((48, 32), "RIFF", "video")
+    assert (
+        pixel_distance(decode_image(got["picture"]), picture)
+        == pixel_distance(decode_image(got["in_chat"]), picture)
+        == 0
+    )
+    assert (decode_image(got["edit"]).size, got["speech"], got["video"]) == ((48, 32), "RIFF", "video")

@@ -8,18 +8,30 @@ import pytest
 from PIL import Image
 
 from stages.requests.video import VisionLimits
-from tests.support.api_client import CHAT, data_url, opened
-from tests.support.speech_client import refused
-from tests.support.videos import ASKED, SIZES, STAND_IN, Worker, cards, filmed, standing_in, video_url
+from tests.support.api_client import CHAT, data_url, decode_image
+from tests.support.speech_client import refused_param
+from tests.support.videos import (
+    FLOW_REQUESTS,
+    SIZES,
+    STAND_IN,
+    CountingStage,
+    encode_video,
+    numbered_frames,
+    serve_stand_in,
+    video_url,
+)
 
-PICTURE = {"type": "image_url", "image_url": {"url": data_url(Image.fromarray(cards(6, 128, 96)[5])), "detail": "low"}}
-VIDEO = {"type": "video_url", "video_url": {"url": video_url(filmed(cards(6, 32, 64)))}}
+PICTURE = {
+    "type": "image_url",
+    "image_url": {"url": data_url(Image.fromarray(numbered_frames(6, 128, 96)[5])), "detail": "low"},
+}
+VIDEO = {"type": "video_url", "video_url": {"url": video_url(encode_video(numbered_frames(6, 32, 64)))}}
 QUESTION = {"type": "text", "text": "What is this?"}
 
 
 @pytest.fixture(scope="module")
 def http():
-    with standing_in() as client:
+    with serve_stand_in() as client:
         yield client
 
 
@@ -32,34 +44,36 @@ def test_the_model_sees_each_part_in_its_place_plain_and_streamed(http):
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": [VIDEO, QUESTION, PICTURE]},
         {"role": "assistant", "content": "Cards."},
-        {"role": "user", "content": [{"image": data_url(Image.fromarray(cards(2)[1]))}]},
+        {"role": "user", "content": [{"image": data_url(Image.fromarray(numbered_frames(2)[1]))}]},
     ]
     seen = ["Be brief.", [["32x64", 0, 2, 4], "What is this?", ["64x48", 5]], "Cards.", [["64x48", 1]]]
     chat = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="unused").chat.completions
     reply = chat.create(model="stand-in", messages=messages)
     assert (json.loads(reply.choices[0].message.content), reply.usage.prompt_tokens) == (seen, 43)
-    assert ASKED[-1].messages[1].content == "What is this?"
+    assert FLOW_REQUESTS[-1].messages[1].content == "What is this?"
     pieces = [chunk.choices[0].delta.content for chunk in chat.create(model="stand-in", messages=messages, stream=True)]
     assert (json.loads("".join(pieces)), len(pieces)) == (seen, 3)
 
 
 def test_options_reach_the_model_and_are_checked_before_any_work(http):
     reply = ask(http, QUESTION, extra_params={"shift": 2, "top_k": 3, "other": 1})
-    assert (ASKED[-1].options, ASKED[-1].sampling.top_k) == ({"shift": 2}, 3)
+    assert (FLOW_REQUESTS[-1].options, FLOW_REQUESTS[-1].sampling.top_k) == ({"shift": 2}, 3)
     assert reply.headers["x-ignored-fields"] == "extra_params.other"
     ask(http, QUESTION, shift=3)
-    assert ASKED[-1].options == {"shift": 3}
-    before = Worker.opened
-    assert refused(ask(http, QUESTION, extra_body={"extra_args": {"shift": 0}}, stream=True)) == "extra_params.shift"
-    assert refused(ask(http, VIDEO, media_io_kwargs={"video": {"num_frames": 2}})) == "media_io_kwargs"
-    assert Worker.opened == before
+    assert FLOW_REQUESTS[-1].options == {"shift": 3}
+    before = CountingStage.opened
+    assert (
+        refused_param(ask(http, QUESTION, extra_body={"extra_args": {"shift": 0}}, stream=True)) == "extra_params.shift"
+    )
+    assert refused_param(ask(http, VIDEO, media_io_kwargs={"video": {"num_frames": 2}})) == "media_io_kwargs"
+    assert CountingStage.opened == before
 
 
 @pytest.mark.parametrize(
     ("parts", "words"),
     [
         ([{"video_url": video_url(b"words")}], "video: is damaged"),
-        ([{"video_url": video_url(filmed(cards(70)))}], "video: may last at most 5 seconds"),
+        ([{"video_url": video_url(encode_video(numbered_frames(70)))}], "video: may last at most 5 seconds"),
         ([{"video_url": {"url": "file:///a.mp4"}}], "allowed_media_hosts"),
         ([{"image_url": VIDEO["video_url"]}], "image: is not a picture"),
         ([VIDEO] * 5, "at most 4 videos"),
@@ -69,23 +83,23 @@ def test_options_reach_the_model_and_are_checked_before_any_work(http):
 )
 def test_bad_parts_are_refused(http, parts, words):
     reply = ask(http, QUESTION, *parts)
-    assert (refused(reply), words in reply.text) == ("messages", True), reply.text
+    assert (refused_param(reply), words in reply.text) == ("messages", True), reply.text
 
 
 @pytest.mark.parametrize(
     ("sight", "part", "words"), [(None, PICTURE, "only text,"), (VisionLimits(SIZES), VIDEO, "pictures,")]
 )
 def test_a_model_refuses_what_it_cannot_see(sight, part, words):
-    with standing_in(dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, sight=sight))) as http:
+    with serve_stand_in(dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, sight=sight))) as http:
         reply = ask(http, QUESTION, part)
-        assert (refused(reply), words in reply.text) == ("messages", True), reply.text
+        assert (refused_param(reply), words in reply.text) == ("messages", True), reply.text
 
 
 def test_vllm_omnis_call_gives_a_picture(http):
     extra = {"height": 96, "width": 160, "num_inference_steps": 20, "true_cfg_scale": 1.5, "seed": 42}
     reply = http.post(CHAT, json={"messages": [{"role": "user", "content": "a cat"}], "extra_body": extra})
-    assert opened(reply.json()["choices"][0]["message"]["content"][0]["image_url"]["url"]).size == (160, 96)
-    assert (ASKED[-1].steps, ASKED[-1].guidance, ASKED[-1].seed) == (20, 1.5, 42)
+    assert decode_image(reply.json()["choices"][0]["message"]["content"][0]["image_url"]["url"]).size == (160, 96)
+    assert (FLOW_REQUESTS[-1].steps, FLOW_REQUESTS[-1].guidance, FLOW_REQUESTS[-1].seed) == (20, 1.5, 42)
 
 
 @pytest.mark.parametrize(
@@ -109,5 +123,5 @@ def test_modalities_decide_and_else_the_fields_do(http, fields, draws):
 
 def test_other_modalities_are_refused(http):
     for modalities in (["video"], ["image", "audio"], ["smell"], "image", []):
-        assert refused(ask(http, QUESTION, modalities=modalities)) == "modalities"
+        assert refused_param(ask(http, QUESTION, modalities=modalities)) == "modalities"
     assert "/v1/videos" in ask(http, QUESTION, modalities=["video"]).text

@@ -15,18 +15,18 @@ import schemathesis
 from openapi_spec_validator import validate
 from PIL import Image
 
-from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, until
+from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, wait_until
 from tests.support.models.mot_stages import LANCE
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import SPEECH, VOICES, inline, recording
-from tests.support.videos import VIDEOS, cards, filmed, video_url
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import SPEECH, VOICES, audio_url, recording
+from tests.support.videos import VIDEOS, encode_video, numbered_frames, video_url
 
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 8)), int(os.environ.get("FUZZ_SEED", 7))
 KEYS = {"authorization": "Bearer k"}
 SMALL = {"size": "32x32", "num_inference_steps": 2}
 FILM = SMALL | {"prompt": "a", "model": "lance", "extra_params": {"resolution": "video_192p"}}
-CLIP, VOICE = video_url(filmed(cards(2, 32, 32))), inline(recording())
+CLIP, VOICE = video_url(encode_video(numbered_frames(2, 32, 32))), audio_url(recording())
 # A sound request for each route that runs a model. Drawn fields are laid over it, or few would reach the model.
 SOUND = {
     GENERATIONS: SMALL | {"prompt": "a"},
@@ -56,7 +56,7 @@ def api(checkpoint, qwen, tmp_path_factory):
         {"model": str(checkpoint), "served_model_name": "glm"},
     ]
     settings = {"model": str(qwen.folder), "speech_model": str(voice), "aligner": str(aligner), "models": models}
-    with serving_here(**settings, api_keys="k", admin_key="k", weights_dir=str(qwen.folder)) as client:
+    with serve_in_process(**settings, api_keys="k", admin_key="k", weights_dir=str(qwen.folder)) as client:
         client.headers.update(KEYS)
         client.description = client.get("/openapi.json").json()
         yield client
@@ -99,7 +99,7 @@ def steer(case, turn, real):
 def test_schemathesis_finds_no_500(api):
     def video():
         job = api.post(VIDEOS, json=SOUND[VIDEOS]).json()["id"]
-        until(lambda: api.get(f"{VIDEOS}/{job}").json()["status"] == "completed")
+        wait_until(lambda: api.get(f"{VIDEOS}/{job}").json()["status"] == "completed")
         return job
 
     real = {
@@ -140,7 +140,7 @@ def test_schemathesis_finds_no_500(api):
     assert faults == []
     assert {label.split()[1] for label in seen} == api.description["paths"].keys()
     assert [path for path in SOUND if 200 not in seen[f"POST {path}"]] == []
-    until(
+    wait_until(
         lambda: (
             not (jobs := api.get(VIDEOS, params={"limit": 100}).json()["data"])
             or all(job["expires_at"] for job in jobs)

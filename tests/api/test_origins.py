@@ -16,9 +16,9 @@ from graph.runtime.served_models import ServedModels
 from stagegraph.__main__ import parse
 from stages.errors import BadSetup
 from tests.support.api_client import GENERATIONS, QUICK
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import SPEECH, VOICES
-from tests.support.videos import ASKED, STAND_IN, VIDEOS
+from tests.support.videos import FLOW_REQUESTS, STAND_IN, VIDEOS
 
 APP = "https://app.example"
 PREFLIGHT = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-stainless-os"}
@@ -43,9 +43,9 @@ def serving(**settings):
     served = ServedModels({"stand-in": STAND_IN})
     with (
         mock.patch("tests.support.servers.in_process.open_served_models", return_value=served),
-        serving_here(**settings) as client,
+        serve_in_process(**settings) as client,
     ):
-        ASKED.clear()
+        FLOW_REQUESTS.clear()
         yield client
 
 
@@ -78,13 +78,13 @@ def socket_opens(client, **options):
     ],
 )
 def test_a_foreign_origin_is_refused_before_any_work(api, origin):
-    headers, before = {"origin": origin.format(port=api.base_url.port)}, len(ASKED)
+    headers, before = {"origin": origin.format(port=api.base_url.port)}, len(FLOW_REQUESTS)
     for method, path in (("POST", GENERATIONS), ("POST", VOICES), ("GET", VIDEOS), ("OPTIONS", VIDEOS)):
         reply = api.request(method, path, json=QUICK, headers=headers | PREFLIGHT)
         assert (reply.status_code, "access-control-allow-origin" in reply.headers) == (403, False)
         assert "allowed_origins" in reply.json()["error"]["message"]
     assert not socket_opens(api, additional_headers=headers)
-    assert len(ASKED) == before
+    assert len(FLOW_REQUESTS) == before
 
 
 @pytest.mark.parametrize(
@@ -184,10 +184,10 @@ def test_in_chromium_another_origin_can_do_nothing_until_it_is_allowed():
             page.goto(origin)
             with serving() as api:
                 outcomes = page.evaluate(ATTEMPTS, f"http://127.0.0.1:{api.base_url.port}")
-                assert (outcomes, ASKED) == (dict.fromkeys(("socket", "model", "list"), "blocked"), [])
+                assert (outcomes, FLOW_REQUESTS) == (dict.fromkeys(("socket", "model", "list"), "blocked"), [])
             with serving(allowed_origins=origin) as api:
                 outcomes = page.evaluate(ATTEMPTS, f"http://127.0.0.1:{api.base_url.port}")
                 assert outcomes == {"socket": "open", "model": "stand-in", "list": "list"}
-                assert [request.prompt for request in ASKED] == ["from a page"] * 2
+                assert [request.prompt for request in FLOW_REQUESTS] == ["from a page"] * 2
         finally:
             site.shutdown()

@@ -16,11 +16,11 @@ from stagegraph import Pipeline, RequestError
 from stagegraph.__main__ import main, parse
 from stagegraph.cli.prompts import read_file
 from stages.errors import BadSetup
-from tests.support.api_client import QUICK, distance
+from tests.support.api_client import QUICK, pixel_distance
 from tests.support.models.qwen_reference import picture, run
 from tests.support.models.tiny_glm import photo
-from tests.support.servers.in_process import serving_here
-from tests.support.videos import STAND_IN, watched
+from tests.support.servers.in_process import serve_in_process
+from tests.support.videos import STAND_IN, decode_video
 
 SMALL = ("-s", "size=64x64", "-s", "num_inference_steps=2")
 
@@ -37,13 +37,13 @@ def test_pictures_and_edits_inside_a_running_event_loop(checkpoint, reference):
 
     drawn, edited = asyncio.run(cell())
     assert drawn.info["seed"] == 2
-    assert distance(drawn, reference.generate("a cat", 64, 64, seed=2, steps=2, guidance=1.5)) <= 1
-    assert distance(edited, reference.edit("a cat", [photo(96, 64)], 64, 64, seed=1, steps=2, guidance=1.5)) <= 1
+    assert pixel_distance(drawn, reference.generate("a cat", 64, 64, seed=2, steps=2, guidance=1.5)) <= 1
+    assert pixel_distance(edited, reference.edit("a cat", [photo(96, 64)], 64, 64, seed=1, steps=2, guidance=1.5)) <= 1
 
 
 def test_rollouts_chat_and_video(qwen):
     with Pipeline(qwen.folder, num_gpus=0) as pipeline:
-        assert distance(picture(pipeline.rollouts(**QUICK).image[0]), run(qwen, "a cat", steps=2)) <= 1
+        assert pixel_distance(picture(pipeline.rollouts(**QUICK).image[0]), run(qwen, "a cat", steps=2)) <= 1
         assert pipeline.chat("a cat", size="32x32", num_inference_steps=1)["choices"][0]["message"]["images"]
     with pytest.raises(RuntimeError, match="closed"):
         pipeline.images("a cat")
@@ -51,7 +51,7 @@ def test_rollouts_chat_and_video(qwen):
         mock.patch("stagegraph.pipeline.open_served_models", return_value=ServedModels({"s": STAND_IN})),
         Pipeline() as pipeline,
     ):
-        assert len(watched(pipeline.video("a cat", num_frames=5))[0]) == 5
+        assert len(decode_video(pipeline.video("a cat", num_frames=5))[0]) == 5
 
 
 def test_the_help_imports_nothing_heavy():
@@ -98,7 +98,7 @@ def test_generate_resumes(qwen, tmp_path, capsys):
     assert not list(tmp_path.glob("out/*.png"))
     assert main(words) == 1
     cat, *dogs = sorted(tmp_path.glob("out/*.png"))
-    assert distance(Image.open(cat), run(qwen, "a cat", seed=3, steps=2)) <= 1
+    assert pixel_distance(Image.open(cat), run(qwen, "a cat", seed=3, steps=2)) <= 1
     cat.unlink()
     assert (main(words), len(dogs), cat.exists()) == (1, 2, True)
     said = capsys.readouterr()
@@ -107,7 +107,7 @@ def test_generate_resumes(qwen, tmp_path, capsys):
 
 
 def test_bench(qwen, tmp_path, capsys):
-    with serving_here(model=str(qwen.folder), api_keys="k") as api:
+    with serve_in_process(model=str(qwen.folder), api_keys="k") as api:
         words = ["bench", f"{api.base_url}/v1", "-n", "5", *SMALL, "--json", f"{tmp_path}/r.json"]
         assert main(words) == 1
         assert "failed with 401" in capsys.readouterr().err

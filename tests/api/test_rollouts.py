@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from examples import online_dpo
 from stagegraph.client import Client, ServerError
 from stagegraph.verl import diffusion_outputs
-from tests.support.api_client import distance
+from tests.support.api_client import pixel_distance
 from tests.support.models.qwen_reference import decode, picture, run, seeded, transitions
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
 
 ROLLOUTS = "/v1/rollouts"
 SMALL = {"size": "64x48", "num_inference_steps": 3, "seed": 7}
@@ -22,7 +22,7 @@ CLOSE = {"atol": 1e-4, "rtol": 0}
 
 @pytest.fixture(scope="module")
 def api(qwen):
-    with serving_here(model=str(qwen.folder)) as client:
+    with serve_in_process(model=str(qwen.folder)) as client:
         yield client
 
 
@@ -43,7 +43,7 @@ def test_dpo_rows_are_the_pipelines(trainer, qwen):
     for row, (latents, image) in enumerate(zip(rollouts.latents_clean, rollouts.image, strict=True)):
         fields = {"size": (64, 48), "seed": 7 + row, "negative_prompt": ["", "dull grey"][row // 2]}
         assert_close(latents, run(qwen, PROMPTS[row // 2], output_type="latent", **fields), **CLOSE)
-        assert distance(picture(image), decode(qwen, latents, 64, 48)) <= 1
+        assert pixel_distance(picture(image), decode(qwen, latents, 64, 48)) <= 1
     for name, texts in (("prompt_embeds", PROMPTS), ("negative_prompt_embeds", ["", "dull grey"])):
         # Not num_images_per_prompt, with which diffusers repeats the masks in another order than the embeddings.
         exact = qwen.encode_prompt([text for text in texts for _ in range(2)])
@@ -115,7 +115,7 @@ def test_without_noise_the_walk_is_the_plain_one(trainer):
 @pytest.fixture
 def batching(qwen):
     """Pictures share a step only where repeatable seeds are turned off."""
-    with serving_here(model=str(qwen.folder), deterministic=False) as api, Client(str(api.base_url)) as trainer:
+    with serve_in_process(model=str(qwen.folder), deterministic=False) as api, Client(str(api.base_url)) as trainer:
         yield api, trainer
 
 
@@ -192,7 +192,7 @@ IDS, GRPO = {"prompt": None, "prompt_token_ids": [1] * 40}, {"algorithm": "flow_
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_bad_input_is_named(api, field, fields):
-    assert refused(api.post(ROLLOUTS, json={"prompt": "a cat", **SMALL, **fields})) == field
+    assert refused_param(api.post(ROLLOUTS, json={"prompt": "a cat", **SMALL, **fields})) == field
 
 
 def test_unused_fields_are_named(api):
@@ -202,7 +202,7 @@ def test_unused_fields_are_named(api):
 
 @pytest.mark.parametrize("setting", [{"quantization": "int8"}, {"cache_backend": "cache_dit"}], ids=str)
 def test_lossy_servers_give_no_log_probabilities(qwen, setting):
-    with serving_here(model=str(qwen.folder), **setting) as api, Client(str(api.base_url)) as trainer:
+    with serve_in_process(model=str(qwen.folder), **setting) as api, Client(str(api.base_url)) as trainer:
         with pytest.raises(ServerError, match="400: logprobs"):
             trainer.rollouts("a cat", algorithm="flow_grpo", **SMALL)
         assert trainer.rollouts("a cat", algorithm="flow_grpo", logprobs=False, **SMALL).trajectory_log_probs is None
@@ -212,6 +212,9 @@ def test_lossy_servers_give_no_log_probabilities(qwen, setting):
 
 def test_the_example_learns(tmp_path):
     online_dpo.make(tmp_path)
-    with serving_here(model=str(tmp_path), admin_key="k") as api, Client(str(api.base_url), admin_key="k") as trainer:
+    with (
+        serve_in_process(model=str(tmp_path), admin_key="k") as api,
+        Client(str(api.base_url), admin_key="k") as trainer,
+    ):
         means = list(online_dpo.train(trainer, tmp_path, 10))
     assert sum(means[-3:]) / 3 > sum(means[:3]) / 3 + 0.02

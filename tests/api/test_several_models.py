@@ -8,10 +8,10 @@ from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
-from tests.support.api_client import GENERATIONS, QUICK, distance, draw
+from tests.support.api_client import GENERATIONS, QUICK, generate_image, pixel_distance
 from tests.support.models.qwen_reference import run
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
 
 
 def planned(**args):
@@ -24,14 +24,14 @@ def test_the_name_picks_the_model(checkpoint, reference, qwen):
         {"model": str(checkpoint), "served_model_name": "g"},
         {"model": str(qwen.folder), "served_model_name": "q"},
     ]
-    with serving_here(models=json.dumps(models)) as api:
+    with serve_in_process(models=json.dumps(models)) as api:
         exact = reference.generate("a cat", 64, 64, seed=1, steps=2, guidance=1.5)
-        assert distance(draw(api, model="g", temperature=0), exact) <= 1
-        assert distance(draw(api, temperature=0), exact) <= 1
-        assert distance(draw(api, model="q"), run(qwen, "a cat", steps=2)) <= 1
-        assert distance(draw(api, extra_body={"model": "q"}), run(qwen, "a cat", steps=2)) <= 1
+        assert pixel_distance(generate_image(api, model="g", temperature=0), exact) <= 1
+        assert pixel_distance(generate_image(api, temperature=0), exact) <= 1
+        assert pixel_distance(generate_image(api, model="q"), run(qwen, "a cat", steps=2)) <= 1
+        assert pixel_distance(generate_image(api, extra_body={"model": "q"}), run(qwen, "a cat", steps=2)) <= 1
         assert api.post("/v1/rollouts", json=QUICK).status_code == 200
-        assert refused(api.post(GENERATIONS, json=QUICK | {"model": "other"})) == "model"
+        assert refused_param(api.post(GENERATIONS, json=QUICK | {"model": "other"})) == "model"
         assert [card["id"] for card in api.get("/v1/models").json()["data"]] == ["g", "q"]
         rows = [(row["model"], row["name"]) for row in api.get("/v1/stages").json()["data"]]
         assert rows == [("g", "ar"), ("g", "dit"), ("g", "vae"), ("q", "text_encoder"), ("q", "dit"), ("q", "vae")]

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.api_client import CHAT
 from tests.support.models.tiny_lm import save_lm
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import SPEECH, Socket, hear, refused, same, samples
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import SPEECH, SpeechSocket, refused_param, same_audio, samples, speech_samples
 
 FIRST, SECOND = "en_US-ljspeech-medium", "en_US-john-medium"
 DEFAULTS = {"speed": 2, "voice": "onyx", "language": "en-US", "extra_params": {"noise_scale": "0.1"}}
@@ -20,7 +20,7 @@ def api(tmp_path_factory):
         {"model": str(save_lm(tmp_path_factory.mktemp("lm"))), "speech_model": FIRST, "aligner": "none"},
         {"model": SECOND, "aligner": "none", "defaults": DEFAULTS},
     ]
-    with serving_here(models=models, max_requests=1) as client:
+    with serve_in_process(models=models, max_requests=1) as client:
         yield client
 
 
@@ -37,30 +37,30 @@ def test_every_speech_model_is_listed(api):
 @pytest.mark.parametrize("model", [FIRST, SECOND])
 def test_chat_speaks_with_the_model_that_it_names(api, model):
     audio = spoken(api, model=model)["message"]["audio"]
-    assert same(samples(base64.b64decode(audio["data"])), hear(api, audio["transcript"], model=model))
+    assert same_audio(samples(base64.b64decode(audio["data"])), speech_samples(api, audio["transcript"], model=model))
 
 
 @pytest.mark.parametrize("name", ["format", "response_format"])
 def test_chat_takes_the_format_under_either_name(api, name):
     assert spoken(api, **{name: "flac"})["audio_metadata"]["format"] == "flac"
-    assert refused(api.post(CHAT, json=ASK | {"audio": {name: "x"}})) == f"audio.{name}"
+    assert refused_param(api.post(CHAT, json=ASK | {"audio": {name: "x"}})) == f"audio.{name}"
 
 
 def test_a_default_takes_what_a_request_would(api):
-    usual = hear(api, "Hello.", model=SECOND)
-    assert same(usual, hear(api, "Hello.", model=SECOND, noise_scale=0.1))
-    assert not same(usual, hear(api, "Hello.", model=SECOND, noise_scale=0.6))
+    usual = speech_samples(api, "Hello.", model=SECOND)
+    assert same_audio(usual, speech_samples(api, "Hello.", model=SECOND, noise_scale=0.1))
+    assert not same_audio(usual, speech_samples(api, "Hello.", model=SECOND, noise_scale=0.6))
 
 
 def test_the_socket_speaks_with_the_model_that_it_names_and_its_defaults(api):
-    with Socket(api, model=SECOND, seed=1) as ws:
-        assert same(samples(ws.utter("Hello.")[1]["data"]), hear(api, "Hello.", model=SECOND, speed=2))
+    with SpeechSocket(api, model=SECOND, seed=1) as ws:
+        assert same_audio(samples(ws.utter("Hello.")[1]["data"]), speech_samples(api, "Hello.", model=SECOND, speed=2))
         ws.send("session.config", extra_params={"model": SECOND})
         assert ws.utter()[0].get("param") == "model"
 
 
 def test_too_much_work_is_refused_on_each_route_and_the_socket_goes_on(api):
-    with Socket(api, split_granularity="sentence") as holder, Socket(api, seed=1) as ws:
+    with SpeechSocket(api, split_granularity="sentence") as holder, SpeechSocket(api, seed=1) as ws:
         holder.send("input.text", text="Hello. And")
         holder.until("audio.done")
         for delivery in (None, "audio", "sse"):

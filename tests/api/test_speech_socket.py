@@ -16,10 +16,10 @@ from graph.api.audio import speech_socket
 from stages.contract import Job
 from stages.requests.speech import Samples
 from stages.speech.sentences import Splitter
-from tests.support.api_client import until
+from tests.support.api_client import wait_until
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import SPEECH, Socket, hear, same, samples, say
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import SPEECH, SpeechSocket, post_speech, same_audio, samples, speech_samples
 
 LIMITS = "graph.api.audio.socket_connection"
 
@@ -27,7 +27,7 @@ LIMITS = "graph.api.audio.socket_connection"
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
     model, aligner = save_qwen3_tts(tmp_path_factory.mktemp("tts")), save_qwen3_aligner(tmp_path_factory.mktemp("al"))
-    with serving_here(model=str(model), aligner=str(aligner), max_requests=8, max_wait_s=20) as client:
+    with serve_in_process(model=str(model), aligner=str(aligner), max_requests=8, max_wait_s=20) as client:
         yield client
 
 
@@ -49,26 +49,26 @@ def audio(messages):
 
 
 def test_sockets_that_wait_for_text_are_not_load(api):
-    expected = hear(api, "Hi.")
+    expected = speech_samples(api, "Hi.")
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(Socket(api, split_granularity="sentence")) for _ in range(10)]
+        sockets = [stack.enter_context(SpeechSocket(api, split_granularity="sentence")) for _ in range(10)]
         for ws in sockets:
             ws.send("input.text", text="Hi. And half a ")
             assert ws.until("audio.done")[0]["type"] == "audio.start"
-        assert same(hear(api, "Hi."), expected)
+        assert same_audio(speech_samples(api, "Hi."), expected)
         assert sockets[0].utter("sentence.")[0]["sentence_text"] == "And half a sentence."
-    assert same(hear(api, "Hi."), expected)
+    assert same_audio(speech_samples(api, "Hi."), expected)
 
 
 def test_a_pause_between_sentences_does_not_change_their_sound(api):
     config = {"seed": 1, "split_granularity": "sentence", "response_format": "pcm"}
-    with Socket(api, **config) as ws:
+    with SpeechSocket(api, **config) as ws:
         together = ws.utter("Hi there. Hi there. Bye.")
         ws.send("input.text", text="Hi there. Hi ")
         apart = ws.until("audio.done")
         time.sleep(0.2)
         apart += ws.utter("there. Bye.")
-    assert same(samples(audio(apart)), samples(audio(together)))
+    assert same_audio(samples(audio(apart)), samples(audio(together)))
     assert together[1]["data"] != together[4]["data"]
 
 
@@ -89,7 +89,7 @@ def test_sockets_that_never_read_are_not_load(api, loud):
     with contextlib.ExitStack() as stack:
         for _ in range(8):
             stack.enter_context(never_reading(api))
-        until(lambda: api.post(SPEECH, json={"input": "Hi.", "max_new_tokens": 1}).status_code == 200, timeout=20)
+        wait_until(lambda: api.post(SPEECH, json={"input": "Hi.", "max_new_tokens": 1}).status_code == 200, timeout=20)
 
 
 def test_a_socket_that_never_reads_is_closed(api, loud, monkeypatch):
@@ -97,17 +97,17 @@ def test_a_socket_that_never_reads_is_closed(api, loud, monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.IDLE_S", 2)
     monkeypatch.setattr(speech_socket.Connection, "close", lambda *call: closing.append(str(call[1])) or close(*call))
     with never_reading(api):
-        until(lambda: "the client read nothing for 2 seconds" in closing)
+        wait_until(lambda: "the client read nothing for 2 seconds" in closing)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize(("kind", "timed"), [("wav", False), ("wav", True), ("flac", False)])
 def test_frames_are_under_a_mebibyte_and_make_up_the_file(api, loud, kind, timed, streamed):
     asked = {"response_format": kind, "max_new_tokens": 1, "seed": 1}
-    with Socket(api, stream_audio=streamed, word_timestamps=timed, **asked) as ws:
+    with SpeechSocket(api, stream_audio=streamed, word_timestamps=timed, **asked) as ws:
         messages = ws.utter("Hi.")
     assert max(len(each.get("data") or json.dumps(each)) for each in messages) < 2**20 < len(audio(messages))
-    assert audio(messages) == say(api, "Hi.", stream_format="audio" if streamed else None, **asked).content
+    assert audio(messages) == post_speech(api, "Hi.", stream_format="audio" if streamed else None, **asked).content
     if timed:
         *sound, last = messages[1:-2]
         assert [each["chunk_start_ms"] for each in sound] == [0, *(each["chunk_end_ms"] for each in sound[:-1])]
@@ -116,26 +116,26 @@ def test_frames_are_under_a_mebibyte_and_make_up_the_file(api, loud, kind, timed
 
 def test_many_word_times_come_in_several_frames(api, monkeypatch):
     monkeypatch.setattr("graph.api.audio.socket_audio.FRAME_BYTES", 200)
-    with Socket(api, word_timestamps=True, max_new_tokens=1, response_format="mp3") as ws:
+    with SpeechSocket(api, word_timestamps=True, max_new_tokens=1, response_format="mp3") as ws:
         frames = [each["timestamps"] for each in ws.utter("go on " * 6) if each.get("timestamps")]
     assert (len(frames) > 1, [word["word"] for words in frames for word in words]) == (True, ["go", "on"] * 6)
 
 
 def test_the_longest_idle_socket_gives_way(api, monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_SOCKETS", 2)
-    with Socket(api, seed=1) as first, Socket(api, seed=1) as second:
+    with SpeechSocket(api, seed=1) as first, SpeechSocket(api, seed=1) as second:
         for ws in (second, first):
             ws.utter()
-        with Socket(api, seed=1) as third:
+        with SpeechSocket(api, seed=1) as third:
             assert second.until("error")[0]["code"] == 429
             assert audio(first.utter("Hi.")) == audio(third.utter("Hi.")) != b""
 
 
 def test_the_socket_that_holds_the_most_gives_way(api, monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_SHARED", 100_000)
-    with Socket(api, note="x" * 70_000) as large:
+    with SpeechSocket(api, note="x" * 70_000) as large:
         large.utter()
-        with Socket(api, note="x" * 40_000) as small:
+        with SpeechSocket(api, note="x" * 40_000) as small:
             assert large.until("error")[0]["code"] == 429
             assert audio(small.utter("Hi."))
 
@@ -151,13 +151,13 @@ def test_a_flood_of_text_lets_the_event_loop_turn(api, monkeypatch, granularity)
         return feed(self, text)
 
     monkeypatch.setattr(Splitter, "feed", counting)
-    with Socket(api, split_granularity=granularity) as ws:
+    with SpeechSocket(api, split_granularity=granularity) as ws:
         assert ws.utter(*["🙂 " * 4000] * 4)[-1]["total_sentences"] == 0
     assert (sum(runs), max(runs) <= 1024) == (32_000, True)
 
 
 def test_a_close_follows_the_sentences_before_it(api):
-    with Socket(api, split_granularity="sentence") as ws:
+    with SpeechSocket(api, split_granularity="sentence") as ws:
         ws.send("input.text", text="One. Two. Thr")
         ws.send("session.close")
         assert [ws.until("audio.done")[0]["sentence_text"] for _ in range(2)] == ["One.", "Two."]
@@ -169,23 +169,26 @@ def test_nothing_is_sent_to_a_client_that_has_closed(api, monkeypatch):
     """Serve's proxy would log a traceback."""
     sent, close = [], speech_socket.WebSocket.close
     monkeypatch.setattr(speech_socket.WebSocket, "close", lambda self: sent.append("close") or close(self))
-    with Socket(api, seed=1) as ws:
+    with SpeechSocket(api, seed=1) as ws:
         ws.utter("Hi.")
-    with Socket(api, voice="nobody") as ws, pytest.raises(ConnectionClosed):
+    with SpeechSocket(api, voice="nobody") as ws, pytest.raises(ConnectionClosed):
         ws.until("session.done")
     assert sent == ["close"]
 
 
 def test_a_unit_that_is_not_streamed_is_sampled_again(api, monkeypatch):
     monkeypatch.setattr("stages.models.qwen3_tts.talker.frame_limit", lambda passage: 99 if passage.attempt else 2)
-    with Socket(api, seed=1) as ws:
-        assert audio(ws.utter("Hi.")) == say(api, "Hi.").content
+    with SpeechSocket(api, seed=1) as ws:
+        assert audio(ws.utter("Hi.")) == post_speech(api, "Hi.").content
         ws.send("session.config", stream_audio=True)
         *_, error, done, _ = ws.utter("Hi.")
     assert (error["code"], error["partial_audio"], done["error"]) == (500, True, True)
 
 
 def test_a_word_that_cannot_be_said_is_named_and_the_rest_is_said():
-    with serving_here(model="piper", aligner="none") as piper, Socket(piper, split_granularity="sentence") as ws:
+    with (
+        serve_in_process(model="piper", aligner="none") as piper,
+        SpeechSocket(piper, split_granularity="sentence") as ws,
+    ):
         error, start, *_ = ws.utter("Say привет now.")
     assert ("привет" in error["message"], start["sentence_text"]) == (True, "Say now.")

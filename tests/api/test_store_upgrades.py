@@ -18,8 +18,8 @@ from graph.config.schema import load_config
 from graph.storage.db import database, locks, schema
 from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore
-from tests.support.api_client import until
-from tests.support.jobs_client import begin, content, listed, once, runs, status, using
+from tests.support.api_client import wait_until
+from tests.support.jobs_client import create_job, job_content, job_ids, job_status, run_counts, wait_for_job, with_key
 from tests.support.servers.killable import FORKS, ingress
 from tests.support.videos import STAND_IN, VIDEOS
 from tests.support.voice_store import voice_names
@@ -45,17 +45,17 @@ def jobs_of(contents, *servers):
 def assert_opens(api, jobs):
     for job in jobs:
         if "sha256" in job:
-            assert hashlib.sha256(content(api, job)).hexdigest() == job["sha256"]
+            assert hashlib.sha256(job_content(api, job)).hexdigest() == job["sha256"]
         else:
-            assert content(api, job) == api.post(f"{VIDEOS}/sync", json=job["request"]).content
+            assert job_content(api, job) == api.post(f"{VIDEOS}/sync", json=job["request"]).content
 
 
 def assert_each_key_has_its_own(api, jobs, others=()):
     for key in dict.fromkeys(job["key"] for job in jobs):
         own = [job for job in jobs if job["key"] == key]
-        assert listed(using(api, key)) == sorted(job["id"] for job in own)
+        assert job_ids(with_key(api, key)) == sorted(job["id"] for job in own)
         assert_opens(api, own)
-        assert {status(api, job) for job in (*jobs, *others) if job["key"] != key} <= {404}
+        assert {job_status(api, job) for job in (*jobs, *others) if job["key"] != key} <= {404}
 
 
 def assert_pictures_open(api, contents, *servers):
@@ -120,18 +120,18 @@ def test_an_old_job_does_not_run_on_another_checkpoint_of_the_same_name(tmp_path
     waiting = [job for job in jobs_of(unpack(1, tmp_path), "open") if "request" in job]
     (tmp_path / "go").touch()
     with ingress(tmp_path, checkpoints={"stand-in": "other"}) as api:
-        once(api, begin(api, "later"))
-        assert (status(api, *waiting), runs(tmp_path)) == ("in_progress", {"later": 1})
+        wait_for_job(api, create_job(api, "later"))
+        assert (job_status(api, *waiting), run_counts(tmp_path)) == ("in_progress", {"later": 1})
     with ingress(tmp_path, checkpoints={"added": "other", "renamed": "stand-in"}) as api:
-        once(api, *waiting)
+        wait_for_job(api, *waiting)
 
 
 def test_an_old_job_waits_for_the_server_whose_results_store_has_its_source(tmp_path):
     jobs = jobs_of(unpack(1, tmp_path), "elsewhere")
     (tmp_path / "go").touch()
     with ingress(tmp_path, api_keys="cy") as without:
-        once(using(without, "cy"), begin(without, "later"))
-        assert status(without, jobs[1]) == "in_progress"
+        wait_for_job(with_key(without, "cy"), create_job(without, "later"))
+        assert job_status(without, jobs[1]) == "in_progress"
         with ingress(tmp_path, name="other", results_store=str(tmp_path / "results")) as api:
             api.get("/health")
             assert_opens(without, jobs)
@@ -196,8 +196,8 @@ def test_a_folder_that_is_in_use_or_damaged_is_left_and_holds_up_no_other(tmp_pa
     (damaged / "jobs.sqlite").write_text("not a database, though long enough for one")
     with contextlib.closing(locks.hold(in_use, "old")) as hold, ingress(tmp_path, api_keys="ann") as api:
         keyed, keyless = jobs_of(contents, "keyed")[0], jobs_of(contents, "open")[0]
-        assert (status(using(api, "ann"), keyed), status(api, keyless)) == ("completed", 404)
+        assert (job_status(with_key(api, "ann"), keyed), job_status(api, keyless)) == ("completed", 404)
         hold.close()
-        begin(api, "its end starts a sweep")
-        until(lambda: status(api, keyless) == "completed", 10)
+        create_job(api, "its end starts a sweep")
+        wait_until(lambda: job_status(api, keyless) == "completed", 10)
     assert ((damaged / "jobs.sqlite").exists(), (tmp_path / "log").read_text().count(str(damaged))) == (True, 1)

@@ -6,17 +6,26 @@ import base64
 import openai
 import pytest
 
-from tests.support.api_client import CHAT, EDITS, GENERATIONS, distance, events, opened, pictures, until
-from tests.support.servers.all_routes import HELLO, PHOTO, drawn, serving_all
-from tests.support.speech_client import SPEECH, decoded, samples
-from tests.support.videos import watched
+from tests.support.api_client import (
+    CHAT,
+    EDITS,
+    GENERATIONS,
+    decode_image,
+    images_of,
+    pixel_distance,
+    sse_events,
+    wait_until,
+)
+from tests.support.servers.all_routes import HELLO, PHOTO, default_image, serve_all_routes
+from tests.support.speech_client import SPEECH, decode_audio, samples
+from tests.support.videos import decode_video
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
-    with serving_all(tmp_path_factory.mktemp("voice")) as client:
+    with serve_all_routes(tmp_path_factory.mktemp("voice")) as client:
         yield client
 
 
@@ -63,7 +72,7 @@ def test_async_videos(http):
     async def use(sdk):
         job = await sdk.videos.create_and_poll(prompt="Hello", poll_interval_ms=20)
         assert job.status == "completed"
-        assert watched((await sdk.videos.download_content(job.id)).content)[0].shape == (5, 32, 32, 3)
+        assert decode_video((await sdk.videos.download_content(job.id)).content)[0].shape == (5, 32, 32, 3)
         assert job.id in [each.id async for each in sdk.videos.list()]
         assert (await sdk.videos.delete(job.id)).deleted
 
@@ -75,16 +84,16 @@ def test_a_video_job_has_the_default_seed_and_options(http):
         return http.post("/v1/videos/sync", json={"prompt": "Hello", **fields}).content
 
     job = "/v1/videos/" + http.post("/v1/videos", json={"prompt": "Hello"}).json()["id"]
-    until(lambda: http.get(job).json()["status"] == "completed")
+    wait_until(lambda: http.get(job).json()["status"] == "completed")
     assert http.get(f"{job}/content").content == made(seed=1, flow_shift=9) != made(seed=1, flow_shift=1)
 
 
 def test_open_webui(http):
     fields = {"model": "dall-e-2", "prompt": "Hello", "n": 1, "size": "32x32", "response_format": "b64_json"}
     reply = http.post(f"{GENERATIONS}?api-version=2024-02-01", json=fields)
-    assert distance(pictures(reply)[0], drawn(http)) == 0
+    assert pixel_distance(images_of(reply)[0], default_image(http)) == 0
     assert not reply.json()["data"][0].get("url")
-    assert pictures(http.post(EDITS, data=fields, files={"image": PHOTO}))[0].size == (32, 32)
+    assert images_of(http.post(EDITS, data=fields, files={"image": PHOTO}))[0].size == (32, 32)
     speech = http.post(SPEECH, json={"model": "tts-1", "voice": "alloy", "input": "Hello."})
     assert speech.headers["content-type"] == "audio/wav"
     assert len(samples(speech.content))
@@ -96,14 +105,14 @@ def test_comfyui(http):
     nested = {"sampling_params_list": [{"temperature": 1.0, "repetition_penalty": 1.0}, sampling], "lora": None}
     reply = http.post(CHAT, json={"model": "tiny", "messages": HELLO, "modalities": ["image"], "extra_body": nested})
     [item] = reply.json()["choices"][0]["message"]["content"]
-    assert distance(opened(item["image_url"]["url"]), drawn(http, **sampling)) == 0
+    assert pixel_distance(decode_image(item["image_url"]["url"]), default_image(http, **sampling)) == 0
     form = {"model": "tiny", "prompt": "Hello"} | {name: str(value) for name, value in sampling.items()}
-    assert pictures(http.post(EDITS, data=form | {"size": "48x32"}, files={"image": PHOTO}))[0].size == (48, 32)
+    assert images_of(http.post(EDITS, data=form | {"size": "48x32"}, files={"image": PHOTO}))[0].size == (48, 32)
     speech = http.post(SPEECH, json={"input": "Hello.", "voice": "Vivian", "response_format": "mp3", "speed": 1.0})
-    assert decoded(speech.content)[0] == "mp3"
+    assert decode_audio(speech.content)[0] == "mp3"
     job = "/v1/videos/" + http.post("/v1/videos", data=form | {"width": 48, "height": 32, "fps": 16}).json()["id"]
-    until(lambda: http.get(job).json()["status"] == "completed")
-    assert watched(http.get(f"{job}/content").content)[0].shape == (5, 32, 48, 3)
+    wait_until(lambda: http.get(job).json()["status"] == "completed")
+    assert decode_video(http.get(f"{job}/content").content)[0].shape == (5, 32, 48, 3)
     assert http.delete(job).json()["deleted"]
 
 
@@ -111,11 +120,11 @@ def test_vllm_omnis_benchmarks(http):
     nested = {"height": 32, "width": 48, "num_inference_steps": 1, "seed": 2, "num_frames": 1, "fps": 16}
     reply = http.post(CHAT, json={"model": "default", "messages": HELLO, "extra_body": nested})
     [item] = reply.json()["choices"][0]["message"]["content"]
-    assert opened(item["image_url"]["url"]).size == (48, 32)
+    assert decode_image(item["image_url"]["url"]).size == (48, 32)
     assert item["stage_durations"]
     assert item["peak_memory_mb"] > 0
     stream = http.post(CHAT, json={"messages": HELLO, "extra_body": nested, "n": 2, "stream": True, "progress": True})
-    assert [chunk.get("modality") for chunk in events(stream.text)].count("image") == 2  # how it counts pictures
+    assert [chunk.get("modality") for chunk in sse_events(stream.text)].count("image") == 2  # how it counts pictures
     reply = http.post(GENERATIONS, json={"model": "default", "prompt": "a"}, headers={"authorization": "Bearer EMPTY"})
     assert reply.json()["usage"]["peak_memory_mb"] > 0
     form = {"model": "default", "prompt": "a", "size": "32x32", "bot_task": "think"}

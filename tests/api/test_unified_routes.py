@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 from stages.video.mp4 import Mp4Writer
-from tests.support.api_client import CHAT, data_url, distance, events, opened, saved
+from tests.support.api_client import CHAT, data_url, decode_image, encode_image, pixel_distance, sse_events
 from tests.support.models.mot_stages import AS_LANCES_AUTHORS, BAGEL, LANCE, case
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
-from tests.support.videos import VIDEOS, cards, filmed, video_url, watched
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
+from tests.support.videos import VIDEOS, decode_video, encode_video, numbered_frames, video_url
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 QUICK = {"prompt": "a boat", "num_inference_steps": 1, "resolution": "video_192p"}
@@ -20,7 +20,7 @@ QUICK = {"prompt": "a boat", "num_inference_steps": 1, "resolution": "video_192p
 
 @pytest.fixture(scope="module")
 def lance():
-    with serving_here(model=str(LANCE)) as client:
+    with serve_in_process(model=str(LANCE)) as client:
         yield client
 
 
@@ -29,7 +29,7 @@ def ask(http, media, words, **fields):
 
 
 def exactly(frames):
-    return filmed(frames, "matroska", "ffv1", "bgr0")
+    return encode_video(frames, "matroska", "ffv1", "bgr0")
 
 
 def test_a_video_job_has_the_authors_frames(lance):
@@ -40,14 +40,18 @@ def test_a_video_job_has_the_authors_frames(lance):
     assert (job.status, job.num_frames, job.fps) == ("completed", 9, 12)
     encoded = np.concatenate([call.args[1] for call in add.call_args_list])
     assert np.abs(encoded.astype(int) - golden.output_frames).max() <= 1
-    luma_error = (watched(videos.download_content(job.id).content)[0] - encoded.astype(int)) @ [0.2126, 0.7152, 0.0722]
+    luma_error = (decode_video(videos.download_content(job.id).content)[0] - encoded.astype(int)) @ [
+        0.2126,
+        0.7152,
+        0.0722,
+    ]
     assert np.abs(luma_error).mean() < 5
 
 
 def test_lance_says_the_authors_words_of_a_video_and_a_picture(lance):
     golden = case("lance", "x2t_video")
     video = {"video_url": {"url": video_url(exactly(golden.input_video))}}
-    chunks = events(ask(lance, [video], golden.prompt, extra_params=golden.settings, stream=True).text)
+    chunks = sse_events(ask(lance, [video], golden.prompt, extra_params=golden.settings, stream=True).text)
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == golden.output_text
     golden = case("lance", "x2t_image")
     picture = {"image_url": {"url": data_url(Image.fromarray(golden.input_image))}}
@@ -57,17 +61,19 @@ def test_lance_says_the_authors_words_of_a_video_and_a_picture(lance):
 
 def test_a_source_gives_the_authors_shape(lance):
     edit, animation = case("lance", "video_edit"), case("lance", "i2v")
-    turned = filmed(np.rot90(edit.input_video, 1, (1, 2)), "mov", prepare=lambda film: film.set_display_rotation(-90))
+    turned = encode_video(
+        np.rot90(edit.input_video, 1, (1, 2)), "mov", prepare=lambda film: film.set_display_rotation(-90)
+    )
     for golden, source, more in (
         (edit, turned, {}),
-        (animation, saved(Image.fromarray(animation.input_image)), {"num_frames": 5}),
+        (animation, encode_image(Image.fromarray(animation.input_image)), {"num_frames": 5}),
     ):
         reply = lance.post(f"{VIDEOS}/sync", data=QUICK | AS_LANCES_AUTHORS | more, files={"input_reference": source})
-        assert list(watched(reply.content)[0].shape[:3]) == golden.output_thw
+        assert list(decode_video(reply.content)[0].shape[:3]) == golden.output_thw
 
 
 def test_lance_states_its_limits(lance):
-    long = video_url(filmed(cards(62, 16, 16), rate=1))
+    long = video_url(encode_video(numbered_frames(62, 16, 16), rate=1))
     for reply, name, words in (
         (lance.post(VIDEOS, json=QUICK | {"size": "1280x720"}), "size", "to 1024 pixels"),
         (lance.post(VIDEOS, json=QUICK | {"seconds": "12"}), "seconds", "121 frames"),
@@ -75,19 +81,22 @@ def test_lance_states_its_limits(lance):
         (lance.post(VIDEOS, json=QUICK | {"video": long[:402]}), "video", "damaged"),
         (ask(lance, [{"video_url": long}], "What?"), "messages", "at most 60 seconds"),
     ):
-        assert (refused(reply), words in reply.text) == (name, True), reply.text
+        assert (refused_param(reply), words in reply.text) == (name, True), reply.text
 
 
 def test_bagel_draws_or_answers_on_one_route():
-    with serving_here(model=str(BAGEL)) as bagel:
+    with serve_in_process(model=str(BAGEL)) as bagel:
         golden = case("bagel", "t2i")
         extra = {"height": 48, "width": 80, "seed": golden.seed, "extra_params": golden.settings}
         content = ask(bagel, [], golden.prompt, extra_body=extra).json()["choices"][0]["message"]["content"]
-        assert distance(opened(content[0]["image_url"]["url"]), Image.fromarray(golden.output_image)) <= 1
+        assert pixel_distance(decode_image(content[0]["image_url"]["url"]), Image.fromarray(golden.output_image)) <= 1
 
         golden = case("bagel", "understand")
         picture = {"image_url": {"url": data_url(Image.fromarray(golden.input_image))}}
         reply = ask(bagel, [picture], golden.prompt, extra_params=golden.settings)
         assert reply.json()["choices"][0]["message"]["content"] == golden.output_text
-        assert refused(ask(bagel, [{"video_url": video_url(filmed(cards(2)))}], "What?")) == "messages"
+        assert (
+            refused_param(ask(bagel, [{"video_url": video_url(encode_video(numbered_frames(2)))}], "What?"))
+            == "messages"
+        )
         assert "makes no video" in bagel.post(VIDEOS, json=QUICK).text

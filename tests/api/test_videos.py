@@ -11,37 +11,37 @@ import pytest
 from PIL import Image
 
 from graph.storage import video_store
-from tests.support.api_client import CHAT, GENERATIONS, data_url, saved, stages, until
-from tests.support.speech_client import refused
+from tests.support.api_client import CHAT, GENERATIONS, data_url, encode_image, stage_status, wait_until
+from tests.support.speech_client import refused_param
 from tests.support.videos import (
-    ASKED,
+    FLOW_REQUESTS,
     STAND_IN,
     VIDEOS,
-    Worker,
-    cards,
-    filmed,
-    numbers,
-    standing_in,
+    CountingStage,
+    decode_video,
+    encode_video,
+    frame_numbers,
+    numbered_frames,
+    serve_stand_in,
     video_url,
-    watched,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client says so of each video method
 SYNC = f"{VIDEOS}/sync"
-CARD, FILM = Image.fromarray(cards(4, 48, 32)[3]), filmed(cards(18, 48, 32))
+CARD, FILM = Image.fromarray(numbered_frames(4, 48, 32)[3]), encode_video(numbered_frames(18, 48, 32))
 
 
 @pytest.fixture(scope="module")
 def served():
-    with standing_in(name="模型 one") as client:
+    with serve_stand_in(name="模型 one") as client:
         yield client
 
 
 @pytest.fixture
 def http(served):
-    Worker.go.clear()
+    CountingStage.go.clear()
     yield served
-    Worker.go.set()
+    CountingStage.go.set()
     for job in served.get(VIDEOS, params={"limit": 100}).json()["data"]:
         served.delete(f"{VIDEOS}/{job['id']}")
 
@@ -58,35 +58,35 @@ def begin(http, prompt="a boat", **fields):
 
 
 def once(http, url, **state):
-    return until(lambda: (job := http.get(url).json()).items() >= state.items() and job, 10)
+    return wait_until(lambda: (job := http.get(url).json()).items() >= state.items() and job, 10)
 
 
 def asked(reply):
     """What the model was asked for."""
     assert reply.status_code == 200, reply.text
-    return ASKED[-1]
+    return FLOW_REQUESTS[-1]
 
 
 def busy(http):
-    return sum(row["running"] + row["queued"] for row in stages(http).values())
+    return sum(row["running"] + row["queued"] for row in stage_status(http).values())
 
 
 def test_the_openai_client_makes_fetches_and_deletes_a_video(sdk):
     job = sdk.create_and_poll(prompt="a boat ⛵", model="sora-2", seconds="4", size="70x38", poll_interval_ms=20)
     assert (job.object, job.status, job.progress, job.error) == ("video", "completed", 100, None)
     assert (job.model, job.prompt, job.seconds, job.size) == ("模型 one", "a boat ⛵", "4", "70x38")
-    assert (job.seed, job.num_frames, job.fps, job.duration_s) == (ASKED[-1].seed, 45, 12, 3.75)
-    assert (ASKED[-1].frames, ASKED[-1].frame.canvas) == (48, (80, 48))
+    assert (job.seed, job.num_frames, job.fps, job.duration_s) == (FLOW_REQUESTS[-1].seed, 45, 12, 3.75)
+    assert (FLOW_REQUESTS[-1].frames, FLOW_REQUESTS[-1].frame.canvas) == (48, (80, 48))
     assert job.created_at <= job.completed_at <= time.time() < job.expires_at
     assert min(job.peak_memory_mb, job.inference_time_s) > 0
     assert set(job.stage_durations) == {"core", "vae", "queue_wait_ms"}
-    frames, rate = watched(sdk.download_content(job.id).content)
+    frames, rate = decode_video(sdk.download_content(job.id).content)
     assert (frames.shape, rate) == ((45, 38, 70, 3), 12)
 
     thumbnail = Image.open(io.BytesIO(sdk.download_content(job.id, variant="thumbnail").content))
     sheet = np.asarray(Image.open(io.BytesIO(sdk.download_content(job.id, variant="spritesheet").content)))
-    assert (thumbnail.format, thumbnail.size, numbers(np.asarray(thumbnail)[None])) == ("WEBP", (70, 38), [0])
-    assert numbers(np.stack(np.hsplit(sheet, 10))) == [0, 4, 9, 14, 19, 24, 29, 34 - 32, 39 - 32, 44 - 32]
+    assert (thumbnail.format, thumbnail.size, frame_numbers(np.asarray(thumbnail)[None])) == ("WEBP", (70, 38), [0])
+    assert frame_numbers(np.stack(np.hsplit(sheet, 10))) == [0, 4, 9, 14, 19, 24, 29, 34 - 32, 39 - 32, 44 - 32]
 
     assert sdk.delete(job.id).model_dump() == {"id": job.id, "deleted": True, "object": "video.deleted"}
     for call in (sdk.retrieve, sdk.download_content, sdk.delete):
@@ -96,21 +96,24 @@ def test_the_openai_client_makes_fetches_and_deletes_a_video(sdk):
 
 def test_the_openai_client_starts_from_a_picture_or_a_video(sdk):
     def finished(job):
-        return sdk.poll(job.id, poll_interval_ms=20), ASKED[-1]
+        return sdk.poll(job.id, poll_interval_ms=20), FLOW_REQUESTS[-1]
 
-    for how in ({"input_reference": saved(CARD)}, {"extra_body": {"input_reference[image_url]": data_url(CARD)}}):
+    for how in (
+        {"input_reference": encode_image(CARD)},
+        {"extra_body": {"input_reference[image_url]": data_url(CARD)}},
+    ):
         first, request = finished(sdk.create(prompt="move", **how))
         assert (first.size, request.source) == ("48x32", None)
         assert np.array_equal(request.first_frame, CARD)
     job, request = finished(sdk.edit(prompt="redder", video=FILM))
     assert (job.size, job.duration_s, request.first_frame) == ("48x32", 1.5, None)
-    assert (numbers(request.source.frames), request.frames, request.fps) == (list(range(0, 18, 2)), 9, 6)
+    assert (frame_numbers(request.source.frames), request.frames, request.fps) == (list(range(0, 18, 2)), 9, 6)
     for start in (
         lambda: sdk.create(prompt="again", extra_body={"video": {"id": first.id}}),
         lambda: sdk.remix(first.id, prompt="again"),
     ):
         job, request = finished(start())
-        assert (job.remixed_from_video_id, numbers(request.source.frames)) == (first.id, [0, 2, 4, 6, 8])
+        assert (job.remixed_from_video_id, frame_numbers(request.source.frames)) == (first.id, [0, 2, 4, 6, 8])
     with pytest.raises(openai.BadRequestError, match="cannot be extended"):
         sdk.extend(prompt="more", seconds="4", video=FILM)
     with pytest.raises(openai.BadRequestError, match="no completed video"):
@@ -121,13 +124,13 @@ def test_progress_is_true_and_deleting_stops_the_work(http):
     running = begin(http, "hold", num_inference_steps=10)
     assert once(http, running, progress=45)["status"] == "in_progress"
     waiting = begin(http, "hold", num_inference_steps=30)
-    until(lambda: busy(http) == 2)
+    wait_until(lambda: busy(http) == 2)
     assert once(http, waiting, status="queued")["progress"] == 0
     assert http.get(f"{running}/content").status_code == 404
     assert http.delete(running).json()["deleted"]
     once(http, waiting, progress=45)
     assert (busy(http), http.get(running).status_code) == (1, 404)
-    Worker.go.set()
+    CountingStage.go.set()
     once(http, waiting, status="completed", progress=100)
     part = http.get(f"{waiting}/content", headers={"range": "bytes=4-7"})
     assert (part.status_code, part.content, part.headers["content-type"]) == (206, b"ftyp", "video/mp4")
@@ -151,7 +154,7 @@ def test_listing_pages_even_while_its_jobs_are_deleted(http, sdk):
     assert [sdk.delete(job.id).id for job in sdk.list(limit=2)] == names[::-1]
     assert list(sdk.list()) == []
     for name, value in (("limit", 101), ("limit", "x"), ("order", "up"), ("after", "x")):
-        assert refused(http.get(VIDEOS, params={name: value})) == name
+        assert refused_param(http.get(VIDEOS, params={name: value})) == name
 
 
 def test_results_expire_with_their_files(http, monkeypatch, data_home):
@@ -159,9 +162,9 @@ def test_results_expire_with_their_files(http, monkeypatch, data_home):
     (file,) = data_home.rglob(f"{kept['id']}*")
     monkeypatch.setattr(video_store, "LIFETIME_S", 0)
     url = begin(http)
-    until(lambda: http.get(url).status_code == 404, 10)
+    wait_until(lambda: http.get(url).status_code == 404, 10)
     assert [job["id"] for job in http.get(VIDEOS).json()["data"]] == [kept["id"]]
-    until(lambda: list(file.parent.iterdir()) == [file], 10)
+    wait_until(lambda: list(file.parent.iterdir()) == [file], 10)
 
 
 def test_unfinished_jobs_are_bounded(http, monkeypatch):
@@ -172,7 +175,7 @@ def test_unfinished_jobs_are_bounded(http, monkeypatch):
     begin(http, "hold")
     assert http.post(VIDEOS, json={"prompt": "hold"}).status_code == 429
     http.delete(first)
-    until(lambda: http.post(VIDEOS, json={"prompt": "hold"}).status_code == 200, 10)
+    wait_until(lambda: http.post(VIDEOS, json={"prompt": "hold"}).status_code == 200, 10)
 
 
 def test_sync_answers_with_the_file_in_any_encoding(http):
@@ -187,14 +190,14 @@ def test_sync_answers_with_the_file_in_any_encoding(http):
         http.post(SYNC, files={name: (None, str(value)) for name, value in form.items()}),
         http.post(SYNC, data=fields | {f"extra_params[{name}]": value for name, value in options.items()}),
     ]
-    for reply, request in zip(replies, ASKED[-5:], strict=True):
+    for reply, request in zip(replies, FLOW_REQUESTS[-5:], strict=True):
         assert (request.steps, request.guidance, request.seed, request.options) == (
             3,
             0,
             0,
             options | {"flow_shift": 2.5},
         )
-        frames, rate = watched(reply.content)
+        frames, rate = decode_video(reply.content)
         assert (frames.shape, rate) == ((5, 80, 32, 3), 7.5)
         expected = {"content-type": "video/mp4", "x-seed": "0", "x-ignored-fields": "user"}
         assert reply.headers.items() >= (expected | {"x-model": "%E6%A8%A1%E5%9E%8B one"}).items()
@@ -214,7 +217,7 @@ def test_which_field_wins(http):
 
 
 def test_a_source_may_come_in_any_of_vllm_omnis_fields(http):
-    odd = filmed(cards(6, 49, 33), "webm", "libvpx")
+    odd = encode_video(numbered_frames(6, 49, 33), "webm", "libvpx")
     recording = video_url(odd).replace("video/mp4", "video/webm;codecs=vp8,opus")
     for how in (
         {"files": {"input_reference": ("a.png", odd, "image/png")}},
@@ -222,7 +225,7 @@ def test_a_source_may_come_in_any_of_vllm_omnis_fields(http):
         {"data": {"video_reference": json.dumps({"video_url": recording})}},
     ):
         request = asked(http.post(SYNC, **how | {"data": {"prompt": "a", **how.get("data", {})}}))
-        assert (request.frame.size, numbers(request.source.frames)) == ((50, 34), [0, 2, 4])
+        assert (request.frame.size, frame_numbers(request.source.frames)) == ((50, 34), [0, 2, 4])
     reply = http.post(SYNC, data={"prompt": "a", "image_reference": json.dumps([{"image_url": data_url(CARD)}])})
     assert np.array_equal(asked(reply).first_frame, CARD)
 
@@ -246,27 +249,31 @@ def test_a_source_may_come_in_any_of_vllm_omnis_fields(http):
         ({"image": data_url(CARD), "video": video_url(FILM)}, "video", "one picture or one video"),
         ({"video": video_url(FILM), "num_frames": 5}, "num_frames", "9 frames"),
         ({"input_reference": video_url(FILM[:900])}, "input_reference", "damaged"),
-        ({"input_reference": video_url(saved(CARD)[:90])}, "input_reference", "damaged or cut off ("),
+        ({"input_reference": video_url(encode_image(CARD)[:90])}, "input_reference", "damaged or cut off ("),
         ({"input_reference": video_url(b"\0\0\0\x18ftypheic" + bytes(40))}, "input_reference", "not a picture"),
         ({"input_reference": {"file_id": "file-1"}}, "input_reference", "uploaded file"),
-        ({"video_reference": {"video_url": video_url(filmed(cards(70)))}}, "video_reference", "at most 5 seconds"),
+        (
+            {"video_reference": {"video_url": video_url(encode_video(numbered_frames(70)))}},
+            "video_reference",
+            "at most 5 seconds",
+        ),
         ({"video_reference": {"video_url": "http://127.0.0.1/a.mp4"}}, "video_reference", "allowed_media_hosts"),
         ({"image_reference": "{broken"}, "image_reference", "not valid JSON"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(http, fields, name, words):
-    until(lambda: not busy(http))
-    before = Worker.opened
+    wait_until(lambda: not busy(http))
+    before = CountingStage.opened
     for route in (VIDEOS, SYNC):
         reply = http.post(route, json={"prompt": "a boat", **fields})
-        assert (refused(reply), words in reply.json()["error"]["message"]) == (name, True), reply.text
-    assert (Worker.opened, http.get(VIDEOS).json()["data"]) == (before, [])
+        assert (refused_param(reply), words in reply.json()["error"]["message"]) == (name, True), reply.text
+    assert (CountingStage.opened, http.get(VIDEOS).json()["data"]) == (before, [])
 
 
 def test_a_model_that_lacks_a_task_names_its_routes():
-    with standing_in(dataclasses.replace(STAND_IN, images=None, text=None)) as http:
+    with serve_stand_in(dataclasses.replace(STAND_IN, images=None, text=None)) as http:
         for route in (GENERATIONS, CHAT):
             assert http.post(route, json={"prompt": "a"}).json()["error"]["message"].endswith("; use /v1/videos")
-    with standing_in(dataclasses.replace(STAND_IN, video=None)) as http:
+    with serve_stand_in(dataclasses.replace(STAND_IN, video=None)) as http:
         message = http.post(VIDEOS, json={"prompt": "a"}).json()["error"]["message"]
         assert message == f"model: 'stand-in' makes no video; use {GENERATIONS} or {CHAT}"

@@ -15,23 +15,23 @@ import pytest
 from graph.media import audio_files
 from graph.storage.voice_store import VoiceStore
 from stages.speech.audio import to_pcm
-from tests.support.api_client import events, until
+from tests.support.api_client import sse_events, wait_until
 from tests.support.models.tiny_speech import WIDTH, save_qwen3_aligner, save_qwen3_tts
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import (
     SPEECH,
     VOICES,
-    Socket,
-    hear,
-    inline,
+    SpeechSocket,
+    audio_url,
+    post_speech,
     recording,
-    refused,
-    same,
+    refused_param,
+    same_audio,
     samples,
-    say,
-    streamed,
+    speech_samples,
+    stream_speech,
     tone,
-    upload,
+    upload_voice,
 )
 
 TEXT = "Hello there. Good day."
@@ -50,48 +50,52 @@ def written(wave, container, codec, rate=24_000, layout="mono"):
 @pytest.fixture(scope="module")
 def named(tmp_path_factory):
     model, aligner = save_qwen3_tts(tmp_path_factory.mktemp("tts")), save_qwen3_aligner(tmp_path_factory.mktemp("al"))
-    with serving_here(model=str(model), aligner=str(aligner)) as api:
+    with serve_in_process(model=str(model), aligner=str(aligner)) as api:
         yield api
 
 
 @pytest.fixture(scope="module")
 def cloning(tmp_path_factory):
     model, folder = save_qwen3_tts(tmp_path_factory.mktemp("base"), "Base", endless=True), tmp_path_factory.mktemp("v")
-    with serving_here(model=str(model), aligner="none", voices_dir=folder) as api:
+    with serve_in_process(model=str(model), aligner="none", voices_dir=folder) as api:
         api.folder = folder
         yield api
 
 
 def test_four_voices_at_once_equal_their_solo_runs_however_delivered(named):
     orders = list(zip(("One.", "Two more.", TEXT, "And a fourth."), ("Vivian", "ryan", "serena", "eric"), strict=True))
-    alone = [hear(named, text, voice=voice) for text, voice in orders]
+    alone = [speech_samples(named, text, voice=voice) for text, voice in orders]
     with ThreadPoolExecutor(4) as pool:
-        together = pool.map(lambda order: streamed(named, order[0], voice=order[1], response_format="pcm")[0], orders)
-    assert all(map(same, alone, map(samples, together)))
-    assert same(alone[0], hear(named, "One.", voice="alloy", task_type="CustomVoice"))
+        together = pool.map(
+            lambda order: stream_speech(named, order[0], voice=order[1], response_format="pcm")[0], orders
+        )
+    assert all(map(same_audio, alone, map(samples, together)))
+    assert same_audio(alone[0], speech_samples(named, "One.", voice="alloy", task_type="CustomVoice"))
 
 
 def test_each_field_reaches_the_talker(named):
     changes = [{}, {"seed": 2}, {"speaker": "aiden"}, {"language": "de"}, {"instructions": "Softly."}, {"top_k": 2}]
-    assert len({say(named, TEXT, **change).content for change in changes}) == len(changes)
-    assert same(hear(named, TEXT, temperature=0), hear(named, TEXT, seed=2, extra_params={"temperature": 0}))
-    assert len(hear(named, TEXT, speed=2)) == pytest.approx(len(hear(named, TEXT)) / 2, rel=0.1)
-    for field, value in (("temperature", "hot"), ("language", "klingon"), ("ref_audio", inline(recording()))):
-        assert refused(named.post(SPEECH, json={"input": TEXT, field: value})) == field
+    assert len({post_speech(named, TEXT, **change).content for change in changes}) == len(changes)
+    assert same_audio(
+        speech_samples(named, TEXT, temperature=0), speech_samples(named, TEXT, seed=2, extra_params={"temperature": 0})
+    )
+    assert len(speech_samples(named, TEXT, speed=2)) == pytest.approx(len(speech_samples(named, TEXT)) / 2, rel=0.1)
+    for field, value in (("temperature", "hot"), ("language", "klingon"), ("ref_audio", audio_url(recording()))):
+        assert refused_param(named.post(SPEECH, json={"input": TEXT, field: value})) == field
 
 
 @pytest.mark.parametrize("delivery", [None, "audio", "sse"])
 def test_only_events_have_a_place_for_stage_metrics(named, delivery):
-    reply = say(named, "Hi.", return_stage_metrics=True, stream_format=delivery)
+    reply = post_speech(named, "Hi.", return_stage_metrics=True, stream_format=delivery)
     if delivery == "sse":
         assert "x-ignored-fields" not in reply.headers
-        assert events(reply.text)[-1]["metrics"]["stage_metrics"]["0"]["stage_name"] == "talker"
+        assert sse_events(reply.text)[-1]["metrics"]["stage_metrics"]["0"]["stage_name"] == "talker"
     else:
         assert reply.headers.get("x-ignored-fields") == "return_stage_metrics"
 
 
 def test_word_times_from_qwens_aligner(named):
-    audio, sentences, _ = streamed(named, "No no no. 你好。", word_timestamps=True, response_format="pcm")
+    audio, sentences, _ = stream_speech(named, "No no no. 你好。", word_timestamps=True, response_format="pcm")
     assert [[word["word"] for word in words] for words in sentences] == [["No", "no", "no"], ["你", "好"]]
     times = [word[edge] for words in sentences for word in words for edge in ("start_ms", "end_ms")]
     assert times == sorted(times)
@@ -99,23 +103,25 @@ def test_word_times_from_qwens_aligner(named):
 
 
 def test_a_whole_reply_gives_word_times_or_refuses_before_speaking(named, monkeypatch):
-    reply = say(named, "go on " * 42, word_timestamps=True, max_new_tokens=4)
+    reply = post_speech(named, "go on " * 42, word_timestamps=True, max_new_tokens=4)
     assert len(json.loads(reply.headers["x-word-timestamps"])) == 84
     monkeypatch.setattr(named.links["talker"].stage, "open", None)
-    assert refused(named.post(SPEECH, json={"input": "go on " * 55, "word_timestamps": True})) == "word_timestamps"
+    assert (
+        refused_param(named.post(SPEECH, json={"input": "go on " * 55, "word_timestamps": True})) == "word_timestamps"
+    )
 
 
 def test_a_model_that_never_stops_is_an_error(cloning):
     asked = {"input": "Hi.", "speaker_embedding": [0.1] * WIDTH}
     reply = cloning.post(SPEECH, json=asked)
     assert (reply.status_code, "did not finish saying 'Hi.' in 3 attempts" in reply.text) == (500, True)
-    assert events(cloning.post(SPEECH, json=asked | {"stream": True}).text)[-1]["type"] == "speech.audio.error"
+    assert sse_events(cloning.post(SPEECH, json=asked | {"stream": True}).text)[-1]["type"] == "speech.audio.error"
     with pytest.raises(httpx.TransportError):
         cloning.post(SPEECH, json=asked | {"stream_format": "audio"})
 
 
 def test_a_passage_that_does_not_stop_is_sampled_again_and_its_seed_repeats_it(named, monkeypatch):
-    talker, opened, usual = named.links["talker"].stage, [], hear(named, "Hi.")
+    talker, opened, usual = named.links["talker"].stage, [], speech_samples(named, "Hi.")
 
     def first_attempt_runs_out(passage):
         opened.append(passage)
@@ -123,21 +129,21 @@ def test_a_passage_that_does_not_stop_is_sampled_again_and_its_seed_repeats_it(n
 
     with monkeypatch.context() as patch:
         patch.setattr("stages.models.qwen3_tts.talker.frame_limit", first_attempt_runs_out)
-        first, again = say(named, "Hi."), say(named, "Hi.")
+        first, again = post_speech(named, "Hi."), post_speech(named, "Hi.")
     assert first.content == again.content
     code2wav = named.links["code2wav"].stage
     wave = np.concatenate([code2wav.run_alone(chunk)[0].wave for chunk in talker.run_alone(opened[1])])
-    assert same(samples(first.content), to_pcm(wave))
-    assert (first.headers["x-audio-truncated"], same(samples(first.content), usual)) == ("false", False)
+    assert same_audio(samples(first.content), to_pcm(wave))
+    assert (first.headers["x-audio-truncated"], same_audio(samples(first.content), usual)) == ("false", False)
 
 
 def test_a_cut_that_the_request_asked_for_is_a_result(cloning):
     voice = {"speaker_embedding": [0.1] * WIDTH}
-    reply = say(cloning, "Hi.", max_new_tokens=3, ref_text="La.", **voice)
+    reply = post_speech(cloning, "Hi.", max_new_tokens=3, ref_text="La.", **voice)
     assert (reply.headers["x-audio-truncated"], reply.headers["x-ignored-fields"]) == ("true", "ref_text")
-    done = streamed(cloning, "Hi.", max_new_tokens=3, **voice)[2][-1]
+    done = stream_speech(cloning, "Hi.", max_new_tokens=3, **voice)[2][-1]
     assert (done["finish_reason"], done["truncated"], done["usage"]["output_tokens"]) == ("length", True, 3)
-    with Socket(cloning, max_new_tokens=3, **voice) as ws:
+    with SpeechSocket(cloning, max_new_tokens=3, **voice) as ws:
         assert ws.utter("Hi.")[-2]["truncated"]
 
 
@@ -145,8 +151,8 @@ def test_a_listener_who_leaves_frees_the_talker(cloning):
     asked = {"input": "Hi.", "speaker_embedding": [0.1] * WIDTH, "max_new_tokens": 4096, "stream": True}
     talker, steps = cloning.links["talker"], []
     with cloning.stream("POST", SPEECH, json=asked):
-        until(lambda: talker.load() == (1, 0))
-    until(lambda: steps.extend(talker.backlog().work) or talker.load() == (0, 0))
+        wait_until(lambda: talker.load() == (1, 0))
+    wait_until(lambda: steps.extend(talker.backlog().work) or talker.load() == (0, 0))
     assert min(steps, default=4096) > 3000
 
 
@@ -158,15 +164,15 @@ def test_a_failure_after_the_first_audio_is_not_taken_for_the_end(named, monkeyp
         return step(jobs) if len(calls) % 2 else 1 / 0
 
     monkeypatch.setattr(stage, "step", second_fails)
-    first, last = events(say(named, TEXT, stream=True).text)
+    first, last = sse_events(post_speech(named, TEXT, stream=True).text)
     assert (first["type"], last["type"], last["error"]["action"]) == (
         "speech.audio.delta",
         "speech.audio.error",
         "discard",
     )
     with pytest.raises(httpx.TransportError):
-        say(named, TEXT, stream_format="audio")
-    with Socket(named, stream_audio=True, split_granularity="sentence") as ws:
+        post_speech(named, TEXT, stream_format="audio")
+    with SpeechSocket(named, stream_audio=True, split_granularity="sentence") as ws:
         ws.send("input.text", text="Hello there. More")
         *_, error, done = ws.until("audio.done")
         assert (error["partial_audio"], done["error"]) == (True, True)
@@ -180,42 +186,43 @@ def test_an_uploaded_voice_speaks_as_its_recording_until_it_is_deleted(cloning):
     assert cloning.get(VOICES).json()["uploaded_voices"][0]["mime_type"] == "audio/wav"
 
     def heard(**voice):
-        return hear(cloning, "Hi.", max_new_tokens=4, **voice)
+        return speech_samples(cloning, "Hi.", max_new_tokens=4, **voice)
 
     stored = heard(voice="zoë 1")
-    assert same(stored, heard(ref_audio=inline(recording()), ref_text="La."))
-    assert same(stored, heard(references=[{"audio_path": inline(recording()), "text": "La."}]))
-    assert not same(stored, heard(ref_audio=inline(recording())))
-    assert upload(cloning, "ZOË 1", recording(pitch=900), ref_text="La.").json()["replaced"]
-    assert not same(stored, heard(voice={"id": "Zoë 1"}))
+    assert same_audio(stored, heard(ref_audio=audio_url(recording()), ref_text="La."))
+    assert same_audio(stored, heard(references=[{"audio_path": audio_url(recording()), "text": "La."}]))
+    assert not same_audio(stored, heard(ref_audio=audio_url(recording())))
+    assert upload_voice(cloning, "ZOË 1", recording(pitch=900), ref_text="La.").json()["replaced"]
+    assert not same_audio(stored, heard(voice={"id": "Zoë 1"}))
     assert [cloning.delete(f"{VOICES}/Zoë 1").status_code for _ in range(2)] == [200, 404]
-    assert refused(cloning.post(SPEECH, json={"input": "Hi.", "voice": "Zoë 1"})) == "voice"
+    assert refused_param(cloning.post(SPEECH, json={"input": "Hi.", "voice": "Zoë 1"})) == "voice"
 
     vector = [0.25] * WIDTH
     form = {"name": "v", "consent": "c", "speaker_embedding": json.dumps(vector)}
     for words in ({}, {"ref_text": "La."}):
         assert cloning.post(VOICES, data=form | words).is_success
-        assert same(heard(voice="v"), heard(speaker_embedding=vector, **words))
+        assert same_audio(heard(voice="v"), heard(speaker_embedding=vector, **words))
     cloning.delete(f"{VOICES}/v")
 
 
 def test_a_bad_upload_stores_nothing(cloning):
     playlist = f"ffconcat version 1.0\nfile '{__file__}'\n".encode()
     for file in (b"x", b"RIFF" + bytes(99), playlist, recording(seconds=0.2), recording("flac", seconds=61)):
-        assert refused(upload(cloning, "a", file)) == "audio_sample"
+        assert refused_param(upload_voice(cloning, "a", file)) == "audio_sample"
     for name in ("../a", "a\n", "alloy", "a" * 129):
-        assert refused(upload(cloning, name, recording())) == "name"
-    assert refused(upload(cloning, "a", recording(), consent="")) == "consent"
-    assert refused(cloning.post(VOICES, json={"name": "a", "consent": "c"})) == "audio_sample"
+        assert refused_param(upload_voice(cloning, name, recording())) == "name"
+    assert refused_param(upload_voice(cloning, "a", recording(), consent="")) == "consent"
+    assert refused_param(cloning.post(VOICES, json={"name": "a", "consent": "c"})) == "audio_sample"
     assert (
-        refused(upload(cloning, "a", written(np.full(24_000, np.nan, np.float32), "wav", "pcm_f32le")))
+        refused_param(upload_voice(cloning, "a", written(np.full(24_000, np.nan, np.float32), "wav", "pcm_f32le")))
         == "audio_sample"
     )
     for vector in ([1], [1e5] * WIDTH, [float("nan")] * WIDTH):
         wrong = json.dumps({"name": "a", "consent": "c", "speaker_embedding": vector})
-        assert refused(cloning.post(VOICES, content=wrong)) == "speaker_embedding"
+        assert refused_param(cloning.post(VOICES, content=wrong)) == "speaker_embedding"
     assert (
-        refused(cloning.post(SPEECH, json={"input": "Hi.", "ref_audio": f"{cloning.base_url}/health"})) == "ref_audio"
+        refused_param(cloning.post(SPEECH, json={"input": "Hi.", "ref_audio": f"{cloning.base_url}/health"}))
+        == "ref_audio"
     )
     assert list(cloning.folder.iterdir()) == []
 

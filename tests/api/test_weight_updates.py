@@ -11,11 +11,11 @@ from safetensors.torch import save, save_file
 from graph import app
 from stagegraph.client import Client, ServerError
 from stages.weights.store import Store
-from tests.support.api_client import GENERATIONS, QUICK, distance, draw, stages, until
-from tests.support.models.qwen_reference import changed, lora, nudged, run
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
-from tests.support.trainer_client import BLOCK, FIELDS, KEY, SOME, check, clean
+from tests.support.api_client import GENERATIONS, QUICK, generate_image, pixel_distance, stage_status, wait_until
+from tests.support.models.qwen_reference import lora, perturbed_weights, run, with_weights
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
+from tests.support.trainer_client import BLOCK, FIELDS, KEY, SOME_WEIGHTS, check_rollout, reference_latents
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def api(qwen, tmp_path, request):
         **getattr(request, "param", {}),
     }
     settings["loras"] = {"peft": tmp_path / "peft", "kohya": tmp_path / "kohya.safetensors"}
-    with serving_here(model=str(qwen.folder), admin_key=KEY, **settings) as client:
+    with serve_in_process(model=str(qwen.folder), admin_key=KEY, **settings) as client:
         client.headers["authorization"] = f"Bearer {KEY}"
         with Client(str(client.base_url), admin_key=KEY) as client.trainer:
             yield client
@@ -55,35 +55,39 @@ def stored(tmp_path):
 @pytest.mark.parametrize("api", [{}, {"enable_layerwise_offload": True}, {"enable_cpu_offload": True}], indirect=True)
 def test_updates_add_up(api, qwen, tmp_path):
     trainer, model = api.trainer, qwen.transformer
-    whole, part, adapter = nudged(model, 1), nudged(model, 2, SOME), lora(model, 3)
-    assert (clean(changed(qwen, part)) - clean(qwen)).abs().max() > 0.05
+    whole, part, adapter = perturbed_weights(model, 1), perturbed_weights(model, 2, SOME_WEIGHTS), lora(model, 3)
+    assert (reference_latents(with_weights(qwen, part)) - reference_latents(qwen)).abs().max() > 0.05
     assert trainer.update_weights(whole, bucket_mb=0.1) == 1
-    check(trainer, 1, changed(qwen, whole))
+    check_rollout(trainer, 1, with_weights(qwen, whole))
     part = {name: values.bfloat16() for name, values in part.items()}
     trainer.update_weights((f"transformer.{name}", values) for name, values in part.items())
-    check(trainer, 2, changed(qwen, whole | part))
+    check_rollout(trainer, 2, with_weights(qwen, whole | part))
     trainer.update_weights(lora(model, 4, rank=20))
     trainer.update_weights(adapter, peft_config={"r": 3, "lora_alpha": 4.5})
-    check(trainer, 4, changed(qwen, whole | part, (adapter, 1.5)))
+    check_rollout(trainer, 4, with_weights(qwen, whole | part, (adapter, 1.5)))
     trainer.update_weights(whole)
-    check(trainer, 5, changed(qwen, whole, (adapter, 1.5), (lora(model, 1), 2)), lora="peft")
+    check_rollout(trainer, 5, with_weights(qwen, whole, (adapter, 1.5), (lora(model, 1), 2)), lora="peft")
     trainer.load_weights(remove_lora=True)
-    check(trainer, 6, changed(qwen, whole))
+    check_rollout(trainer, 6, with_weights(qwen, whole))
     assert api.post(GENERATIONS, json=QUICK).json()["weights_version"] == 6
-    until(lambda: stored(tmp_path) == len(whole) + 2, 5)  # one copy of each, the manifest, and the current one
+    wait_until(lambda: stored(tmp_path) == len(whole) + 2, 5)  # one copy of each, the manifest, and the current one
 
 
 @pytest.mark.parametrize("api", [{"quantization": "int8"}], indirect=True)
 def test_new_weights_are_quantised_as_at_a_start(api, qwen, tmp_path):
-    new = changed(qwen, nudged(qwen.transformer, 1))
+    new = with_weights(qwen, perturbed_weights(qwen.transformer, 1))
     new.save_pretrained(tmp_path / "allowed")
     api.trainer.load_weights("transformer")
-    with serving_here(model=str(tmp_path / "allowed"), quantization="int8") as fresh:
-        assert distance(draw(api), draw(fresh)) == 0
+    with serve_in_process(model=str(tmp_path / "allowed"), quantization="int8") as fresh:
+        assert pixel_distance(generate_image(api), generate_image(fresh)) == 0
 
 
 def test_files_are_copied_and_only_from_the_allowed_folder(api, qwen, tmp_path):
-    part, adapter, allowed = nudged(qwen.transformer, 2, SOME), lora(qwen.transformer, 3), tmp_path / "allowed"
+    part, adapter, allowed = (
+        perturbed_weights(qwen.transformer, 2, SOME_WEIGHTS),
+        lora(qwen.transformer, 3),
+        tmp_path / "allowed",
+    )
     save_file(part, allowed / "part.safetensors")
     metadata = {"lora_adapter_metadata": json.dumps({"transformer.lora_alpha": 3, "transformer.use_rslora": True})}
     save_file(adapter, allowed / "lora.safetensors", metadata)
@@ -91,10 +95,10 @@ def test_files_are_copied_and_only_from_the_allowed_folder(api, qwen, tmp_path):
     (allowed / "lora.safetensors").write_bytes(b"overwritten")
     api.trainer.sleep()
     api.trainer.wake()
-    check(api.trainer, 1, changed(qwen, part, (adapter, 3**0.5)))
+    check_rollout(api.trainer, 1, with_weights(qwen, part, (adapter, 3**0.5)))
     (allowed / "link").symlink_to(tmp_path / "kohya.safetensors")
     for name in ("../kohya.safetensors", str(tmp_path / "peft"), "link", "absent", "lora.safetensors", "\0", "a" * 999):
-        assert refused(api.post("/v1/weights", json={"files": [name]})) == "files"
+        assert refused_param(api.post("/v1/weights", json={"files": [name]})) == "files"
 
 
 def opened_update(api, *buckets):
@@ -113,38 +117,38 @@ def test_an_uploaded_lora_has_the_scale_in_its_file(api, qwen):
 
     adapter = lora(qwen.transformer, 3, rank=4)
     api.post(opened_update(api, bucket("lora_A"), bucket("lora_B", 32)), json={"buckets": 2}).raise_for_status()
-    check(api.trainer, 1, changed(qwen, None, (adapter, 8)))
+    check_rollout(api.trainer, 1, with_weights(qwen, None, (adapter, 8)))
     commit = opened_update(api, bucket("lora_A", 16), bucket("lora_B", 32))
-    assert refused(api.post(commit, json={"buckets": 2})) == "lora_alpha"
+    assert refused_param(api.post(commit, json={"buckets": 2})) == "lora_alpha"
     api.post(commit, json={"buckets": 2, "lora_alpha": 2}).raise_for_status()
-    check(api.trainer, 2, changed(qwen, None, (adapter, 0.5)))
+    check_rollout(api.trainer, 2, with_weights(qwen, None, (adapter, 0.5)))
 
 
 def test_a_commit_that_fails_keeps_its_upload(api, qwen, monkeypatch):
-    part = nudged(qwen.transformer, 2, SOME)
+    part = perturbed_weights(qwen.transformer, 2, SOME_WEIGHTS)
     commit = opened_update(api, save(part))
     with monkeypatch.context() as patch:
         patch.setattr(api.links["dit"].stage.updater, "_replace", lambda *_: 1 / 0)
         assert api.post(commit, json={"buckets": 1}, headers={"connection": "close"}).status_code == 500
-    check(api.trainer, 0, qwen)
+    check_rollout(api.trainer, 0, qwen)
     assert api.post(commit, json={"buckets": 1}).json()["version"] == 1
-    check(api.trainer, 1, changed(qwen, part))
+    check_rollout(api.trainer, 1, with_weights(qwen, part))
 
 
 def test_a_request_picks_a_registered_lora(api, qwen):
     adapter = lora(qwen.transformer, 1)
     with ThreadPoolExecutor(3) as pool:
         cases = [("peft", 2), (None, 0), ({"name": "kohya", "scale": 0.5, "path": "/never/opened"}, 1.5)]
-        ours = list(pool.map(lambda case: draw(api, lora=case[0]), cases))
+        ours = list(pool.map(lambda case: generate_image(api, lora=case[0]), cases))
     for picture, (_, scale) in zip(ours, cases, strict=True):
-        assert distance(picture, run(changed(qwen, None, (adapter, scale)), "a cat", steps=2)) <= 1
-    assert distance(ours[0], ours[1]) > 5
+        assert pixel_distance(picture, run(with_weights(qwen, None, (adapter, scale)), "a cat", steps=2)) <= 1
+    assert pixel_distance(ours[0], ours[1]) > 5
     for wrong in ("other", {"path": "/etc/passwd"}, {"name": "peft", "scale": "much"}):
-        assert refused(api.post(GENERATIONS, json=QUICK | {"lora": wrong})) == "lora"
+        assert refused_param(api.post(GENERATIONS, json=QUICK | {"lora": wrong})) == "lora"
 
 
 def test_a_bad_or_half_sent_update_changes_nothing(api, qwen, tmp_path):
-    good, name, layer = nudged(qwen.transformer, 1, SOME[1:]), SOME[0], f"{BLOCK}.attn.to_q"
+    good, name, layer = perturbed_weights(qwen.transformer, 1, SOME_WEIGHTS[1:]), SOME_WEIGHTS[0], f"{BLOCK}.attn.to_q"
     spoilt = torch.zeros(32, 32).index_put((torch.tensor(31), torch.tensor(31)), torch.tensor(-torch.nan))
     for field, wrong in [
         (name, {name: torch.zeros(32, 31)}),
@@ -155,35 +159,37 @@ def test_a_bad_or_half_sent_update_changes_nothing(api, qwen, tmp_path):
         (f"{layer}.lora_A.weight", {f"{layer}.lora_A.weight": torch.zeros(4, 31)}),
         (layer, {f"{layer}.lora_A.weight": torch.zeros(4, 32)}),
         (layer, {f"{layer}.lora_A.weight": torch.zeros(4, 32), f"{layer}.lora_B.weight": torch.zeros(32, 5)}),
-        (SOME[2], {f"transformer.{SOME[2]}": good[SOME[2]]}),
+        (SOME_WEIGHTS[2], {f"transformer.{SOME_WEIGHTS[2]}": good[SOME_WEIGHTS[2]]}),
     ]:
         with pytest.raises(ServerError, match=f"^400: {field}: "):
             api.trainer.update_weights(good | wrong, bucket_mb=0.001)
-    until(lambda: stored(tmp_path) == 0, 5)
+    wait_until(lambda: stored(tmp_path) == 0, 5)
 
     path = "/v1/weights/updates/" + api.post("/v1/weights/updates").json()["id"]
     api.put(f"{path}/buckets/0", content=save(good)).raise_for_status()
-    assert refused(api.put(f"{path}/buckets/1", content=save({name: torch.ones(32, 32)})[:-9])) == "body"
-    assert refused(api.post(f"{path}/commit", json={"buckets": 2})) == "buckets"
-    assert refused(api.post(f"{path}/commit", json={"buckets": 1, "lora_alfa": 1})) == "lora_alfa"
-    check(api.trainer, 0, qwen)
+    assert refused_param(api.put(f"{path}/buckets/1", content=save({name: torch.ones(32, 32)})[:-9])) == "body"
+    assert refused_param(api.post(f"{path}/commit", json={"buckets": 2})) == "buckets"
+    assert refused_param(api.post(f"{path}/commit", json={"buckets": 1, "lora_alfa": 1})) == "lora_alfa"
+    check_rollout(api.trainer, 0, qwen)
     largest = torch.full((32, 32), torch.finfo(torch.float16).max).half()
     api.put(f"{path}/buckets/1", content=save({name: largest})).raise_for_status()
     api.put(f"{path}/buckets/1", content=save({name: torch.ones(32, 32)})).raise_for_status()
     assert api.post(f"{path}/commit", json={"buckets": 2}).json()["version"] == 1
-    check(api.trainer, 1, changed(qwen, good | {name: torch.ones(32, 32)}))
+    check_rollout(api.trainer, 1, with_weights(qwen, good | {name: torch.ones(32, 32)}))
     assert api.post(f"{path}/commit", json={"buckets": 2}).status_code == 404
 
 
 def test_a_commit_that_fails_halfway_is_undone(api, qwen, monkeypatch, tmp_path):
-    part, updater = nudged(qwen.transformer, 2, SOME), api.links["dit"].stage.updater
+    part, updater = perturbed_weights(qwen.transformer, 2, SOME_WEIGHTS), api.links["dit"].stage.updater
     api.trainer.update_weights(part)
     replace = updater._replace
     with monkeypatch.context() as patch:
-        patch.setattr(updater, "_replace", lambda manifest, name: (replace(manifest, name), 1 / (name != SOME[2])))
+        patch.setattr(
+            updater, "_replace", lambda manifest, name: (replace(manifest, name), 1 / (name != SOME_WEIGHTS[2]))
+        )
         with pytest.raises(ServerError, match="500"):
-            api.trainer.update_weights(nudged(qwen.transformer, 5))
-    check(api.trainer, 1, changed(qwen, part))
+            api.trainer.update_weights(perturbed_weights(qwen.transformer, 5))
+    check_rollout(api.trainer, 1, with_weights(qwen, part))
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -191,22 +197,22 @@ def test_a_commit_that_fails_halfway_is_undone(api, qwen, monkeypatch, tmp_path)
     for step in ("_copy", "make_current"):
         with monkeypatch.context() as patch, pytest.raises(ServerError, match="507"):  # noqa: PT012
             patch.setattr(Store, step, full)
-            api.trainer.update_weights(nudged(qwen.transformer, 6))
-        check(api.trainer, 1, changed(qwen, part))
-    until(lambda: stored(tmp_path) == len(part) + 2, 5)
+            api.trainer.update_weights(perturbed_weights(qwen.transformer, 6))
+        check_rollout(api.trainer, 1, with_weights(qwen, part))
+    wait_until(lambda: stored(tmp_path) == len(part) + 2, 5)
 
 
 def test_sleep_lets_requests_end_and_refuses_new_ones(api, qwen):
-    part = nudged(qwen.transformer, 2, SOME)
+    part = perturbed_weights(qwen.transformer, 2, SOME_WEIGHTS)
     with ThreadPoolExecutor() as pool:
         long = pool.submit(api.trainer.rollouts, "a cat", **FIELDS | {"num_inference_steps": 60})
-        until(lambda: stages(api)["dit"]["running"])
+        wait_until(lambda: stage_status(api)["dit"]["running"])
         api.trainer.sleep()
-        assert (stages(api)["dit"]["running"], long.result().weights_version) == (0, 0)
+        assert (stage_status(api)["dit"]["running"], long.result().weights_version) == (0, 0)
     assert [api.post(GENERATIONS, json=QUICK).status_code, api.get("/health").status_code] == [503, 503]
     api.trainer.update_weights(part)
     api.trainer.wake()
-    check(api.trainer, 1, changed(qwen, part))
+    check_rollout(api.trainer, 1, with_weights(qwen, part))
     assert api.get("/health").status_code == 200
 
 
@@ -217,10 +223,10 @@ def test_the_routes_need_the_key(api, qwen):
     ]
     for given in ("", "Bearer", "Bearer sesam", KEY, b"Bearer \xff"):
         assert {api.request(*route, headers={"authorization": given}).status_code for route in routes} == {401}
-    with serving_here(model=str(qwen.folder), admin_key=KEY, api_keys="user") as keyed:
+    with serve_in_process(model=str(qwen.folder), admin_key=KEY, api_keys="user") as keyed:
         trainer = Client(str(keyed.base_url), admin_key=KEY, api_key="user")
         assert trainer.load_weights(remove_lora=True) == trainer.rollouts("a cat", **FIELDS).weights_version == 1
-    with serving_here(model=str(qwen.folder)) as closed:
+    with serve_in_process(model=str(qwen.folder)) as closed:
         assert {closed.request(*route, headers=api.headers).status_code for route in routes} == {404}
 
 

@@ -13,11 +13,11 @@ from stages.core.step_loop import load_stage
 from stages.families import open_model
 from stages.weights import retention
 from stages.weights.store import Manifest, Store, fresh_folder
-from tests.support.api_client import GENERATIONS, QUICK, stages, until
-from tests.support.models.qwen_reference import changed, lora, nudged
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
-from tests.support.trainer_client import FIELDS, KEY, SOME, check
+from tests.support.api_client import GENERATIONS, QUICK, stage_status, wait_until
+from tests.support.models.qwen_reference import lora, perturbed_weights, with_weights
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
+from tests.support.trainer_client import FIELDS, KEY, SOME_WEIGHTS, check_rollout
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def start(qwen, trainer, store):
 
     @contextlib.contextmanager
     def started(folder=qwen.folder):
-        with serving_here(model=str(folder), admin_key=KEY, weights_store=store) as api:
+        with serve_in_process(model=str(folder), admin_key=KEY, weights_store=store) as api:
             trainer.http.base_url = api.base_url
             yield api
 
@@ -50,7 +50,10 @@ def conflict(cause="restarted"):
 
 
 def test_a_restart_is_a_conflict_until_the_weights_are_resumed(start, trainer, qwen):
-    first, second = nudged(qwen.transformer, 1, SOME[:2]), nudged(qwen.transformer, 2, SOME[2:])
+    first, second = (
+        perturbed_weights(qwen.transformer, 1, SOME_WEIGHTS[:2]),
+        perturbed_weights(qwen.transformer, 2, SOME_WEIGHTS[2:]),
+    )
     adapter = lora(qwen.transformer, 3)
     with start():
         trainer.update_weights(first | adapter, lora_alpha=6)
@@ -60,25 +63,25 @@ def test_a_restart_is_a_conflict_until_the_weights_are_resumed(start, trainer, q
         with conflict():
             trainer.update_weights(second)
         assert api.post(GENERATIONS, json=QUICK | {"weights_id": trainer.weights_id}).status_code == 409
-        assert refused(api.post(GENERATIONS, json=QUICK | {"weights_id": "../current"})) == "weights_id"
-        check(other, 0, qwen)
+        assert refused_param(api.post(GENERATIONS, json=QUICK | {"weights_id": "../current"})) == "weights_id"
+        check_rollout(other, 0, qwen)
         assert other.update_weights(second) == 1
         with conflict():  # the same number, and other weights
             trainer.rollouts("a cat", **FIELDS)
         assert trainer.resume_weights() == 1
-        check(trainer, 1, changed(qwen, first, (adapter, 2)))
+        check_rollout(trainer, 1, with_weights(qwen, first, (adapter, 2)))
         with conflict():
             other.rollouts("a cat", **FIELDS)
     with start():
         trainer.resume_weights()
         assert trainer.update_weights(second) == 2
-        check(trainer, 2, changed(qwen, first | second, (adapter, 2)))
+        check_rollout(trainer, 2, with_weights(qwen, first | second, (adapter, 2)))
 
 
 def test_lost_weights_can_be_uploaded_again(start, trainer, qwen, store):
-    part, adapter = nudged(qwen.transformer, 1, SOME), lora(qwen.transformer, 3)
+    part, adapter = perturbed_weights(qwen.transformer, 1, SOME_WEIGHTS), lora(qwen.transformer, 3)
     with start():
-        trainer.update_weights(nudged(qwen.transformer, 2, SOME) | lora(qwen.transformer, 4))
+        trainer.update_weights(perturbed_weights(qwen.transformer, 2, SOME_WEIGHTS) | lora(qwen.transformer, 4))
     shutil.rmtree(next(store.iterdir()))
     with start():
         with conflict("no longer has"):
@@ -87,14 +90,16 @@ def test_lost_weights_can_be_uploaded_again(start, trainer, qwen, store):
             with conflict():
                 trainer.update_weights(incomplete)
         assert trainer.update_weights(part | adapter) == 2
-        check(trainer, 2, changed(qwen, part, (adapter, 1)))
+        check_rollout(trainer, 2, with_weights(qwen, part, (adapter, 1)))
 
 
 def test_weights_do_not_resume_on_another_checkpoint(start, trainer, qwen, tmp_path):
     adapter = lora(qwen.transformer, 3)
     with start(folder := shutil.copytree(qwen.folder, tmp_path / "model")):
         trainer.update_weights(adapter)
-    changed(qwen, nudged(qwen.transformer, 1, SOME)).transformer.save_pretrained(folder / "transformer")
+    with_weights(qwen, perturbed_weights(qwen.transformer, 1, SOME_WEIGHTS)).transformer.save_pretrained(
+        folder / "transformer"
+    )
     with start(folder):
         for attempt in (trainer.resume_weights, lambda: trainer.update_weights(adapter)):
             with conflict("another checkpoint"):
@@ -108,12 +113,12 @@ def test_rollouts_that_wait_behind_their_own_clients_commit_succeed(start, train
         adopt = updater.adopt
         monkeypatch.setattr(updater, "adopt", lambda it: (adopting or time.sleep(adopting.append(1) or 0.5), adopt(it)))
         commit = pool.submit(trainer.update_weights, lora(qwen.transformer, 2))
-        until(lambda: adopting and stages(api))
+        wait_until(lambda: adopting and stage_status(api))
         assert trainer.rollouts("a cat", **FIELDS).weights_version == commit.result() == 2
 
 
 def test_a_stage_that_starts_while_the_model_sleeps_loads_once_it_wakes(start, trainer, qwen):
-    part = nudged(qwen.transformer, 1, SOME)
+    part = perturbed_weights(qwen.transformer, 1, SOME_WEIGHTS)
     with start() as api, ThreadPoolExecutor() as pool:
         trainer.sleep()
         specs = open_model(str(qwen.folder)).stages

@@ -14,11 +14,20 @@ from stages.models.lance.vae import VaeStage
 from stages.models.lance.vision import LanceVisionEncoder
 from stages.sizes import Size
 from stages.video.mp4 import Mp4Writer
-from tests.support.api_client import CHAT, EDITS, data_url, pictures, saved, until
+from tests.support.api_client import CHAT, EDITS, data_url, encode_image, images_of, wait_until
 from tests.support.models.mot_stages import LANCE
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
-from tests.support.videos import ASKED, VIDEOS, cards, filmed, numbers, standing_in, video_url, watched
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
+from tests.support.videos import (
+    FLOW_REQUESTS,
+    VIDEOS,
+    decode_video,
+    encode_video,
+    frame_numbers,
+    numbered_frames,
+    serve_stand_in,
+    video_url,
+)
 
 SYNC = f"{VIDEOS}/sync"
 QUICK = {"prompt": "a boat", "num_inference_steps": 1, "seed": 1, "resolution": "video_192p"}
@@ -26,13 +35,13 @@ QUICK = {"prompt": "a boat", "num_inference_steps": 1, "seed": 1, "resolution": 
 
 @pytest.fixture(scope="module")
 def lance():
-    with serving_here(model=str(LANCE)) as client:
+    with serve_in_process(model=str(LANCE)) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def stand_in():
-    with standing_in() as client:
+    with serve_stand_in() as client:
         yield client
 
 
@@ -65,14 +74,14 @@ def assert_whole(frame, aspect):
 
 
 def exactly(frames, **more):
-    return filmed(frames, "matroska", "ffv1", "bgr0", **more)
+    return encode_video(frames, "matroska", "ffv1", "bgr0", **more)
 
 
 @pytest.mark.parametrize(("asked", "count"), [({"seconds": 4}, 48), *(({"num_frames": n}, n) for n in (1, 2, 4, 6))])
 def test_a_video_has_the_length_asked_for(lance, asked, count):
     job = lance.post(VIDEOS, json=QUICK | {"size": "32x32"} | asked).json()
-    job = until(lambda: (now := lance.get(f"{VIDEOS}/{job['id']}").json())["completed_at"] and now, 60)
-    frames, rate = watched(lance.get(f"{VIDEOS}/{job['id']}/content").content)
+    job = wait_until(lambda: (now := lance.get(f"{VIDEOS}/{job['id']}").json())["completed_at"] and now, 60)
+    frames, rate = decode_video(lance.get(f"{VIDEOS}/{job['id']}/content").content)
     assert (len(frames), rate, job["num_frames"], job["duration_s"]) == (count, 12, count, round(count / 12, 3))
 
 
@@ -91,7 +100,7 @@ def test_a_video_is_the_start_of_the_next_that_fits(lance):
 @pytest.mark.parametrize("source", [(400, 100), (90, 300), (150, 100)])
 def test_an_edit_has_its_whole_source_in_its_shape(lance, seen, source):
     aspect = source[0] / source[1]
-    (picture,) = pictures(lance.post(EDITS, json=QUICK | {"image": data_url(Image.fromarray(ramp(*source)))}))
+    (picture,) = images_of(lance.post(EDITS, json=QUICK | {"image": data_url(Image.fromarray(ramp(*source)))}))
     assert picture.width / picture.height == pytest.approx(aspect, rel=0.02)
     for part in ("tower", "vae"):
         assert_whole(seen(part)[0], aspect)
@@ -115,14 +124,14 @@ def test_a_question_sees_all_of_a_picture_and_of_a_short_video(lance, seen):
 
     assert_whole(ask({"image_url": data_url(Image.fromarray(ramp(400, 100)))})[0], 4)
     assert_whole(ask({"video_url": video_url(exactly(np.stack([ramp(100, 300)] * 2)))})[0], 1 / 3)
-    assert numbers(ask({"video_url": video_url(exactly(cards(4)))})) == [0, 1, 2, 3]
+    assert frame_numbers(ask({"video_url": video_url(exactly(numbered_frames(4)))})) == [0, 1, 2, 3]
 
 
 def test_an_edit_of_a_video_has_all_its_frames_its_shape_and_its_sound(lance, seen):
-    source = with_beep(cards(4, 128, 32), beep_s=0.1, length_s=1 / 3)
+    source = with_beep(numbered_frames(4, 128, 32), beep_s=0.1, length_s=1 / 3)
     reply = lance.post(SYNC, json=QUICK | {"video": video_url(source)})
-    frames, rate = watched(reply.content)
-    assert (frames.shape, rate, numbers(seen("vae"))) == ((4, 128, 512, 3), 12, [0, 1, 2, 3])
+    frames, rate = decode_video(reply.content)
+    assert (frames.shape, rate, frame_numbers(seen("vae"))) == ((4, 128, 512, 3), 12, [0, 1, 2, 3])
     assert beep_of(reply.content) == pytest.approx((0.1, 1 / 3, 1000), abs=0.03, rel=0.03)
 
 
@@ -185,23 +194,25 @@ SOUNDS = {
 
 @pytest.mark.parametrize("how", SOUNDS.values(), ids=SOUNDS)
 def test_an_edit_keeps_its_sound_in_step(stand_in, how):
-    data = stand_in.post(SYNC, data={"prompt": "a"}, files={"video": with_beep(cards(18), **how)}).content
+    data = stand_in.post(SYNC, data={"prompt": "a"}, files={"video": with_beep(numbered_frames(18), **how)}).content
     expected = how.get("beep_s", 0.5), how.get("length_s", 1.5), 1000
     assert beep_of(data) == pytest.approx(expected, abs=0.03, rel=0.005)
-    assert (numbers(watched(data)[0]), 0 < data.find(b"moov") < data.find(b"mdat")) == (list(range(9)), True)
+    assert (frame_numbers(decode_video(data)[0]), 0 < data.find(b"moov") < data.find(b"mdat")) == (list(range(9)), True)
 
 
 def test_sound_follows_the_rate_and_a_job_and_is_dropped_only_on_request(stand_in):
-    body = {"prompt": "a", "video": video_url(with_beep(cards(18)))}
+    body = {"prompt": "a", "video": video_url(with_beep(numbered_frames(18)))}
     for fps, tempo in ((18, 3), (3, 0.5)):
         found = beep_of(stand_in.post(SYNC, json=body | {"fps": fps}).content)
         assert found == pytest.approx((0.5 / tempo, 1.5 / tempo, 1000), abs=0.06, rel=0.01)
     for keep in (None, False):
         url = f"{VIDEOS}/{stand_in.post(VIDEOS, json=body | {'keep_sound': keep}).json()['id']}/content"
-        data = until(lambda url=url: (reply := stand_in.get(url)).status_code == 200 and reply.content, 30)
+        data = wait_until(lambda url=url: (reply := stand_in.get(url)).status_code == 200 and reply.content, 30)
         assert len(av.open(io.BytesIO(data)).streams.audio) == (keep is None)
-    reply = stand_in.post(SYNC, data={"prompt": "a"}, files={"input_reference": with_beep(cards(2), length_s=7)})
-    assert (refused(reply), "its sound is longer" in reply.text) == ("input_reference", True)
+    reply = stand_in.post(
+        SYNC, data={"prompt": "a"}, files={"input_reference": with_beep(numbered_frames(2), length_s=7)}
+    )
+    assert (refused_param(reply), "its sound is longer" in reply.text) == ("input_reference", True)
 
 
 def logo(*colours, outline=None):
@@ -227,31 +238,34 @@ def logo(*colours, outline=None):
     ],
 )
 def test_the_background_does_not_hide_a_transparent_picture(stand_in, image, background):
-    assert stand_in.post(EDITS, data={"prompt": "a"}, files={"image": saved(image)}).status_code == 200
+    assert stand_in.post(EDITS, data={"prompt": "a"}, files={"image": encode_image(image)}).status_code == 200
     expected = Image.alpha_composite(Image.new("RGBA", image.size, (background,) * 3), image.convert("RGBA"))
-    assert np.abs(ASKED[-1].sources[0].astype(int) - np.asarray(expected)[..., :3]).max() <= 1
+    assert np.abs(FLOW_REQUESTS[-1].sources[0].astype(int) - np.asarray(expected)[..., :3]).max() <= 1
 
 
 def animation(kind, colour="white"):
     frames = [logo(*[colour] * count) for count in (1, 2, 3)]
-    return saved(frames[0], kind, save_all=True, append_images=frames[1:], duration=100)
+    return encode_image(frames[0], kind, save_all=True, append_images=frames[1:], duration=100)
 
 
 @pytest.mark.parametrize(("colour", "bar", "background"), [("white", 255, 24), ("black", 0, 255)])
 def test_an_animated_gif_is_a_video_on_a_background_that_shows_it(stand_in, colour, bar, background):
     reply = stand_in.post(SYNC, data={"prompt": "a"}, files={"input_reference": animation("GIF", colour)})
     assert reply.status_code == 200, reply.text
-    assert ASKED[-1].source.frames[:, [8, 36], 32, 0].tolist() == [[bar, background], [bar, bar]]
+    assert FLOW_REQUESTS[-1].source.frames[:, [8, 36], 32, 0].tolist() == [[bar, background], [bar, bar]]
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
 def test_a_picture_with_several_frames_is_not_cut_to_its_first(stand_in, kind):
     reply = stand_in.post(EDITS, data={"prompt": "a"}, files={"image": animation(kind)})
-    assert (refused(reply), "several frames" in reply.text) == ("image", True)
+    assert (refused_param(reply), "several frames" in reply.text) == ("image", True)
 
 
 def test_a_photo_with_a_second_view_and_grey_in_floats_are_read(stand_in):
     grey = Image.new("RGB", (64, 48), (128,) * 3)
-    for file in (saved(grey, "MPO", save_all=True, append_images=[grey]), saved(Image.new("F", (64, 48), 0.5), "TIFF")):
+    for file in (
+        encode_image(grey, "MPO", save_all=True, append_images=[grey]),
+        encode_image(Image.new("F", (64, 48), 0.5), "TIFF"),
+    ):
         assert stand_in.post(EDITS, data={"prompt": "a"}, files={"image": file}).status_code == 200
-        assert np.array_equal(*ASKED[-1].sources, grey)
+        assert np.array_equal(*FLOW_REQUESTS[-1].sources, grey)

@@ -26,8 +26,8 @@ from stages.sizes import Size
 from tests.support import videos
 from tests.support.models import tiny_speech
 from tests.support.paths import ROOT
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import say
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import post_speech
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
@@ -65,15 +65,15 @@ def servers(qwen, tmp_path_factory):
     sizes = dataclasses.replace(video.limits.sizes, sides=(16, 1024), default=Size(64, 48))
     wide = dataclasses.replace(video, limits=dataclasses.replace(video.limits, sizes=sizes))
     starts = {
-        "demo": serving_here,
-        "chat": lambda: serving_here(config="spoken_chat", defaults={"max_tokens": 8}, aligner="none"),
-        "cloning": lambda: serving_here(
+        "demo": serve_in_process,
+        "chat": lambda: serve_in_process(config="spoken_chat", defaults={"max_tokens": 8}, aligner="none"),
+        "cloning": lambda: serve_in_process(
             model=str(tiny_speech.save_qwen3_tts(tmp_path_factory.mktemp("base"), "Base")), aligner="none"
         ),
-        "rollouts": lambda: serving_here(
+        "rollouts": lambda: serve_in_process(
             model=str(qwen.folder), admin_key="secret", weights_dir=str(tmp_path_factory.getbasetemp())
         ),
-        "video": lambda: videos.standing_in(dataclasses.replace(videos.STAND_IN, video=wide)),
+        "video": lambda: videos.serve_stand_in(dataclasses.replace(videos.STAND_IN, video=wide)),
     }
     with contextlib.ExitStack() as stack:
         start = functools.cache(lambda kind: stack.enter_context(starts[kind]()))
@@ -94,9 +94,9 @@ def test_commands(page, script, servers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "glm_image.yaml").write_text(LEGACY)
     (tmp_path / "prompts.csv").write_text("prompt,size\na green star,128x128\n")
-    (tmp_path / "clip.mov").write_bytes(videos.filmed(videos.cards(5), "mov"))
+    (tmp_path / "clip.mov").write_bytes(videos.encode_video(videos.numbered_frames(5), "mov"))
     if "ada.wav" in script:
-        (tmp_path / "ada.wav").write_bytes(say(servers("speech"), "Good morning, and welcome.").content)
+        (tmp_path / "ada.wav").write_bytes(post_speech(servers("speech"), "Good morning, and welcome.").content)
     for words in commands(script):
         if ":8000" in " ".join(words) and words[0] not in NOT_RUN:
             words = [addressed(word, servers(page, script)) for word in words]
@@ -137,7 +137,7 @@ def _parse_only(module, arguments):
 @pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")}))
 def test_programs(page, servers, qwen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    clip = base64.b64encode(videos.filmed(videos.cards(5))).decode()
+    clip = base64.b64encode(videos.encode_video(videos.numbered_frames(5))).decode()
     names = {"train": lambda: None, "transformer": qwen.transformer}
     if page == "rollouts":
         layer = qwen.transformer.transformer_blocks[0].attn.to_q

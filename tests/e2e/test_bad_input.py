@@ -7,7 +7,7 @@ import zlib
 import pytest
 from PIL import Image
 
-from tests.support.api_client import CHAT, EDITS, GENERATIONS, QUICK, draw, edit, saved
+from tests.support.api_client import CHAT, EDITS, GENERATIONS, QUICK, edit, encode_image, generate_image
 from tests.support.models.tiny_glm import photo
 
 
@@ -77,7 +77,7 @@ def test_an_oversized_body_is_refused_before_it_is_read(client, server):
 
 def claiming(side):
     """A tiny PNG whose header claims this size."""
-    data = bytearray(saved(Image.new("1", (8, 8))))
+    data = bytearray(encode_image(Image.new("1", (8, 8))))
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     return bytes(data)
@@ -86,13 +86,13 @@ def claiming(side):
 @pytest.mark.parametrize(
     ("make", "rule"),
     [
-        (lambda: saved(photo(96, 96))[:2000], "cut off"),
-        (lambda: saved(photo(256, 256), "JPEG")[:3000], "cut off"),
+        (lambda: encode_image(photo(96, 96))[:2000], "cut off"),
+        (lambda: encode_image(photo(256, 256), "JPEG")[:3000], "cut off"),
         (lambda: b"%PDF-1.7", "not a picture"),
         (io.BytesIO, "not a picture"),
         (lambda: claiming(9000), "at most 67108864 pixels"),
         (lambda: claiming(100_000), "at most 67108864 pixels"),
-        (lambda: saved(photo(400, 64)), "at most 4 times"),
+        (lambda: encode_image(photo(400, 64)), "at most 4 times"),
     ],
 )
 def test_a_bad_upload(client, make, rule):
@@ -100,7 +100,7 @@ def test_a_bad_upload(client, make, rule):
 
 
 def test_an_edit_that_cannot_be_honoured(client):
-    source = saved(photo(64, 64))
+    source = encode_image(photo(64, 64))
     refused(client.post(EDITS, data=QUICK), "image", "at least one")
     refused(edit(client, *[source] * 17), "image", "at most 16")
     refused(client.post(EDITS, data=QUICK, files={"image": source, "mask": source}), "mask", "cannot honour")
@@ -117,4 +117,4 @@ def test_bad_chat(client):
 
 def test_the_next_request_works(client):
     refused(client.post(GENERATIONS, json=QUICK | {"prompt": " "}), "prompt", "empty")
-    assert draw(client).size == (64, 64)
+    assert generate_image(client).size == (64, 64)

@@ -11,9 +11,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.api_client import stages, until
+from tests.support.api_client import stage_status, wait_until
 from tests.support.paths import ROOT
-from tests.support.servers.fault_trials import kills, leavers
+from tests.support.servers.fault_trials import disconnect_trial, kill_trial
 from tests.support.servers.ray_serve import QUICK_DEATH, local_cluster, serving
 
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0.5, "downscale_delay_s": 1.5, "target_backlog_s": 2}
@@ -45,7 +45,7 @@ def draw(client, headers=None, **fields):
 
 
 def counts(client):
-    return {name: len(stage["replicas"]) for name, stage in stages(client).items()}
+    return {name: len(stage["replicas"]) for name, stage in stage_status(client).items()}
 
 
 def samples(client):
@@ -61,15 +61,15 @@ def test_a_stage_at_zero_is_healthy_and_only_work_wakes_it(nodes):
 
     assert [polled() for _ in range(8) if not time.sleep(0.25)] == [0] * 8
     assert draw(nodes).status_code == 200
-    places = [(each["node"], each["device"]) for stage in stages(nodes).values() for each in stage["replicas"]]
+    places = [(each["node"], each["device"]) for stage in stage_status(nodes).values() for each in stage["replicas"]]
     assert len(set(places)) == 3
-    replicas = [each for stage in stages(nodes).values() for each in stage["replicas"]]
+    replicas = [each for stage in stage_status(nodes).values() for each in stage["replicas"]]
     assert [each["device"] for each in replicas] == [f"cuda:{gpu}" for each in replicas for gpu in each["gpus"]]
-    until(lambda: not polled(), 30)
+    wait_until(lambda: not polled(), 30)
 
 
 def test_env_reaches_its_own_stage_only(nodes):
-    ar, dit = (psutil.Process(stages(nodes)[name]["replicas"][0]["pid"]).environ() for name in ("ar", "dit"))
+    ar, dit = (psutil.Process(stage_status(nodes)[name]["replicas"][0]["pid"]).environ() for name in ("ar", "dit"))
     assert (ar["OF_AR"], dit.get("OF_AR")) == ("7", None)
 
 
@@ -81,8 +81,8 @@ def test_one_id_is_in_the_reply_and_every_log_and_no_prompt_is(nodes):
     def logged(request):
         return set(re.findall(rf"default_(\w+) \w+ {request} --", nodes.log.read_text()))
 
-    until(lambda: logged(reply.headers["x-request-id"]) == {"ingress", "ar", "dit", "vae"}, 20)
-    until(lambda: logged("mine-1") == {"ingress", "ar", "dit"}, 20)
+    wait_until(lambda: logged(reply.headers["x-request-id"]) == {"ingress", "ar", "dit", "vae"}, 20)
+    wait_until(lambda: logged("mine-1") == {"ingress", "ar", "dit"}, 20)
     assert "ArithmeticError" in nodes.log.read_text()
     assert not re.search("walrus|raise in dit", nodes.log.read_text())
 
@@ -117,16 +117,16 @@ def test_a_backlog_adds_denoisers_that_take_a_share_of_it_and_then_go(nodes):
             time.sleep(0.3)
     assert len({reply.result().json()["data"][0]["b64_json"] for reply in replies}) == 1
     assert {name: max(each[name] for each in seen) for name in STAGES} == {"ar": 1, "dit": 2, "vae": 1}
-    until(lambda: counts(nodes)["dit"] == 1, 30)
+    wait_until(lambda: counts(nodes)["dit"] == 1, 30)
     ran = set(re.findall(r"default_dit (\w+) (\S+) -- Stage dit ran for [1-9]", nodes.log.read_text()))
     assert len(ran) == 12
     assert len({replica for replica, _ in ran}) == 2  # though all were sent before the second began
 
 
 def test_clients_that_leave_harm_no_other_and_leave_no_work(nodes):
-    assert asyncio.run(leavers(str(nodes.base_url), 30)) == {"patient": {200: 6}, "work_left": 0}
+    assert asyncio.run(disconnect_trial(str(nodes.base_url), 30)) == {"patient": {200: 6}, "work_left": 0}
 
 
 def test_results_are_undisturbed_by_killing_each_stage_and_a_node(nodes):
-    figures = asyncio.run(kills(str(nodes.base_url), 80, nodes.cluster))
+    figures = asyncio.run(kill_trial(str(nodes.base_url), 80, nodes.cluster))
     assert figures == {"requests": 80, "distinct": 80, "killed": ["ar", "dit", "vae", "node"], "wrong": []}

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from stages.models.glm_image import DEMO
-from tests.support.api_client import CHAT, GENERATIONS, opened, pictures
+from tests.support.api_client import CHAT, GENERATIONS, decode_image, images_of
 from tests.support.servers.ray_serve import serving
 from training import judge
 from training.pictures import arrange, encode, render
@@ -57,7 +57,7 @@ def test_it_draws_prompts_that_it_never_saw(demo, size, count):
     right = 0
     for seed, (scene, prompt) in enumerate(itertools.islice(judge.unseen(), count)):
         right += judge.shows(
-            pictures(demo.post(GENERATIONS, json={"prompt": prompt, "size": size, "seed": seed}))[0], scene
+            images_of(demo.post(GENERATIONS, json={"prompt": prompt, "size": size, "seed": seed}))[0], scene
         )
     assert right == count
 
@@ -66,6 +66,6 @@ def test_vllm_omnis_example_call_works_unchanged(demo):
     extra = {"height": 1024, "width": 1920, "num_inference_steps": 20, "true_cfg_scale": 1.5, "seed": 42}
     body = {"messages": [{"role": "user", "content": "A red circle above a blue square"}], "extra_body": extra}
     reply = demo.post(CHAT, json=body).json()
-    picture = opened(reply["choices"][0]["message"]["content"][0]["image_url"]["url"])
+    picture = decode_image(reply["choices"][0]["message"]["content"][0]["image_url"]["url"])
     assert (picture.size, reply["rendered_size"]) == ((1920, 1024), "480x256")
     assert judge.shows(picture, ABOVE)

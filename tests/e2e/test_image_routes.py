@@ -16,15 +16,15 @@ from tests.support.api_client import (
     EDITS,
     GENERATIONS,
     QUICK,
-    distance,
-    draw,
-    events,
-    leaving,
-    opened,
-    pictures,
-    saved,
-    stages,
-    until,
+    abandoned_request,
+    decode_image,
+    encode_image,
+    generate_image,
+    images_of,
+    pixel_distance,
+    sse_events,
+    stage_status,
+    wait_until,
 )
 from tests.support.models.tiny_glm import photo
 
@@ -38,15 +38,15 @@ def sdk(server):
 
 @pytest.mark.parametrize("size", [(500, 500), (1280, 720), (33, 2048)])
 def test_any_size_comes_back_exactly(client, size):
-    assert draw(client, size="{}x{}".format(*size), num_inference_steps=1).size == size
+    assert generate_image(client, size="{}x{}".format(*size), num_inference_steps=1).size == size
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "webp", "gif"])
 def test_formats_and_urls(sdk, kind):
-    inline = opened(sdk.images.generate(**ARGUMENTS, output_format=kind, model="dall-e-2").data[0].b64_json)
+    inline = decode_image(sdk.images.generate(**ARGUMENTS, output_format=kind, model="dall-e-2").data[0].b64_json)
     file = httpx.get(sdk.images.generate(**ARGUMENTS, output_format=kind, response_format="url").data[0].url)
     assert (inline.format.lower(), file.headers["content-type"]) == (kind, f"image/{kind}")
-    assert distance(inline, Image.open(io.BytesIO(file.content))) == 0
+    assert pixel_distance(inline, Image.open(io.BytesIO(file.content))) == 0
 
 
 def test_files_compression_and_unknown_urls(client):
@@ -62,7 +62,7 @@ def test_files_compression_and_unknown_urls(client):
 def test_a_stream_has_previews_that_approach_the_picture(sdk, kind):
     def call(**more):
         if kind == "image_edit":
-            return sdk.images.edit(image=[saved(photo(64, 64))], **ARGUMENTS, **more)
+            return sdk.images.edit(image=[encode_image(photo(64, 64))], **ARGUMENTS, **more)
         return sdk.images.generate(**ARGUMENTS, **more)
 
     *previews, last = call(stream=True, partial_images=3)
@@ -71,19 +71,19 @@ def test_a_stream_has_previews_that_approach_the_picture(sdk, kind):
     ]
     assert (last.type, last.usage.output_tokens) == (f"{kind}.completed", 4 if kind == "image_edit" else 260)
     assert last.b64_json == call().data[0].b64_json
-    gaps = [distance(opened(each.b64_json), opened(last.b64_json)) for each in previews]
+    gaps = [pixel_distance(decode_image(each.b64_json), decode_image(last.b64_json)) for each in previews]
     assert gaps[0] > gaps[-1] > 0
 
 
 def test_progress_and_vllm_omnis_events(client):
-    seen = events(client.post(GENERATIONS, json=QUICK | {"stream": True, "progress": True, "n": 2}).text)
+    seen = sse_events(client.post(GENERATIONS, json=QUICK | {"stream": True, "progress": True, "n": 2}).text)
     for index in range(2):
         own = [event for event in seen if event["index"] == index]
         assert [event["stage"] for event in own[:-1] if event["step"] == event["steps"]] == ["ar", "dit", "vae"]
         assert (own[-1]["type"], own[-1]["seed"]) == ("image_generation.completed", 1 + index)
     form = QUICK | {"stream": "True", "event_format": "vllm-omni"}
-    text = client.post(EDITS, data=form, files={"image": saved(photo(64, 64))}).text
-    assert [(event["object"], event["type"]) for event in events(text)] == [("image.edit.chunk", "image")]
+    text = client.post(EDITS, data=form, files={"image": encode_image(photo(64, 64))}).text
+    assert [(event["object"], event["type"]) for event in sse_events(text)] == [("image.edit.chunk", "image")]
     assert text.endswith("data: [DONE]\n\n")
 
 
@@ -94,11 +94,11 @@ def test_chat(sdk, client):
         {"role": "user", "content": "a"},
         {"role": "user", "content": "cat"},
     ]
-    expected = draw(client, size="96x64", guidance_scale=3)
+    expected = generate_image(client, size="96x64", guidance_scale=3)
     part = sdk.chat.completions.create(model="tiny", messages=messages, extra_body=extra).choices[0].message.content[0]
-    assert distance(opened(part["image_url"]["url"]), expected) == 0
+    assert pixel_distance(decode_image(part["image_url"]["url"]), expected) == 0
     first, last = sdk.chat.completions.create(model="tiny", messages=messages, extra_body=extra, stream=True)
-    assert distance(opened(first.choices[0].delta.images[0]["image_url"]["url"]), expected) == 0
+    assert pixel_distance(decode_image(first.choices[0].delta.images[0]["image_url"]["url"]), expected) == 0
     assert last.choices[0].finish_reason == "stop"
     message = client.post(CHAT, json={"messages": messages, "content_format": "string", **extra}).json()["choices"][0]
     assert (message["message"]["content"], len(message["message"]["images"])) == ("", 1)
@@ -122,14 +122,14 @@ def test_models_health_and_stages(sdk, client):
         200,
         404,
     ]
-    rows = stages(client)
+    rows = stage_status(client)
     assert list(rows) == ["ar", "dit", "vae"]
     assert len({row["replicas"][0]["pid"] for row in rows.values()}) == 3
     assert {(row["model"], row["replicas"][0]["device"]) for row in rows.values()} == {("tiny", "cpu")}
 
 
 def load(client, stage):
-    row = stages(client)[stage]
+    row = stage_status(client)[stage]
     return row["running"] + row["queued"]
 
 
@@ -143,26 +143,26 @@ SLOW = {
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", SLOW)
 def test_a_client_that_leaves_stops_its_work(client, stage, stream):
-    with leaving(client, QUICK | SLOW[stage] | {"stream": stream, "n": 10 if stage == "ar" else 2}):
-        until(lambda: stages(client)[stage]["running"])
-    until(lambda: not any(load(client, name) for name in ("ar", "dit", "vae")), timeout=15)
+    with abandoned_request(client, QUICK | SLOW[stage] | {"stream": stream, "n": 10 if stage == "ar" else 2}):
+        wait_until(lambda: stage_status(client)[stage]["running"])
+    wait_until(lambda: not any(load(client, name) for name in ("ar", "dit", "vae")), timeout=15)
 
 
 def test_stages_overlap_and_a_short_request_passes_a_long_one(client):
-    with leaving(client, QUICK | SLOW["dit"] | {"n": 1}):
-        until(lambda: stages(client)["dit"]["running"])
-        assert draw(client).size == (64, 64)
-        assert stages(client)["dit"]["running"] == 1
-    until(lambda: not load(client, "dit"))
+    with abandoned_request(client, QUICK | SLOW["dit"] | {"n": 1}):
+        wait_until(lambda: stage_status(client)["dit"]["running"])
+        assert generate_image(client).size == (64, 64)
+        assert stage_status(client)["dit"]["running"] == 1
+    wait_until(lambda: not load(client, "dit"))
 
 
 def test_a_request_outlives_its_replica(client):
     fields = QUICK | {"size": "512x512", "num_inference_steps": 60}
-    before = pictures(client.post(GENERATIONS, json=fields))[0]
+    before = images_of(client.post(GENERATIONS, json=fields))[0]
     with ThreadPoolExecutor() as pool:
         struck = pool.submit(client.post, GENERATIONS, json=fields)
-        until(lambda: stages(client)["dit"]["running"])
-        os.kill(stages(client)["dit"]["replicas"][0]["pid"], signal.SIGKILL)
+        wait_until(lambda: stage_status(client)["dit"]["running"])
+        os.kill(stage_status(client)["dit"]["replicas"][0]["pid"], signal.SIGKILL)
         assert client.get("/health").json() == {"status": "unhealthy", "stages": ["dit"]}
-        assert distance(pictures(struck.result())[0], before) == 0
+        assert pixel_distance(images_of(struck.result())[0], before) == 0
     assert client.get("/health").status_code == 200

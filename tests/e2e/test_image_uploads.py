@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.api_client import EDITS, QUICK, distance, edit, pictures, saved
+from tests.support.api_client import EDITS, QUICK, edit, encode_image, images_of, pixel_distance
 from tests.support.models.tiny_glm import photo
 
 SOURCE = photo(96, 64)
@@ -18,25 +18,25 @@ def rgba():
     image, shown = SOURCE.convert("RGBA"), SOURCE.copy()
     image.paste((9, 9, 9, 0), (0, 0, 40, 64))
     shown.paste("white", (0, 0, 40, 64))
-    return saved(image), shown
+    return encode_image(image), shown
 
 
 def palette():
     image = SOURCE.quantize(16)
     shown = np.where(np.asarray(image)[..., None] == 3, 255, np.asarray(image.convert("RGB")))
-    return saved(image, transparency=3), Image.fromarray(shown.astype(np.uint8))
+    return encode_image(image, transparency=3), Image.fromarray(shown.astype(np.uint8))
 
 
 def grey():
-    return saved(SOURCE.convert("L")), SOURCE.convert("L").convert("RGB")
+    return encode_image(SOURCE.convert("L")), SOURCE.convert("L").convert("RGB")
 
 
 def sixteen_bit():
-    return saved(Image.fromarray(np.asarray(SOURCE.convert("L")).astype(np.uint16) * 257)), grey()[1]
+    return encode_image(Image.fromarray(np.asarray(SOURCE.convert("L")).astype(np.uint16) * 257)), grey()[1]
 
 
 def webp():
-    return saved(SOURCE, "WEBP", lossless=True), SOURCE
+    return encode_image(SOURCE, "WEBP", lossless=True), SOURCE
 
 
 def decoded(data):
@@ -44,29 +44,31 @@ def decoded(data):
 
 
 def cmyk_jpeg():
-    data = saved(SOURCE.convert("CMYK"), "JPEG", quality=98)
-    assert distance(decoded(data), SOURCE) < 16
+    data = encode_image(SOURCE.convert("CMYK"), "JPEG", quality=98)
+    assert pixel_distance(decoded(data), SOURCE) < 16
     return data, decoded(data)
 
 
 def phone_photo():
     exif = Image.Exif()
     exif[0x0112] = 6  # to be turned a quarter clockwise
-    data = saved(SOURCE, "JPEG", exif=exif)
+    data = encode_image(SOURCE, "JPEG", exif=exif)
     return data, Image.fromarray(np.rot90(decoded(data), -1))
 
 
 @pytest.mark.parametrize("make", [rgba, palette, grey, sixteen_bit, webp, cmyk_jpeg, phone_photo])
 def test_upload(client, make):
     data, shown = make()
-    ours, plain = (pictures(edit(client, file, size="auto"))[0] for file in (data, saved(shown)))
+    ours, plain = (images_of(edit(client, file, size="auto"))[0] for file in (data, encode_image(shown)))
     assert ours.size == shown.size
-    assert distance(ours, plain) == 0
+    assert pixel_distance(ours, plain) == 0
 
 
 @pytest.mark.parametrize("size", [(1, 1), (75, 50), (701, 333)])
 def test_a_source_off_the_grid_or_outside_the_models_range(client, size):
-    assert pictures(edit(client, saved(photo(*size)), size="auto"))[0].size == tuple(max(side, 32) for side in size)
+    assert images_of(edit(client, encode_image(photo(*size)), size="auto"))[0].size == tuple(
+        max(side, 32) for side in size
+    )
 
 
 def test_a_url_is_fetched_only_from_an_allowed_host(client):
@@ -78,7 +80,7 @@ def test_a_url_is_fetched_only_from_an_allowed_host(client):
             self.send_response(302 if self.path == "/moved" else 200)
             self.send_header("location", "/picture")
             self.end_headers()
-            self.wfile.write(saved(SOURCE))
+            self.wfile.write(encode_image(SOURCE))
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as files:
         threading.Thread(target=files.serve_forever, daemon=True).start()
@@ -88,7 +90,7 @@ def test_a_url_is_fetched_only_from_an_allowed_host(client):
             for url in (f"{allowed}/picture", f"{other}/other", f"{allowed}/moved")
         )
         files.shutdown()
-    assert distance(pictures(fetched)[0], pictures(edit(client, saved(SOURCE)))[0]) == 0
+    assert pixel_distance(images_of(fetched)[0], images_of(edit(client, encode_image(SOURCE)))[0]) == 0
     assert "allowed_media_hosts" in unlisted.json()["error"]["message"]
     assert "302" in moved.json()["error"]["message"]
     assert seen == ["/picture", "/moved"]

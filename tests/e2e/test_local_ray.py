@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.api_client import draw
+from tests.support.api_client import generate_image
 from tests.support.paths import ROOT
 from tests.support.servers.ray_serve import SERVE_ON_PORT, Process, free_port, quiet_environment
 
@@ -126,7 +126,7 @@ def test_every_socket_is_on_loopback(command, checkpoint, tmp_path):
     try:
         server.wait_for(f"{'stagegraph is ' * (command != 'serve run')}ready at", 280)
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as api:
-            assert draw(api).size == (64, 64)
+            assert generate_image(api).size == (64, 64)
             for foreign in ({"origin": "https://app.example"}, {"host": "app.example"}):
                 assert api.get("/v1/models", headers=foreign).status_code == 403
         assert_all_on_loopback(server.popen.pid)
@@ -156,7 +156,7 @@ def test_ray_starts_though_its_agents_take_longer_than_it_would_wait(tmp_path):
     try:
         server.wait_for("is ready at", 280)
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as api:
-            assert draw(api).size == (16, 16)
+            assert generate_image(api).size == (16, 16)
         assert_all_on_loopback(server.popen.pid)
         names = [child.name() for child in psutil.Process(server.popen.pid).children()]
         assert names.count("gcs_server") == 1  # nothing is left of the first try

@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from stages.errors import BadSetup
 from stages.families import open_model
-from tests.support.api_client import distance, draw, until
+from tests.support.api_client import generate_image, pixel_distance, wait_until
 from tests.support.models.qwen_reference import run
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 from tests.support.servers.ray_serve import Process, free_port, quiet_environment
-from tests.support.speech_client import SPEECH, hear, refused
+from tests.support.speech_client import SPEECH, refused_param, speech_samples
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flux"
 
@@ -55,14 +55,16 @@ def test_the_example_is_installed_served_and_matches_diffusers(tmp_path):
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as api:
             assert api.get("/v1/models").status_code == 401
             api.headers["authorization"] = "Bearer k"
-            ours = draw(api, model="flux", prompt="a red cat", size="96x64", num_inference_steps=3, guidance_scale=2)
+            ours = generate_image(
+                api, model="flux", prompt="a red cat", size="96x64", num_inference_steps=3, guidance_scale=2
+            )
         children = psutil.Process(server.popen.pid).children(recursive=True)
         server.popen.terminate()
         assert server.popen.wait(60) == 0
-        until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+        wait_until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
     finally:
         server.kill()
-    assert distance(ours, run(pipeline, "a red cat", size=(96, 64), guidance_scale=2)) <= 1
+    assert pixel_distance(ours, run(pipeline, "a red cat", size=(96, 64), guidance_scale=2)) <= 1
     assert np.asarray(ours).std() > 10
     files = [EXAMPLE / "pyproject.toml", *EXAMPLE.rglob("*.py")]
     assert sum(len(file.read_text().splitlines()) for file in files) < 150
@@ -121,7 +123,7 @@ def test_a_plugins_speech_model_starts_with_no_aligner(tmp_path, monkeypatch):
     (tmp_path / "hum_family.py").write_text(VOICE_PLUGIN)
     (tmp_path / "config.json").write_text('{"hum": true}')
     monkeypatch.syspath_prepend(tmp_path)
-    with serving_here(model=str(tmp_path)) as api:
-        assert hear(api, "Hello.").tolist() == [16384] * 240
+    with serve_in_process(model=str(tmp_path)) as api:
+        assert speech_samples(api, "Hello.").tolist() == [16384] * 240
         reply = api.post(SPEECH, json={"input": "Hello.", "word_timestamps": True})
-        assert (refused(reply), "aligner=" in reply.text) == ("word_timestamps", True)
+        assert (refused_param(reply), "aligner=" in reply.text) == ("word_timestamps", True)

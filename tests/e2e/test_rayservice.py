@@ -12,7 +12,7 @@ from PIL import Image
 
 from stagegraph import Pipeline
 from stages.families import DEMO_NAME
-from tests.support.api_client import GENERATIONS, distance, until
+from tests.support.api_client import GENERATIONS, pixel_distance, wait_until
 from tests.support.paths import ROOT
 from tests.support.servers import postgres
 from tests.support.servers.ray_serve import free_port, local_cluster
@@ -54,7 +54,7 @@ def test_it_serves_a_picture(tmp_path):
                 return until_application(application) and details
 
             httpx.put(url, json=served, headers=token, timeout=120).raise_for_status()
-            return until(reached, 240)
+            return wait_until(reached, 240)
 
         # It is built before any GPU node exists, and must ask for GPUs so that the autoscaler starts some.
         deployments = deploy(lambda each: len(each["deployments"]) == 4)["applications"]["stagegraph"]["deployments"]
@@ -69,7 +69,7 @@ def test_it_serves_a_picture(tmp_path):
         assert details["controller_info"]["node_id"] not in ingresses
         assert ingresses <= details["proxies"].keys()  # or their pods would never be ready
         probe = group["template"]["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
-        until(lambda: api.get(probe).status_code == api.get("/health").status_code == 200, 60)
+        wait_until(lambda: api.get(probe).status_code == api.get("/health").status_code == 200, 60)
 
         assert api.post(GENERATIONS, json=FIELDS).status_code == 401
         api.headers.update({"authorization": "Bearer key", "host": "stagegraph-serve-svc:8000"})
@@ -80,4 +80,4 @@ def test_it_serves_a_picture(tmp_path):
     assert link.startswith("http://stagegraph-serve-svc:8000/")
     assert len(copies) == 1  # from either ingress
     with Pipeline(DEMO_NAME, num_gpus=0) as pipeline:
-        assert distance(Image.open(io.BytesIO(copies.pop())), pipeline.images(**FIELDS)[0]) <= 1
+        assert pixel_distance(Image.open(io.BytesIO(copies.pop())), pipeline.images(**FIELDS)[0]) <= 1

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.api_client import GENERATIONS, QUICK, events, in_flight, until
+from tests.support.api_client import GENERATIONS, QUICK, in_flight, sse_events, wait_until
 from tests.support.servers.ray_serve import SERVE_ON_PORT, Process, free_port, local_cluster, quiet_environment
 
 # `stagegraph serve`, with stages that only sleep.
@@ -44,13 +44,13 @@ def assert_all_end(processes):
         with contextlib.suppress(psutil.NoSuchProcess):
             return process.status() != psutil.STATUS_ZOMBIE
 
-    until(lambda: not any(map(alive, processes)), 30)
+    wait_until(lambda: not any(map(alive, processes)), 30)
 
 
 def picture_of(api, seed, stream):
     reply = api.post(GENERATIONS, json={"prompt": "a cat", "seed": seed, "num_inference_steps": 2, "stream": stream})
     assert reply.status_code == 200, reply.text
-    return (events(reply.text)[-1] if stream else reply.json()["data"][0])["b64_json"]
+    return (sse_events(reply.text)[-1] if stream else reply.json()["data"][0])["b64_json"]
 
 
 @pytest.mark.long
@@ -60,9 +60,9 @@ def test_sigterm_under_50_requests_and_streams_loses_none(command, tmp_path):
     with ThreadPoolExecutor(50) as pool, running(command, tmp_path, "ar_s=12", "max_num_seqs=64") as (server, api):
         children = psutil.Process(server.popen.pid).children(recursive=True)
         calls = [pool.submit(picture_of, api, index // 2, bool(index % 2)) for index in range(50)]
-        until(lambda: in_flight(api) == 50)
+        wait_until(lambda: in_flight(api) == 50)
         server.popen.terminate()
-        until(lambda: api.get("/health").status_code == 503)
+        wait_until(lambda: api.get("/health").status_code == 503)
         assert api.post(GENERATIONS, json=QUICK).status_code == 503
         assert not all(call.done() for call in calls)
         made = [call.result() for call in calls]
@@ -78,9 +78,9 @@ def test_a_second_signal_ends_it_at_once(command, tmp_path):
     with ThreadPoolExecutor(1) as pool, running(command, tmp_path, "ar_s=500") as (server, api):
         children = psutil.Process(server.popen.pid).children(recursive=True)
         call = pool.submit(picture_of, api, 0, False)
-        until(lambda: in_flight(api))
+        wait_until(lambda: in_flight(api))
         server.popen.send_signal(signal.SIGINT)
-        until(lambda: api.get("/health").status_code == 503)
+        wait_until(lambda: api.get("/health").status_code == 503)
         server.popen.terminate()
         assert server.popen.wait(5) == 128 + signal.SIGTERM
         assert_all_end(children)
@@ -95,7 +95,7 @@ def test_on_a_cluster_it_drains_and_takes_only_its_application_away(tmp_path):
         running("stagegraph serve", tmp_path, "ar_s=6", environment=cluster.environment) as (server, api),
     ):
         call = pool.submit(picture_of, api, 0, True)
-        until(lambda: in_flight(api))
+        wait_until(lambda: in_flight(api))
         server.popen.terminate()
         assert call.result()
         assert server.popen.wait(60) == 0

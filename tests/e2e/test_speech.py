@@ -19,10 +19,21 @@ from websockets.exceptions import ConnectionClosed
 
 from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
-from tests.support.api_client import CHAT, GENERATIONS, events, stages, until
+from tests.support.api_client import CHAT, GENERATIONS, sse_events, stage_status, wait_until
 from tests.support.models import piper_stages
 from tests.support.servers.ray_serve import serving
-from tests.support.speech_client import SPEECH, VOICES, Socket, decoded, hear, refused, same, samples, say, streamed
+from tests.support.speech_client import (
+    SPEECH,
+    VOICES,
+    SpeechSocket,
+    decode_audio,
+    post_speech,
+    refused_param,
+    same_audio,
+    samples,
+    speech_samples,
+    stream_speech,
+)
 
 VARIED = [
     "The quick brown fox jumps over the lazy dog.",
@@ -76,7 +87,7 @@ def edits(wanted, got):
 def test_whisper_understands_it(api):
     name = "openai/whisper-base"
     processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
-    clips = [decoded(say(api, text, seed=seed).content, 16_000)[1] for seed, text in enumerate(VARIED)]
+    clips = [decode_audio(post_speech(api, text, seed=seed).content, 16_000)[1] for seed, text in enumerate(VARIED)]
     wrong = total = 0
     for start in range(0, len(clips), 5):  # the listener takes 30 seconds at a time
         features = processor(np.concatenate(clips[start : start + 5]), sampling_rate=16_000, return_tensors="pt")
@@ -92,7 +103,7 @@ def test_whisper_understands_it(api):
 def test_word_times_follow_the_synthesisers_own_without_drift(api, speed):
     count = int(os.environ.get("SENTENCES", 12))
     text = " ".join([each for pair in zip(VARIED, VARIED[::-1], strict=True) for each in pair][:count])
-    audio, sentences, found = streamed(api, text, response_format="pcm", speed=speed, word_timestamps=True)
+    audio, sentences, found = stream_speech(api, text, response_format="pcm", speed=speed, word_timestamps=True)
     talker, _ = piper_stages.stages()
     params, clock, errors = SpeechParams("ljspeech", speed=speed, seed=1), 0, []
     for index, (sentence, words) in enumerate(zip(read(text), sentences, strict=True)):
@@ -111,65 +122,65 @@ def test_word_times_follow_the_synthesisers_own_without_drift(api, speed):
 
 
 def test_word_times_in_the_header(api):
-    reply = say(api, "No no no, it was **1863**. Café costs $3.50!", word_timestamps=True)
+    reply = post_speech(api, "No no no, it was **1863**. Café costs $3.50!", word_timestamps=True)
     words = json.loads(reply.headers["x-word-timestamps"])
     assert [word["word"] for word in words] == ["No", "no", "no", "it", "was", "1863", "Café", "costs", "$3.50"]
-    assert same(samples(reply.content), hear(api, "No no no, it was **1863**. Café costs $3.50!"))
+    assert same_audio(samples(reply.content), speech_samples(api, "No no no, it was **1863**. Café costs $3.50!"))
 
 
 def test_every_delivery_has_the_same_samples(api):
-    reply = say(api, TEXT)
-    whole, stream = samples(reply.content), say(api, TEXT, stream_format="audio").content
+    reply = post_speech(api, TEXT)
+    whole, stream = samples(reply.content), post_speech(api, TEXT, stream_format="audio").content
     assert (reply.headers["content-type"], reply.headers["x-audio-truncated"]) == ("audio/wav", "false")
     assert (stream.count(b"RIFF"), stream[4:8], stream[40:44]) == (1, b"\xff" * 4, b"\xff" * 4)
     assert stream[8:40] == reply.content[8:40]
-    assert same(whole, samples(stream[44:]))
-    assert same(whole, hear(api, TEXT, response_format="pcm"))
-    assert same(whole, hear(api, TEXT, response_format="pcm", stream_format="audio", stream=True))
-    audio, _, found = streamed(api, TEXT)
+    assert same_audio(whole, samples(stream[44:]))
+    assert same_audio(whole, speech_samples(api, TEXT, response_format="pcm"))
+    assert same_audio(whole, speech_samples(api, TEXT, response_format="pcm", stream_format="audio", stream=True))
+    audio, _, found = stream_speech(api, TEXT)
     assert (audio, len(found) > 3, found[-1]["usage"]["output_tokens"] > 0) == (stream, True, True)
-    assert not same(whole, hear(api, TEXT, seed=0))
-    unseeded = say(api, TEXT, seed=None)
-    assert unseeded.content == say(api, TEXT, seed=int(unseeded.headers["x-seed"])).content
+    assert not same_audio(whole, speech_samples(api, TEXT, seed=0))
+    unseeded = post_speech(api, TEXT, seed=None)
+    assert unseeded.content == post_speech(api, TEXT, seed=int(unseeded.headers["x-seed"])).content
 
 
 @pytest.mark.parametrize("delivery", [None, "audio"])
 @pytest.mark.parametrize("kind", ["flac", "mp3", "opus", "aac"])
 def test_each_format_holds_the_sound(api, kind, delivery):
-    whole = hear(api, "Good morning.") / 32768
-    codec, got = decoded(say(api, "Good morning.", response_format=kind, stream_format=delivery).content)
+    whole = speech_samples(api, "Good morning.") / 32768
+    codec, got = decode_audio(post_speech(api, "Good morning.", response_format=kind, stream_format=delivery).content)
     assert (codec, -240 <= len(got) - len(whole) < 3000) == (kind, True)
     likeness = np.correlate(np.pad(got, (0, 240)), whole).max() / np.linalg.norm(whole) / np.linalg.norm(got)
     assert likeness > (0.999999 if kind == "flac" else 0.95)
 
 
 def test_speed_and_rate(api):
-    seconds = len(hear(api, TEXT)) / 24_000
+    seconds = len(speech_samples(api, TEXT)) / 24_000
     for speed in (0.25, 1.5, 4):
-        assert len(hear(api, TEXT, speed=speed)) / 24_000 == pytest.approx(seconds / speed, rel=0.1)
-    reply = say(api, TEXT, sample_rate=8000, response_format="pcm")
+        assert len(speech_samples(api, TEXT, speed=speed)) / 24_000 == pytest.approx(seconds / speed, rel=0.1)
+    reply = post_speech(api, TEXT, sample_rate=8000, response_format="pcm")
     assert len(reply.content) / 16_000 == pytest.approx(seconds, abs=0.005)
     assert "rate=8000" in reply.headers["content-type"]
 
 
 def test_company_changes_nothing(api):
     orders = list(zip(VARIED, ("ljspeech", "john", "alloy", "onyx"), strict=False))
-    alone = [hear(api, text, voice=voice) for text, voice in orders]
+    alone = [speech_samples(api, text, voice=voice) for text, voice in orders]
     with ThreadPoolExecutor(4) as pool:
-        together = pool.map(lambda order: hear(api, order[0], voice=order[1]), orders)
-    assert all(map(same, alone, together))
-    assert not same(alone[0], hear(api, VARIED[0], voice="john"))
+        together = pool.map(lambda order: speech_samples(api, order[0], voice=order[1]), orders)
+    assert all(map(same_audio, alone, together))
+    assert not same_audio(alone[0], speech_samples(api, VARIED[0], voice="john"))
 
 
 def test_openais_client_and_names(api, sdk):
     reply = sdk.audio.speech.create(model="tts-1", voice="alloy", input=TEXT, extra_body={"seed": 1})
-    assert same(samples(reply.content), hear(api, TEXT, voice={"id": "LJSpeech"}, model="piper"))
+    assert same_audio(samples(reply.content), speech_samples(api, TEXT, voice={"id": "LJSpeech"}, model="piper"))
     assert api.get(VOICES).json() == {"voices": ["ljspeech", "john"], "uploaded_voices": []}
     assert [model.id for model in sdk.models.list()] == ["lm", "piper"]
     assert api.get("/v1/audio/models").json()["models"][0]["id"] == "piper"
-    assert say(api, "Hello.", colour=1).headers["x-ignored-fields"] == "colour"
-    assert refused(api.post(GENERATIONS, json={"prompt": "a cat"})) == "model"
-    assert refused(api.post(VOICES, data={"name": "me", "consent": "yes"}, files={"audio_sample": reply.content}))
+    assert post_speech(api, "Hello.", colour=1).headers["x-ignored-fields"] == "colour"
+    assert refused_param(api.post(GENERATIONS, json={"prompt": "a cat"})) == "model"
+    assert refused_param(api.post(VOICES, data={"name": "me", "consent": "yes"}, files={"audio_sample": reply.content}))
 
 
 @pytest.mark.parametrize("delivery", [None, "audio", "sse"])
@@ -190,14 +201,14 @@ def test_a_refusal_comes_before_any_audio(api, delivery):
     ]:
         for value in values:
             body = json.dumps({"input": "Hello.", "stream_format": delivery, field: value})
-            assert refused(api.post(SPEECH, content=body)) == field, value
+            assert refused_param(api.post(SPEECH, content=body)) == field, value
     asked = {"input": "Hello.", "word_timestamps": True, "stream_format": delivery}
-    assert refused(api.post(SPEECH, json=asked | {"language": "ja"})) == "language"
+    assert refused_param(api.post(SPEECH, json=asked | {"language": "ja"})) == "language"
     assert api.post(SPEECH, json=asked).status_code == (400 if delivery == "audio" else 200)
 
 
 def busy(api):
-    return sum(row["running"] + row["queued"] for row in stages(api).values())
+    return sum(row["running"] + row["queued"] for row in stage_status(api).values())
 
 
 def quiet(api, seconds):
@@ -213,12 +224,12 @@ def test_a_listener_who_leaves_frees_every_stage(api):
     with api.stream("POST", SPEECH, json={"input": LONG, "stream": True, "word_timestamps": True}) as reply:
         lines = reply.iter_lines()
         next(line for line in lines if "speech.timestamps" in line)
-        until(lambda: busy(api))
-    until(lambda: quiet(api, 1), timeout=6)
-    with Socket(api, split_granularity="sentence", word_timestamps=True) as ws:
+        wait_until(lambda: busy(api))
+    wait_until(lambda: quiet(api, 1), timeout=6)
+    with SpeechSocket(api, split_granularity="sentence", word_timestamps=True) as ws:
         ws.send("input.text", text=LONG)
         ws.until("audio.done")
-    until(lambda: quiet(api, 1), timeout=6)
+    wait_until(lambda: quiet(api, 1), timeout=6)
 
 
 def test_a_listener_who_stalls_holds_up_only_their_own_request(api):
@@ -230,8 +241,8 @@ def test_a_listener_who_stalls_holds_up_only_their_own_request(api):
             b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (SPEECH.encode(), len(body), body)
         )
         assert slow.recv(12) == b"HTTP/1.1 200"
-        until(lambda: quiet(api, 1))
-        assert len(hear(api, "Hello."))
+        wait_until(lambda: quiet(api, 1))
+        assert len(speech_samples(api, "Hello."))
         ready = 0
         slow.setblocking(False)
         while not busy(api):  # had it run to the end, all 12 MB would come with no more work
@@ -241,7 +252,7 @@ def test_a_listener_who_stalls_holds_up_only_their_own_request(api):
 
 
 def test_the_socket_speaks_before_the_text_is_all_there(api):
-    with Socket(api, seed=1, split_granularity="sentence", stream_audio=True, response_format="pcm") as ws:
+    with SpeechSocket(api, seed=1, split_granularity="sentence", stream_audio=True, response_format="pcm") as ws:
         ws.send("input.text", text=TEXT[:8])
         ws.send("input.text", text=TEXT[8:20])
         first = ws.until("audio.done")
@@ -249,12 +260,14 @@ def test_the_socket_speaks_before_the_text_is_all_there(api):
         assert (first[0]["sentence_text"], rest[0]["sentence_index"]) == ("Good morning.", 1)
         assert first[-1]["total_bytes"] == sum(len(message["data"]) for message in first[1:-1])
         assert rest[-1] == {"type": "session.done", "utterance_index": 0, "total_sentences": 2, "seed": 1}
-        assert same(samples(b"".join(message.get("data", b"") for message in first + rest)), hear(api, TEXT))
+        assert same_audio(
+            samples(b"".join(message.get("data", b"") for message in first + rest)), speech_samples(api, TEXT)
+        )
 
         ws.send("session.config", seed=1)
         start, file, _, end = ws.utter(TEXT[:20], TEXT[20:])
         assert (start["sentence_text"], start["format"], end["utterance_index"]) == (TEXT, "wav", 1)
-        assert file["data"] == say(api, TEXT).content
+        assert file["data"] == post_speech(api, TEXT).content
         assert ws.utter()[0]["total_sentences"] == 0
         ws.send("session.close")
         with pytest.raises(ConnectionClosed):
@@ -264,19 +277,19 @@ def test_the_socket_speaks_before_the_text_is_all_there(api):
 def test_a_socket_that_closes_cleanly_logs_no_traceback(api):
     before = api.log.read_text().count("Traceback")
     for announced in (False, True):
-        with Socket(api, seed=1) as ws:
+        with SpeechSocket(api, seed=1) as ws:
             ws.utter("Hi.")
             if announced:
                 ws.send("session.close")
-    until(lambda: quiet(api, 2))
+    wait_until(lambda: quiet(api, 2))
     assert api.log.read_text().count("Traceback") == before
 
 
 def test_the_socket_gives_word_times_from_each_sentences_start(api):
     config = {"stream_audio": True, "response_format": "pcm", "word_timestamps": True}
-    with Socket(api, seed=1, split_granularity="sentence", **config) as ws:
+    with SpeechSocket(api, seed=1, split_granularity="sentence", **config) as ws:
         chunks = [message for message in ws.utter(TEXT) if message.get("sentence_index") == 1][1:-1]
-    audio, sentences, _ = streamed(api, TEXT, response_format="pcm", word_timestamps=True)
+    audio, sentences, _ = stream_speech(api, TEXT, response_format="pcm", word_timestamps=True)
     own = b"".join(base64.b64decode(chunk["audio_b64"]) for chunk in chunks)
     before = (len(audio) - len(own)) // 48
     assert audio.endswith(own)
@@ -289,12 +302,12 @@ def test_the_socket_gives_word_times_from_each_sentences_start(api):
 
 def test_the_socket_names_a_mistake_and_goes_on(api):
     for first, field in (({"type": "input.text"}, "type"), ({"type": "session.config", "voice": "x"}, "voice")):
-        with Socket(api) as ws:
+        with SpeechSocket(api) as ws:
             ws.socket.send(json.dumps(first))
             assert ws.until("error")[0]["param"] == field
             with pytest.raises(ConnectionClosed):
                 ws.until("error")
-    with Socket(api, split_granularity="sentence") as ws:
+    with SpeechSocket(api, split_granularity="sentence") as ws:
         ws.socket.send("{")
         ws.send("session.config", speed=9)
         ws.send("input.text", text="Привет. Still ")
@@ -317,7 +330,7 @@ def test_chat_is_spoken_while_it_is_written(api, sdk):
     kinds = [chunk.modality for chunk in chunks if chunk.choices[0].finish_reason is None]
     assert "text" in kinds[kinds.index("audio") :]
     assert [chunk.choices[0].finish_reason is not None for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
-    assert same(samples(audio), hear(api, text))
+    assert same_audio(samples(audio), speech_samples(api, text))
     message = sdk.chat.completions.create(**asked, **aloud).choices[0].message
     assert (message.content, base64.b64decode(message.audio.data)) == (text, audio)
     assert message.audio.transcript == "".join(delta["audio"]["transcript"] for delta in deltas if "audio" in delta)
@@ -326,26 +339,26 @@ def test_chat_is_spoken_while_it_is_written(api, sdk):
 
 def test_chat_audio_as_vllm_omnis_clients_read_it(api):
     asked = {"messages": ASK, "seed": 1, "max_tokens": 8, "modalities": ["text", "audio"], "voice": "john"}
-    chunks = events(api.post(CHAT, json=asked | {"stream": True}).text)
+    chunks = sse_events(api.post(CHAT, json=asked | {"stream": True}).text)
     files = [chunk["choices"][0]["delta"]["content"] for chunk in chunks if chunk["modality"] == "audio"]
     reply = api.post(CHAT, json=asked | {"return_stage_metrics": True}).json()
     [choice] = reply["choices"]
     whole = samples(base64.b64decode(choice["message"]["audio"]["data"]))
-    assert same(np.concatenate([samples(base64.b64decode(file)) for file in files]), whole)
-    assert same(whole, hear(api, choice["message"]["content"], voice="john"))
+    assert same_audio(np.concatenate([samples(base64.b64decode(file)) for file in files]), whole)
+    assert same_audio(whole, speech_samples(api, choice["message"]["content"], voice="john"))
     assert choice["audio_metadata"]["frame_count"] == len(whole)
     lm = reply["metrics"]["stage_metrics"]["0"]
     assert reply["metrics"]["num_tokens_out"] == reply["usage"]["completion_tokens"]
     assert (len(lm["vllm_itls_ms"]), lm["vllm_ttft_ms"] > 0, reply["usage"]["completion_tokens"]) == (7, True, 8)
     assert "audio" not in api.post(CHAT, json={"messages": ASK, "max_tokens": 1}).json()["choices"][0]["message"]
     for name in ("voice", "format"):
-        assert refused(api.post(CHAT, json={"messages": ASK, "audio": {name: "x"}})) == f"audio.{name}"
+        assert refused_param(api.post(CHAT, json={"messages": ASK, "audio": {name: "x"}})) == f"audio.{name}"
 
 
 def test_one_choice_of_a_stream_can_be_aborted(api):
     asked = {"messages": ASK, "n": 2, "temperature": 0, "max_tokens": 24, "stream": True}
     with api.stream("POST", CHAT, json=asked) as reply:
-        chunks = (event for line in reply.iter_lines() for event in events(line))
+        chunks = (event for line in reply.iter_lines() for event in sse_events(line))
         first = next(chunks)
         assert api.post(f"{CHAT}/{first['id']}/abort", json={"index": 1}).json()["aborted"] == [1]
         choices = [chunk["choices"][0] for chunk in chunks]

@@ -12,15 +12,15 @@ import pytest
 from tests.support.api_client import (
     GENERATIONS,
     QUICK,
-    distance,
-    draw,
+    decode_image,
     edit,
-    events,
-    opened,
-    pictures,
-    saved,
-    stages,
-    until,
+    encode_image,
+    generate_image,
+    images_of,
+    pixel_distance,
+    sse_events,
+    stage_status,
+    wait_until,
 )
 from tests.support.models.tiny_glm import photo
 from tests.support.servers.ray_serve import local_cluster, serving
@@ -33,36 +33,39 @@ def test_served_ranks_agree_and_come_back_after_one_dies(checkpoint, client):
     arguments += ("max_retries=0",)
     fields = {"prompt": '"odd"', "num_inference_steps": 8, "quality": "lossless"}
     with serving(f"model={checkpoint}", *arguments) as server, httpx.Client(base_url=server.url, timeout=180) as split:
-        expected, source = draw(client, **fields), saved(photo(96, 64))
-        assert distance(draw(split, **fields), expected) <= 1
-        assert distance(*(pictures(edit(each, source, **fields))[0] for each in (split, client))) <= 1
+        expected, source = generate_image(client, **fields), encode_image(photo(96, 64))
+        assert pixel_distance(generate_image(split, **fields), expected) <= 1
+        assert pixel_distance(*(images_of(edit(each, source, **fields))[0] for each in (split, client))) <= 1
         for quality, skipped in (("high", [3, 5, 6]), ("lossless", [])):
             metrics = split.post(GENERATIONS, json=QUICK | fields | {"quality": quality}).json()["metrics"]
             assert (metrics["skipped_steps"], metrics["skipped_by_branch"]) == (len(skipped), [skipped] * 2)
 
-        pids = stages(split)["dit"]["replicas"][0]["rank_pids"]
+        pids = stage_status(split)["dit"]["replicas"][0]["rank_pids"]
         with ThreadPoolExecutor() as pool:
             doomed = pool.submit(
                 split.post, GENERATIONS, json=QUICK | fields | {"size": "1024x1024", "num_inference_steps": 200}
             )
-            until(lambda: stages(split)["dit"]["running"])
+            wait_until(lambda: stage_status(split)["dit"]["running"])
             os.kill(pids[1], signal.SIGKILL)
             assert doomed.result().status_code == 503
         assert split.get("/health").status_code == 503
-        until(lambda: split.get("/health").status_code == 200, timeout=240)
-        until(lambda: not any(map(psutil.pid_exists, pids)))
-        assert distance(draw(split, **fields), expected) <= 1
+        wait_until(lambda: split.get("/health").status_code == 200, timeout=240)
+        wait_until(lambda: not any(map(psutil.pid_exists, pids)))
+        assert pixel_distance(generate_image(split, **fields), expected) <= 1
 
 
 @pytest.mark.long
 def test_served_stages_that_take_turns_finish_every_request(checkpoint, client):
     def streamed(seed):
         body = QUICK | {"seed": seed, "num_inference_steps": 6, "stream": True, "partial_images": 2}
-        return events(httpx.post(server.url + GENERATIONS, json=body, timeout=120).text)
+        return sse_events(httpx.post(server.url + GENERATIONS, json=body, timeout=120).text)
 
     with serving(f"model={checkpoint}", "config=small_card", "num_gpus=0") as server, ThreadPoolExecutor(4) as pool:
         for seed, (_, _, last) in enumerate(pool.map(streamed, range(8))):
-            assert distance(opened(last["b64_json"]), draw(client, seed=seed, num_inference_steps=6)) <= 1
+            assert (
+                pixel_distance(decode_image(last["b64_json"]), generate_image(client, seed=seed, num_inference_steps=6))
+                <= 1
+            )
 
 
 @pytest.mark.long

@@ -17,9 +17,9 @@ from stages.messages import ImageRequest, Sampling
 from stages.models.glm_image.grids import positions
 from stages.sizes import Frame, Size
 from stages.text_messages import TextDelta
-from tests.support.api_client import distance, draw, edit, pictures, saved, until
+from tests.support.api_client import edit, encode_image, generate_image, images_of, pixel_distance, wait_until
 from tests.support.models import tiny_glm
-from tests.support.models.tiny_lm import PROMPTS, first_stage, request, save_lm, together, tokens
+from tests.support.models.tiny_lm import PROMPTS, first_stage, request, run_batched, save_lm, tokens
 from tests.support.servers.ray_serve import serving
 
 pytest.importorskip("vllm")
@@ -57,9 +57,9 @@ class TestCausalLM:
         text = "".join(delta.text for delta in builtin.run_alone(request("hi")))
         messages = [request(PROMPTS[index % 3], 20 + 3 * index) for index in range(11)]  # more than fit a batch
         messages.append(request("hi", stop=(text[10:14],)))
-        expected = together(builtin, messages)
+        expected = run_batched(builtin, messages)
         assert expected[-1][-1].finish_reason == "stop"
-        assert together(vllm, messages) == expected
+        assert run_batched(vllm, messages) == expected
         assert vllm.run_alone(messages[0]) == expected[0]
         assert not vllm.engine.llm.has_unfinished_requests()
 
@@ -72,7 +72,7 @@ class TestCausalLM:
         _, vllm = stages
         sampled = [request("hi", temperature=1, seed=seed) for seed in (-1, 0)]
         narrowed = [request("hi", temperature=1, top_k=1), request("hi", temperature=1, top_p=1e-6), request("hi")]
-        first, second, *best = map(tokens, together(vllm, sampled + narrowed))
+        first, second, *best = map(tokens, run_batched(vllm, sampled + narrowed))
         assert [first, second] == [tokens(vllm.run_alone(message)) for message in sampled]
         assert best[0] == best[1] == best[2]
         assert len({tuple(first), tuple(second), tuple(best[0])}) == 3
@@ -111,8 +111,8 @@ def test_cancelling_frees_the_request(tmp_path):
         loop.ready.result()
         llm = loop.stage.engine.llm
         asyncio.run(leave_early())
-        until(lambda: llm.get_num_unfinished_requests() == 0, timeout=5)
-        until(llm.reset_prefix_cache, timeout=5)  # which it refuses while any block is held
+        wait_until(lambda: llm.get_num_unfinished_requests() == 0, timeout=5)
+        wait_until(llm.reset_prefix_cache, timeout=5)  # which it refuses while any block is held
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,7 @@ class TestGlmImage:
                 "join them", 64, 96, tiny_glm.photo(64, 128), tiny_glm.photo(160, 64, 1), tiny_glm.photo(96, 96, 2)
             ),
         ]
-        batch = together(vllm, messages)
+        batch = run_batched(vllm, messages)
         for message, (ours,) in zip(messages, batch, strict=True):
             (expected,) = builtin.run_alone(message)
             assert len(set(expected.generated)) > 2
@@ -157,7 +157,7 @@ class TestGlmImage:
     def test_requests_that_outgrow_the_cache_together_keep_their_tokens(self, stages):
         builtin, vllm = stages
         messages = [picture("x" * (100 + index), 64, 64) for index in range(8)]  # 8 times 3 blocks; it has 16
-        for message, (ours,) in zip(messages, together(vllm, messages), strict=True):
+        for message, (ours,) in zip(messages, run_batched(vllm, messages), strict=True):
             assert ours.generated.tolist() == builtin.run_alone(message)[0].generated.tolist()
 
     def test_positions_of_a_request_that_resumes(self, stages):
@@ -176,7 +176,7 @@ class TestGlmImage:
         _, vllm = stages
         settings = [Sampling(2.0), Sampling(2.0, top_k=10**6), Sampling(1.0, 0.9, 5)]
         messages = [dataclasses.replace(picture("a cat", 64, 64), sampling=sampling) for sampling in settings]
-        drawn = np.concatenate([outputs[0].generated for outputs in together(vllm, messages)])
+        drawn = np.concatenate([outputs[0].generated for outputs in run_batched(vllm, messages)])
         assert tiny_glm.CODES - 5 < drawn.max() < tiny_glm.CODES
         with pytest.raises(BadRequest, match="temperature: may be at most 2"):
             vllm.open(dataclasses.replace(messages[0], sampling=Sampling(2.5)))
@@ -193,6 +193,8 @@ def test_the_server_draws_diffusers_picture(wide):
         httpx.Client(base_url=server.url, timeout=120) as client,
     ):
         assert "StagegraphGlmImagePrior" in server.log.read_text()
-        assert distance(draw(client, temperature=0), reference.generate("a cat", 64, 64, **settings)) <= 1
-        edited = pictures(edit(client, saved(source), temperature=0))[0]
-        assert distance(edited, reference.edit("a cat", [source], 64, 64, **settings)) <= 1
+        assert (
+            pixel_distance(generate_image(client, temperature=0), reference.generate("a cat", 64, 64, **settings)) <= 1
+        )
+        edited = images_of(edit(client, encode_image(source), temperature=0))[0]
+        assert pixel_distance(edited, reference.edit("a cat", [source], 64, 64, **settings)) <= 1

@@ -9,18 +9,18 @@ import torch
 from torch.testing import assert_close
 
 from stagegraph.client import Client
-from tests.support.api_client import stages, until
-from tests.support.models.qwen_reference import changed, lora, nudged
+from tests.support.api_client import stage_status, wait_until
+from tests.support.models.qwen_reference import lora, perturbed_weights, with_weights
 from tests.support.servers.ray_serve import serving
-from tests.support.trainer_client import FIELDS, KEY, clean
+from tests.support.trainer_client import FIELDS, KEY, reference_latents
 
 
 @pytest.mark.long
 def test_two_replicas_change_together_and_a_new_one_catches_up(qwen, tmp_path):
     (tmp_path / "two.yaml").write_text("stages: {dit: {num_replicas: 2}}")
-    whole, adapter = nudged(qwen.transformer, 1), lora(qwen.transformer, 2)
-    versions = [qwen, changed(qwen, whole), changed(qwen, whole, (adapter, 1))]
-    exact = [torch.stack([clean(pipeline, seed) for seed in range(6)]) for pipeline in versions]
+    whole, adapter = perturbed_weights(qwen.transformer, 1), lora(qwen.transformer, 2)
+    versions = [qwen, with_weights(qwen, whole), with_weights(qwen, whole, (adapter, 1))]
+    exact = [torch.stack([reference_latents(pipeline, seed) for seed in range(6)]) for pipeline in versions]
     arguments = f"model={qwen.folder}", f"config={tmp_path}/two.yaml", "num_gpus=0", f"admin_key={KEY}"
     with serving(*arguments) as server, Client(server.url, admin_key=KEY) as trainer, ThreadPoolExecutor(6) as pool:
         api, seen = trainer.http, []
@@ -32,15 +32,15 @@ def test_two_replicas_change_together_and_a_new_one_catches_up(qwen, tmp_path):
 
         asked = pool.map(ask, range(50))
         for count, tensors in ((3, whole), (20, adapter)):
-            until(lambda count=count: len(seen) >= count)
+            wait_until(lambda count=count: len(seen) >= count)
             trainer.update_weights(tensors)
         list(asked)
         assert set(seen) == {0, 1, 2}
 
-        first = {replica["pid"] for replica in stages(api)["dit"]["replicas"]}
+        first = {replica["pid"] for replica in stage_status(api)["dit"]["replicas"]}
         for pid in first:
             os.kill(pid, signal.SIGKILL)
-        until(lambda: {replica["pid"] for replica in stages(api)["dit"]["replicas"]} - first, 180)
+        wait_until(lambda: {replica["pid"] for replica in stage_status(api)["dit"]["replicas"]} - first, 180)
         seen.clear()
         list(pool.map(ask, range(6)))
         assert (len(first), seen) == (2, [2] * 6)

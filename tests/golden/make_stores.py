@@ -19,10 +19,10 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.api_client import GENERATIONS, until
+from tests.support.api_client import GENERATIONS, wait_until
 from tests.support.servers import postgres
 from tests.support.servers.killable import ingress
-from tests.support.videos import STAND_IN, VIDEOS, cards, filmed, standing_in, video_url
+from tests.support.videos import STAND_IN, VIDEOS, encode_video, numbered_frames, serve_stand_in, video_url
 
 POSTPONE = "UPDATE stagegraph_{} SET expires_at = 4102444800 WHERE expires_at > 0"
 WORK = Path(tempfile.gettempdir(), "stagegraph-sample")  # rows may name this path
@@ -52,10 +52,14 @@ def store_work(api, server, keys):
     for key in keys:
         api.headers.update(bearer(key))
         finished = {"prompt": f"{server} {key}", "seed": 1, "size": "16x16", "num_frames": 1}
-        running = {"prompt": f"wait {server} {key}", "seed": 2, "input_reference": video_url(filmed(cards(9, 16, 16)))}
+        running = {
+            "prompt": f"wait {server} {key}",
+            "seed": 2,
+            "input_reference": video_url(encode_video(numbered_frames(9, 16, 16))),
+        }
         for request, status in ((finished, "completed"), (running, "in_progress")):
             url = f"{VIDEOS}/{api.post(VIDEOS, json=request).raise_for_status().json()['id']}"
-            until(lambda url=url, status=status: api.get(url).json()["status"] == status, 20)
+            wait_until(lambda url=url, status=status: api.get(url).json()["status"] == status, 20)
             outcome = {"sha256": digest(api.get(f"{url}/content"))} if request is finished else {"request": request}
             contents["jobs"].append({"server": server, "key": key, "id": url.rpartition("/")[2], **outcome})
     store_picture(api, server, keys[0])
@@ -63,23 +67,23 @@ def store_work(api, server, keys):
 
 def store_voices():
     from tests.support.models.tiny_speech import save_qwen3_tts
-    from tests.support.servers.in_process import serving_here
-    from tests.support.speech_client import recording, upload
+    from tests.support.servers.in_process import serve_in_process
+    from tests.support.speech_client import recording, upload_voice
 
     with tempfile.TemporaryDirectory() as folder:
         model = str(save_qwen3_tts(Path(folder), "Base"))
         for keys in ([], ["ann", "bob"]):
-            with serving_here(model=model, aligner="none", api_keys=keys) as api:
+            with serve_in_process(model=model, aligner="none", api_keys=keys) as api:
                 for key in keys or [None]:
                     api.headers.update(bearer(key))
-                    upload(api, name := f"of {key or 'all'}", recording()).raise_for_status()
+                    upload_voice(api, name := f"of {key or 'all'}", recording()).raise_for_status()
                     contents["voices"].append({"key": key, "name": name})
 
 
 def main(out):
     WORK.mkdir()
     os.environ["XDG_DATA_HOME"] = str(WORK / "data")
-    with standing_in(dataclasses.replace(STAND_IN, video=None)) as api:
+    with serve_stand_in(dataclasses.replace(STAND_IN, video=None)) as api:
         store_picture(api, "pictures", None)
     store_voices()
     with postgres.postgres() as url:

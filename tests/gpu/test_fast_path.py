@@ -20,11 +20,11 @@ from stages.models.glm_image.flow import ar2diffusion
 from stages.runtime import Runtime
 from stages.weights.commands import Sleep, Wake
 from stages.weights.store import Manifest, Store
-from tests.support.api_client import distance
+from tests.support.api_client import pixel_distance
 from tests.support.models import tiny_lm
 from tests.support.models.glm_accuracy import worst_ratio
-from tests.support.models.glm_stages import Chain, request, run_together
-from tests.support.models.qwen_reference import lora, nudged, seeded
+from tests.support.models.glm_stages import GlmStages, request, run_together
+from tests.support.models.qwen_reference import lora, perturbed_weights, seeded
 from tests.support.models.qwen_stages import denoiser, message
 from tests.support.models.tiny_glm import photo
 
@@ -77,10 +77,10 @@ def test_fp8_products_are_those_that_the_cpu_imitates():
 @pytest.mark.parametrize("offload", ["enable_cpu_offload", "enable_layerwise_offload"])
 def test_offload_changes_nothing(checkpoint, offload):
     torch.compiler.reset()
-    plain, offloaded = (Chain(checkpoint, gpu=True, **{offload: on}) for on in (False, True))
+    plain, offloaded = (GlmStages(checkpoint, gpu=True, **{offload: on}) for on in (False, True))
     for seed in range(3):
         message = request(seed=seed, sources=(np.asarray(photo(64, 64)),))
-        assert distance(plain.draw(message), offloaded.draw(message)) <= 1
+        assert pixel_distance(plain.generate(message), offloaded.generate(message)) <= 1
 
 
 def test_tuned_path_is_as_accurate_as_eager(checkpoint):
@@ -123,7 +123,7 @@ def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, o
     fast.runtime.may_compile = True
     times = plain.dit.times
     plain.dit.times = lambda fractions: times((fractions * 1000).bfloat16() / 1000)  # as diffusers rounds them on a GPU
-    store, tensors = Store(tmp_path), nudged(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
+    store, tensors = Store(tmp_path), perturbed_weights(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
     save_file(tensors, tmp_path / "update")
     entries = store.take_in(tmp_path / "update", fast.updater.names, "")
     adapter = {name: entries.pop(name) for name in list(entries) if ":" in name}

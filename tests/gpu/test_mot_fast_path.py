@@ -9,8 +9,8 @@ import torch
 
 from stages.mot.messages import Draw
 from stages.mot.options import Guidance
-from tests.support.models.glm_stages import cached, run_together
-from tests.support.models.mot_stages import BAGEL, LANCE, Local, case
+from tests.support.models.glm_stages import cache_options, run_together
+from tests.support.models.mot_stages import BAGEL, LANCE, MotStages, case
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FOLDERS = {"bagel": BAGEL, "lance": LANCE / "Lance_3B"}
@@ -20,8 +20,8 @@ FOLDERS = {"bagel": BAGEL, "lance": LANCE / "Lance_3B"}
 def pair(request):
     """The family's name, its tuned stages on the GPU, and its plain ones on the CPU."""
     gc.collect()  # an earlier model's graphs may not be destroyed while new ones are recorded
-    options = cached(scm_steps_mask_policy="fast", scm_steps_policy="static")
-    return request.param, *(Local(FOLDERS[request.param], gpu=gpu, **options) for gpu in (True, False))
+    options = cache_options(scm_steps_mask_policy="fast", scm_steps_policy="static")
+    return request.param, *(MotStages(FOLDERS[request.param], gpu=gpu, **options) for gpu in (True, False))
 
 
 def error(ours, plain):
@@ -39,7 +39,7 @@ def test_pictures(pair):
         {"source": source, **small},
         {"size": (1024, 1024), "steps": 2},
     ):
-        ours, theirs = (each.draw(**settings).astype(int) for each in (tuned, plain))
+        ours, theirs = (each.generate(**settings).astype(int) for each in (tuned, plain))
         assert error(tuned.latents, plain.latents) < 0.06, settings
         assert np.abs(ours - theirs).mean() < 4, settings
 

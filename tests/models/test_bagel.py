@@ -12,20 +12,20 @@ from stages.families import open_model
 from stages.models.bagel.options import VaeTransform, VitTransform
 from stages.mot.passes import Passes
 from stages.sizes import Size
-from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, pictures, saved
-from tests.support.models.mot_stages import BAGEL, Local, case, gap, velocities
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
+from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, encode_image, images_of
+from tests.support.models.mot_stages import BAGEL, MotStages, case, max_difference, velocities
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
 
 
 @pytest.fixture(scope="module")
 def bagel():
-    return Local(BAGEL)
+    return MotStages(BAGEL)
 
 
 @pytest.fixture(scope="module")
 def http():
-    with serving_here(model=str(BAGEL)) as client:
+    with serve_in_process(model=str(BAGEL)) as client:
         yield client
 
 
@@ -33,17 +33,17 @@ def http():
 def test_pictures_are_the_authors(bagel, name):
     golden = case("bagel", name)
     with velocities() as seen:
-        pixels = bagel.redraw(golden)
-    assert gap(seen[0], golden.first_velocity) < 1e-4
-    assert gap(bagel.latents, golden.final_latents) < 1e-4
-    assert gap(pixels, golden.output_image) <= 1
+        pixels = bagel.generate_case(golden)
+    assert max_difference(seen[0], golden.first_velocity) < 1e-4
+    assert max_difference(bagel.latents, golden.final_latents) < 1e-4
+    assert max_difference(pixels, golden.output_image) <= 1
 
 
 @pytest.mark.parametrize("name", ["think", "think_edit"])
 def test_a_plan_and_its_picture_are_the_authors(bagel, name):
     golden = case("bagel", name)
-    assert gap(bagel.redraw(golden), golden.output_image) <= 1
-    assert gap(bagel.latents, golden.final_latents) < 1e-4
+    assert max_difference(bagel.generate_case(golden), golden.output_image) <= 1
+    assert max_difference(bagel.latents, golden.final_latents) < 1e-4
     assert bagel.thought == golden.thought
 
 
@@ -62,15 +62,15 @@ def test_the_seed_alone_gives_the_authors_results_over_http(http):
         size = str(Size(*golden.settings["image_shapes"][::-1]))
         body = {"prompt": golden.prompt, "size": size, "seed": golden.seed, "extra_params": golden.settings}
         reply = http.post(GENERATIONS, json=body)
-        assert gap(np.asarray(pictures(reply)[0]), golden.output_image) <= 1
+        assert max_difference(np.asarray(images_of(reply)[0]), golden.output_image) <= 1
         assert reply.json().get("cot_output") == getattr(golden, "thought", None)
 
     golden = case("bagel", "edit")  # whose guidance is an edit's default
     limits = {name: golden.settings[name] for name in ("vae_transform", "vit_transform")}
     form = {"prompt": golden.prompt, "size": "96x64", "seed": golden.seed, "num_inference_steps": 6}
-    source = saved(Image.fromarray(golden.input_image))
+    source = encode_image(Image.fromarray(golden.input_image))
     reply = http.post(EDITS, data=form | {"extra_params": json.dumps(limits)}, files={"image": source})
-    assert gap(np.asarray(pictures(reply)[0]), golden.output_image) <= 1
+    assert max_difference(np.asarray(images_of(reply)[0]), golden.output_image) <= 1
 
     golden = case("bagel", "understand_released_sizes")
     content = [{"text": golden.prompt}, {"image_url": {"url": data_url(Image.fromarray(golden.input_image))}}]
@@ -87,12 +87,12 @@ def test_only_branches_that_count_are_run(bagel, monkeypatch):
 
     def run(**options):
         lanes.clear()
-        bagel.draw(size=(32, 32), steps=8, **options)
+        bagel.generate(size=(32, 32), steps=8, **options)
         return lanes.copy(), bagel.latents
 
     (three, scaled), (_, joined) = run(cfg_text_scale=4, cfg_img_scale=1.5), run(cfg_text_scale=5.5, cfg_img_scale=1)
     assert three == [2] * 6 + [1]  # with no picture to leave out, the third branch is the first
-    assert gap(scaled, joined) < 1e-4
+    assert max_difference(scaled, joined) < 1e-4
     assert run(think=True, max_think_token_n=3)[0] == [3] * 6 + [1]
     assert run(cfg_text_scale=1)[0] == [1] * 7
 
@@ -127,7 +127,7 @@ def test_sources_are_fitted_as_the_authors_fit_them(source, for_vae, for_tower):
 )
 def test_a_refusal_names_the_field_and_the_limit(http, fields, name, limit):
     reply = http.post(GENERATIONS, json={"prompt": "a cat", "size": "32x32", **fields})
-    assert refused(reply) == name
+    assert refused_param(reply) == name
     assert limit in reply.text
 
 

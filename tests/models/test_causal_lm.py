@@ -20,19 +20,19 @@ from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.errors import BadSetup
 from stages.families import open_model
-from tests.support.api_client import CHAT, GENERATIONS, events, until
+from tests.support.api_client import CHAT, GENERATIONS, sse_events, wait_until
 from tests.support.models.tiny_lm import (
     CONTEXT,
     PROMPTS,
     first_stage,
     greedy,
     request,
+    run_batched,
     save_lm,
-    together,
     tokens,
     user,
 )
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -63,7 +63,7 @@ def test_greedy_tokens_and_text_equal_transformers(tmp_path, variant):
     kind, changes = VARIANTS[variant]
     stage = first_stage(save_lm(tmp_path, kind, **changes))
     counts = (30, 20, 25)
-    answers = together(stage, list(map(request, PROMPTS, counts)))
+    answers = run_batched(stage, list(map(request, PROMPTS, counts)))
     for prompt, count, deltas in zip(PROMPTS, counts, answers, strict=True):
         _, written, text = greedy(tmp_path, user(prompt), count)
         assert len(set(written)) > 5
@@ -190,7 +190,7 @@ def test_without_vllm_the_start_stops_with_the_install_command():
 def api(lm, tmp_path_factory):
     """The tiny model behind the API. Its own default is top_k 1, which is greedy."""
     folder = changed(lm, tmp_path_factory.mktemp("served"), "generation_config.json", do_sample=True, top_k=1)
-    with serving_here(model=str(folder), served_model_name="lm") as session:
+    with serve_in_process(model=str(folder), served_model_name="lm") as session:
         yield session
 
 
@@ -238,7 +238,7 @@ def test_vllms_benchmark_gets_all_its_tokens_and_a_running_count(api, lm, monkey
     body = {"messages": user("hi"), "max_tokens": 12}
     assert api.post(CHAT, json=body).json()["choices"][0]["finish_reason"] == "stop"
     options = {"include_usage": True, "continuous_usage_stats": True}
-    *chunks, last = events(
+    *chunks, last = sse_events(
         api.post(CHAT, json=body | {"ignore_eos": True, "stream": True, "stream_options": options}).text
     )
     text = "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
@@ -249,7 +249,7 @@ def test_vllms_benchmark_gets_all_its_tokens_and_a_running_count(api, lm, monkey
 
 def test_a_stream_has_no_usage_chunk_unless_asked(api):
     reply = api.post(CHAT, json={"messages": user("hi"), "max_tokens": 3, "stream": True})
-    assert {(len(chunk["choices"]), chunk["modality"]) for chunk in events(reply.text)} == {(1, "text")}
+    assert {(len(chunk["choices"]), chunk["modality"]) for chunk in sse_events(reply.text)} == {(1, "text")}
     assert reply.text.endswith("data: [DONE]\n\n")
 
 
@@ -319,5 +319,5 @@ def test_a_client_that_leaves_frees_the_stage(api):
         return api.get("/v1/stages").json()["data"][0]["running"]
 
     with api.stream("POST", CHAT, json={"messages": user("hi"), "max_tokens": 3000, "n": 16, "stream": True}):
-        until(lambda: running() == 16)
-    until(lambda: running() == 0, timeout=5)
+        wait_until(lambda: running() == 16)
+    wait_until(lambda: running() == 0, timeout=5)

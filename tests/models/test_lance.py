@@ -14,12 +14,12 @@ from stages.mot.flow import resized, size_of
 from stages.requests.video import Clip, VideoRequest
 from stages.sizes import Size
 from stages.video.mp4 import Mp4Writer
-from tests.support.models.mot_stages import LANCE, Local, case, gap, velocities
+from tests.support.models.mot_stages import LANCE, MotStages, case, max_difference, velocities
 
 
 @pytest.fixture(scope="module")
 def lance():
-    return Local(LANCE)
+    return MotStages(LANCE)
 
 
 def clip_of(golden):
@@ -54,13 +54,13 @@ def test_pictures_and_videos_are_the_authors(lance, name, monkeypatch):
         stored = torch.tensor(golden.vae_encode_noise).permute(3, 0, 1, 2)
         monkeypatch.setattr(ImageStage, "noise", lambda *args: (real(*args)[0], stored))
     with velocities() as seen:
-        frames = lance.redraw(golden)[None] if golden.output_thw[0] == 1 else film(lance, golden)
-    assert gap(seen[0], golden.first_velocity) < 1e-4
-    assert gap(lance.latents, golden.final_latents) < 1e-4
+        frames = lance.generate_case(golden)[None] if golden.output_thw[0] == 1 else film(lance, golden)
+    assert max_difference(seen[0], golden.first_velocity) < 1e-4
+    assert max_difference(lance.latents, golden.final_latents) < 1e-4
     assert list(frames.shape[:3]) == golden.output_thw
     if stride := getattr(golden, "decoded_stride", None):
         golden.output_frames = np.rint((golden.decoded_strided.transpose(1, 2, 3, 0) + 1) * 127.5)
-    assert gap(frames[:, ::stride, ::stride], golden.output_frames) <= 1
+    assert max_difference(frames[:, ::stride, ::stride], golden.output_frames) <= 1
 
 
 @pytest.mark.parametrize("name", ["x2t_image", "x2t_video"])
@@ -85,7 +85,7 @@ def test_sources_are_fitted_and_sampled_as_by_the_authors():
 
 def test_only_an_edit_may_pass_the_position_table(lance):
     with pytest.raises(BadRequest, match="to 1024 pixels"):
-        lance.draw(size=sizes.WIDEST)
+        lance.generate(size=sizes.WIDEST)
     assert sizes.PICTURES.frame(sizes.PICTURES.like(Size(2100, 900))).canvas == (1152, 496)
     places = lance.stages["mot"].reader.eyes.places
     assert torch.equal(places((1, 1, 72))[64:], places((1, 2, 64))[64:72])
@@ -101,7 +101,7 @@ def test_only_an_edit_may_pass_the_position_table(lance):
 )
 def test_a_refusal_names_the_option_and_the_limit(lance, options, limit):
     with pytest.raises(BadRequest) as refusal:
-        lance.draw(size=(32, 32), **options)
+        lance.generate(size=(32, 32), **options)
     assert refusal.value.field == f"extra_params.{next(iter(options))}"
     assert limit in refusal.value.cause
 

@@ -6,8 +6,8 @@ import torch
 
 from stages.execution import offload
 from stages.execution.quantize import Linear8
-from tests.support.api_client import distance
-from tests.support.models.glm_stages import Chain, request
+from tests.support.api_client import pixel_distance
+from tests.support.models.glm_stages import GlmStages, request
 from tests.support.models.tiny_glm import photo
 
 
@@ -38,20 +38,22 @@ def test_8_bit_layers_hold_their_error_at_any_scale(kind, products, bound):
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 def test_quantised_stages_are_smaller_and_draw_nearly_the_same(kind):
-    plain, narrow = Chain(None), Chain(None, quantization=kind)
+    plain, narrow = GlmStages(None), GlmStages(None, quantization=kind)
     assert held_bytes(narrow.ar.model) < 0.7 * held_bytes(plain.ar.model)
     assert held_bytes(narrow.dit.dit.model) < 0.7 * held_bytes(plain.dit.dit.model)
     message = request("a red star in the centre", 256, 256, steps=10)
-    assert 0 < np.abs(np.asarray(plain.draw(message), int) - np.asarray(narrow.draw(message))).mean() < 2
+    assert 0 < np.abs(np.asarray(plain.generate(message), int) - np.asarray(narrow.generate(message))).mean() < 2
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8"])
 @pytest.mark.parametrize(("whole", "layerwise"), [(True, False), (False, True), (True, True)])
 def test_offloading_changes_nothing(checkpoint, whole, layerwise, quantization):
-    plain = Chain(checkpoint, quantization=quantization)
-    chain = Chain(checkpoint, quantization=quantization, enable_cpu_offload=whole, enable_layerwise_offload=layerwise)
+    plain = GlmStages(checkpoint, quantization=quantization)
+    chain = GlmStages(
+        checkpoint, quantization=quantization, enable_cpu_offload=whole, enable_layerwise_offload=layerwise
+    )
     for message in (request('"a"'), request(sources=(np.asarray(photo(96, 64)),))):
-        assert distance(chain.draw(message), plain.draw(message)) <= 1
+        assert pixel_distance(chain.generate(message), plain.generate(message)) <= 1
     sizes = [block.norm1.linear.weight.untyped_storage().nbytes() for block in chain.dit.dit.blocks]
     assert sum(size > 0 for size in sizes) == (0 if whole else 2)
     assert max(sizes) < held_bytes(plain.dit.dit.model) / 3
@@ -78,5 +80,5 @@ def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch)
         monkeypatch.setattr(vae, name, value)
     theirs = reference.generate("a cat", 640, 160, seed=1, steps=1, guidance=1.5)
     message = request("a cat", 640, 160, steps=1)
-    assert distance(Chain(checkpoint, vae_use_tiling=True).draw(message), theirs) <= 1
-    assert distance(Chain(checkpoint).draw(message), theirs) > 1
+    assert pixel_distance(GlmStages(checkpoint, vae_use_tiling=True).generate(message), theirs) <= 1
+    assert pixel_distance(GlmStages(checkpoint).generate(message), theirs) > 1

@@ -19,18 +19,18 @@ from stages.mot.denoising import Denoising
 from stages.mot.messages import Draw, Visual, Write
 from stages.mot.options import Guidance
 from stages.sizes import Frame, Size
-from tests.support.api_client import CHAT, GENERATIONS, data_url, pictures, until
-from tests.support.models.glm_stages import cached, run_together
-from tests.support.models.mot_stages import BAGEL, LANCE, Local, case, gap
-from tests.support.servers.in_process import serving_here
-from tests.support.videos import VIDEOS, filmed, video_url
+from tests.support.api_client import CHAT, GENERATIONS, data_url, images_of, wait_until
+from tests.support.models.glm_stages import cache_options, run_together
+from tests.support.models.mot_stages import BAGEL, LANCE, MotStages, case, max_difference
+from tests.support.servers.in_process import serve_in_process
+from tests.support.videos import VIDEOS, encode_video, video_url
 
 SMALL = {"resolution": "video_192p"}
 
 
 @pytest.fixture(scope="module")
 def http():
-    with serving_here(model=str(LANCE)) as client:
+    with serve_in_process(model=str(LANCE)) as client:
         yield client
 
 
@@ -50,7 +50,7 @@ def result(outputs):
 
 def about_a_video(http, **fields):
     """So it goes to the stage that also makes videos."""
-    clip = {"video_url": {"url": video_url(filmed(case("lance", "x2t_video").input_video))}}
+    clip = {"video_url": {"url": video_url(encode_video(case("lance", "x2t_video").input_video))}}
     body = {"messages": [{"role": "user", "content": [clip, {"text": "What?"}]}], "extra_params": SMALL, **fields}
     return http.post(CHAT, json=body).json()["choices"][0]["message"]["content"]
 
@@ -58,12 +58,12 @@ def about_a_video(http, **fields):
 def test_the_seed_alone_gives_lances_picture_over_http(http):
     golden = case("lance", "t2i")
     body = {"prompt": golden.prompt, "size": "80x48", "seed": golden.seed, "extra_params": golden.settings}
-    assert gap(np.asarray(pictures(http.post(GENERATIONS, json=body))[0]), golden.output_frames) <= 1
+    assert max_difference(np.asarray(images_of(http.post(GENERATIONS, json=body))[0]), golden.output_frames) <= 1
 
 
 @pytest.mark.parametrize("model", [BAGEL, LANCE], ids=["bagel", "lance"])
 def test_ignore_eos_writes_on_past_end_tokens_and_does_not_show_them(model):
-    with serving_here(model=str(model)) as client:
+    with serve_in_process(model=str(model)) as client:
         client.links["mot"].stage.ends = range(10**6)
         body = {"messages": [{"role": "user", "content": "What?"}], "max_tokens": 5}
         replies = [client.post(CHAT, json=body | {"ignore_eos": ignore}).json() for ignore in (False, True)]
@@ -91,7 +91,7 @@ def test_an_answer_a_picture_and_a_video_together_equal_their_solo_runs(http):
 
 
 def test_any_order_of_pieces_gives_the_solo_results():
-    lance = Local(LANCE / "Lance_3B_Video", **cached(max_warmup_steps=1, residual_diff_threshold=2))
+    lance = MotStages(LANCE / "Lance_3B_Video", **cache_options(max_warmup_steps=1, residual_diff_threshold=2))
     stage = lance.stages["mot_video"]
     messages = [drawing(1), writing(2), drawing(3, (3, 2, 2), 6), writing(4, 9), drawing(5, lossless=True)]
     alone = [result(stage.run_alone(message)) for message in messages]
@@ -101,11 +101,11 @@ def test_any_order_of_pieces_gives_the_solo_results():
 def test_a_long_video_does_not_hold_up_a_short_answer(http):
     job = http.post(VIDEOS, json={"prompt": "a boat", "size": "256x256", "num_frames": 33, "num_inference_steps": 200})
     path = f"{VIDEOS}/{job.json()['id']}"
-    until(lambda: http.links["mot_video"].load()[0])
+    wait_until(lambda: http.links["mot_video"].load()[0])
     assert about_a_video(http, max_tokens=8)
     assert http.get(path).json()["progress"] < 10
     assert http.delete(path).status_code == 200
-    until(lambda: http.links["mot_video"].load() == (0, 0))
+    wait_until(lambda: http.links["mot_video"].load() == (0, 0))
 
 
 def test_a_pass_pauses_between_blocks_and_takes_turns_with_a_long_answer(http, monkeypatch):
@@ -170,7 +170,7 @@ def test_memory_is_back_after_200_requests_with_some_cancelled(http):
             await asyncio.gather(*map(ask, range(count)))
 
         asyncio.run(all_asks())
-        until(lambda: all(link.load() == (0, 0) for link in http.links.values()))
+        wait_until(lambda: all(link.load() == (0, 0) for link in http.links.values()))
         gc.collect()
         return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
 
@@ -184,15 +184,15 @@ def test_previews_come_before_the_same_picture(http):
     shown = stage.run_alone(drawing(steps=6, previews=2))
     assert [each.preview for each in shown] == [0, 1, None]
     assert result(shown) == result(stage.run_alone(drawing(steps=6)))
-    assert gap(shown[0].values, shown[1].values) > 0
+    assert max_difference(shown[0].values, shown[1].values) > 0
 
 
 def test_each_branch_follows_the_mask_while_it_runs():
     from cache_dit import steps_mask
 
-    stage = Local(BAGEL, **cached(scm_steps_mask_policy="fast", scm_steps_policy="static", max_warmup_steps=0)).stages[
-        "mot"
-    ]
+    stage = MotStages(
+        BAGEL, **cache_options(scm_steps_mask_policy="fast", scm_steps_policy="static", max_warmup_steps=0)
+    ).stages["mot"]
     masked = [step for step, computed in enumerate(steps_mask(mask_policy="fast", total_steps=20)) if not computed]
     lossy, lossless = (drawing(steps=20, interval=(0.4, 0.8), lossless=each) for each in (False, True))
     jobs = run_together(stage, [lossy, lossless], random.Random(0))
@@ -200,15 +200,15 @@ def test_each_branch_follows_the_mask_while_it_runs():
     assert guided[0] in masked  # yet a branch that joins there has nothing to reuse
     assert jobs[0].skipped == [masked, [step for step in guided[1:] if step in masked]]
     assert not any(jobs[1].skipped)
-    assert 0 < gap(*(job.outputs[-1].values for job in jobs)) < 2
+    assert 0 < max_difference(*(job.outputs[-1].values for job in jobs)) < 2
 
 
 @pytest.mark.parametrize("options", [{"quantization": "int8"}, {"quantization": "fp8"}, {"enable_cpu_offload": True}])
 def test_smaller_weights_stay_near_the_authors(options, tmp_path, monkeypatch):
     monkeypatch.setattr("stages.execution.offload.LOCKS", tmp_path)
-    lance, golden = Local(LANCE / "Lance_3B", **options), case("lance", "t2i")
-    lance.redraw(golden)
+    lance, golden = MotStages(LANCE / "Lance_3B", **options), case("lance", "t2i")
+    lance.generate_case(golden)
     least, most = (1e-3, 0.6) if "quantization" in options else (0, 1e-4)
-    assert least <= gap(lance.latents, golden.final_latents) < most
+    assert least <= max_difference(lance.latents, golden.final_latents) < most
     golden = case("lance", "x2t_image")
     assert lance.ask(golden.input_image, golden.prompt, **golden.settings)[0][:3] == golden.output_ids[:3]

@@ -15,12 +15,12 @@ from stages.core.step_loop import StepLoop, load_stage
 from stages.execution.ranks import Leader, follow
 from stages.families import open_model
 from stages.weights.commands import Sleep
-from tests.support.api_client import distance
-from tests.support.models.glm_stages import Chain, cached, request
+from tests.support.api_client import pixel_distance
+from tests.support.models.glm_stages import GlmStages, cache_options, request
 from tests.support.models.qwen_stages import denoiser, message
 from tests.support.models.tiny_glm import photo
 
-CACHE = cached(residual_diff_threshold=0.5, max_warmup_steps=2, enable_taylorseer=True)
+CACHE = cache_options(residual_diff_threshold=0.5, max_warmup_steps=2, enable_taylorseer=True)
 # With their text, these have 5, 31 and 25, 60 and 5, and 17 tokens; the model has 2 heads.
 REQUESTS = [
     request("a", 32, 32, lossless=True),
@@ -43,8 +43,8 @@ def draw_all(folder, qwen, rank, count, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # loopback
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
     for teams, degree in MESHES[count]:
-        chain = Chain(folder, cfg_parallel_size=teams, ulysses_degree=degree, **CACHE)
-        drawn = [chain.draw(each).copy() for each in REQUESTS]
+        chain = GlmStages(folder, cfg_parallel_size=teams, ulysses_degree=degree, **CACHE)
+        drawn = [chain.generate(each).copy() for each in REQUESTS]
         latents = qwen_latents(qwen, cfg_parallel_size=teams, ulysses_degree=degree)
         if rank == 0:
             results.put((drawn, latents))
@@ -56,7 +56,7 @@ def test_ranks_draw_the_single_rank_picture(checkpoint, qwen, tmp_path, count):
     context.set_forkserver_preload(
         [__name__, "stages.models.glm_image.ar", "stages.models.glm_image.dit", "stages.flow.step_cache"]
     )
-    results, alone = context.Queue(), Chain(checkpoint, **CACHE)
+    results, alone = context.Queue(), GlmStages(checkpoint, **CACHE)
     ranks = [
         context.Process(target=draw_all, args=(checkpoint, qwen.folder, rank, count, tmp_path / "store", results))
         for rank in range(count)
@@ -64,10 +64,10 @@ def test_ranks_draw_the_single_rank_picture(checkpoint, qwen, tmp_path, count):
     try:
         for process in ranks:
             process.start()
-        expected = list(map(alone.draw, REQUESTS))
+        expected = list(map(alone.generate, REQUESTS))
         for _ in MESHES[count]:
             drawn, latents = results.get(timeout=180)
-            assert max(map(distance, drawn, expected)) <= 1
+            assert max(map(pixel_distance, drawn, expected)) <= 1
             torch.testing.assert_close(latents, qwen_latents(qwen.folder), atol=1e-4, rtol=0)
     finally:
         for process in ranks:

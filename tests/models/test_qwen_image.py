@@ -18,26 +18,26 @@ from tests.support.api_client import (
     GENERATIONS,
     QUICK,
     data_url,
-    distance,
-    draw,
+    decode_image,
     edit,
-    events,
-    opened,
-    pictures,
-    saved,
+    encode_image,
+    generate_image,
+    images_of,
+    pixel_distance,
+    sse_events,
 )
-from tests.support.models.glm_stages import cached, run_together
+from tests.support.models.glm_stages import cache_options, run_together
 from tests.support.models.qwen_reference import picture, run
 from tests.support.models.qwen_stages import denoiser, message
 from tests.support.models.tiny_glm import photo
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import refused
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import refused_param
 from training.tiny_qwen import build_pipeline
 
 
 @pytest.fixture(scope="module")
 def api(qwen):
-    with serving_here(model=str(qwen.folder)) as client:
+    with serve_in_process(model=str(qwen.folder)) as client:
         yield client
 
 
@@ -51,8 +51,10 @@ def api(qwen):
     ],
 )
 def test_pictures_match_diffusers(api, qwen, size, fields):
-    ours = draw(api, prompt="a {red} cat 猫", size="{}x{}".format(*size), num_inference_steps=4, seed=0, **fields)
-    assert distance(ours, run(qwen, "a {red} cat 猫", size=size, steps=4, seed=0, **fields)) <= 1
+    ours = generate_image(
+        api, prompt="a {red} cat 猫", size="{}x{}".format(*size), num_inference_steps=4, seed=0, **fields
+    )
+    assert pixel_distance(ours, run(qwen, "a {red} cat 猫", size=size, steps=4, seed=0, **fields)) <= 1
     assert 20 < np.asarray(ours).std() < 100  # neither flat nor saturated, which would hide errors
 
 
@@ -77,21 +79,21 @@ def test_no_negative_prompt_is_one_pass(api):
 )
 def test_a_stated_scale_turns_guidance_on(api, qwen, fields):
     exact = run(qwen, "a cat", steps=2, negative_prompt=" ", true_cfg_scale=9)
-    assert distance(draw(api, **fields), exact) <= 1 < distance(draw(api), exact)
+    assert pixel_distance(generate_image(api, **fields), exact) <= 1 < pixel_distance(generate_image(api), exact)
 
 
 def test_rollouts_have_guidance_only_with_a_negative_prompt(api, qwen):
     with Client(str(api.base_url)) as trainer:
         plain = trainer.rollouts(**QUICK, true_cfg_scale=9)
         guided = trainer.rollouts(**QUICK, negative_prompt="dull", guidance_scale=9)
-    assert distance(picture(plain.image[0]), run(qwen, "a cat", steps=2)) <= 1
-    assert distance(picture(guided.image[0]), run(qwen, "a cat", steps=2, negative_prompt="dull")) <= 1
+    assert pixel_distance(picture(plain.image[0]), run(qwen, "a cat", steps=2)) <= 1
+    assert pixel_distance(picture(guided.image[0]), run(qwen, "a cat", steps=2, negative_prompt="dull")) <= 1
     assert [each.metadata["ignored_fields"] for each in (plain, guided)] == ['["true_cfg_scale"]', '["guidance_scale"]']
 
 
 def test_steps_is_understood(api, qwen):
-    assert distance(draw(api, num_inference_steps=None, steps=3), run(qwen, "a cat", steps=3)) <= 1
-    assert refused(api.post(GENERATIONS, json={"prompt": "a cat", "steps": 0})) == "steps"
+    assert pixel_distance(generate_image(api, num_inference_steps=None, steps=3), run(qwen, "a cat", steps=3)) <= 1
+    assert refused_param(api.post(GENERATIONS, json={"prompt": "a cat", "steps": 0})) == "steps"
 
 
 @pytest.mark.parametrize(
@@ -111,50 +113,50 @@ def test_a_field_with_no_effect_is_named_in_the_reply(api, name, fields):
 
 def test_a_long_prompt_is_read_whole_or_refused(api, qwen):
     prompts = ["z" * 600 + ending for ending in (" a red cat", " a blue dog")]
-    cat, dog = (draw(api, prompt=prompt) for prompt in prompts)
-    assert distance(cat, run(qwen, prompts[0], steps=2, max_sequence_length=1024)) <= 1
-    assert distance(cat, dog) > 0
+    cat, dog = (generate_image(api, prompt=prompt) for prompt in prompts)
+    assert pixel_distance(cat, run(qwen, prompts[0], steps=2, max_sequence_length=1024)) <= 1
+    assert pixel_distance(cat, dog) > 0
     longest = api.post(GENERATIONS, json=QUICK | {"prompt": "z" * 1019}).json()
     assert (longest["usage"]["input_tokens"], longest.get("notice")) == (1024, None)
     for field in ("prompt", "negative_prompt"):
-        assert refused(api.post(GENERATIONS, json=QUICK | {field: "z" * 1020})) == field
+        assert refused_param(api.post(GENERATIONS, json=QUICK | {field: "z" * 1020})) == field
 
 
 def test_a_prompt_is_cut_on_request_and_in_rollouts(api, qwen):
     fields, exact = QUICK | {"prompt": "z" * 1100}, run(qwen, "z" * 1100, steps=2)
     reply = api.post(GENERATIONS, json=fields | {"max_sequence_length": 512, "response_format": "file"})
-    assert distance(Image.open(io.BytesIO(reply.content)), exact) <= 1
+    assert pixel_distance(Image.open(io.BytesIO(reply.content)), exact) <= 1
     assert "1105 tokens was cut to 512" in reply.headers["x-notice"]
     with Client(str(api.base_url)) as trainer:
         rollouts = trainer.rollouts(**fields)
-    assert (rollouts.prompt_embeds.shape[1], distance(picture(rollouts.image[0]), exact) <= 1) == (512, True)
+    assert (rollouts.prompt_embeds.shape[1], pixel_distance(picture(rollouts.image[0]), exact) <= 1) == (512, True)
 
 
 def test_chat_previews_and_odd_sizes(api, qwen):
     body = {"size": "50x37", "num_inference_steps": 3, "seed": 5, "negative_prompt": "x", "num_outputs_per_prompt": 2}
     reply = api.post(CHAT, json={"messages": [{"role": "user", "content": "a cat"}], "extra_body": body}).json()
     exact = run(qwen, "a cat", size=(64, 48), seed=6, negative_prompt="x").crop((7, 5, 57, 42))
-    assert distance(opened(reply["choices"][0]["message"]["content"][1]["image_url"]["url"]), exact) <= 1
-    found = events(api.post(GENERATIONS, json=QUICK | {"stream": True, "partial_images": 1}).text)
-    assert [opened(event["b64_json"]).size for event in found] == [(64, 64)] * 2
+    assert pixel_distance(decode_image(reply["choices"][0]["message"]["content"][1]["image_url"]["url"]), exact) <= 1
+    found = sse_events(api.post(GENERATIONS, json=QUICK | {"stream": True, "partial_images": 1}).text)
+    assert [decode_image(event["b64_json"]).size for event in found] == [(64, 64)] * 2
 
 
 def test_one_step_works_and_a_cut_prompt_is_owned_up_to(api):
     fields = {"prompt": "z" * 600, "num_inference_steps": 1, "max_sequence_length": 512}
     reply = api.post(GENERATIONS, json=QUICK | fields).json()
     assert (reply["usage"]["input_tokens"], "605 tokens was cut to 512" in reply["notice"]) == (512, True)
-    assert refused(edit(api, saved(photo(64, 64)))) == "image"
-    assert refused(api.post(GENERATIONS, json=QUICK | {"max_sequence_length": 1025})) == "max_sequence_length"
+    assert refused_param(edit(api, encode_image(photo(64, 64)))) == "image"
+    assert refused_param(api.post(GENERATIONS, json=QUICK | {"max_sequence_length": 1025})) == "max_sequence_length"
 
 
 def test_an_edit_matches_diffusers(tmp_path):
     pipeline, source = build_pipeline("QwenImageEditPipeline", num_layers=1), photo(150, 97)
     pipeline.save_pretrained(tmp_path)
-    with serving_here(model=str(tmp_path)) as api:
-        [ours] = pictures(edit(api, saved(source), negative_prompt="grey", mm_token_type_ids=False))
-        assert distance(ours, run(pipeline, "a cat", image=source, steps=2, negative_prompt="grey")) <= 1
-        assert refused(api.post(GENERATIONS, json=QUICK)) == "image"
-        assert refused(edit(api, saved(source), saved(source))) == "image"
+    with serve_in_process(model=str(tmp_path)) as api:
+        [ours] = images_of(edit(api, encode_image(source), negative_prompt="grey", mm_token_type_ids=False))
+        assert pixel_distance(ours, run(pipeline, "a cat", image=source, steps=2, negative_prompt="grey")) <= 1
+        assert refused_param(api.post(GENERATIONS, json=QUICK)) == "image"
+        assert refused_param(edit(api, encode_image(source), encode_image(source))) == "image"
 
 
 def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
@@ -168,12 +170,12 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
     pipeline.save_pretrained(tmp_path)
     assert open_model(str(tmp_path)).images.sizes.for_edit([Size(*each.size) for each in sources]) == (1184, 896)
     exact = run(pipeline, "a cat", image=sources, steps=2, negative_prompt="grey")
-    with serving_here(model=str(tmp_path)) as api, Client(str(api.base_url)) as trainer:
+    with serve_in_process(model=str(tmp_path)) as api, Client(str(api.base_url)) as trainer:
         asked = {"negative_prompt": "grey", "mm_token_type_ids": False}  # diffusers' positions on transformers 5
-        assert distance(pictures(edit(api, *map(saved, sources), **asked))[0], exact) <= 1
+        assert pixel_distance(images_of(edit(api, *map(encode_image, sources), **asked))[0], exact) <= 1
         fields = QUICK | {"image": list(map(data_url, sources)), **asked}
         rollouts = trainer.rollouts(**fields)
-        assert distance(picture(rollouts.image[0]), exact) <= 1
+        assert pixel_distance(picture(rollouts.image[0]), exact) <= 1
         assert rollouts.condition_image_latents.shape == (1, 6 * 12 + 10 * 6, 64)
         marks = "".join(f"Picture {i}: <|vision_start|><|image_pad|><|vision_end|>" for i in (1, 2))
         ids = pipeline.tokenizer(pipeline.prompt_template_encode.format(marks + "a cat")).input_ids
@@ -189,9 +191,14 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
         pipeline.text_encoder.register_forward_pre_hook(add_types, with_kwargs=True)
         in_a_grid = run(pipeline, "a cat", image=sources, steps=2, negative_prompt="grey")
         ours = picture(trainer.rollouts(**fields | {"mm_token_type_ids": None}).image[0])
-        assert distance(ours, in_a_grid) <= 1 < distance(exact, in_a_grid)
+        assert pixel_distance(ours, in_a_grid) <= 1 < pixel_distance(exact, in_a_grid)
         for form in ({}, {"mm_token_type_ids": "true"}):
-            assert distance(pictures(edit(api, *map(saved, sources), negative_prompt="grey", **form))[0], ours) == 0
+            assert (
+                pixel_distance(
+                    images_of(edit(api, *map(encode_image, sources), negative_prompt="grey", **form))[0], ours
+                )
+                == 0
+            )
 
 
 @pytest.mark.parametrize(("options", "error"), [({}, 0), ({"deterministic": False}, 1e-4)], ids=str)
@@ -228,7 +235,7 @@ def test_only_small_jobs_on_the_same_weights_share_a_step(qwen):
         ({"enable_cpu_offload": True}, 0, 0),
         ({"quantization": "int8"}, 1e-4, 0.02),
         ({"quantization": "fp8"}, 1e-4, 0.08),
-        (cached(scm_steps_mask_policy="fast", scm_steps_policy="static"), 1e-4, 0.2),
+        (cache_options(scm_steps_mask_policy="fast", scm_steps_policy="static"), 1e-4, 0.2),
     ],
     ids=lambda each: str(each)[:36],
 )
@@ -242,9 +249,9 @@ def test_speed_ups_stay_near_the_exact_latents(qwen, options, least, most):
 
 
 def test_tiles_match_diffusers(qwen):
-    with serving_here(model=str(qwen.folder), vae_use_tiling=True) as api:
-        ours = draw(api, size="640x32")
+    with serve_in_process(model=str(qwen.folder), vae_use_tiling=True) as api:
+        ours = generate_image(api, size="640x32")
     qwen.vae.enable_tiling(512, 512, 384, 384)
     exact = run(qwen, "a cat", size=(640, 32), steps=2)
     qwen.vae.disable_tiling()
-    assert distance(ours, exact) <= 1 < distance(ours, run(qwen, "a cat", size=(640, 32), steps=2))
+    assert pixel_distance(ours, exact) <= 1 < pixel_distance(ours, run(qwen, "a cat", size=(640, 32), steps=2))

@@ -5,9 +5,9 @@ import cache_dit
 import numpy as np
 import pytest
 
-from tests.support.api_client import distance
+from tests.support.api_client import pixel_distance
 from tests.support.models import tiny_glm
-from tests.support.models.glm_stages import Chain, cached, request, run_together
+from tests.support.models.glm_stages import GlmStages, cache_options, request, run_together
 
 SOMETIMES = {"residual_diff_threshold": 0.5, "max_warmup_steps": 2}
 
@@ -29,7 +29,7 @@ def finish(chain, message):
     ids=str,
 )
 def test_same_picture_as_cache_dit_on_diffusers(checkpoint, config):
-    chain, theirs = Chain(checkpoint, **cached(**config)), tiny_glm.Reference(checkpoint)
+    chain, theirs = GlmStages(checkpoint, **cache_options(**config)), tiny_glm.Reference(checkpoint)
     settings = {"Fn_compute_blocks": 1, "max_warmup_steps": 4, "residual_diff_threshold": 0.24}
     settings |= {"max_continuous_cached_steps": 3, "enable_separate_cfg": True, **config}
     seer = settings.pop("enable_taylorseer", None) and cache_dit.TaylorSeerCalibratorConfig(
@@ -44,12 +44,12 @@ def test_same_picture_as_cache_dit_on_diffusers(checkpoint, config):
     finally:
         cache_dit.disable_cache(theirs.pipeline)
     message = request('a "sign"', 96, 64, steps=20, guidance=2.5)
-    assert distance(chain.draw(message), picture) <= 1
-    assert distance(chain.draw(dataclasses.replace(message, lossless=True)), picture) > 1
+    assert pixel_distance(chain.generate(message), picture) <= 1
+    assert pixel_distance(chain.generate(dataclasses.replace(message, lossless=True)), picture) > 1
 
 
 def test_company_and_cancellation_change_nothing(checkpoint):
-    chain, rng = Chain(checkpoint, **cached(**SOMETIMES, enable_taylorseer=True)), random.Random(0)
+    chain, rng = GlmStages(checkpoint, **cache_options(**SOMETIMES, enable_taylorseer=True)), random.Random(0)
     source = (np.asarray(tiny_glm.photo(64, 64)),)
     requests = [
         request('"a"', 64, 64, steps=50),
@@ -72,27 +72,36 @@ def test_company_and_cancellation_change_nothing(checkpoint):
 
 @pytest.mark.parametrize("more", [{}, {"scm_steps_mask_policy": "ultra", "scm_steps_policy": "static"}], ids=str)
 def test_limits_hold_on_both_branches(checkpoint, more):
-    config = cached(residual_diff_threshold=0.9, max_continuous_cached_steps=1, max_cached_steps=6, **more)
-    skipped = finish(Chain(checkpoint, **config), request(steps=30)).skipped
+    config = cache_options(residual_diff_threshold=0.9, max_continuous_cached_steps=1, max_cached_steps=6, **more)
+    skipped = finish(GlmStages(checkpoint, **config), request(steps=30)).skipped
     assert [len(steps) for steps in skipped] == [6, 6]
     assert all(np.diff(steps).min() == 2 for steps in skipped)
 
 
 def test_threshold_0_and_lossless_are_no_cache(checkpoint):
-    plain = Chain(checkpoint).draw(request(steps=20))
+    plain = GlmStages(checkpoint).generate(request(steps=20))
     static = {"scm_steps_mask_policy": "fast", "scm_steps_policy": "static"}
     assert (
-        distance(Chain(checkpoint, **cached(residual_diff_threshold=0, **static)).draw(request(steps=20)), plain) == 0
+        pixel_distance(
+            GlmStages(checkpoint, **cache_options(residual_diff_threshold=0, **static)).generate(request(steps=20)),
+            plain,
+        )
+        == 0
     )
-    assert distance(Chain(checkpoint, **cached(**static)).draw(request(steps=20, lossless=True)), plain) == 0
+    assert (
+        pixel_distance(
+            GlmStages(checkpoint, **cache_options(**static)).generate(request(steps=20, lossless=True)), plain
+        )
+        == 0
+    )
 
 
 def test_a_mask_suits_every_number_of_steps(checkpoint):
-    chain = Chain(checkpoint, **cached(scm_steps_mask_policy="fast", scm_steps_policy="static"))
+    chain = GlmStages(checkpoint, **cache_options(scm_steps_mask_policy="fast", scm_steps_policy="static"))
     counts = {steps: len(finish(chain, request(steps=steps)).skipped[0]) for steps in (*range(1, 10), 50)}
     assert (counts[1], counts[4], counts[8], counts[50]) == (0, 1, 3, 30)
 
 
 def test_a_forced_refresh_computes_the_warm_up_again(checkpoint):
-    config = cached(residual_diff_threshold=1, max_continuous_cached_steps=-1, force_refresh_step_hint=8)
-    assert finish(Chain(checkpoint, **config), request(steps=14)).skipped[0] == [4, 5, 6, 7, 12, 13]
+    config = cache_options(residual_diff_threshold=1, max_continuous_cached_steps=-1, force_refresh_step_hint=8)
+    assert finish(GlmStages(checkpoint, **config), request(steps=14)).skipped[0] == [4, 5, 6, 7, 12, 13]

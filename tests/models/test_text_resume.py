@@ -109,7 +109,7 @@ def test_a_stop_string_may_begin_in_the_sent_tokens(stage):
 
 @pytest.mark.parametrize("folder", [mot_stages.BAGEL, mot_stages.LANCE], ids=["bagel", "lance"])
 def test_bagel_and_lance_continue_as_they_would_have_gone_on(folder):
-    stage = next(stage for stage in mot_stages.Local(folder).stages.values() if hasattr(stage, "reader"))
+    stage = next(stage for stage in mot_stages.MotStages(folder).stages.values() if hasattr(stage, "reader"))
     picture = Visual(torch.randint(256, (1, 56, 84, 3), generator=torch.Generator().manual_seed(0)).byte().numpy())
     message = Write(("one two", picture, "what is it?"), 0, Sampling(0), 16, ignore_eos=True)
     whole = stage.run_alone(message)

@@ -10,7 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.errors import BadRequest
 from stages.messages import Sampling
-from tests.support.models.glm_stages import Chain, request, run_together
+from tests.support.models.glm_stages import GlmStages, request, run_together
 
 
 @pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(1, 1, 30), (0.6, 0.75, 30), (1.5, 0.9, 6), (1, 0.01, 30)])
@@ -29,7 +29,7 @@ def test_draws_follow_transformers_distribution(temperature, top_p, top_k):
 
 @pytest.mark.parametrize("guesses", [1, 7])
 def test_guessing_ahead_gives_the_same_tokens_alone_and_in_company(checkpoint, guesses):
-    plain, fast = Chain(checkpoint).ar, Chain(checkpoint, speculative_tokens=guesses).ar
+    plain, fast = GlmStages(checkpoint).ar, GlmStages(checkpoint, speculative_tokens=guesses).ar
     messages = [request("x" * seed, 32 * seed, 64, seed=seed, sampling=Sampling(seed - 1, 0.9)) for seed in (1, 2, 3)]
     expected = [plain.run_alone(message)[0].generated for message in messages]
     assert all(
@@ -41,7 +41,7 @@ def test_guessing_ahead_gives_the_same_tokens_alone_and_in_company(checkpoint, g
 
 
 def test_the_cache_is_shared_out_and_taken_back(checkpoint):
-    stage = Chain(checkpoint, kv_cache_tokens=700).ar
+    stage = GlmStages(checkpoint, kv_cache_tokens=700).ar
     first, second, third = (stage.open(request()) for _ in range(3))
     stage.start(first)
     stage.start(second)

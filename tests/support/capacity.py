@@ -4,7 +4,7 @@
 STAGE_S = {"ar": 1281 * 0.00546 / 16, "dit": 9.84, "vae": 0.48}
 
 
-def share_out(gpus: int) -> tuple[dict[str, int], str, float]:
+def best_replicas(gpus: int) -> tuple[dict[str, int], str, float]:
     """The best replicas for each stage, the stage that then limits, and its pictures a second."""
     replicas = dict.fromkeys(STAGE_S, 1)
     while True:

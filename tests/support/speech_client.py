@@ -11,7 +11,7 @@ import numpy as np
 from websockets.sync.client import connect
 
 from graph.media import audio_files
-from tests.support.api_client import events
+from tests.support.api_client import sse_events
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
 
@@ -25,7 +25,7 @@ def samples(data):
     return np.frombuffer(data, "<i2").astype(int)
 
 
-def decoded(data, rate=24_000):
+def decode_audio(data, rate=24_000):
     """Any file's codec, and its audio at this rate with full scale at 1."""
     with av.open(io.BytesIO(data)) as file:
         converter = av.AudioResampler("flt", "mono", rate)
@@ -33,33 +33,33 @@ def decoded(data, rate=24_000):
         return file.streams.audio[0].codec.canonical_name, np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
 
-def say(client, text, **fields):
+def post_speech(client, text, **fields):
     reply = client.post(SPEECH, json={"input": text, "seed": 1, **fields})
     assert reply.status_code == 200, reply.text
     return reply
 
 
-def hear(client, text, **fields):
-    return samples(say(client, text, **fields).content)
+def speech_samples(client, text, **fields):
+    return samples(post_speech(client, text, **fields).content)
 
 
-def streamed(client, text, **fields):
+def stream_speech(client, text, **fields):
     """An event stream's audio, word times by sentence, and events."""
-    found = events(say(client, text, stream_format="sse", **fields).text)
+    found = sse_events(post_speech(client, text, stream_format="sse", **fields).text)
     audio = b"".join(base64.b64decode(event["audio"]) for event in found if "audio" in event)
     return audio, [event["words"] for event in found if "words" in event], found
 
 
-def same(a, b):
+def same_audio(a, b):
     return len(a) == len(b) > 0 and np.abs(a - b).max() <= 1
 
 
-def refused(reply):
+def refused_param(reply):
     assert reply.status_code == 400, reply.text
     return reply.json()["error"]["param"]
 
 
-class Socket(contextlib.AbstractContextManager):
+class SpeechSocket(contextlib.AbstractContextManager):
     def __init__(self, client, **config):
         self.socket = connect(f"ws://{client.base_url.netloc.decode()}{SPEECH}/stream", max_size=None).__enter__()
         if config:
@@ -94,9 +94,9 @@ def recording(kind="wav", **more):
     return audio_files.encode(tone(**more), kind, 24_000)
 
 
-def inline(file):
+def audio_url(file):
     return "data:audio/wav;base64," + base64.b64encode(file).decode()
 
 
-def upload(api, name, file, **fields):
+def upload_voice(api, name, file, **fields):
     return api.post(VOICES, data={"name": name, "consent": "given", **fields}, files={"audio_sample": file})

@@ -24,14 +24,14 @@ from stages.outputs import Modality, Output
 from stages.requests.video import Clip, ClipLimits, Video, VideoLimits, VisionLimits
 from stages.sizes import Size, Sizes
 from stages.video.mp4 import Mp4Writer
-from tests.support.api_client import saved
-from tests.support.servers.in_process import serving_here
+from tests.support.api_client import encode_image
+from tests.support.servers.in_process import serve_in_process
 
 VIDEOS = "/v1/videos"
 RED, GREEN, BLUE = (220, 30, 30), (30, 220, 30), (30, 30, 220)
 
 
-def cards(count, width=64, height=48):
+def numbered_frames(count, width=64, height=48):
     """Red at the top left, green at the top right, blue at the bottom left, and 8 times its number in grey."""
     frames = np.empty((count, height, width, 3), np.uint8)
     frames[:] = 8 * (np.arange(count) % 32)[:, None, None, None]
@@ -40,7 +40,7 @@ def cards(count, width=64, height=48):
     return frames
 
 
-def numbers(frames):
+def frame_numbers(frames):
     """Of cards, which must be upright."""
     height, width = frames.shape[1:3]
     middles = frames[:, height // 4 :: height // 2 + 1, width // 4 :: width // 2 + 1].reshape(-1, 4, 3).astype(int)
@@ -48,7 +48,7 @@ def numbers(frames):
     return np.rint(middles[:, 3].mean(1) / 8).astype(int).tolist()
 
 
-def filmed(frames, kind="mp4", codec="libx264", pixels="yuv420p", rate=12, times=None, prepare=None, **more):
+def encode_video(frames, kind="mp4", codec="libx264", pixels="yuv420p", rate=12, times=None, prepare=None, **more):
     """`times` are in ms. A `live` file cannot be rewound, so its header has no duration."""
     buffer, options = io.BytesIO(), {"x265-params": "log-level=none:pools=none", "crf": "12", "b": "2M"}
     sink = mock.Mock(["write"], write=buffer.write) if more.get("live") else buffer
@@ -72,7 +72,7 @@ def filmed(frames, kind="mp4", codec="libx264", pixels="yuv420p", rate=12, times
     return buffer.getvalue()
 
 
-def watched(data):
+def decode_video(data):
     """A file's frames, and their rate."""
     with av.open(io.BytesIO(data)) as file:
         frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
@@ -84,11 +84,11 @@ def video_url(data):
 
 
 @dataclass(kw_only=True, eq=False)
-class Errand(Job):
+class CountingJob(Job):
     message: tuple
 
 
-class Worker(Stage):
+class CountingStage(Stage):
     """Takes a prompt and a count of steps. The prompt `hold` stays at half of them until `go` is set."""
 
     go = threading.Event()
@@ -98,8 +98,8 @@ class Worker(Stage):
         pass
 
     def open(self, message):
-        Worker.opened += 1
-        return Errand(message=message, total=message[1], usage=Usage(text=3, image=40))
+        CountingStage.opened += 1
+        return CountingJob(message=message, total=message[1], usage=Usage(text=3, image=40))
 
     def step(self, jobs):
         (job,) = jobs
@@ -112,36 +112,36 @@ class Worker(Stage):
             job.outputs.append(None)
 
 
-ASKED = []  # the requests that reached a flow
+FLOW_REQUESTS = []  # the requests that reached a flow
 
 
-async def film(request, stages):
+async def video_flow(request, stages):
     """Cards. As real models do, it rounds the count of frames down."""
-    ASKED.append(request)
+    FLOW_REQUESTS.append(request)
     await stages.call("core", (request.prompt, request.steps))
     await stages.call("vae", ("", 2))
     count, size = (request.frames - 1) // 4 * 4 + 1, request.frame.size
     writer = Mp4Writer(size, request.fps)
-    writer.add(cards(count, *size))
+    writer.add(numbered_frames(count, *size))
     yield Video(writer.finish(), size, count, request.fps)
 
 
-async def draw(request, stages):
-    ASKED.append(request)
+async def image_flow(request, stages):
+    FLOW_REQUESTS.append(request)
     await stages.call("core", (request.prompt, request.steps))
-    yield Picture(saved(Image.new("RGB", request.frame.size, zlib.crc32(request.prompt.encode()) >> 8)))
+    yield Picture(encode_image(Image.new("RGB", request.frame.size, zlib.crc32(request.prompt.encode()) >> 8)))
 
 
-async def describe(request, stages):
+async def text_flow(request, stages):
     """Says, as JSON, what each message showed it."""
 
     def seen(part):
         if isinstance(part, str):
             return part
         frames = part.frames if isinstance(part, Clip) else part[None]
-        return [f"{frames.shape[2]}x{frames.shape[1]}", *numbers(frames)]
+        return [f"{frames.shape[2]}x{frames.shape[1]}", *frame_numbers(frames)]
 
-    ASKED.append(request)
+    FLOW_REQUESTS.append(request)
     await stages.call("core", ("", 1))
     text = json.dumps([[seen(part) for part in message.parts] or message.content for message in request.messages])
     yield Output(Modality.TEXT, text[:5], (1,))
@@ -158,20 +158,25 @@ CLIPS = ClipLimits(5, lambda count, rate: range(0, count, 2), SIZES.for_source)
 DEFAULTS = {"num_frames": 9, "fps": 12, "num_inference_steps": 4, "guidance_scale": 4.0}
 STAND_IN = Model(
     Checkpoint("stand-in"),
-    (StageSpec("core", "tests.support.videos:Worker", 10), StageSpec("vae", "tests.support.videos:Worker", 1)),
-    images=ImageTask(draw, check, SIZES, DEFAULTS, frozenset({"shift", "renorm"})),
-    text=TextTask(
-        describe, {"temperature": 0, "top_p": 1, "top_k": 0}, VisionLimits(SIZES, CLIPS), check, frozenset({"shift"})
+    (
+        StageSpec("core", "tests.support.videos:CountingStage", 10),
+        StageSpec("vae", "tests.support.videos:CountingStage", 1),
     ),
-    video=VideoTask(film, check, VideoLimits(SIZES, 121, CLIPS), DEFAULTS, frozenset({"shift", "renorm", "think"})),
+    images=ImageTask(image_flow, check, SIZES, DEFAULTS, frozenset({"shift", "renorm"})),
+    text=TextTask(
+        text_flow, {"temperature": 0, "top_p": 1, "top_k": 0}, VisionLimits(SIZES, CLIPS), check, frozenset({"shift"})
+    ),
+    video=VideoTask(
+        video_flow, check, VideoLimits(SIZES, 121, CLIPS), DEFAULTS, frozenset({"shift", "renorm", "think"})
+    ),
 )
 
 
 @contextlib.contextmanager
-def standing_in(model=STAND_IN, name="stand-in"):
+def serve_stand_in(model=STAND_IN, name="stand-in"):
     with contextlib.ExitStack() as stack:
         with mock.patch(
             "tests.support.servers.in_process.open_served_models", return_value=ServedModels({name: model})
         ):
-            client = stack.enter_context(serving_here())
+            client = stack.enter_context(serve_in_process())
         yield client

@@ -20,9 +20,9 @@ from stages.errors import BadSetup
 from stages.families import open_model
 from stages.models.glm_image import DEMO
 from stages.runtime import Runtime
-from tests.support.api_client import distance
+from tests.support.api_client import pixel_distance
 from tests.support.mock_hub import mock_hub
-from tests.support.models.glm_stages import Chain, request
+from tests.support.models.glm_stages import GlmStages, request
 from tests.support.models.mot_stages import BAGEL, LANCE
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 
@@ -39,7 +39,7 @@ def hub(tmp_path):
 
 @pytest.fixture(scope="module")
 def picture(checkpoint):
-    return Chain(checkpoint).draw(request())
+    return GlmStages(checkpoint).generate(request())
 
 
 @pytest.fixture(params=["HF_HUB_OFFLINE", "hub down"])
@@ -60,7 +60,7 @@ def test_a_cache_that_lacks_only_unneeded_files_starts_offline(hub, checkpoint, 
     hub.publish(NAME, checkpoint, **UNNEEDED)
     snapshot_download(NAME, ignore_patterns=list(UNNEEDED))
     go_offline()
-    assert distance(Chain(NAME).draw(request()), picture) == 0
+    assert pixel_distance(GlmStages(NAME).generate(request()), picture) == 0
 
 
 def test_a_cache_filled_by_commit_or_left_behind_by_the_branch_starts_offline(hub, checkpoint, go_offline):
@@ -83,7 +83,7 @@ def test_a_needed_file_that_the_cache_lacks_is_named_and_never_replaced_by_defau
     snapshot_download(NAME, ignore_patterns=[name])
     go_offline()
     with pytest.raises(BadSetup, match=f"the hub did not give {name.replace('diffusion_pytorch_model', '.')}"):
-        Chain(NAME)
+        GlmStages(NAME)
 
 
 @pytest.mark.timeout(60)
@@ -105,7 +105,7 @@ def test_a_gated_model_names_hf_token_and_starts_with_it(hub, checkpoint, pictur
     assert all(words in message for words in ("gated", "HF_TOKEN", "Access to this model is restricted."))
     assert "hf_wrong" not in message
     monkeypatch.setenv("HF_TOKEN", "hf_right")
-    assert distance(Chain(NAME).draw(request()), picture) == 0
+    assert pixel_distance(GlmStages(NAME).generate(request()), picture) == 0
 
 
 def test_a_refusal_keeps_the_hubs_own_message(hub, checkpoint):
@@ -123,7 +123,7 @@ def test_a_revision_pins_every_stage_online_and_offline(hub, checkpoint, go_offl
     commit = hub.publish(NAME, checkpoint, "v1")
     hub.publish(NAME, checkpoint, **{VAE: save({key: -each for key, each in load_file(checkpoint / VAE).items()})})
     expected = image(checkpoint)
-    assert distance(image(NAME, revision="v1"), expected) == 0 < distance(image(NAME), expected)
+    assert pixel_distance(image(NAME, revision="v1"), expected) == 0 < pixel_distance(image(NAME), expected)
     go_offline()
     for revision in ("v1", commit):
         settings = parse(["serve", NAME, "--revision", revision])[1].settings

@@ -9,9 +9,9 @@ from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup
-from tests.support.api_client import GENERATIONS, distance, pictures
+from tests.support.api_client import GENERATIONS, images_of, pixel_distance
 from tests.support.models.mot_stages import BAGEL, LANCE
-from tests.support.servers.in_process import serving_here
+from tests.support.servers.in_process import serve_in_process
 
 LEGACY = """\
 # Größe: 64 x 96
@@ -51,12 +51,12 @@ def planned(**args):
 def test_a_legacy_file_gives_its_defaults_and_none_of_its_limits(saved, checkpoint, reference):
     args = {"config": saved(LEGACY), "model": str(checkpoint)}
     assert planned(**args) == planned(model=str(checkpoint))
-    with serving_here(**args) as client:
-        [usual] = pictures(client.post(GENERATIONS, json={"prompt": "a cat"}))
+    with serve_in_process(**args) as client:
+        [usual] = images_of(client.post(GENERATIONS, json={"prompt": "a cat"}))
         fields = {"prompt": "a cat", "size": "1920x1024", "num_inference_steps": 1, "guidance_scale": 1, "seed": 0}
         large = client.post(GENERATIONS, json=fields)
-    assert distance(usual, reference.generate("a cat", 96, 64, seed=7, steps=3, guidance=2.5)) <= 1
-    assert pictures(large)[0].size == (1920, 1024)
+    assert pixel_distance(usual, reference.generate("a cat", 96, 64, seed=7, steps=3, guidance=2.5)) <= 1
+    assert images_of(large)[0].size == (1920, 1024)
     assert (large.json()["seed"], large.json()["usage"]["output_tokens"]) == (0, 60 * 32 + 21 * 11)
 
 

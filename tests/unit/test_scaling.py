@@ -19,7 +19,7 @@ from graph.serve.autoscaling import BacklogAutoscalingPolicy, Load
 from graph.serve.router import waits
 from stages.errors import BadSetup
 from stages.messages import Backlog, Report, Usage
-from tests.support.capacity import STAGE_S, share_out
+from tests.support.capacity import STAGE_S, best_replicas
 from tests.support.paths import ROOT
 from tests.support.servers import sleeping_stages
 
@@ -80,7 +80,7 @@ def test_the_calculated_replicas_are_the_best_of_all():
         return min(count / seconds for count, seconds in zip(counts, STAGE_S.values(), strict=True))
 
     splits = ((ar, 64 - ar - vae, vae) for ar, vae in itertools.product(range(1, 30), repeat=2))
-    assert share_out(64)[2] == max(map(rate, splits))
+    assert best_replicas(64)[2] == max(map(rate, splits))
 
 
 def test_the_generated_files_are_current():

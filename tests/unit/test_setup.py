@@ -16,8 +16,8 @@ from graph.deploy.plan import plan
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.sizes import Size
-from tests.support.api_client import distance
-from tests.support.models.glm_stages import Chain, request
+from tests.support.api_client import pixel_distance
+from tests.support.models.glm_stages import GlmStages, request
 from tests.support.paths import ROOT
 
 
@@ -104,7 +104,7 @@ def test_damaged_weights_are_refused(checkpoint, tmp_path):
     save_file(dict(list(load_file(file).items())[1:]), file.with_suffix(".new"))
     file.with_suffix(".new").replace(file)
     with pytest.raises(BadSetup, match="lacks 1 weights"):
-        Chain(folder)
+        GlmStages(folder)
     file.write_bytes(file.read_bytes()[:-10])
     with pytest.raises(BadSetup, match="cannot read"):
         open_model(str(folder))
@@ -117,14 +117,14 @@ def test_a_hub_id_in_the_cache(checkpoint, tmp_path, monkeypatch):
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert distance(Chain("someone/tiny").draw(request()), Chain(checkpoint).draw(request())) == 0
+    assert pixel_distance(GlmStages("someone/tiny").generate(request()), GlmStages(checkpoint).generate(request())) == 0
     with pytest.raises(BadSetup, match="the hub did not give it"):
         open_model("someone/else")
 
 
 def test_random_weights_need_only_the_configs(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
-    assert np.asarray(Chain(folder, dummy=True).draw(request())).std() > 10
+    assert np.asarray(GlmStages(folder, dummy=True).generate(request())).std() > 10
     assert open_model("zai-org/GLM-Image", dummy=True).checkpoint.revision is None
 
 

@@ -13,13 +13,14 @@ from graph.deploy.plan import plan
 from graph.runtime.served_models import open_served_models
 from tests.support.models.tiny_speech import save_qwen3_aligner
 from tests.support.paths import ROOT
-from tests.support.servers.in_process import serving_here
-from tests.support.speech_client import SPEECH, refused
+from tests.support.servers.in_process import serve_in_process
+from tests.support.speech_client import SPEECH, refused_param
 
 WITH_NO_HUB = """
 from tests.support.api_client import CHAT, GENERATIONS
-from tests.support.speech_client import SPEECH, VOICES, serving_here
-with serving_here() as api:
+from tests.support.speech_client import SPEECH, VOICES
+from tests.support.servers.in_process import serve_in_process
+with serve_in_process() as api:
     assert api.post(GENERATIONS, json={"prompt": "a red circle", "num_inference_steps": 1}).status_code == 200
     assert (api.get("/health").status_code, len(api.get("/v1/models").json()["data"])) == (200, 1)
     for reply in api.post(SPEECH, json={"input": "Hello.", "model": "tts-1"}), api.get(VOICES):
@@ -48,8 +49,8 @@ def test_with_no_hub_pictures_work_and_the_speech_routes_say_why_they_do_not(tmp
 
 
 def test_with_no_aligner_word_times_are_refused():
-    with serving_here(model="en_US-ljspeech-medium", aligner="none") as api:
-        assert refused(api.post(SPEECH, json={"input": "Hello.", "word_timestamps": True})) == "word_timestamps"
+    with serve_in_process(model="en_US-ljspeech-medium", aligner="none") as api:
+        assert refused_param(api.post(SPEECH, json={"input": "Hello.", "word_timestamps": True})) == "word_timestamps"
         assert api.post(SPEECH, json={"input": "Hello."}).status_code == 200
 
 

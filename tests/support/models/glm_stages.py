@@ -21,11 +21,11 @@ def request(prompt="a cat", width=64, height=64, *, steps=3, guidance=1.5, seed=
     )
 
 
-def cached(**config):
+def cache_options(**config):
     return {"cache_backend": "cache_dit", "cache_config": CacheConfig(**config)}
 
 
-class Chain:
+class GlmStages:
     def __init__(self, folder, *, dummy=False, **options):
         model = open_model(folder and str(folder), dummy=dummy)
         self.options = StageOptions(model.checkpoint, **options)
@@ -37,7 +37,7 @@ class Chain:
         self.ar.rest()
         return ar2diffusion(tokens, message)
 
-    def draw(self, message):
+    def generate(self, message):
         latents = self.dit.run_alone(self.prior(message))[-1]
         self.dit.rest()
         picture = self.vae.run_alone(DecodeRequest(latents, message.frame, message.encoding))[0]

@@ -39,7 +39,7 @@ def case(family, name):
     return golden
 
 
-def gap(ours, theirs):
+def max_difference(ours, theirs):
     ours, theirs = (np.array(each.tolist(), float).ravel() for each in (ours, theirs))
     assert ours.size == theirs.size
     return np.abs(ours - theirs).max()
@@ -58,7 +58,7 @@ def velocities():
         yield seen
 
 
-class Local:
+class MotStages:
     """Runs a model's flows with no step loop. `latents` are the last that a stage gave."""
 
     def __init__(self, folder, **options):
@@ -86,7 +86,7 @@ class Local:
         task.check(request)
         return asyncio.run(outputs())
 
-    def draw(self, prompt="a cat", size=None, source=None, *, seed=1, steps=4, lossless=False, **options):
+    def generate(self, prompt="a cat", size=None, source=None, *, seed=1, steps=4, lossless=False, **options):
         """The picture's pixels. `thought` is then what came with it."""
         task, sources = self.model.images, () if source is None else (source,)
         size = Size(*size) if size else task.sizes.given(options).like(size_of(source))
@@ -96,11 +96,11 @@ class Local:
         self.thought = picture.thought
         return np.asarray(Image.open(io.BytesIO(picture.data)))
 
-    def redraw(self, golden):
+    def generate_case(self, golden):
         """A golden case of a picture."""
         settings, source = dict(golden.settings), getattr(golden, "input_image", None)
         height, width = settings.pop("image_shapes", [settings.get(f"video_{side}") for side in ("height", "width")])
-        return self.draw(golden.prompt, width and (width, height), source, seed=golden.seed, **settings)
+        return self.generate(golden.prompt, width and (width, height), source, seed=golden.seed, **settings)
 
     def ask(self, *parts, max_tokens=16, **options):
         """The answer's tokens and text."""

@@ -71,7 +71,7 @@ def transitions(pipeline, rollouts, *, steps, grid, kind, level, scale=4.0):
         yield index, each.mean((1, 2)), (moved - mean) / std
 
 
-def nudged(model, seed, names=None):
+def perturbed_weights(model, seed, names=None):
     """Other values for some or all weights."""
     generator, weights = seeded(seed), model.state_dict()
     return {
@@ -90,7 +90,7 @@ def lora(model, seed, rank=3, layers=LAYERS):
     return tensors
 
 
-def changed(pipeline, weights=None, *adapters):
+def with_weights(pipeline, weights=None, *adapters):
     """A clean pipeline with these weights, and with each adapter merged at its scale."""
     model = copy.deepcopy(pipeline.transformer)
     model.load_state_dict(weights or {}, strict=False)

@@ -51,7 +51,7 @@ def request(prompt, count=24, *, seed=0, stop=(), temperature=0, **sampling):
     return TextRequest((ChatMessage("user", prompt),), seed, Sampling(temperature, **sampling), count, stop)
 
 
-def together(stage, messages):
+def run_batched(stage, messages):
     """Each message's outputs. They join one step apart, and leave as they finish."""
     jobs = [stage.open(message) for message in messages]
     waiting, running = list(jobs), []

@@ -29,7 +29,7 @@ async def stages(session: aiohttp.ClientSession) -> dict[str, Any]:
         return {row["name"]: row for row in (await reply.json())["data"]}
 
 
-async def draw(session: aiohttp.ClientSession, seed: int) -> list[str]:
+async def generate(session: aiohttp.ClientSession, seed: int) -> list[str]:
     """Its previews and its picture, or what went wrong. Every third request is a stream."""
     body = {"prompt": f"picture {seed}", "size": "64x96", "num_inference_steps": 12, "seed": seed}
     async with session.post(ROUTE, json=body | {"stream": seed % 3 == 0, "partial_images": 2}) as reply:
@@ -40,23 +40,23 @@ async def draw(session: aiohttp.ClientSession, seed: int) -> list[str]:
     return [item.get("b64_json", str(item)) for item in items or json.loads(text)["data"]]
 
 
-async def draw_all(session: aiohttp.ClientSession, count: int, results: dict[int, list[str]]) -> None:
+async def generate_all(session: aiohttp.ClientSession, count: int, results: dict[int, list[str]]) -> None:
     seeds = iter(range(count))
 
     async def client() -> None:
         for seed in seeds:
-            results[seed] = await draw(session, seed)
+            results[seed] = await generate(session, seed)
 
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
 
-async def kills(url: str, count: int, cluster: Cluster | None) -> dict[str, Any]:
+async def kill_trial(url: str, count: int, cluster: Cluster | None) -> dict[str, Any]:
     """Kills a replica of each stage, if it can while that has work, and then, on a cluster, the denoiser's node."""
     expected, results, struck = dict[int, list[str]](), dict[int, list[str]](), []
     async with connect(url) as session:
-        await draw_all(session, count, expected)
+        await generate_all(session, count, expected)
         targets = [*await stages(session), *["node"] * bool(cluster)]
-        load = asyncio.create_task(draw_all(session, count, results))
+        load = asyncio.create_task(generate_all(session, count, results))
         for index, target in enumerate(targets):
             while not load.done():
                 row = (await stages(session))["dit" if target == "node" else target]
@@ -80,7 +80,7 @@ async def timed(work: Awaitable[aiohttp.ClientResponse]) -> tuple[int, float]:
     return reply.status, time.perf_counter() - began
 
 
-async def leavers(url: str, count: int = 100) -> dict[str, Any]:
+async def disconnect_trial(url: str, count: int = 100) -> dict[str, Any]:
     """Clients that hang up within 1 to 50 ms, mixed with a fifth as many that wait."""
     rng = random.Random(0)
     async with connect(url) as session:

@@ -12,11 +12,11 @@ from graph.config.schema import load_config
 from graph.deploy.in_process import local_handles
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
-from tests.support.api_client import until
+from tests.support.api_client import wait_until
 
 
 @contextlib.contextmanager
-def serving_here(**args):
+def serve_in_process(**args):
     config = load_config({"num_gpus": 0, **args})
     served = open_served_models(config)
     plans = plan_stages(config, served)
@@ -24,7 +24,7 @@ def serving_here(**args):
         server = uvicorn.Server(uvicorn.Config(create_app(served, links, config, plans), log_level="critical"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
-        until(lambda: server.started)
+        wait_until(lambda: server.started)
         with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
             client.links = links
             try:

@@ -33,7 +33,7 @@ from stages.checkpoint import Checkpoint
 from stages.requests.video import Video
 from stages.video.mp4 import Mp4Writer
 from tests.support.paths import ROOT
-from tests.support.videos import STAND_IN, Worker
+from tests.support.videos import STAND_IN, CountingStage
 
 FORKS = multiprocessing.get_context("forkserver")  # so that only the first server pays for the imports
 FORKS.set_forkserver_preload(["tests.support.servers.killable", "graph.storage.db.store"])
@@ -62,7 +62,7 @@ def serve(listener, folder, settings):
     sources = settings.pop("checkpoints", {settings.pop("name", "stand-in"): "stand-in"})  # by served name
     models = {name: dataclasses.replace(model, checkpoint=Checkpoint(source)) for name, source in sources.items()}
     served = ServedModels(models, {"speech": "none"})
-    links = {name: LocalStageHandle(lambda: Worker(None)) for name in ("core", "vae")}
+    links = {name: LocalStageHandle(lambda: CountingStage(None)) for name in ("core", "vae")}
     app = create_app(served, links, load_config({"job_lease_s": 0.5, **settings}))
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 

@@ -1,4 +1,6 @@
-"""An image model whose stages only sleep: `serve run tests.support.servers.sleeping_stages:app dit_step_s=0.1`. It imports no torch.
+"""An image model whose stages only sleep. It imports no torch.
+
+    serve run tests.support.servers.sleeping_stages:app dit_step_s=0.1
 
 Its picture is always 16x16, and depends on the request and on what each stage gave the next.
 """
@@ -36,7 +38,7 @@ class Times(Checkpoint):
 
 
 @dataclass(kw_only=True, eq=False)
-class Nap(Job):
+class SleepJob(Job):
     request: ImageRequest
     digest: bytes
 
@@ -45,7 +47,7 @@ def cost(request: ImageRequest) -> float:
     return request.steps * request.frame.canvas.width * request.frame.canvas.height / 1024**2
 
 
-class Sleeper(Stage[Nap]):
+class SleepingStage(Stage[SleepJob]):
     """The prompt `raise in dit` fails that stage's step, and `exit in dit` ends its process."""
 
     name: str
@@ -55,10 +57,10 @@ class Sleeper(Stage[Nap]):
         self.times, self.device_name = options.checkpoint, "cuda" if options.gpu else "cpu"
         time.sleep(self.times.load_s)
 
-    def open(self, message: tuple[ImageRequest, bytes]) -> Nap:
-        return Nap(request=message[0], digest=message[1])
+    def open(self, message: tuple[ImageRequest, bytes]) -> SleepJob:
+        return SleepJob(request=message[0], digest=message[1])
 
-    def advance(self, jobs: Sequence[Nap], seconds: float) -> None:
+    def advance(self, jobs: Sequence[SleepJob], seconds: float) -> None:
         if seconds:
             time.sleep(seconds)
         for job in jobs:
@@ -70,50 +72,50 @@ class Sleeper(Stage[Nap]):
             if job.done == job.total:
                 job.outputs.append(self.output(job))
 
-    def output(self, job: Nap) -> Any:
+    def output(self, job: SleepJob) -> Any:
         return job.digest
 
 
-class Ar(Sleeper):
+class Ar(SleepingStage):
     name = "ar"
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.max_batch = options.max_num_seqs
 
-    def open(self, message: tuple[ImageRequest, bytes]) -> Nap:
-        return Nap(request=message[0], digest=message[1], total=AR_STEPS)
+    def open(self, message: tuple[ImageRequest, bytes]) -> SleepJob:
+        return SleepJob(request=message[0], digest=message[1], total=AR_STEPS)
 
-    def step(self, jobs: Sequence[Nap]) -> None:
+    def step(self, jobs: Sequence[SleepJob]) -> None:
         self.advance(jobs, self.times.ar_s / AR_STEPS)
         for job in jobs:
             job.usage = Usage(text=1, output=job.done)
 
 
-class Dit(Sleeper):
+class Dit(SleepingStage):
     name = "dit"
 
-    def open(self, message: tuple[ImageRequest, bytes]) -> Nap:
+    def open(self, message: tuple[ImageRequest, bytes]) -> SleepJob:
         request, digest = message
-        return Nap(request=request, digest=digest, total=request.steps, step_cost=cost(request) / request.steps)
+        return SleepJob(request=request, digest=digest, total=request.steps, step_cost=cost(request) / request.steps)
 
-    def step(self, jobs: Sequence[Nap]) -> None:
+    def step(self, jobs: Sequence[SleepJob]) -> None:
         self.advance(jobs, self.times.dit_step_s * jobs[0].step_cost)
 
 
-class Vae(Sleeper):
+class Vae(SleepingStage):
     name = "vae"
 
-    def step(self, jobs: Sequence[Nap]) -> None:
+    def step(self, jobs: Sequence[SleepJob]) -> None:
         self.advance(jobs, self.times.vae_s)
 
-    def output(self, job: Nap) -> Picture:
+    def output(self, job: SleepJob) -> Picture:
         buffer = io.BytesIO()
         Image.frombytes("RGB", (16, 16), hashlib.shake_128(job.digest).digest(768)).save(buffer, "png")
         return Picture(buffer.getvalue())
 
 
-async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+async def image_flow(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     tokens = await stages.call("ar", (request, f"{request.seed} {request.frame.size} {request.prompt}".encode()))
     async for latents in stages.stream("dit", (request, tokens)):
         yield await stages.call("vae", (request, latents))
@@ -129,7 +131,7 @@ def _feeding(message: tuple[ImageRequest, bytes]) -> float:
 
 def served(*, realtime: bool = False, **times: Any) -> ServedModels:
     defaults = {"num_inference_steps": 4, "guidance_scale": 1.0, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
-    task = ImageTask(make_picture, _check, Sizes(Size(1024, 1024), 32, (32, 2048), (32, 2048), 4, 2048**2), defaults)
+    task = ImageTask(image_flow, _check, Sizes(Size(1024, 1024), 32, (32, 2048), (32, 2048), 4, 2048**2), defaults)
     stages = (
         StageSpec(
             "ar", "tests.support.servers.sleeping_stages:Ar", 23, ("max_num_seqs",), feeds=Feeds("dit", _feeding)
