@@ -39,6 +39,13 @@ class Output:
     all_tokens: tuple[int, ...] = ()  # so far; set in every view
 
 
+@dataclass(frozen=True)
+class Event:
+    sample: int
+    item: Any  # an output of the flow, or a stage's Progress or Report
+    stage: str | None = None  # set for the last two
+
+
 class OutputAccumulator:
     """One sample's output in one modality."""
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from graph.runtime.admission import Admission
-from graph.runtime.stage_client import Event, Retries, StageClient
+from graph.runtime.stage_client import Retries, StageClient
 from stages.contract import Model, Stages
 from stages.errors import PastDeadline
 from stages.messages import Backlog, Command
-from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
+from stages.outputs import Event, Modality, Output, OutputAccumulator, OutputKind
 from stages.streams import closing
 
 Flow = Callable[[Any, Stages], AsyncIterator[Any]]

@@ -11,17 +11,11 @@ from typing import Any
 from graph.runtime.sent_outputs import Diverged, SentOutputs
 from stages.errors import BatchOOMError, OutOfMemory, RetriesExhaustedError, StageLost
 from stages.messages import Progress, Report
+from stages.outputs import Event
 
 MAX_SHRINKS = 10  # each halves the stage's batches
 PAUSE_S = 0.2
 log = logging.getLogger("ray.serve")
-
-
-@dataclass(frozen=True)
-class Event:
-    sample: int
-    item: Any  # an output of the flow, or a stage's Progress or Report
-    stage: str | None = None  # set for the last two
 
 
 @dataclass(frozen=True)

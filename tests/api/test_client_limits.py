@@ -74,7 +74,7 @@ def test_a_refusal_takes_little_memory(api):
 
 
 def test_only_items_outside_strings_count(monkeypatch):
-    from graph.api.common import json_limits
+    from stages.requests import json_limits
 
     def made(depth):
         if not depth:

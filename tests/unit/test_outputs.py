@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from graph.runtime.driver import Driver
-from graph.runtime.timings import stage_metrics
 from stages.contract import AlignTask, Job, SpeechTask, Stage
 from stages.core.step_loop import StepLoop
 from stages.messages import Report, Usage
 from stages.metering import Meter, Timing
 from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.speech import Samples, SpeechParams, Truncated
+from stages.requests.timings import stage_metrics
 from stages.speech.audio import Converter
 from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, drain, speak, talk
 from stages.speech.sentences import read

@@ -15,13 +15,13 @@ from graph.api.audio.protocol import F, VoiceFields, parse
 from graph.api.middleware.auth import API_KEY
 from graph.media import audio_files
 from graph.media.uploads import Uploads
-from graph.runtime.driver import DEADLINE, Driver, Event
-from graph.runtime.timings import summarise
+from graph.runtime.driver import DEADLINE, Driver
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
 from stages.messages import Report
-from stages.outputs import Modality, Output, OutputKind
+from stages.outputs import Event, Modality, Output, OutputKind
 from stages.requests.speech import Reference, Sentence, SpeechParams
+from stages.requests.timings import summarise
 from stages.speech.flow import SpeechRequest, speak
 from stages.speech.names import has_voice, voice_named
 

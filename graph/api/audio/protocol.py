@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 
-from graph.api.common.body import by_name, without_nulls
-from graph.api.common.schema import Fields, Seed
 from graph.media.audio_files import Format
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
+from stages.requests.fields import Fields, Seed, by_name, without_nulls
 from stages.speech.flow import RATE
 from stages.speech.names import language_named
 

@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import HTTPException, WebSocket, WebSocketDisconnect
 
 from graph.api.common.backpressure import paced
-from graph.api.common.body import without_nulls
 from graph.api.common.errors import explain
-from graph.api.common.json_limits import from_json
 from stages.errors import BadRequest
+from stages.requests.fields import without_nulls
+from stages.requests.json_limits import from_json
 
 IDLE_S = 300  # that a client may send nothing for when it is awaited, or read nothing for
 MAX_SOCKETS = 2048

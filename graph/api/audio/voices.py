@@ -10,10 +10,10 @@ from pydantic import Field
 from graph.api.audio.generation import blank_reference, read_reference
 from graph.api.audio.protocol import Embedding, Words
 from graph.api.common.body import read_fields
-from graph.api.common.schema import Fields
 from graph.api.middleware.auth import API_KEY
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
+from stages.requests.fields import Fields
 from stages.requests.speech import SpeechParams
 from stages.speech.names import has_voice
 

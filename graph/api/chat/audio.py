@@ -13,10 +13,10 @@ from starlette.datastructures import State
 from graph.api.audio.generation import Speaker, hire, words_of
 from graph.api.audio.protocol import VoiceFields
 from graph.api.chat.protocol import TextFields
-from graph.api.common.body import without_nulls
 from graph.media import audio_files
 from stages.errors import BadRequest
 from stages.outputs import Modality, Output
+from stages.requests.fields import without_nulls
 from stages.speech.flow import SpeechRequest
 
 

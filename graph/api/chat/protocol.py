@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from graph.api.common.body import by_name, without_nulls
-from graph.api.common.schema import Fields, Seed
 from stages.contract import TextTask
 from stages.errors import BadRequest
+from stages.requests.fields import Fields, Seed, by_name, without_nulls
 
 # These would change the answer, and no engine here honours them. Each may still carry a value that asks for nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {

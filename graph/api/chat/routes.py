@@ -10,14 +10,14 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from graph.api.chat import text
 from graph.api.common import sse
-from graph.api.common.body import read_fields, without_nulls
+from graph.api.common.body import read_fields
 from graph.api.common.replies import json_reply
-from graph.api.common.schema import Fields
 from graph.api.images.generation import ImageGeneration, resolve_request
 from graph.runtime.driver import Driver
 from stages.contract import Model
 from stages.errors import BadRequest
 from stages.messages import Progress
+from stages.requests.fields import Fields, without_nulls
 
 router = APIRouter()
 PICTURE_FIELDS = {

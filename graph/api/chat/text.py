@@ -17,12 +17,12 @@ from graph.api.chat.protocol import TextFields, parse
 from graph.api.common import sse
 from graph.api.common.body import ignoring
 from graph.media.uploads import Uploads
-from graph.runtime.driver import DEADLINE, Driver, Event, Flow
-from graph.runtime.timings import summarise
+from graph.runtime.driver import DEADLINE, Driver, Flow
 from stages.contract import TextTask
 from stages.errors import BadRequest
 from stages.messages import Progress, Report, Sampling
-from stages.outputs import Modality, Output, OutputKind
+from stages.outputs import Event, Modality, Output, OutputKind
+from stages.requests.timings import summarise
 from stages.speech.flow import answer_aloud
 from stages.text_messages import ChatMessage, TextRequest
 

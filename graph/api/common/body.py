@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 from urllib.parse import quote
@@ -11,10 +11,11 @@ from fastapi import Request
 from starlette.datastructures import Headers
 
 from graph.api.common.forms import FORM_TYPES, parse_form
-from graph.api.common.json_limits import parse_json
 from graph.api.middleware import body_limits
 from graph.runtime.driver import DEADLINE
 from stages.errors import BadRequest, PastDeadline
+from stages.requests.fields import without_nulls
+from stages.requests.json_limits import parse_json
 
 ITEM_BYTES = 32  # about what a parsed JSON value takes beyond its text
 LARGE_BYTES = 4 * 2**20
@@ -41,22 +42,6 @@ async def read_fields(request: Request, *, max_numbers: int = 0) -> dict[str, An
     for nested in map(fields.get, ("extra_body", "extra_params", "extra_args")):  # routes pick the model first
         if "model" not in fields and isinstance(nested, dict) and nested.get("model") is not None:
             fields["model"] = nested.pop("model")
-    return fields
-
-
-def without_nulls(value: Any, field: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BadRequest(field, "must be a JSON object")
-    return {key: item for key, item in value.items() if item is not None}
-
-
-def by_name(given: Iterable[tuple[str, Any]], aliases: Mapping[str, str]) -> dict[str, Any]:
-    """Each field under its own name, wherever it stood and whichever alias it had."""
-    fields: dict[str, Any] = {}
-    for name, value in given:
-        if aliases.get(name, name) in fields:
-            raise BadRequest(name, "is given twice, in two places or under two names")
-        fields[aliases.get(name, name)] = value
     return fields
 
 

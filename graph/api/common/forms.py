@@ -10,8 +10,9 @@ from urllib.parse import unquote_to_bytes
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from graph.api.common.json_limits import MAX_ITEMS, from_json, parse_json
 from stages.errors import BadRequest
+from stages.requests.fields import scalar
+from stages.requests.json_limits import MAX_ITEMS, parse_json
 
 MULTIPART = "multipart/form-data"
 FORM_TYPES = (MULTIPART, "application/x-www-form-urlencoded")
@@ -21,24 +22,10 @@ JSON_TEXT = (
     *("extra_params", "extra_args", "sampling_params_list", "video_params"),
     *("extra_body", "images", "lora", "speaker_embedding"),
 )
-SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?(e[-+]?[0-9]{1,2})?", re.I | re.A)
 MAX_FIELDS = 1000  # and as many files
-MAX_OPTION_CHARACTERS = 4096
 SLICE = 2**16  # bytes
 # Both parsers take some inputs a byte at a time, such as a file made of the multipart boundary's beginning.
 MAX_CPU_S = 3
-
-
-def scalar(value: Any) -> Any:
-    """A form has only text, and a model option has no schema here to say that it is a number or a boolean."""
-    return from_json(value.lower(), "body") if isinstance(value, str) and SCALAR.fullmatch(value) else value
-
-
-def option_value(value: Any, field: str) -> Any:
-    """A model option as JSON would give it. In a form, a list or an object is JSON text or repeated fields."""
-    if isinstance(value, str) and value.startswith(("[", "{")) and len(value) <= MAX_OPTION_CHARACTERS:
-        return from_json(value, field)
-    return [*map(scalar, value)] if isinstance(value, list) else scalar(value)
 
 
 def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], int]:

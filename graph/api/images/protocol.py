@@ -6,11 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
-from graph.api.common.body import by_name, without_nulls
-from graph.api.common.forms import option_value
-from graph.api.common.schema import Fields, Seed
 from stages.contract import ImageTask
 from stages.errors import BadRequest
+from stages.requests.fields import Fields, Seed, by_name, option_value, without_nulls
 
 MAX_PROMPT = 32_000
 ALIASES = {"num_outputs_per_prompt": "n", "cfg_scale": "true_cfg_scale", "extra_args": "extra_params"}

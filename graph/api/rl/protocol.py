@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 from safetensors import SafetensorError, deserialize
 
-from graph.api.common.body import by_name, without_nulls
-from graph.api.common.json_limits import check_items
-from graph.api.common.schema import Fields, Seed
 from graph.api.images.protocol import ALIASES, MAX_PROMPT
 from stages.errors import BadRequest
+from stages.requests.fields import Fields, Seed, by_name, without_nulls
+from stages.requests.json_limits import check_items
 from stages.requests.rollouts import Prompt, Row, Sde
 
 MAX_ROWS = 512

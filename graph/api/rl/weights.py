@@ -10,13 +10,13 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from pydantic import ConfigDict, Field
 
 from graph.api.common.body import read_fields
-from graph.api.common.schema import Fields
 from graph.api.middleware.auth import bearer
 from graph.api.middleware.body_limits import chunks
 from graph.api.rl.weight_uploads import Update, Updates, needing_room
 from graph.deploy.plan import Plan
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest
+from stages.requests.fields import Fields
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import Manifest
 

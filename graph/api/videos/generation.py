@@ -17,12 +17,13 @@ from graph.api.videos.protocol import MAX_FPS, SOURCES, VideoFields, parse
 from graph.media.pictures import is_picture
 from graph.media.soundtrack import Soundtrack, add_soundtrack, read_soundtrack
 from graph.media.uploads import Upload, Uploads
-from graph.runtime.driver import DEADLINE, Driver, Event
-from graph.runtime.timings import summarise
+from graph.runtime.driver import DEADLINE, Driver
 from graph.storage.video_store import new_id
 from stages.contract import VideoTask
 from stages.errors import BadRequest
 from stages.messages import Progress, Report
+from stages.outputs import Event
+from stages.requests.timings import summarise
 from stages.requests.video import Clip, Video, VideoRequest
 from stages.sizes import Size, Sizes
 

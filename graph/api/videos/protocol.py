@@ -5,12 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from graph.api.common.body import by_name, without_nulls
-from graph.api.common.forms import option_value
-from graph.api.common.json_limits import from_json
 from graph.api.images import protocol as image_fields
 from stages.contract import VideoTask
 from stages.errors import BadRequest
+from stages.requests.fields import by_name, option_value, without_nulls
+from stages.requests.json_limits import from_json
 
 MAX_FPS = 120
 # The fields that may hold the source, with the kind that each takes. None is either, told from the file itself.

@@ -14,7 +14,6 @@ from PIL import Image
 from pydantic import Field
 
 from graph.api.common.body import read_fields
-from graph.api.common.schema import Fields
 from graph.api.images.results import download
 from graph.api.middleware.auth import API_KEY
 from graph.api.videos.generation import resolve_request
@@ -23,6 +22,7 @@ from graph.media.uploads import Uploads
 from graph.runtime.driver import DEADLINE
 from graph.storage.video_store import ID, LIFETIME_S, Record
 from stages.errors import BadRequest
+from stages.requests.fields import Fields
 from stages.requests.video import ClipLimits
 from stages.sizes import Size
 

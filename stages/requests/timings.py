@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graph.runtime.driver import Event
 from stages.messages import Report
+from stages.outputs import Event
 
 
 def summarise(
