@@ -29,11 +29,11 @@ from benchmarks.speed import used_gb
 from stagegraph.client import Client, Rollouts
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
+from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.flow.sde import transition
 from stages.models.qwen_image.dit import guided
 from stages.requests.rollouts import Sde
-from stages.runtime import Runtime
 from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
 

@@ -107,7 +107,7 @@ def stock(args: argparse.Namespace) -> None:
     from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, GlmImagePipeline, GlmImageTransformer2DModel
     from transformers import ByT5Tokenizer, GlmImageForConditionalGeneration, GlmImageProcessor, T5EncoderModel
 
-    from stages.runtime import Runtime
+    from stages.execution.runtime import Runtime
 
     checkpoint = open_model(args.model, dummy=True).checkpoint
     runtime = Runtime(StageOptions(checkpoint, gpu=torch.cuda.is_available()))

@@ -1,24 +1,15 @@
 """The KV cache: one pool of token slots, in which each sequence owns a contiguous range."""
 
-import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stages.runtime import Runtime
+from stages.execution.runtime import Runtime
+from stages.execution.sdpa import one_off_attention
 
 SCRATCH = 2  # the first slots belong to the rows that pad a batch
-# Not cuDNN: it plans anew for each length, and every prompt has another.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def one_off_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Picks kernels for lengths that will not come again."""
-    return sdpa_kernel(BACKENDS) if like.is_cuda else contextlib.nullcontext()
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from stages.ar.cache import KVCache, Shape
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.contract import Job
+from stages.execution.cuda_graphs import Graphs
+from stages.execution.runtime import Runtime
 from stages.messages import Sampling
-from stages.runtime import Graphs, Runtime
 
 BURST = 16  # tokens between two waits for the device; requests join and leave between bursts
 

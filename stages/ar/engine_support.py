@@ -4,18 +4,44 @@ import importlib.metadata
 import importlib.util
 import sys
 
+from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.errors import BadSetup
-from stages.models import causal_lm
 
 BUILTIN_ONLY = ("quantization", "enable_cpu_offload")
+BUILTIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change as a sequence grows
 
 
 def check_options(options: StageOptions) -> None:
     if options.engine == "vllm":
         _check_vllm(options)
-    elif causal_lm.recognises(options.checkpoint):
-        causal_lm.check_builtin(options.checkpoint)
+    elif is_causal_lm(options.checkpoint):
+        _check_builtin(options.checkpoint)
+
+
+def is_causal_lm(checkpoint: Checkpoint) -> bool:
+    names = checkpoint.read("config.json", required=False).get("architectures") or ()
+    return any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def _check_builtin(checkpoint: Checkpoint) -> None:
+    """Refuses what `LlamaDecoder` would compute wrongly."""
+    config = checkpoint.read("config.json")
+    kind = config.get("model_type")
+    rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    scaling = rotary.get("rope_type", rotary.get("type", "default"))
+    if kind not in BUILTIN_TYPES:
+        lacks = f"model type {kind!r} (it has {', '.join(BUILTIN_TYPES)})"
+    elif config.get("sliding_window", 4096) if kind == "mistral" else config.get("use_sliding_window"):
+        lacks = "sliding-window attention"
+    elif scaling not in FIXED_ROTARY:
+        lacks = f"rotary scaling {scaling!r}"
+    elif config.get("quantization_config"):
+        lacks = "quantised checkpoints"
+    else:
+        return
+    raise BadSetup(f"model: the built-in engine has no support for {lacks}; for {checkpoint.source}, try engine=vllm")
 
 
 def _check_vllm(options: StageOptions) -> None:

@@ -13,7 +13,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from stages.ar.engine import BURST, TokenJob
-from stages.runtime import Runtime
+from stages.execution.runtime import Runtime
 
 SPARE_TOKENS = 512  # vLLM counts its cache in whole blocks, of up to 256 tokens, and keeps one back
 

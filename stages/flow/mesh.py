@@ -1,6 +1,5 @@
 """How one picture's work is split over ranks: by guidance branch, and within a branch by token (Ulysses)."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -8,20 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-FASTEST_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+from stages.execution.sdpa import repeated_attention
+
 KeysValues = tuple[Tensor, Tensor]  # each (tokens, heads, head_dim)
-
-
-def repeated_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Picks kernels for lengths that come again at each step, which repays cuDNN's planning."""
-    return sdpa_kernel(FASTEST_FIRST, set_priority=True) if like.is_cuda else contextlib.nullcontext()
 
 
 class Mesh:

@@ -10,8 +10,8 @@ from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3Model
 
 from stages.ar.layers import norm
 from stages.ar.llama import LlamaDecoder, fuse_layers
+from stages.execution.runtime import Runtime
 from stages.mot import CONFIG_SIZES
-from stages.runtime import Runtime
 
 TIME_WIDTH = 256
 RENAMES = (

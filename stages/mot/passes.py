@@ -14,10 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stages.ar.cache import one_off_attention
 from stages.ar.layers import norm
+from stages.execution.sdpa import one_off_attention, repeated_attention
 from stages.flow.blocks import Lane
-from stages.flow.mesh import repeated_attention
 from stages.mot.network import Network
 from stages.mot.replays import Replays
 

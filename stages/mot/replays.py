@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stages.execution.offload import ALIGNMENT
-from stages.runtime import Runtime
+from stages.execution.runtime import Runtime
 
 ARENA_BYTES = 256 * 2**20
 KEPT = 128  # recordings; each size and length of prompt has its own

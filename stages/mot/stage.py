@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stages.ar.chat import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
 from stages.ar.engine import TokenEngine
 from stages.ar.prompt_tokens import PromptTokenizer
 from stages.ar.transcript import Transcript
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest, is_out_of_memory
 from stages.messages import Sampling
-from stages.models.causal_lm.stage import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
 from stages.mot.context import Block, Context, Reader, VisionEncoder, usage_of
 from stages.mot.denoising import Canvas, Denoising
 from stages.mot.messages import Draw, Part, Posterior, Visual, Write

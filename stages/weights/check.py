@@ -21,8 +21,9 @@ from stages.ar.engine_support import check_options
 from stages.checkpoint import Checkpoint, Shapes
 from stages.contract import StageOptions, StageSpec
 from stages.errors import BadSetup
+from stages.execution.runtime import Renames, Runtime, read_weights
 from stages.hub import HubError
-from stages.runtime import Renames, Runtime, TorchStage, read_weights
+from stages.runtime import TorchStage
 
 
 @dataclass

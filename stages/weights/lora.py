@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from stages.errors import BadRequest, BadSetup
-from stages.runtime import Runtime
+from stages.execution.runtime import Runtime
 from stages.weights.names import Names, Scaling, check_pairs, lora_file
 
 Pair = tuple[Tensor, Tensor]  # (rank, inputs) and (rank, outputs), with the scale in the second

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stages.execution.quantize import Linear8, narrow
+from stages.execution.runtime import Runtime
 from stages.messages import Weights
-from stages.runtime import Runtime
 from stages.weights.lora import Adapter, LoraLayers, Pair, load_adapter, pair_up
 from stages.weights.names import Names
 from stages.weights.store import THREADS, Entry, Manifest, Store

@@ -17,9 +17,9 @@ from stagegraph import Pipeline
 from stagegraph.__main__ import parse
 from stages.contract import StageOptions
 from stages.errors import BadSetup
+from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.models.glm_image import DEMO
-from stages.runtime import Runtime
 from tests.support.api_client import pixel_distance
 from tests.support.mock_hub import mock_hub
 from tests.support.models.glm_stages import GlmStages, request

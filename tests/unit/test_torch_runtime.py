@@ -7,7 +7,8 @@ from stages.checkpoint import Checkpoint
 from stages.contract import Job, StageOptions
 from stages.errors import BadSetup
 from stages.execution import cuda_check
-from stages.runtime import Runtime, TorchStage
+from stages.execution.runtime import Runtime
+from stages.runtime import TorchStage
 
 DRIVER = (
     "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}  Release Build\nGCC version:  gcc version 12.3.0 \n"

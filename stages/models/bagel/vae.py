@@ -6,14 +6,14 @@ from typing import Any
 from diffusers import AutoencoderKL
 from torch import Tensor
 
-from stages.ar.cache import one_off_attention
 from stages.checkpoint import overlaid
 from stages.contract import StageOptions
+from stages.execution.runtime import Renames
+from stages.execution.sdpa import one_off_attention
 from stages.models.bagel import VAE
 from stages.mot import CELL
 from stages.mot.messages import Encode, Posterior
 from stages.mot.vae import PiecesJob, VaeBase, posterior
-from stages.runtime import Renames
 
 # The authors' code fixes these. Some copies of config.json state them too.
 RELEASED = {"ch": 128, "ch_mult": (1, 2, 4, 4), "num_res_blocks": 2, "scale_factor": 0.3611, "shift_factor": 0.1159}

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from transformers import SiglipVisionConfig
 from transformers.models.siglip.modeling_siglip import SiglipEncoder
 
-from stages.ar.cache import one_off_attention
+from stages.execution.runtime import Runtime
+from stages.execution.sdpa import one_off_attention
 from stages.models.bagel import WEIGHTS
 from stages.models.bagel.options import PATCH, PATCHES_A_SIDE
 from stages.mot import TABLE_SIDE
 from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
 from stages.mot.passes import Work
-from stages.runtime import Runtime
 
 RENAMES = (
     (r"^(\w+_embedding)\.", r"vit_model.vision_model.embeddings.\1."),

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from stages.ar.engine_support import is_causal_lm
 from stages.checkpoint import ROOT, Checkpoint, overlaid
 from stages.contract import TOKEN_SETTINGS, Model, Stages, StageSpec, TextTask
 from stages.errors import BadSetup
@@ -17,13 +18,10 @@ OUTLINES: dict[str, Path] = {}
 OPTIONS = {"kv_cache_tokens": 32 * (2048 + 512)}
 STAGE = StageSpec("lm", "stages.models.causal_lm.stage:ChatStage", 1, TOKEN_SETTINGS, defaults=OPTIONS)
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}  # OpenAI's values, unless the checkpoint has its own
-BUILTIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change as a sequence grows
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    names = checkpoint.read("config.json", required=False).get("architectures") or ()
-    return any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return is_causal_lm(checkpoint)
 
 
 def describe(checkpoint: Checkpoint) -> Model:
@@ -47,22 +45,3 @@ def _gigabytes(config: dict[str, Any]) -> float:
 async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
     async for delta in stages.stream("lm", request):
         yield Output(Modality.TEXT, delta.text, delta.tokens, finish_reason=delta.finish_reason)
-
-
-def check_builtin(checkpoint: Checkpoint) -> None:
-    """Refuses what `decoder.py` would compute wrongly."""
-    config = checkpoint.read("config.json")
-    kind = config.get("model_type")
-    rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    scaling = rotary.get("rope_type", rotary.get("type", "default"))
-    if kind not in BUILTIN_TYPES:
-        lacks = f"model type {kind!r} (it has {', '.join(BUILTIN_TYPES)})"
-    elif config.get("sliding_window", 4096) if kind == "mistral" else config.get("use_sliding_window"):
-        lacks = "sliding-window attention"
-    elif scaling not in FIXED_ROTARY:
-        lacks = f"rotary scaling {scaling!r}"
-    elif config.get("quantization_config"):
-        lacks = "quantised checkpoints"
-    else:
-        return
-    raise BadSetup(f"model: the built-in engine has no support for {lacks}; for {checkpoint.source}, try engine=vllm")

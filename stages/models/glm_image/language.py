@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from stages.ar.cache import Shape
 from stages.ar.engine import Attend, Project
 from stages.ar.layers import add_and_norm, gated, norm
-from stages.runtime import Runtime, fuse
+from stages.execution.fusion import fuse
+from stages.execution.runtime import Runtime
 
 
 class LanguageModel:

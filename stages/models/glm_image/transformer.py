@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stages.execution.fusion import fuse
+from stages.execution.runtime import Runtime
 from stages.flow.blocks import Lane, linear_gelu
 from stages.flow.mesh import KeysValues, Mesh
-from stages.runtime import Runtime, fuse
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 
 from stages.contract import StageOptions
+from stages.execution.runtime import Runtime
 from stages.flow.decoder import PictureDecoder
 from stages.messages import Pixels
-from stages.runtime import Runtime
 
 TILE = 512  # pixels a side
 

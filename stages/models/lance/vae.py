@@ -8,8 +8,8 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, patchify, unpatchify
 from torch import Tensor
 
-from stages.ar.cache import one_off_attention
 from stages.contract import StageOptions
+from stages.execution.sdpa import one_off_attention
 from stages.models.lance.flow import DecodeVideo
 from stages.models.lance.sizes import STRIDE, latent_frames
 from stages.models.lance.wan import DEVIATION, MEAN, load_vae

@@ -6,14 +6,14 @@ from torch import Tensor
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-from stages.ar.cache import one_off_attention
+from stages.execution.runtime import Runtime
+from stages.execution.sdpa import one_off_attention
 from stages.models.lance import TOWER
 from stages.models.lance.sizes import TOWER_CELL
 from stages.mot import TABLE_SIDE
 from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
 from stages.mot.passes import Work
-from stages.runtime import Runtime
 
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 PATCH = TOWER_CELL // 2

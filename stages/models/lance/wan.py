@@ -7,8 +7,8 @@ from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
 from torch import Tensor
 
+from stages.execution.runtime import Renames, Runtime, read_weights
 from stages.models.lance import VAE
-from stages.runtime import Renames, Runtime, read_weights
 
 # Of the latents, by channel. The file does not hold them.
 MEAN = (

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch.nn.attention import sdpa_kernel
 from transformers import Qwen3ASRForTokenClassification, Qwen3ASRProcessor
 
-from stages.ar.cache import BACKENDS
 from stages.checkpoint import ROOT
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
+from stages.execution.sdpa import BACKENDS
 from stages.models.qwen3_aligner import RATE, check
 from stages.requests.speech import AlignRequest, Wave, Word
 from stages.runtime import TorchStage

@@ -16,12 +16,12 @@ from transformers.audio_utils import mel_filter_bank
 from transformers.models.mimi import modeling_mimi as mimi
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from stages.ar.cache import BACKENDS
 from stages.checkpoint import ROOT
+from stages.execution.runtime import Runtime
+from stages.execution.sdpa import BACKENDS
 from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, ModelInfo
 from stages.requests.speech import Reference, Wave
-from stages.runtime import Runtime
 
 REMEMBERED = 512  # encodings, each of 24 kB at most
 MELS, FFT, MEL_HOP = 128, 1024, 256

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from stages.contract import Job, StageOptions
+from stages.execution.cuda_graphs import Graphs
 from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, convolution_reach, whole_reach
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
 from stages.requests.speech import Samples
-from stages.runtime import Graphs, TorchStage
+from stages.runtime import TorchStage
 
 ROWS = (1, 2, 4, 8)
 LENGTHS = (4, 16, 128)  # in frames; with the longest that a chunk can have, these are the shapes of the graphs

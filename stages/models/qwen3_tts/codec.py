@@ -8,7 +8,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as omni
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from stages.ar.cache import BACKENDS
+from stages.execution.sdpa import BACKENDS
 
 SHARED_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),

@@ -13,10 +13,10 @@ from stages.ar.cache import SCRATCH, KVCache
 from stages.ar.engine import TokenEngine, TokenJob, project_batch, project_prompt
 from stages.ar.llama import LlamaDecoder
 from stages.ar.sampling import random_keys, sample
+from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.network import Talker
-from stages.runtime import Runtime
 
 PROMPT_ROWS = (16, 32, 64, 128, 256)  # a prompt is read in pieces of these sizes, so that it too runs as a graph
 FEWEST_FRAMES = 2

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration, Qwen2VLImageProcessorPil
 
-from stages.ar.cache import one_off_attention
 from stages.ar.prompt_tokens import PromptTokenizer, Template
 from stages.arrays import to_array, to_tensor
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
+from stages.execution.sdpa import one_off_attention
 from stages.messages import Command, Usage
 from stages.models.qwen_image.flow import Embedding, ReadRequest
 from stages.models.qwen_image.limits import MAX_TOKENS, check_length

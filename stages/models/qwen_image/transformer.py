@@ -15,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stages.execution.fusion import fuse
+from stages.execution.runtime import Runtime
+from stages.execution.sdpa import repeated_attention
 from stages.flow.blocks import Lane, linear_gelu
-from stages.flow.mesh import Mesh, repeated_attention
-from stages.runtime import Runtime, fuse
+from stages.flow.mesh import Mesh
 from stages.weights.lora import Pair, adapted
 from stages.weights.names import Names
 from stages.weights.updater import WeightUpdater

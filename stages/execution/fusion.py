@@ -1,0 +1,17 @@
+"""Fuses linear layers that share an input into one matmul."""
+
+import torch
+from torch import nn
+
+
+def fuse(*layers: nn.Linear) -> nn.Linear:
+    """One layer that computes all of these. They keep their names, as views of its weights."""
+    widths = [layer.out_features for layer in layers]
+    fused = nn.Linear(layers[0].in_features, sum(widths), bias=layers[0].bias is not None, device="meta")
+    for name, _ in fused.named_parameters():
+        joined = torch.cat([getattr(layer, name) for layer in layers])
+        setattr(fused, name, nn.Parameter(joined, requires_grad=False))
+        for layer, view in zip(layers, joined.split(widths), strict=True):
+            getattr(layer, name).data = view
+    vars(fused)["parts"] = layers
+    return fused

@@ -1,0 +1,154 @@
+"""Where a torch stage runs: its device and precision, its weights, and its compiled functions."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from stages.contract import StageOptions
+from stages.errors import BadSetup
+from stages.execution.cuda_check import require_cuda
+from stages.execution.offload_manager import OffloadManager
+from stages.execution.quantize import Linear8
+
+Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Mapped into memory, so that only the tensors that are used are read."""
+    return torch.load(file, "cpu", weights_only=True, mmap=True) if file.suffix == ".pth" else load_file(file)
+
+
+class Runtime:
+    def __init__(self, options: StageOptions) -> None:
+        self.options, self.checkpoint = options, options.checkpoint
+        self.gpu = options.gpu
+        if self.gpu:
+            require_cuda()
+        self.device = torch.device("cuda" if self.gpu else "cpu")
+        self.dtype = torch.bfloat16 if self.gpu else torch.float32
+        self.tuned = self.gpu and not options.enforce_eager
+        self.may_compile = True  # if not, a shape that has no compiled code runs eagerly
+        if options.quantization == "fp8" and self.gpu and torch.cuda.get_device_capability() < (8, 9):
+            raise BadSetup(f"quantization: {torch.cuda.get_device_name()} has no fp8; use int8")
+        self.weights = OffloadManager(options, self.device)
+
+    def load(self, kind: Any, part: str) -> Any:
+        """A diffusers or transformers module from one folder of the checkpoint, frozen.
+
+        It is on the device at the latest after `weights.settle`, which warm-up calls.
+        """
+        folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
+        from_transformers = issubclass(kind, PreTrainedModel)
+        if self.checkpoint.dummy:
+            with init_empty_weights(include_buffers=False):
+                config = kind.config_class.from_pretrained(folder) if from_transformers else kind.load_config(folder)
+                module = kind(config) if from_transformers else kind.from_config(config)
+            self._randomise(module)
+        else:
+            # Left to itself, transformers may fetch kernels from the hub and run them in place of its own layers.
+            own = {"use_kernels": False} if from_transformers else {}
+            module, found = kind.from_pretrained(
+                folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **own
+            )
+            if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
+                raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
+        return self._place(module)
+
+    def assemble(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
+        """As `load`, for a module that no library loads. Its weights are those whose names follow `prefix`."""
+        folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
+        return self._fill(build, folder, lambda: sorted(folder.glob("model*.safetensors")), [("^", prefix)])
+
+    def adopt(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
+        """As `assemble`, from one file in its authors' layout. `renames` turn the module's names into the file's."""
+        return self._fill(build, self.checkpoint.path(file), lambda: [self.checkpoint.file(file)], renames)
+
+    def _fill(
+        self, build: Callable[[], nn.Module], place: Path, files: Callable[[], list[Path]], renames: Renames
+    ) -> nn.Module:
+        with init_empty_weights(include_buffers=False):
+            module = build()
+        if self.checkpoint.dummy:
+            self._randomise(module)
+            return self._place(module)
+        stored = {name: values for file in files() for name, values in read_weights(file).items()}
+        found, wrong = {}, []
+        for name, empty in module.state_dict().items():
+            theirs = functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, name)
+            # Axes of size one may differ: a linear layer is a convolution with a kernel of one.
+            if theirs in stored and stored[theirs].squeeze().shape == empty.squeeze().shape:
+                device = "cpu" if self.weights.deferred else self.device
+                found[name] = stored[theirs].to(device, self.dtype).reshape(empty.shape)
+            else:
+                wrong.append(theirs)
+        if wrong:
+            raise BadSetup(f"model: {place} lacks {len(wrong)} weights at its config's sizes, such as {wrong[0]}")
+        module.load_state_dict(found, assign=True)
+        return self._place(module)
+
+    def _place(self, module: nn.Module) -> nn.Module:
+        if self.weights.deferred:
+            self.weights.unsettled.append(module)
+        else:
+            module.to(self.device)
+        return module.eval().requires_grad_(False)
+
+    def quantize(self, parent: nn.Module, *names: str, products: bool = False) -> None:
+        """Replaces these linear layers with 8-bit ones, if the operator asked for that."""
+        for name in names if (kind := self.options.quantization) else ():
+            layer: Any = parent.get_submodule(name)
+            parent.set_submodule(name, Linear8(layer, str(kind), self.device, products=products))
+            for part in getattr(layer, "parts", ()):
+                part.weight = None  # or these views would keep the wide weights alive
+
+    def _randomise(self, model: nn.Module) -> None:
+        """Seeded weights that keep activations near unit size, so that timings and errors are realistic."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        for module in model.modules():
+            for name, empty in module.named_parameters(recurse=False):
+                values = torch.randn(empty.shape, generator=generator, device=self.device, dtype=self.dtype)
+                if empty.ndim == 1:
+                    values.mul_(0.05).add_(name == "weight")
+                elif not isinstance(module, nn.Embedding):
+                    values.mul_(empty.shape[1:].numel() ** -0.5)
+                setattr(module, name, nn.Parameter(values.cpu() if self.weights.deferred else values))
+
+    def compile(self, function: Callable[..., Any], *, rows: int) -> Callable[..., Any]:
+        """Compiles once for any number of rows: the first axis of the first `rows` arguments."""
+        if not self.tuned:
+            return function
+        # Left alone, the compiler picks among reductions by timing them, so two replicas could round differently.
+        settings: Any = {"deterministic": self.options.deterministic}
+        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=settings)
+        compiled_or_eager = torch._dynamo.run(function)  # `set_stance` would do this for the whole process
+
+        def call(*args: Any) -> Any:
+            for tensor in args[:rows]:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            return (compiled if self.may_compile else compiled_or_eager)(*args)
+
+        return call
+
+    @contextlib.contextmanager
+    def without_compiling(self) -> Iterator[None]:
+        before, self.may_compile = self.may_compile, False
+        try:
+            yield
+        finally:
+            self.may_compile = before
+
+    def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def wait(self) -> None:
+        if self.gpu:
+            torch.cuda.current_stream().synchronize()
