@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 
 from graph.runtime.driver import DEADLINE, Driver
 from stages.contract import StageOptions
+from stages.core.commands import Adopt, Describe, Sleep, Wake
 from stages.errors import Conflict, PastDeadline, StageLost, Unavailable
 from stages.messages import Weights
-from stages.weights.commands import Adopt, Describe, Sleep, Wake
 from stages.weights.identity import WeightsId, digest, fingerprint
 from stages.weights.names import Names, Scaling
 from stages.weights.retention import Retention

@@ -17,9 +17,9 @@ from ray.serve.handle import DeploymentHandle
 
 from graph.runtime.driver import ReplicaState
 from graph.serve import ray_internals
+from stages.core.commands import Sleep, Wake
 from stages.errors import TOLD, StageLost
 from stages.messages import Command, Progress
-from stages.weights.commands import Sleep, Wake
 
 STATUS_TIMEOUT_S = 3.0
 MOVE_PERIOD_S = 1.0

@@ -17,8 +17,8 @@ from torch import Tensor
 from stages.ar.layers import norm
 from stages.execution.sdpa import one_off_attention, repeated_attention
 from stages.flow.blocks import Lane
+from stages.mot.graphs import Replays
 from stages.mot.network import Network
-from stages.mot.replays import Replays
 
 LARGE = 4096  # latent tokens from which a lane keeps a GPU busy without a graph, and repays cuDNN's planning
 PIECE = 150_000  # tokens times blocks between two pauses on a GPU; a CPU pauses after each block

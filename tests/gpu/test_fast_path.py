@@ -12,13 +12,13 @@ from stages.ar.cache import KVCache, Shape
 from stages.ar.engine import project_batch
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
+from stages.core.commands import Sleep, Wake
 from stages.core.step_loop import load_stage
 from stages.execution.quantize import Linear8
 from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.messages import Weights
 from stages.models.glm_image.flow import ar2diffusion
-from stages.weights.commands import Sleep, Wake
 from stages.weights.store import Manifest, Store
 from tests.support.api_client import pixel_distance
 from tests.support.models import tiny_lm

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from stages.contract import StageOptions
+from stages.core.commands import Sleep
 from stages.core.step_loop import StepLoop, load_stage
 from stages.execution.ranks import Leader, follow
 from stages.families import open_model
-from stages.weights.commands import Sleep
 from tests.support.api_client import pixel_distance
 from tests.support.models.glm_stages import GlmStages, cache_options, request
 from tests.support.models.qwen_stages import denoiser, message

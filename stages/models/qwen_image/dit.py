@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stages.arrays import to_tensor
 from stages.contract import StageOptions
+from stages.core.commands import Adopt, Describe, Sleep, Wake
 from stages.errors import BadRequest
 from stages.flow.denoiser import Denoiser, FlowJob
 from stages.flow.sde import SdeSampler
@@ -22,7 +23,6 @@ from stages.models.qwen_image.flow import DenoiseRequest
 from stages.models.qwen_image.model_info import PATCH
 from stages.models.qwen_image.transformer import DitLane, Transformer
 from stages.sizes import Frame, Size
-from stages.weights.commands import Adopt, Describe, Sleep, Wake
 
 SMALL_TOKENS = 4500  # a larger job fills a GPU, and company would only make it late
 BATCH_TOKENS = 18_000

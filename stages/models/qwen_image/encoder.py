@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration, Qwen
 from stages.ar.prompt_tokens import PromptTokenizer, Template
 from stages.arrays import to_array, to_tensor
 from stages.contract import Job, StageOptions
+from stages.core.commands import Sleep
 from stages.errors import BadRequest
 from stages.execution.sdpa import one_off_attention
 from stages.messages import Command, Usage
@@ -21,7 +22,6 @@ from stages.models.qwen_image.limits import MAX_TOKENS, check_length
 from stages.models.qwen_image.model_info import ModelInfo
 from stages.requests.rollouts import Prompt
 from stages.runtime import TorchStage
-from stages.weights.commands import Sleep
 
 # The model was trained behind these very words.
 DRAW = (

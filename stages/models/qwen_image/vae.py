@@ -10,10 +10,10 @@ from diffusers import AutoencoderKLQwenImage
 from torch import Tensor, nn
 
 from stages.contract import Job, StageOptions
+from stages.core.commands import Sleep
 from stages.flow.decoder import PictureDecoder
 from stages.messages import Command, DecodeRequest, Pixels
 from stages.models.qwen_image.model_info import ModelInfo
-from stages.weights.commands import Sleep
 
 TILE, TILE_STRIDE = 512, 384  # pixels
 
