@@ -1,4 +1,4 @@
-"""Output semantics: the three views, segments, token times and aborts. The numbers are those of vLLM-Omni's rules."""
+"""Delta, cumulative and final-only outputs, speech segments, token timings and aborts, as vLLM-Omni defines them."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ AUDIO, TEXT = Modality.AUDIO, Modality.TEXT
 CHUNK = 800
 
 
-def sound(*values, **more):
+def audio_output(*values, **more):
     data = {"audio": np.array(values), **more.pop("data", {})}
     return Output(AUDIO, data=data, **more)
 
@@ -32,67 +32,69 @@ def rows(count, value=0):
     return np.full((count, 2), value)
 
 
-def folded(view, *deltas):
+def accumulate(view, *deltas):
     fold = OutputAccumulator(deltas[0].modality, view)
     return [fold.add(delta) for delta in deltas]
 
 
-def test_1_a_modality_prints_as_its_name_and_a_request_starts_empty():
-    folded(OutputKind.CUMULATIVE, sound(1, tokens=(1,), text="a"))
+def test_a_new_accumulator_is_empty_and_its_modality_prints_as_its_name():
+    accumulate(OutputKind.CUMULATIVE, audio_output(1, tokens=(1,), text="a"))
     fresh = OutputAccumulator(AUDIO, OutputKind.CUMULATIVE).whole()
     assert (f"{fresh.modality}", fresh.data, fresh.text, fresh.all_tokens) == ("audio", {}, "", ())
 
 
-def test_2_delta_gives_audio_once_and_keeps_latents_in_a_list():
-    first, second = folded(
-        OutputKind.DELTA, sound(1, 2, data={"latent": rows(1, 7)}), sound(3, data={"latent": rows(1, 8)})
+def test_delta_gives_audio_once_and_keeps_latents_in_a_list():
+    first, second = accumulate(
+        OutputKind.DELTA, audio_output(1, 2, data={"latent": rows(1, 7)}), audio_output(3, data={"latent": rows(1, 8)})
     )
     assert (first.data["audio"].tolist(), second.data["audio"].tolist()) == ([1, 2], [3])
     assert [piece.tolist() for piece in second.data["latent"]] == [[[7, 7]], [[8, 8]]]
     assert len(first.data["latent"]) == 1
 
 
-def test_3_cumulative_audio_keeps_its_channel_axis():
+def test_cumulative_audio_keeps_its_channel_axis():
     chunks = (Output(AUDIO, data={"audio": np.zeros((1, size))}) for size in (500, 300))
-    assert [output.data["audio"].shape for output in folded(OutputKind.CUMULATIVE, *chunks)] == [(1, 500), (1, 800)]
+    assert [output.data["audio"].shape for output in accumulate(OutputKind.CUMULATIVE, *chunks)] == [(1, 500), (1, 800)]
 
 
 @pytest.mark.parametrize("view", OutputKind)
-def test_4_latents_are_one_array_at_the_finish(view):
+def test_latents_are_one_array_at_the_finish(view):
     first = Output(Modality.LATENT, data={"latent": rows(5, 1)})
     last = Output(Modality.LATENT, data={"latent": rows(3, 2)}, finish_reason="stop")
-    assert folded(view, first, last)[-1].data["latent"][:, 0].tolist() == [1] * 5 + [2] * 3
+    assert accumulate(view, first, last)[-1].data["latent"][:, 0].tolist() == [1] * 5 + [2] * 3
 
 
-def test_5_and_6_a_finish_in_delta_clears_the_audio_and_nothing_else():
-    deltas = sound(1, data={"hidden": rows(2)}, finish_reason="stop"), sound(2, data={"hidden": rows(1)})
-    after = folded(OutputKind.DELTA, *deltas)[-1]
+def test_a_finish_in_delta_clears_the_audio_and_nothing_else():
+    deltas = audio_output(1, data={"hidden": rows(2)}, finish_reason="stop"), audio_output(2, data={"hidden": rows(1)})
+    after = accumulate(OutputKind.DELTA, *deltas)[-1]
     assert (after.data["audio"].tolist(), [len(piece) for piece in after.data["hidden"]]) == ([2], [2, 1])
 
 
-def test_7_in_delta_metadata_belongs_to_its_chunk():
+def test_in_delta_metadata_belongs_to_its_chunk():
     metas = [{"text": "naïve 你好", "segment": 0, "turn": 3}, {"segment": 1}, {}]
-    assert [output.meta for output in folded(OutputKind.DELTA, *(sound(1, meta=meta) for meta in metas))] == metas
+    assert [
+        output.meta for output in accumulate(OutputKind.DELTA, *(audio_output(1, meta=meta) for meta in metas))
+    ] == metas
 
 
-def test_8_in_cumulative_the_newest_metadata_replaces_the_old():
-    deltas = sound(1, meta={"text": "one", "old": 1}, last=False), sound(2, meta={"text": "two"})
-    early, late = folded(OutputKind.CUMULATIVE, *deltas)
+def test_in_cumulative_the_newest_metadata_replaces_the_old():
+    deltas = audio_output(1, meta={"text": "one", "old": 1}, last=False), audio_output(2, meta={"text": "two"})
+    early, late = accumulate(OutputKind.CUMULATIVE, *deltas)
     assert (late.data["audio"].tolist(), late.meta, early.last, late.last) == ([1, 2], {"text": "two"}, False, True)
 
 
 @pytest.mark.parametrize(("last", "reason"), [(False, None), (True, "stop")])
-def test_9_and_10_a_stop_stands_only_on_the_last_chunk(last, reason):
-    [output] = folded(OutputKind.DELTA, sound(1, finish_reason="stop", last=last))
+def test_only_the_last_chunk_carries_the_finish_reason(last, reason):
+    [output] = accumulate(OutputKind.DELTA, audio_output(1, finish_reason="stop", last=last))
     assert (output.data["audio"].tolist(), output.finish_reason) == ([1], reason)
 
 
 @pytest.mark.parametrize("text", ["", "ab"])
-def test_12_final_only_gives_all_of_it_once(text):
+def test_final_only_yields_the_whole_output_once(text):
     def chunk(value, **more):
-        return sound(value, text=text, data={"hidden": rows(1, value)}, **more)
+        return audio_output(value, text=text, data={"hidden": rows(1, value)}, **more)
 
-    *early, final = folded(
+    *early, final = accumulate(
         OutputKind.FINAL_ONLY, chunk(1), chunk(2, finish_reason="stop", last=False), chunk(3, finish_reason="stop")
     )
     assert early == [None, None]
@@ -101,14 +103,14 @@ def test_12_final_only_gives_all_of_it_once(text):
 
 
 @pytest.mark.parametrize("view", OutputKind)
-def test_13_every_output_has_its_own_copy_of_all_tokens(view):
-    outputs = folded(view, Output(TEXT, "a", (1, 2)), Output(TEXT, "b", (3,), finish_reason="stop"))
+def test_every_output_has_its_own_copy_of_all_tokens(view):
+    outputs = accumulate(view, Output(TEXT, "a", (1, 2)), Output(TEXT, "b", (3,), finish_reason="stop"))
     assert [output.all_tokens for output in outputs if output] == [(1, 2), (1, 2, 3)][view == OutputKind.FINAL_ONLY :]
     assert (outputs[-1].text, outputs[-1].tokens) == (("b", (3,)) if view == OutputKind.DELTA else ("ab", (1, 2, 3)))
 
 
-def test_14_an_output_with_no_words_has_its_tokens_and_media_at_once():
-    [output] = folded(OutputKind.DELTA, sound(5, tokens=(9, 9)))
+def test_an_output_with_no_text_delivers_its_tokens_and_audio_at_once():
+    [output] = accumulate(OutputKind.DELTA, audio_output(5, tokens=(9, 9)))
     assert (output.text, output.tokens, output.data["audio"].tolist()) == ("", (9, 9), [5])
 
 
@@ -120,12 +122,14 @@ def test_the_views_agree_however_the_data_is_cut(modality, axis):
         *pieces, end = np.split(whole, sorted(rng.sample(range(13), rng.randint(0, 5))), axis)
         deltas = [Output(modality, data={modality: piece}) for piece in pieces]
         deltas.append(Output(modality, data={modality: end}, finish_reason="stop"))
-        streamed = np.concatenate([output.data[modality] for output in folded(OutputKind.DELTA, *deltas)], axis)
-        views = (folded(view, *deltas)[-1].data[modality] for view in (OutputKind.CUMULATIVE, OutputKind.FINAL_ONLY))
+        streamed = np.concatenate([output.data[modality] for output in accumulate(OutputKind.DELTA, *deltas)], axis)
+        views = (
+            accumulate(view, *deltas)[-1].data[modality] for view in (OutputKind.CUMULATIVE, OutputKind.FINAL_ONLY)
+        )
         assert all(np.array_equal(each, whole) for each in (streamed, *views))
 
 
-def metered(*marks, engine_token_s=0.0):
+def token_timings(*marks, engine_token_s=0.0):
     meter = Meter(10.0)
     for tokens, ms in marks:
         meter.note(tokens, 10 + ms / 1000)
@@ -133,21 +137,21 @@ def metered(*marks, engine_token_s=0.0):
     return round(timing.first_token_ms), [round(gap) for gap in timing.gaps_ms], round(timing.per_token_ms)
 
 
-def test_19_time_per_token_runs_from_the_first_token():
-    assert metered((0, 50), (1, 100), (2, 110), (3, 125), (4, 145)) == (100, [10, 15, 20], 15)
-    assert metered((1, 100)) == (100, [], 0)
+def test_time_per_token_runs_from_the_first_token():
+    assert token_timings((0, 50), (1, 100), (2, 110), (3, 125), (4, 145)) == (100, [10, 15, 20], 15)
+    assert token_timings((1, 100)) == (100, [], 0)
 
 
-def test_20_tokens_that_come_together_are_one_gap():
-    assert metered((1, 5), (1, 20), (4, 35)) == (5, [30], 10)
+def test_tokens_from_one_step_count_as_one_inter_token_latency():
+    assert token_timings((1, 5), (1, 20), (4, 35)) == (5, [30], 10)
     assert list(vars(Timing())) == ["first_token_ms", "gaps_ms", "per_token_ms"]
 
 
-def test_23_the_engines_time_per_token_wins_only_if_it_has_one():
-    assert [metered((1, 0), (2, 30), engine_token_s=own)[2] for own in (0.0, 0.012)] == [30, 12]
+def test_the_engines_time_per_token_wins_only_if_it_has_one():
+    assert [token_timings((1, 0), (2, 30), engine_token_s=own)[2] for own in (0.0, 0.012)] == [30, 12]
 
 
-class Scripted(Stage):
+class ScriptedStage(Stage):
     """Takes a step for each output that `script` gives for a message, and counts each as a token."""
 
     max_batch = 8
@@ -167,7 +171,7 @@ class Scripted(Stage):
             job.usage = Usage(text=7, output=job.done)
 
 
-class Voice:
+class ScriptedSpeechModel:
     """The real flow over stages that make a chunk of audio for each word. A chunk's samples count up."""
 
     def __init__(self):
@@ -175,9 +179,11 @@ class Voice:
             cut = [Truncated()] * ("forever" in passage.text)
             return [100 * passage.index + index for index in range(len(passage.words))] + cut
 
-        self.talker = Scripted(codes)
-        self.code2wav = Scripted(lambda code: [Samples(np.float32(code * CHUNK + np.arange(CHUNK)), 24_000)])
-        self.aligner = Scripted(lambda asked: [np.int32([[30 * i, 30 * i + 999] for i in range(len(asked.words))])])
+        self.talker = ScriptedStage(codes)
+        self.code2wav = ScriptedStage(lambda code: [Samples(np.float32(code * CHUNK + np.arange(CHUNK)), 24_000)])
+        self.aligner = ScriptedStage(
+            lambda asked: [np.int32([[30 * i, 30 * i + 999] for i in range(len(asked.words))])]
+        )
         self.links = {name: StepLoop(lambda stage=stage: stage) for name, stage in vars(self).items()}
         self.driver = Driver("voice", None, self.links)
 
@@ -205,8 +211,8 @@ def reports_of(events, stage):
     return [event.item for event in events if isinstance(event.item, Report) and event.stage == stage]
 
 
-def test_11_and_15_a_stages_samples_arrive_as_audio_with_no_tokens_and_one_flag():
-    outputs = outputs_of(Voice().all("One two. Three."))
+def test_speech_arrives_as_audio_outputs_with_no_tokens_and_one_finish_reason():
+    outputs = outputs_of(ScriptedSpeechModel().all("One two. Three."))
     assert {(output.modality, tuple(output.data), output.tokens) for output in outputs} == {(AUDIO, ("audio",), ())}
     assert [(len(output.data["audio"]) // CHUNK, output.last, output.finish_reason) for output in outputs] == [
         *[(1, True, None), (1, True, None), (0, False, None)],
@@ -215,9 +221,9 @@ def test_11_and_15_a_stages_samples_arrive_as_audio_with_no_tokens_and_one_flag(
     assert [output.meta["text"] for output in outputs[:-1]] == ["One two."] * 3 + ["Three."] * 2
 
 
-def test_16_21_and_22_segments_keep_the_request_alive_and_are_timed_apart():
+def test_segments_keep_the_request_alive_and_are_timed_apart():
     async def scenario():
-        voice, sentences, seen = Voice(), asyncio.Queue(), []
+        voice, sentences, seen = ScriptedSpeechModel(), asyncio.Queue(), []
         first, second = read("One two three. Four five.")
         sentences.put_nowait(first)
         async with voice.run(drain(sentences)) as events:
@@ -234,14 +240,14 @@ def test_16_21_and_22_segments_keep_the_request_alive_and_are_timed_apart():
     asyncio.run(scenario())
 
 
-def test_17_a_stage_with_only_media_still_counts():
-    metrics = stage_metrics({"code2wav": reports_of(Voice().all("One two."), "code2wav")})["0"]
+def test_a_stage_that_outputs_only_audio_reports_token_metrics():
+    metrics = stage_metrics({"code2wav": reports_of(ScriptedSpeechModel().all("One two."), "code2wav")})["0"]
     assert (metrics["num_tokens_in"], metrics["num_tokens_out"], metrics["finish_reason"]) == (14, 2, "stop")
     assert metrics["vllm_ttft_ms"] > 0
 
 
-def test_26_the_aligner_gets_each_passage_once_and_whole():
-    voice = Voice()
+def test_the_aligner_gets_each_passage_once_and_whole():
+    voice = ScriptedSpeechModel()
     audio, times = outputs_of(voice.all("One two three. No no.", OutputKind.FINAL_ONLY, aligned=True))
     assert [asked.wave.tolist() for asked in voice.aligner.messages] == [
         list(range(2400)),
@@ -255,7 +261,7 @@ def test_26_the_aligner_gets_each_passage_once_and_whole():
 
 
 def test_the_aligner_runs_only_if_asked_and_sentences_are_joined_only_if_it_is_not():
-    voice = Voice()
+    voice = ScriptedSpeechModel()
     voice.all("One. Two. Three is longer.", joined=12)
     assert ([passage.text for passage in voice.talker.messages], voice.aligner.messages) == (
         ["One. Two.", "Three is longer."],
@@ -265,14 +271,14 @@ def test_the_aligner_runs_only_if_asked_and_sentences_are_joined_only_if_it_is_n
     assert len(voice.aligner.messages) == 2
 
 
-def test_one_passage_that_was_cut_marks_the_whole_reply():
-    [audio] = outputs_of(Voice().all("On forever. Then this.", OutputKind.FINAL_ONLY))
+def test_one_truncated_passage_gives_the_reply_the_finish_reason_length():
+    [audio] = outputs_of(ScriptedSpeechModel().all("On forever. Then this.", OutputKind.FINAL_ONLY))
     assert (audio.finish_reason, len(audio.data["audio"])) == ("length", 4 * CHUNK)
 
 
 def test_a_slow_listener_holds_up_its_own_request_and_no_other():
     async def scenario():
-        voice = Voice()
+        voice = ScriptedSpeechModel()
         async with voice.run("One two three. " * 100) as slow:
             while not isinstance((await anext(slow)).item, Output):
                 pass
@@ -286,7 +292,7 @@ def test_a_slow_listener_holds_up_its_own_request_and_no_other():
 
 
 @pytest.mark.parametrize("view", OutputKind)
-def test_24_and_25_one_sample_can_be_aborted(view):
+def test_one_sample_can_be_aborted(view):
     async def flow(word, stages):
         for token in range(2):
             yield Output(TEXT, word, (token,))
