@@ -1,18 +1,14 @@
-import contextlib
 import os
 
-import httpx
 import pytest
 import torch
 
 from tests.support.models import tiny_glm
-from tests.support.servers.ray_serve import serving
 from training.tiny_qwen import build_pipeline
 
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
 
-SHARED = contextlib.ExitStack()  # holds the server
 # The longest files begin first, so that no worker is left with one at the end.
 LONGEST = ["served", "test_speech", "test_demo", "test_cluster", "test_jobs", "test_manual", "test_plugins"]
 
@@ -32,13 +28,6 @@ def pytest_collection_modifyitems(items):
         item.group = "served" if item.path in served else item.path.stem
         item.add_marker(pytest.mark.xdist_group(item.group))
     items.sort(key=lambda item: [*LONGEST, item.group].index(item.group))
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_runtest_teardown(item, nextitem):
-    """Even an idle server takes a third of a core."""
-    if item.group == "served" and (nextitem is None or nextitem.group != "served"):
-        SHARED.close()
 
 
 def _own_data_folder(tmp_path_factory):
@@ -73,17 +62,3 @@ def qwen(tmp_path_factory):
     pipeline.folder = tmp_path_factory.mktemp("qwen")
     pipeline.save_pretrained(pipeline.folder)
     return pipeline
-
-
-@pytest.fixture(scope="session")
-def server(checkpoint):
-    """The real thing: `serve run graph:app` on the tiny checkpoint, on the CPU."""
-    arguments = "served_model_name=tiny", "num_gpus=0", "max_body_mb=8", "allowed_media_hosts=127.0.0.1"
-    with SHARED:
-        yield SHARED.enter_context(serving(f"model={checkpoint}", *arguments))
-
-
-@pytest.fixture(scope="session")
-def client(server):
-    with httpx.Client(base_url=server.url, timeout=120) as session:
-        yield session
