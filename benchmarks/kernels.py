@@ -22,7 +22,7 @@ def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines:
     began = time.perf_counter()
     for job in jobs:
         stage.start(job)
-    stage.runtime.wait()
+    stage.runtime.synchronize()
     start_ms = 1000 * (time.perf_counter() - began)
     for _ in range(skip):
         stage.step(jobs)

@@ -32,7 +32,7 @@ from stages.contract import StageOptions
 from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.flow.sde import transition
-from stages.models.qwen_image.dit import guided
+from stages.models.qwen_image.dit import apply_cfg
 from stages.requests.rollouts import Sde
 from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
@@ -130,7 +130,7 @@ def stock(args: argparse.Namespace, checkpoint: Checkpoint, walked: Rollouts) ->
         passes = [
             pipeline.transformer(x[None].to(runtime.dtype), e, None, timestep[None] / 1000, shapes) for e in texts
         ]
-        velocity = guided(torch.cat([each.sample.float() for each in passes]), ASKED["true_cfg_scale"])
+        velocity = apply_cfg(torch.cat([each.sample.float() for each in passes]), ASKED["true_cfg_scale"])
         index = pipeline.scheduler.index_for_timestep(timestep)
         own, along, deviation = transition(SDE, pipeline.scheduler.sigmas.tolist(), index)
         log_prob = torch.distributions.Normal(own * x + along * velocity, deviation).log_prob(moved).mean()

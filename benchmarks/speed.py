@@ -132,7 +132,7 @@ def stock(args: argparse.Namespace) -> None:
     encoder.generate(runtime.tensor([[1, 2, 3]]), max_new_tokens=4)
     began = time.perf_counter()
     prior = pipeline.generate_prior_tokens(PROMPT, args.side, args.side)[0]
-    runtime.wait()
+    runtime.synchronize()
     ar = time.perf_counter() - began
     torch.backends.cuda.enable_cudnn_sdp(True)
     denoise(prior, 1)

@@ -108,7 +108,7 @@ class Rows:
         latents = vae.runtime.tensor(np.random.default_rng(0).standard_normal((*grid, len(vae.mean)), np.float32))
         for count in (3, len(latents)):  # the first round plans the convolutions
             began = time.perf_counter()
-            for piece in vae.decode_pieces(latents[:count]):
+            for piece in vae.decode_chunks(latents[:count]):
                 piece.cpu()
         return time.perf_counter() - began
 

@@ -18,14 +18,14 @@ class TorchStage(Stage[J]):
         """Runs each code path that a request can take."""
 
     def warm_up(self) -> None:
-        self.runtime.weights.settle()
+        self.runtime.weights.move_to_device()
         self.rehearse()
         self.runtime.may_compile = False  # so that no request waits for the compiler
         self.recover()
         self.rest()
 
     def wake(self) -> bool:
-        return self.runtime.weights.claim()
+        return self.runtime.weights.acquire()
 
     def rest(self) -> None:
         self.runtime.weights.offload()
@@ -33,7 +33,7 @@ class TorchStage(Stage[J]):
     def run_alone(self, message: Any) -> list[Any]:
         """One message's outputs, with no step loop."""
         job = self.open(message)
-        self.runtime.weights.settle()
+        self.runtime.weights.move_to_device()
         try:
             self.start(job)
             while job.done < job.total:

@@ -9,11 +9,11 @@ from torch import Tensor
 from stages.execution.runtime import Runtime
 from stages.execution.sdpa import one_off_attention
 
-SCRATCH = 2  # the first slots belong to the rows that pad a batch
+PADDING_SLOTS = 2  # the first slots belong to the rows that pad a batch
 
 
 @dataclass(frozen=True)
-class Shape:
+class AttentionShape:
     layers: int
     heads: int
     kv_heads: int
@@ -22,46 +22,46 @@ class Shape:
 
 
 class KVCache:
-    def __init__(self, shape: Shape, capacity: int, runtime: Runtime) -> None:
-        self.shape, self.capacity, self.slots = shape, capacity, SCRATCH + capacity
+    def __init__(self, shape: AttentionShape, capacity: int, runtime: Runtime) -> None:
+        self.shape, self.capacity, self.slots = shape, capacity, PADDING_SLOTS + capacity
         size = (shape.layers, 2, self.slots, shape.kv_heads, shape.head_dim)
         self.entries = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
         self.rotary = torch.zeros(self.slots, 2, shape.rotary_dim, device=runtime.device)  # each slot's cos and sin
-        self._taken: dict[int, int] = {}  # start: length
+        self._allocated: dict[int, int] = {}  # start: length
 
     def find(self, length: int) -> int | None:
         """The first free range of this length."""
-        start = SCRATCH
-        for taken in sorted(self._taken):
+        start = PADDING_SLOTS
+        for taken in sorted(self._allocated):
             if taken - start >= length:
                 break
-            start = taken + self._taken[taken]
+            start = taken + self._allocated[taken]
         return start if start + length <= self.slots else None
 
-    def claim(self, length: int) -> int:
+    def allocate(self, length: int) -> int:
         start = self.find(length)
         if start is None:
             raise MemoryError(f"the KV cache has no free range of {length} tokens")
-        self._taken[start] = length
+        self._allocated[start] = length
         return start
 
     def free(self, start: int) -> None:
-        del self._taken[start]
+        del self._allocated[start]
 
     def prefill(self, layer: int, qkv: Tensor, start: int) -> Tensor:
         """Stores a prompt's keys and values, and attends causally within it."""
         slots = slice(start, start + len(qkv))
         return self._attend(self._store(layer, qkv, slots), layer, slots)
 
-    def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor, chained: bool = False) -> Tensor:
+    def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor, multi_token: bool = False) -> Tensor:
         """Stores each row's token in its slot, and attends from its start up to there.
 
-        `chained` says that several rows belong to one sequence.
+        `multi_token` says that several rows belong to one sequence.
         """
         if qkv.is_cuda:
             from stages.ar.attention import decode_attention
 
-            return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads, chained)
+            return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads, multi_token)
         rows = zip(self._store(layer, qkv, slots).split(1), starts.tolist(), slots.tolist(), strict=True)
         return torch.cat([self._attend(query, layer, slice(start, slot + 1)) for query, start, slot in rows])
 
@@ -70,9 +70,9 @@ class KVCache:
         shape = self.shape
         qk, values = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads + shape.kv_heads, shape.kv_heads], 1)
         cos, sin = self.rotary[slots].split(1, dim=1)
-        turning = qk[..., : shape.rotary_dim]
-        first, second = turning.chunk(2, -1)
-        turning.copy_(turning * cos + torch.cat([-second, first], -1) * sin)
+        rotary_part = qk[..., : shape.rotary_dim]
+        first, second = rotary_part.chunk(2, -1)
+        rotary_part.copy_(rotary_part * cos + torch.cat([-second, first], -1) * sin)
         self.entries[layer, 0, slots] = qk[:, shape.heads :]
         self.entries[layer, 1, slots] = values
         return qk[:, : shape.heads]
@@ -81,7 +81,7 @@ class KVCache:
         keys, values = self.entries[layer, :, slots].transpose(1, 2).split(1)
         # is_causal aligns to the top left: right for a whole prompt, wrong for one token over a cache.
         with one_off_attention(queries):
-            mixed = F.scaled_dot_product_attention(
+            attn_out = F.scaled_dot_product_attention(
                 queries.transpose(0, 1)[None], keys, values, is_causal=len(queries) > 1, enable_gqa=True
             )
-        return mixed[0].transpose(0, 1).flatten(1)
+        return attn_out[0].transpose(0, 1).flatten(1)

@@ -13,7 +13,7 @@ from stages.errors import BadRequest
 from stages.text_messages import FinishReason, TextDelta
 
 CHARACTERS_PER_TOKEN = 32  # far above any real text; longer prompts are refused before they hold up the step loop
-GPU_BURST = 4  # tokens a delta; a CPU is slow enough to send each one
+GPU_TOKENS_PER_DELTA = 4  # tokens a delta; a CPU is slow enough to send each one
 
 
 @dataclass(kw_only=True, eq=False)
@@ -44,14 +44,14 @@ class ChatJob(TokenJob):
         return TextDelta(text, (*resumed, *tokens), reason if self.done == self.total else None)
 
 
-def answer_length(prompt: int, context: int, asked: int | None, usual: int) -> int:
+def answer_length(prompt: int, context: int, asked: int | None, default: int) -> int:
     """How many tokens may follow a prompt of this many."""
     room = context - prompt
     if room < 1:
         raise BadRequest("messages", f"take {prompt} tokens, and with the answer must fit in {context}")
     if asked is not None and asked > room:
         raise BadRequest("max_tokens", f"may be at most {room}, as messages take {prompt} of {context}; got {asked}")
-    return min(room, usual) if asked is None else asked
+    return min(room, default) if asked is None else asked
 
 
 def seed_after(seed: int, sent: int) -> int:

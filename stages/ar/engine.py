@@ -15,14 +15,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stages.ar.cache import KVCache, Shape
+from stages.ar.cache import AttentionShape, KVCache
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.contract import Job
 from stages.execution.cuda_graphs import Graphs
 from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 
-BURST = 16  # tokens between two waits for the device; requests join and leave between bursts
+STEPS_PER_SYNC = 16  # tokens between two waits for the device; requests join and leave between bursts
 
 Attend = Callable[[int, Tensor], Tensor]  # a layer's index and its (tokens, q + k + v), unrotated
 Project = Callable[[Tensor, nn.Module], Tensor]
@@ -31,7 +31,7 @@ Project = Callable[[Tensor, nn.Module], Tensor]
 class Decoder(Protocol):
     """What the engine needs of a model."""
 
-    shape: Shape
+    shape: AttentionShape
     head: nn.Linear  # its outputs are the ids that may be sampled
 
     def rotary(self, positions: Tensor) -> Tensor:
@@ -55,33 +55,33 @@ class TokenJob(Job):
         return len(self.prompt) + self.total
 
 
-def project_prompt(x: Tensor, layer: nn.Module) -> Tensor:
+def project_prefill(x: Tensor, layer: nn.Module) -> Tensor:
     projected: Tensor = layer(x)
     return projected
 
 
-def project_batch(x: Tensor, layer: Any) -> Tensor:
+def project_decode(x: Tensor, layer: Any) -> Tensor:
     """A linear layer whose result for a row does not depend on the other rows, or on their number."""
     if not x.is_cuda:
-        return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prompt(x, layer)
+        return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prefill(x, layer)
     from stages.ar.gemm import matmul
 
     return matmul(x, layer.weight, getattr(layer, "scale", None), layer.bias)
 
 
 class TokenEngine:
-    def __init__(self, model: Decoder, runtime: Runtime, *, max_rows: int, capacity: int) -> None:
-        self.model, self.runtime, self.max_rows = model, runtime, max_rows
+    def __init__(self, model: Decoder, runtime: Runtime, *, max_batch: int, capacity: int) -> None:
+        self.model, self.runtime, self.max_batch = model, runtime, max_batch
         self.cache = KVCache(model.shape, capacity, runtime)
         # By slot: the token there, and the key that samples the token after it.
         self.tokens, self.keys = torch.zeros(2, self.cache.slots, dtype=torch.int64, device=runtime.device)
         self.salts = runtime.tensor(random_keys([0, 1], model.head.out_features))
         self.window = 1 + runtime.options.speculative_tokens
-        self.sizes = sorted({min(size, max_rows) for size in (1, 2, 4, *range(8, max_rows + 8, 8))})  # of the graphs
+        self.sizes = sorted({min(size, max_batch) for size in (1, 2, 4, *range(8, max_batch + 8, 8))})  # of the graphs
         self.padded = runtime.gpu  # whether a batch is filled up to the next of those sizes
         # By row. Padding rows rest on slot 0, which is also their last.
-        rows = max(max_rows, self.window)
-        self.starts, self.slots, self.lasts = (self.tokens.new_zeros(rows) for _ in range(3))
+        rows = max(max_batch, self.window)
+        self.starts, self.slots, self.last_slots = (self.tokens.new_zeros(rows) for _ in range(3))
         self.settings = torch.ones(rows, 3, device=runtime.device)
         self.logits = torch.empty(rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
         self.passes = 0
@@ -93,7 +93,7 @@ class TokenEngine:
 
     def admit(self, job: TokenJob) -> slice:
         """Claims the job's range. Returns the slots to prefill: all of the prompt but the token that decoding takes."""
-        start = job.start = self.cache.claim(job.length)
+        start = job.start = self.cache.allocate(job.length)
         last, end, upload = start + len(job.prompt) - 1, start + job.length, self.runtime.tensor
         self.tokens[start : last + 1] = upload(job.prompt)
         self.keys[last : end - 1] = upload(random_keys(job.seed % 2**64, job.total))
@@ -104,9 +104,9 @@ class TokenEngine:
         slots = self.admit(job)
         if slots.stop > slots.start:
             attend = functools.partial(self.cache.prefill, start=slots.start)
-            self.model.hidden(self.tokens[slots], attend, project_prompt)
+            self.model.hidden(self.tokens[slots], attend, project_prefill)
 
-    def decode(self, jobs: Sequence[TokenJob], limit: int = BURST) -> None:
+    def decode(self, jobs: Sequence[TokenJob], limit: int = STEPS_PER_SYNC) -> None:
         """Runs up to `limit` passes, each adding a token or more to each job, and waits for the device once."""
         began = time.monotonic()
         self._decode(jobs, limit)
@@ -117,15 +117,15 @@ class TokenEngine:
     def _decode(self, jobs: Sequence[TokenJob], limit: int) -> None:
         left = min(job.total - job.done for job in jobs)
         if len(jobs) == 1 and self.window > 1:
-            self._seat([jobs[0]] * self.window, self.window)
+            self._prepare_batch([jobs[0]] * self.window, self.window)
             first = int(self.slots[0])
-            self._repeat(self._guess, self.window, min(limit, -(-left // self.window)))
+            self._run_steps(self._speculate, self.window, min(limit, -(-left // self.window)))
             jobs[0].done += int(self.slots[0]) - first
             return
         rows = min(size for size in self.sizes if size >= len(jobs)) if self.padded else len(jobs)
-        self._seat(jobs, rows)
-        self._repeat(self._advance, rows, min(limit, left))
-        self.runtime.wait()
+        self._prepare_batch(jobs, rows)
+        self._run_steps(self._decode_step, rows, min(limit, left))
+        self.runtime.synchronize()
         for job in jobs:
             job.done += min(limit, left)
 
@@ -140,50 +140,50 @@ class TokenEngine:
 
     def capture(self) -> None:
         """Compiles a pass, and records it as a CUDA graph, for each of a ladder of batch sizes."""
-        kinds = [(self._advance, size) for size in self.sizes[::-1]]
+        steps = [(self._decode_step, size) for size in self.sizes[::-1]]
         if self.window > 1:
-            kinds.append((self._guess, self.window))
-        for kind, rows in kinds:
-            self._seat([], rows)
-            self._graphs.capture(kind, rows)
+            steps.append((self._speculate, self.window))
+        for step, rows in steps:
+            self._prepare_batch([], rows)
+            self._graphs.capture(step, rows)
 
-    def _repeat(self, kind: Callable[[int], None], rows: int, count: int) -> None:
+    def _run_steps(self, step: Callable[[int], None], rows: int, count: int) -> None:
         self.passes += count
-        self._graphs.run(kind, rows, count=count)
+        self._graphs.run(step, rows, count=count)
 
-    def _seat(self, jobs: Sequence[TokenJob], rows: int) -> None:
-        places, settings = np.zeros((3, rows), np.int64), np.ones((rows, 3), np.float32)
+    def _prepare_batch(self, jobs: Sequence[TokenJob], rows: int) -> None:
+        indices, settings = np.zeros((3, rows), np.int64), np.ones((rows, 3), np.float32)
         vocabulary = len(self.salts)
         for row, job in enumerate(jobs):
             start, sampling = job.start or 0, job.sampling
-            places[:, row] = start, start + len(job.prompt) - 1 + job.done, start + job.length - 2
+            indices[:, row] = start, start + len(job.prompt) - 1 + job.done, start + job.length - 2
             settings[row] = sampling.temperature, sampling.top_p, min(sampling.top_k or vocabulary, vocabulary)
-        buffers = self.starts, self.slots, self.lasts, self.settings
-        for buffer, values in zip(buffers, (*places, settings), strict=True):
+        buffers = self.starts, self.slots, self.last_slots, self.settings
+        for buffer, values in zip(buffers, (*indices, settings), strict=True):
             buffer[:rows].copy_(torch.from_numpy(values))
 
-    def _next(self, slots: Tensor, *, chained: bool) -> Tensor:
+    def _sample_next(self, slots: Tensor, *, multi_token: bool) -> Tensor:
         """The token after each of these slots."""
         rows = len(slots)
-        attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots, chained=chained)
-        hidden = self.model.hidden(self.tokens[slots], attend, project_batch)
-        logits = self.logits[:rows].copy_(project_batch(hidden, self.model.head))
+        attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots, multi_token=multi_token)
+        hidden = self.model.hidden(self.tokens[slots], attend, project_decode)
+        logits = self.logits[:rows].copy_(project_decode(hidden, self.model.head))
         return sample(logits, self._gumbel(self.keys[slots], self.salts), *self.settings[:rows].split(1, dim=1))
 
-    def _advance(self, rows: int) -> None:
+    def _decode_step(self, rows: int) -> None:
         """Feeds each row its newest token and writes the next one behind it."""
         slots = self.slots[:rows]
-        self.tokens[slots + 1] = self._next(slots, chained=False)
-        torch.minimum(slots + 1, self.lasts[:rows], out=slots)
+        self.tokens[slots + 1] = self._sample_next(slots, multi_token=False)
+        torch.minimum(slots + 1, self.last_slots[:rows], out=slots)
 
-    def _guess(self, rows: int) -> None:
+    def _speculate(self, rows: int) -> None:
         """A Jacobi pass: feeds one job's newest token and the last pass's guesses at those after it.
 
         A slot's noise is fixed by its key, so a guess that the pass confirms is the very token that
         one-by-one decoding would draw.
         """
-        newest, last = self.slots[:1], self.lasts[:1]
+        newest, last = self.slots[:1], self.last_slots[:1]
         ahead = torch.minimum(newest + torch.arange(2 * rows, device=newest.device), last)
-        guesses, drawn = self.tokens[ahead[1:rows]], self._next(ahead[:rows], chained=True)
-        self.tokens[ahead + 1] = torch.cat([drawn, drawn[-1:].expand(rows)])
-        torch.minimum(newest + 1 + (drawn[:-1] == guesses).cumprod(0).sum(), last + 1, out=newest)
+        guesses, sampled = self.tokens[ahead[1:rows]], self._sample_next(ahead[:rows], multi_token=True)
+        self.tokens[ahead + 1] = torch.cat([sampled, sampled[-1:].expand(rows)])
+        torch.minimum(newest + 1 + (sampled[:-1] == guesses).cumprod(0).sum(), last + 1, out=newest)

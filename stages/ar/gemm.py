@@ -24,31 +24,31 @@ def _matmul(
     """One tile of tokens and weight rows, over one split of K. `out` is (splits, m, n)."""
     tokens, split = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) % SPLITS
     rows = tl.program_id(1) // SPLITS * ROWS + tl.arange(0, ROWS)
-    lines = weight + tl.minimum(rows, n - 1).to(tl.int64)[:, None] * k
+    weight_rows = weight + tl.minimum(rows, n - 1).to(tl.int64)[:, None] * k
     inputs = x + tokens[None, :] * k
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    acc = tl.zeros((ROWS, TOKENS), tl.float32)
     for offset in range(split * BLOCK, k, SPLITS * BLOCK):
         at = offset + tl.arange(0, BLOCK)
-        w = tl.load(lines + at[None, :], mask=(at < k)[None, :], other=0.0, eviction_policy="evict_first")
+        w = tl.load(weight_rows + at[None, :], mask=(at < k)[None, :], other=0.0, eviction_policy="evict_first")
         v = tl.load(inputs + at[:, None], mask=(at < k)[:, None] & (tokens < m)[None, :], other=0.0)
         if w.dtype.is_fp8():  # the direct conversion to bfloat16 is slower than the read itself
             w = w.to(tl.float32)
-        total = tl.dot(w.to(v.dtype), v, total)
+        acc = tl.dot(w.to(v.dtype), v, acc)
     if scale is not None:
-        total *= tl.load(scale + rows, mask=rows < n)[:, None]
+        acc *= tl.load(scale + rows, mask=rows < n)[:, None]
     if bias is not None:
-        total += tl.load(bias + rows, mask=(rows < n) & (split == 0), other=0.0).to(tl.float32)[:, None]
-    places = (split * m + tokens[None, :]) * n + rows[:, None]
-    tl.store(out + places, total, mask=(tokens < m)[None, :] & (rows < n)[:, None])
+        acc += tl.load(bias + rows, mask=(rows < n) & (split == 0), other=0.0).to(tl.float32)[:, None]
+    indices = (split * m + tokens[None, :]) * n + rows[:, None]
+    tl.store(out + indices, acc, mask=(tokens < m)[None, :] & (rows < n)[:, None])
 
 
 @triton.jit
 def _sum_splits(partial: tl.tensor, out: tl.tensor, count: int, SPLITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    acc = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
-        total += tl.load(partial + split * count + at, mask=at < count)
-    tl.store(out + at, total, mask=at < count)
+        acc += tl.load(partial + split * count + at, mask=at < count)
+    tl.store(out + at, acc, mask=at < count)
 
 
 @dataclass(frozen=True)

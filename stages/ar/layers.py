@@ -11,15 +11,15 @@ def norm(x: Tensor, layer: Any) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], layer.weight, layer.variance_epsilon)
 
 
-def add_and_norm(stream: Tensor, update: Tensor, before_next: Any, after: Any = None) -> tuple[Tensor, Tensor]:
+def add_and_norm(residual: Tensor, update: Tensor, next_norm: Any, post_norm: Any = None) -> tuple[Tensor, Tensor]:
     """Ends one sublayer, with its closing norm if it has one, and begins the next."""
-    if stream.is_cuda:
+    if residual.is_cuda:
         from stages.ar import pointwise
 
-        gain = None if after is None else after.weight
-        return pointwise.add_and_norm(stream, update, gain, before_next.weight, before_next.variance_epsilon)
-    stream = stream + (update if after is None else norm(update, after))
-    return stream, norm(stream, before_next)
+        norm_weight = None if post_norm is None else post_norm.weight
+        return pointwise.add_and_norm(residual, update, norm_weight, next_norm.weight, next_norm.variance_epsilon)
+    residual = residual + (update if post_norm is None else norm(update, post_norm))
+    return residual, norm(residual, next_norm)
 
 
 def gated(gate_up: Tensor, activation: str) -> Tensor:

@@ -6,36 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.ar.cache import Shape
+from stages.ar.cache import AttentionShape
 from stages.ar.engine import Attend, Project
 from stages.ar.layers import add_and_norm, gated, norm
 from stages.execution.fusion import fuse
 from stages.execution.runtime import Runtime
 
 
-def norm_heads(qkv: Tensor, attention: Any, shape: Shape) -> Tensor:
+def norm_heads(qkv: Tensor, attention: Any, shape: AttentionShape) -> Tensor:
     """Qwen3 normalises each query and key head before it rotates them."""
     q, k, v = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
     return torch.cat([norm(q, attention.q_norm), norm(k, attention.k_norm), v], 1).flatten(1)
 
 
-def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, products: bool = False) -> None:
+def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, quantize_inputs: bool = False) -> None:
     """Joins the projections that share an input, in the model's tree so that they move with it."""
     for layer in layers:
         attention, mlp = layer.self_attn, layer.mlp
         attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
         mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
         names = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
-        runtime.quantize(layer, *names, products=products)
+        runtime.quantize(layer, *names, quantize_inputs=quantize_inputs)
 
 
 class LlamaDecoder:
-    def __init__(self, model: Any, runtime: Runtime, *, products: bool = False) -> None:
+    def __init__(self, model: Any, runtime: Runtime, *, quantize_inputs: bool = False) -> None:
         self.body, self.head = model.model, model.lm_head
         layers, config = self.body.layers, model.config
         width = layers[0].self_attn.head_dim
-        self.shape = Shape(len(layers), config.num_attention_heads, config.num_key_value_heads, width, width)
-        fuse_layers(layers, runtime, products=products)
+        self.shape = AttentionShape(len(layers), config.num_attention_heads, config.num_key_value_heads, width, width)
+        fuse_layers(layers, runtime, quantize_inputs=quantize_inputs)
         self.norms = [*(layer.input_layernorm for layer in layers), self.body.norm]
 
     def rotary(self, positions: Tensor) -> Tensor:
@@ -43,14 +43,14 @@ class LlamaDecoder:
         return torch.stack([cos[0], sin[0]], dim=1)
 
     def hidden(self, tokens: Tensor, attend: Attend, project: Project) -> Tensor:
-        stream = self.body.embed_tokens(tokens)
-        x = norm(stream, self.norms[0])
+        residual = self.body.embed_tokens(tokens)
+        x = norm(residual, self.norms[0])
         for index, layer in enumerate(self.body.layers):
             qkv = project(x, layer.self_attn.qkv_proj)
             if hasattr(layer.self_attn, "q_norm"):
                 qkv = norm_heads(qkv, layer.self_attn, self.shape)
             x = project(attend(index, qkv), layer.self_attn.o_proj)
-            stream, x = add_and_norm(stream, x, layer.post_attention_layernorm)
+            residual, x = add_and_norm(residual, x, layer.post_attention_layernorm)
             x = project(gated(project(x, layer.mlp.gate_up_proj), self.body.config.hidden_act), layer.mlp.down_proj)
-            stream, x = add_and_norm(stream, x, self.norms[index + 1])
+            residual, x = add_and_norm(residual, x, self.norms[index + 1])
         return x

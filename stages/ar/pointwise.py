@@ -7,27 +7,27 @@ from torch import Tensor, empty_like
 
 @triton.jit
 def _add_and_norm(
-    stream: tl.tensor, update: tl.tensor, after: tl.tensor, before: tl.tensor, total: tl.tensor, normed: tl.tensor,
-    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    residual: tl.tensor, update: tl.tensor, post_norm: tl.tensor, next_norm: tl.tensor, total: tl.tensor,
+    normed: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(stream + at, mask=inside, other=0.0).to(tl.float32)
+    x = tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
     change = tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
-    if after is not None:
-        change *= tl.rsqrt(tl.sum(change * change) / WIDTH + EPS) * tl.load(after + columns, mask=inside, other=0.0)
+    if post_norm is not None:
+        change *= tl.rsqrt(tl.sum(change * change) / WIDTH + EPS) * tl.load(post_norm + columns, mask=inside, other=0.0)
     x += change
-    gain = tl.load(before + columns, mask=inside, other=0.0)
+    norm_weight = tl.load(next_norm + columns, mask=inside, other=0.0)
     tl.store(total + at, x, mask=inside)
-    tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gain, mask=inside)
+    tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * norm_weight, mask=inside)
 
 
 def add_and_norm(
-    stream: Tensor, update: Tensor, after: Tensor | None, before: Tensor, eps: float
+    residual: Tensor, update: Tensor, post_norm: Tensor | None, next_norm: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    (rows, width), total, normed = stream.shape, empty_like(stream), empty_like(stream)
+    (rows, width), total, normed = residual.shape, empty_like(residual), empty_like(residual)
     block = triton.next_power_of_2(width)
-    _add_and_norm[(rows,)](stream, update, after, before, total, normed, eps, width, block, num_warps=8)
+    _add_and_norm[(rows,)](residual, update, post_norm, next_norm, total, normed, eps, width, block, num_warps=8)
     return total, normed
 
 

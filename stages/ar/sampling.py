@@ -29,8 +29,8 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, to
     ranked = logits.sort(descending=True).values.float()
     beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
     # In fixed point, whose sums are exact. A GPU adds floats in an order that depends on the number of rows.
-    odds = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-5)).exp()
-    weights = (odds * 2.0**40).long().masked_fill(beyond_k, 0)
+    probs = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-5)).exp()
+    weights = (probs * 2.0**40).long().masked_fill(beyond_k, 0)
     sums = weights.cumsum(-1)
     dropped = beyond_k | (sums - weights >= (sums[:, -1:].double() * top_p).long())
     dropped[:, 0] = False

@@ -50,14 +50,14 @@ class TokenStage(TorchStage[T]):
         self._vllm: VllmEngine | None = None
 
     def use_builtin(self, decoder: Decoder) -> None:
-        self.engine = TokenEngine(decoder, self.runtime, max_rows=self.max_batch, capacity=self.capacity)
+        self.engine = TokenEngine(decoder, self.runtime, max_batch=self.max_batch, capacity=self.capacity)
 
     def use_vllm(self, part: str, *, longest: int, overrides: dict[str, Any] | None = None) -> None:
         """Has vLLM load one folder of the checkpoint, for sequences of up to `longest` tokens."""
         from stages.ar.vllm_engine import VllmEngine
 
         self.engine = self._vllm = VllmEngine(
-            self.runtime, part, max_rows=self.max_batch, capacity=self.capacity, longest=longest, overrides=overrides
+            self.runtime, part, max_batch=self.max_batch, capacity=self.capacity, longest=longest, overrides=overrides
         )
 
     def check_sampling(self, sampling: Sampling) -> None:
@@ -74,7 +74,7 @@ class TokenStage(TorchStage[T]):
         self.engine.free(job)
 
     def rehearse(self) -> None:
-        if self.runtime.tuned and isinstance(self.engine, TokenEngine):  # vLLM captures its graphs as it starts
+        if self.runtime.optimized and isinstance(self.engine, TokenEngine):  # vLLM captures its graphs as it starts
             self.engine.capture()
 
     def recover(self) -> None:

@@ -12,7 +12,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from stages.ar.engine import BURST, TokenJob
+from stages.ar.engine import STEPS_PER_SYNC, TokenJob
 from stages.execution.runtime import Runtime
 
 SPARE_TOKENS = 512  # vLLM counts its cache in whole blocks, of up to 256 tokens, and keeps one back
@@ -26,7 +26,7 @@ class VllmEngine:
         runtime: Runtime,
         part: str,
         *,
-        max_rows: int,
+        max_batch: int,
         capacity: int,
         longest: int,
         overrides: dict[str, Any] | None,
@@ -41,11 +41,11 @@ class VllmEngine:
             hf_overrides=overrides or {},
             load_format="dummy" if dummy else "safetensors",
             dtype=str(runtime.dtype).removeprefix("torch."),
-            enforce_eager=not runtime.tuned,
+            enforce_eager=not runtime.optimized,
             skip_tokenizer_init=True,
             generation_config="vllm",  # requests come with the checkpoint's defaults filled in
             max_model_len=longest,
-            max_num_seqs=max_rows,
+            max_num_seqs=max_batch,
             # On a CPU, a seeded request whose prompt is split into chunks kills the engine.
             enable_chunked_prefill=None if runtime.gpu else False,
             # With the cache's size given, this is only the share of the card that must be free at start.
@@ -55,7 +55,7 @@ class VllmEngine:
         values = 2 * model.get_total_num_hidden_layers() * model.get_total_num_kv_heads() * model.get_head_size()
         size = (capacity + SPARE_TOKENS) * values * runtime.dtype.itemsize
         self.llm = LLMEngine.from_engine_args(dataclasses.replace(arguments, kv_cache_memory_bytes=size))
-        self.max_rows = max_rows
+        self.max_batch = max_batch
         self.fault: Exception | None = None
         self._names: dict[TokenJob, str] = {}
         self._tokens: dict[str, list[int]] = {}
@@ -63,7 +63,7 @@ class VllmEngine:
 
     def has_room(self, job: TokenJob) -> bool:
         """Only rows are counted. vLLM claims its cache as sequences grow, and pauses some if it runs out."""
-        return len(self._names) < self.max_rows
+        return len(self._names) < self.max_batch
 
     def prefill(self, job: TokenJob) -> None:
         """Queues the prompt for the next step. The job's positions are not sent: vLLM's model derives them."""
@@ -81,7 +81,7 @@ class VllmEngine:
         self.llm.add_request(name, tokens_input(job.prompt.tolist()), settings)
         self._names[job], self._tokens[name] = name, []
 
-    def decode(self, jobs: Sequence[TokenJob], limit: int = BURST) -> None:
+    def decode(self, jobs: Sequence[TokenJob], limit: int = STEPS_PER_SYNC) -> None:
         for _ in range(limit):
             if any(len(self._tokens[self._names[job]]) >= job.total for job in jobs):
                 break

@@ -15,19 +15,23 @@ class Graphs:
         self.runtime = runtime
         self._graphs: dict[tuple[Callable[..., None], tuple[int, ...]], torch.cuda.CUDAGraph] = {}
         self._pool: Any = None
-        self._moves = -1  # of the weights, when the graphs were recorded
+        self._address_version = -1  # of the weights, when the graphs were recorded
 
     def capture(self, function: Callable[..., None], *sizes: int) -> None:
         function(*sizes)  # compiles, which may not happen during capture
         self.run(function, *sizes, count=0)
 
     def run(self, function: Callable[..., None], *sizes: int, count: int = 1) -> None:
-        if not self.runtime.tuned:
+        if not self.runtime.optimized:
             for _ in range(count):
                 function(*sizes)
             return
-        if self._moves != self.runtime.weights.moves:  # a graph holds the weights' addresses
-            self._graphs, self._pool, self._moves = {}, torch.cuda.graph_pool_handle(), self.runtime.weights.moves
+        if self._address_version != self.runtime.weights.address_version:  # a graph holds the weights' addresses
+            self._graphs, self._pool, self._address_version = (
+                {},
+                torch.cuda.graph_pool_handle(),
+                self.runtime.weights.address_version,
+            )
         if (function, sizes) not in self._graphs:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 ALIGNMENT = 512
 LOCKS = Path(tempfile.gettempdir())
-TURN_S = 8.0  # a swap takes under a second, so swapping stays under a tenth of the time
+TIME_SLICE_S = 8.0  # a swap takes under a second, so swapping stays under a tenth of the time
 
 
 def _pin(host: Tensor, owner: object) -> None:
@@ -54,7 +54,7 @@ class PinnedWeights:
         if self.buffer.is_cuda:
             _pin(self.host, self)
 
-    def twin(self, tensor: Tensor) -> Tensor | None:
+    def host_copy(self, tensor: Tensor) -> Tensor | None:
         """The host's copy of a tensor, if it is one of these."""
         if tensor.untyped_storage() is not self.buffer.untyped_storage():
             return None
@@ -93,13 +93,13 @@ class DeviceBuffer:
         _pin(host, self)
         self.pairs = list(zip(storages.values(), host.split(sizes), strict=True))
 
-    def leave(self) -> None:
+    def offload(self) -> None:
         for storage, host in self.pairs:
             if storage.nbytes():
                 host.copy_(host.new_empty(0, device=storage.device).set_(storage))
                 storage.resize_(0)
 
-    def come_back(self) -> None:
+    def restore(self) -> None:
         """If the card runs out of memory halfway, this can be called again."""
         for storage, host in self.pairs:
             if not storage.nbytes():
@@ -115,14 +115,14 @@ class LayerPrefetcher:
         self.stream = torch.cuda.Stream() if blocks[0].buffer.is_cuda else None
         self.present: list[PinnedWeights] = []
 
-    def bring(self, index: int) -> None:
+    def load_block(self, index: int) -> None:
         wanted = [self.blocks[index], self.blocks[(index + 1) % len(self.blocks)]]
-        self.keep(wanted)
+        self.keep_only(wanted)
         for block in wanted:
             block.fetch(self.stream)
         wanted[0].wait()
 
-    def keep(self, wanted: list[PinnedWeights]) -> None:
+    def keep_only(self, wanted: list[PinnedWeights]) -> None:
         for block in self.present:
             if block not in wanted:
                 block.drop()
@@ -135,29 +135,29 @@ class DeviceLock:
     Whoever is next holds the queue's lock, so the holder can see that somebody waits, and cannot push back in.
     """
 
-    def __init__(self, card: str) -> None:
-        stem = LOCKS / f"stagegraph-{os.getuid()}-{card}"
+    def __init__(self, gpu: str) -> None:
+        stem = LOCKS / f"stagegraph-{os.getuid()}-{gpu}"
         flags = os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW
-        self.card, self.queue = (os.open(f"{stem}.{name}", flags, 0o600) for name in ("card", "queue"))
+        self.gpu, self.queue = (os.open(f"{stem}.{name}", flags, 0o600) for name in ("card", "queue"))
         self.since: float | None = None
 
-    def take(self) -> bool:
-        """Never blocks. Once it has said False, keep asking, or call `give`."""
-        if self.since is None and _lock(self.queue) and _lock(self.card):
+    def try_acquire(self) -> bool:
+        """Never blocks. Once it has said False, keep asking, or call `release`."""
+        if self.since is None and _lock(self.queue) and _lock(self.gpu):
             fcntl.flock(self.queue, fcntl.LOCK_UN)
             self.since = time.monotonic()
         return self.since is not None
 
-    def is_over(self) -> bool:
-        if self.since is None or time.monotonic() - self.since < TURN_S:
+    def should_yield(self) -> bool:
+        if self.since is None or time.monotonic() - self.since < TIME_SLICE_S:
             return False
         nobody_waits = _lock(self.queue)
         fcntl.flock(self.queue, fcntl.LOCK_UN)
         return not nobody_waits
 
-    def give(self) -> None:
+    def release(self) -> None:
         self.since = None
-        for lock in (self.card, self.queue):
+        for lock in (self.gpu, self.queue):
             fcntl.flock(lock, fcntl.LOCK_UN)
 
 

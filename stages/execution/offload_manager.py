@@ -21,111 +21,111 @@ class OffloadManager:
         self.options, self.device = options, device
         # Loaded on the host and moved later, because the card may be too small for the model as it is stored.
         self.deferred = bool(options.quantization or options.enable_cpu_offload or options.enable_layerwise_offload)
-        self.unsettled: list[nn.Module] = []
-        self.rare: list[nn.Module] = []  # few requests use these, so they stay in host memory
-        self.moves = 0  # how often the weights have changed address, which outdates CUDA graphs
-        self._bundles: list[PinnedWeights] = []
-        self._rare: PinnedWeights | None = None
-        self._conveyor: LayerPrefetcher | None = None
-        self._turn: DeviceLock | None = None
-        self._berth: DeviceBuffer | None = None
+        self.pending: list[nn.Module] = []
+        self.on_demand: list[nn.Module] = []  # few requests use these, so they stay in host memory
+        self.address_version = 0  # how often the weights have changed address, which outdates CUDA graphs
+        self._groups: list[PinnedWeights] = []
+        self._on_demand: PinnedWeights | None = None
+        self._prefetcher: LayerPrefetcher | None = None
+        self._device_lock: DeviceLock | None = None
+        self._sleep_buffer: DeviceBuffer | None = None
         self.asleep = False
         if options.enable_cpu_offload:
-            self._turn = DeviceLock(
+            self._device_lock = DeviceLock(
                 str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
             )
 
-    def settle(self, blocks: Sequence[nn.Module] = ()) -> None:
+    def move_to_device(self, blocks: Sequence[nn.Module] = ()) -> None:
         """Moves what has been loaded, once it is fused and quantised. `blocks` may come one at a time."""
-        modules, self.unsettled = self.unsettled, []
+        modules, self.pending = self.pending, []
         if modules:
-            self._hand_back()  # what loading used, before waiting for the card
-        while not self.claim():
+            self._empty_cache()  # what loading used, before waiting for the card
+        while not self.acquire():
             time.sleep(0.05)
-        if self.rare and self._rare is None:
-            self._rare = PinnedWeights(_tensors([module.cpu() for module in self.rare]).values(), self.device)
-            self._rare.pin()
-            self._hand_back()
+        if self.on_demand and self._on_demand is None:
+            self._on_demand = PinnedWeights(_tensors([module.cpu() for module in self.on_demand]).values(), self.device)
+            self._on_demand.pin()
+            self._empty_cache()
         if not modules:
             return
-        conveyed = blocks if self.options.enable_layerwise_offload else ()
-        skipped = _tensors([*conveyed, *self.rare])
+        layerwise = blocks if self.options.enable_layerwise_offload else ()
+        skipped = _tensors([*layerwise, *self.on_demand])
         rest = PinnedWeights((each for key, each in _tensors(modules).items() if key not in skipped), self.device)
-        if conveyed:
-            self._conveyor = LayerPrefetcher(
-                [PinnedWeights(_tensors([block]).values(), self.device) for block in conveyed]
+        if layerwise:
+            self._prefetcher = LayerPrefetcher(
+                [PinnedWeights(_tensors([block]).values(), self.device) for block in layerwise]
             )
-            for bundle in self._conveyor.blocks:
-                bundle.pin()
-        if self._turn:
+            for group in self._prefetcher.blocks:
+                group.pin()
+        if self._device_lock:
             rest.pin()
-            self._bundles.append(rest)
+            self._groups.append(rest)
         rest.fetch()
 
     @contextlib.contextmanager
-    def borrowing(self) -> Iterator[None]:
-        """Has the `rare` modules on the device for a while."""
-        assert self._rare is not None
+    def using_on_demand(self) -> Iterator[None]:
+        """Has the `on_demand` modules on the device for a while."""
+        assert self._on_demand is not None
         try:
-            self._rare.fetch()
+            self._on_demand.fetch()
             yield
         finally:
-            self._rare.drop()
-            self._hand_back()
+            self._on_demand.drop()
+            self._empty_cache()
 
-    def bring(self, block: int) -> None:
+    def load_block(self, block: int) -> None:
         """Call before running each of the blocks."""
-        if self._conveyor:
-            self._conveyor.bring(block)
+        if self._prefetcher:
+            self._prefetcher.load_block(block)
 
-    def claim(self) -> bool:
+    def acquire(self) -> bool:
         """Whether the weights are on the device. They cannot be while another stage has the card."""
-        self.rouse()  # work that reaches a sleeping stage comes from an ingress that has restarted
-        if self._turn is None:
+        self.wake()  # work that reaches a sleeping stage comes from an ingress that has restarted
+        if self._device_lock is None:
             return True
-        if self._turn.is_over():
+        if self._device_lock.should_yield():
             self.offload()
-        had_it = self._turn.since is not None
-        if self._turn.take() and not had_it:
-            self.moves += 1
-            for bundle in self._bundles:
-                bundle.fetch()
-        return self._turn.since is not None
+        was_held = self._device_lock.since is not None
+        if self._device_lock.try_acquire() and not was_held:
+            self.address_version += 1
+            for group in self._groups:
+                group.fetch()
+        return self._device_lock.since is not None
 
     def offload(self) -> None:
-        if self._turn is None:
+        if self._device_lock is None:
             return
-        for bundle in self._bundles:
-            bundle.drop()
-        if self._conveyor:
-            self._conveyor.keep([])
-        self._hand_back()
-        self._turn.give()
+        for group in self._groups:
+            group.drop()
+        if self._prefetcher:
+            self._prefetcher.keep_only([])
+        self._empty_cache()
+        self._device_lock.release()
 
     def sleep(self, *modules: nn.Module) -> None:
-        """Takes all weights off the card, until `rouse`."""
+        """Takes all weights off the card, until `wake`."""
         self.asleep = True
         self.offload()
-        if self._conveyor:
-            self._conveyor.keep([])
+        if self._prefetcher:
+            self._prefetcher.keep_only([])
         if self.device.type == "cuda":
-            self._berth = self._berth or DeviceBuffer(_tensors(modules).values())
-            self._berth.leave()
-        self._hand_back()
+            self._sleep_buffer = self._sleep_buffer or DeviceBuffer(_tensors(modules).values())
+            self._sleep_buffer.offload()
+        self._empty_cache()
 
-    def rouse(self) -> None:
-        if self.asleep and self._berth:
-            self._berth.come_back()
-            self.moves += 1
+    def wake(self) -> None:
+        if self.asleep and self._sleep_buffer:
+            self._sleep_buffer.restore()
+            self.address_version += 1
         self.asleep = False
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
         """Every place that holds this weight now, which a change must reach."""
-        bundles = [*self._bundles, *(self._conveyor.blocks if self._conveyor else ())]
-        twins = [twin for bundle in bundles if (twin := bundle.twin(tensor)) is not None]
-        return twins + [tensor] * bool(tensor.untyped_storage().nbytes())
+        groups = [*self._groups, *(self._prefetcher.blocks if self._prefetcher else ())]
+        host_copies = [host_copy for group in groups if (host_copy := group.host_copy(tensor)) is not None]
+        return host_copies + [tensor] * bool(tensor.untyped_storage().nbytes())
 
-    def _hand_back(self) -> None:
+    def _empty_cache(self) -> None:
         """Gives freed memory to the other stages on the card."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()

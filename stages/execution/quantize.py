@@ -7,7 +7,7 @@ from torch import Tensor, nn
 FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}  # type, largest value
 
 
-def narrow(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+def quantize_rowwise(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """Each row in 8 bits, and the float32 scale, (rows, 1), that restores it."""
     dtype, largest = FORMATS[kind]
     scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / largest
@@ -15,27 +15,29 @@ def narrow(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
 
 
-class Linear8(nn.Module):
-    """With `products`, fp8 narrows the inputs too, for matrix units that are twice as fast."""
+class QuantizedLinear(nn.Module):
+    """With `quantize_inputs`, fp8 narrows the inputs too, for matrix units that are twice as fast."""
 
-    def __init__(self, layer: nn.Linear, kind: str, device: torch.device, *, products: bool) -> None:
+    def __init__(self, layer: nn.Linear, kind: str, device: torch.device, *, quantize_inputs: bool) -> None:
         super().__init__()
         self.out_features, self.in_features = layer.weight.shape
-        weight, scale = narrow(layer.weight.to(device), kind)
+        weight, scale = quantize_rowwise(layer.weight.to(device), kind)
         self.weight, self.scale = (nn.Buffer(each.to(layer.weight.device)) for each in (weight, scale[:, 0].clone()))
         self.bias, self.one = layer.bias, nn.Buffer(self.scale.new_ones(()))
-        self.products = products and kind == "fp8" and self.in_features % 16 == self.out_features % 16 == 0
+        self.quantize_inputs = (
+            quantize_inputs and kind == "fp8" and self.in_features % 16 == self.out_features % 16 == 0
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.products:
+        if not self.quantize_inputs:
             y = F.linear(x, self.weight.to(x.dtype)) * self.scale
         else:
             # Scaled outside the product, where the compiler fuses it into the neighbouring kernels.
             # Each token has its own scale, so no token's rounding depends on another.
-            narrowed, scale = narrow(x, "fp8")
+            quantized, scale = quantize_rowwise(x, "fp8")
             if x.is_cuda:
-                y = torch._scaled_mm(narrowed, self.weight.T, self.one, self.one, None, None, x.dtype, True)
+                y = torch._scaled_mm(quantized, self.weight.T, self.one, self.one, None, None, x.dtype, True)
             else:
-                y = F.linear(narrowed.float(), self.weight.float())
+                y = F.linear(quantized.float(), self.weight.float())
             y = y * scale * self.scale
         return (y if self.bias is None else y + self.bias).to(x.dtype)

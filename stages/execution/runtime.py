@@ -17,7 +17,7 @@ from stages.contract import StageOptions
 from stages.errors import BadSetup
 from stages.execution.cuda_check import require_cuda
 from stages.execution.offload_manager import OffloadManager
-from stages.execution.quantize import Linear8
+from stages.execution.quantize import QuantizedLinear
 
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
 
@@ -35,7 +35,7 @@ class Runtime:
             require_cuda()
         self.device = torch.device("cuda" if self.gpu else "cpu")
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
-        self.tuned = self.gpu and not options.enforce_eager
+        self.optimized = self.gpu and not options.enforce_eager
         self.may_compile = True  # if not, a shape that has no compiled code runs eagerly
         if options.quantization == "fp8" and self.gpu and torch.cuda.get_device_capability() < (8, 9):
             raise BadSetup(f"quantization: {torch.cuda.get_device_name()} has no fp8; use int8")
@@ -44,7 +44,7 @@ class Runtime:
     def load(self, kind: Any, part: str) -> Any:
         """A diffusers or transformers module from one folder of the checkpoint, frozen.
 
-        It is on the device at the latest after `weights.settle`, which warm-up calls.
+        It is on the device at the latest after `weights.move_to_device`, which warm-up calls.
         """
         folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
         from_transformers = issubclass(kind, PreTrainedModel)
@@ -52,7 +52,7 @@ class Runtime:
             with init_empty_weights(include_buffers=False):
                 config = kind.config_class.from_pretrained(folder) if from_transformers else kind.load_config(folder)
                 module = kind(config) if from_transformers else kind.from_config(config)
-            self._randomise(module)
+            self._init_random(module)
         else:
             # Left to itself, transformers may fetch kernels from the hub and run them in place of its own layers.
             own = {"use_kernels": False} if from_transformers else {}
@@ -63,33 +63,33 @@ class Runtime:
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
         return self._place(module)
 
-    def assemble(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
+    def load_module(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
         """As `load`, for a module that no library loads. Its weights are those whose names follow `prefix`."""
         folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
-        return self._fill(build, folder, lambda: sorted(folder.glob("model*.safetensors")), [("^", prefix)])
+        return self._load_state(build, folder, lambda: sorted(folder.glob("model*.safetensors")), [("^", prefix)])
 
-    def adopt(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
-        """As `assemble`, from one file in its authors' layout. `renames` turn the module's names into the file's."""
-        return self._fill(build, self.checkpoint.path(file), lambda: [self.checkpoint.file(file)], renames)
+    def load_single_file(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
+        """As `load_module`, from one file in its authors' layout. `renames` turn the module's names into the file's."""
+        return self._load_state(build, self.checkpoint.path(file), lambda: [self.checkpoint.file(file)], renames)
 
-    def _fill(
+    def _load_state(
         self, build: Callable[[], nn.Module], place: Path, files: Callable[[], list[Path]], renames: Renames
     ) -> nn.Module:
         with init_empty_weights(include_buffers=False):
             module = build()
         if self.checkpoint.dummy:
-            self._randomise(module)
+            self._init_random(module)
             return self._place(module)
         stored = {name: values for file in files() for name, values in read_weights(file).items()}
         found, wrong = {}, []
         for name, empty in module.state_dict().items():
-            theirs = functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, name)
+            key = functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, name)
             # Axes of size one may differ: a linear layer is a convolution with a kernel of one.
-            if theirs in stored and stored[theirs].squeeze().shape == empty.squeeze().shape:
+            if key in stored and stored[key].squeeze().shape == empty.squeeze().shape:
                 device = "cpu" if self.weights.deferred else self.device
-                found[name] = stored[theirs].to(device, self.dtype).reshape(empty.shape)
+                found[name] = stored[key].to(device, self.dtype).reshape(empty.shape)
             else:
-                wrong.append(theirs)
+                wrong.append(key)
         if wrong:
             raise BadSetup(f"model: {place} lacks {len(wrong)} weights at its config's sizes, such as {wrong[0]}")
         module.load_state_dict(found, assign=True)
@@ -97,20 +97,20 @@ class Runtime:
 
     def _place(self, module: nn.Module) -> nn.Module:
         if self.weights.deferred:
-            self.weights.unsettled.append(module)
+            self.weights.pending.append(module)
         else:
             module.to(self.device)
         return module.eval().requires_grad_(False)
 
-    def quantize(self, parent: nn.Module, *names: str, products: bool = False) -> None:
+    def quantize(self, parent: nn.Module, *names: str, quantize_inputs: bool = False) -> None:
         """Replaces these linear layers with 8-bit ones, if the operator asked for that."""
         for name in names if (kind := self.options.quantization) else ():
             layer: Any = parent.get_submodule(name)
-            parent.set_submodule(name, Linear8(layer, str(kind), self.device, products=products))
+            parent.set_submodule(name, QuantizedLinear(layer, str(kind), self.device, quantize_inputs=quantize_inputs))
             for part in getattr(layer, "parts", ()):
                 part.weight = None  # or these views would keep the wide weights alive
 
-    def _randomise(self, model: nn.Module) -> None:
+    def _init_random(self, model: nn.Module) -> None:
         """Seeded weights that keep activations near unit size, so that timings and errors are realistic."""
         generator = torch.Generator(self.device).manual_seed(0)
         for module in model.modules():
@@ -124,7 +124,7 @@ class Runtime:
 
     def compile(self, function: Callable[..., Any], *, rows: int) -> Callable[..., Any]:
         """Compiles once for any number of rows: the first axis of the first `rows` arguments."""
-        if not self.tuned:
+        if not self.optimized:
             return function
         # Left alone, the compiler picks among reductions by timing them, so two replicas could round differently.
         settings: Any = {"deterministic": self.options.deterministic}
@@ -149,6 +149,6 @@ class Runtime:
     def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         if self.gpu:
             torch.cuda.current_stream().synchronize()

@@ -24,19 +24,19 @@ class DecodeJob(Job):
     message: DecodeRequest
 
 
-def framed(image: Image.Image, frame: Frame) -> Image.Image:
+def fit_to_frame(image: Image.Image, frame: Frame) -> Image.Image:
     if frame.scaled:
         return ImageOps.fit(image, frame.size, Image.Resampling.BICUBIC)
     left, top = (image.width - frame.size.width) // 2, (image.height - frame.size.height) // 2
     return image.crop((left, top, left + frame.size.width, top + frame.size.height))
 
 
-def finished(image: Image.Image, request: DecodeRequest) -> Picture:
+def encode_image(image: Image.Image, request: DecodeRequest) -> Picture:
     buffer, encoding = io.BytesIO(), request.encoding
     if encoding.format == "raw":
-        return Picture(framed(image, request.frame).tobytes())
+        return Picture(fit_to_frame(image, request.frame).tobytes())
     # PNG at the default level takes several times as long, for a file about a tenth smaller.
-    framed(image, request.frame).save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
+    fit_to_frame(image, request.frame).save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
     return Picture(buffer.getvalue(), request.latents.preview)
 
 
@@ -60,7 +60,7 @@ class PictureDecoder(TorchStage[DecodeJob]):
                 raise FloatingPointError("the model gave a picture with values that are not finite")
             pixels = ((picture * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)
             image = Image.fromarray(pixels.permute(1, 2, 0).contiguous().cpu().numpy())
-            job.outputs.append(self.encoders.submit(finished, image, request))
+            job.outputs.append(self.encoders.submit(encode_image, image, request))
             job.done = 1
             if image.width * image.height > LARGE_CANVAS:
                 self.recover()  # hands gigabytes of workspace back to the stages that share the card

@@ -27,7 +27,7 @@ class FlowJob(Job):
     lanes: Sequence[Lane] = ()  # this rank's branches
     cache: Any = None  # its StepCache, from the first step on
     skips: list[tuple[int, int]] = field(default_factory=list)  # (branch, step)
-    walk: SdeSampler | None = None  # if some steps are random
+    sde_sampler: SdeSampler | None = None  # if some steps are random
 
 
 F = TypeVar("F", bound=FlowJob)
@@ -68,19 +68,19 @@ class Denoiser(TorchStage[F]):
     def noise(self, seed: int | torch.Generator, shape: Sequence[int]) -> Tensor:
         """Drawn in the model's precision, as diffusers draws it; from a seed, on the CPU."""
         generator = torch.Generator("cpu").manual_seed(seed) if isinstance(seed, int) else seed
-        drawn = torch.randn(shape, generator=generator, dtype=self.runtime.dtype, device=generator.device)
-        return drawn.to(self.runtime.device, torch.float32)
+        noise = torch.randn(shape, generator=generator, dtype=self.runtime.dtype, device=generator.device)
+        return noise.to(self.runtime.device, torch.float32)
 
     def step(self, jobs: Sequence[F]) -> None:
         for job, velocity in zip(jobs, self.velocities(jobs), strict=True):
             sigma, after = job.sigmas[job.done : job.done + 2]
-            if job.walk and job.done in job.walk.window:
-                job.latents = job.walk.step(job.latents, velocity, job.done)
+            if job.sde_sampler and job.done in job.sde_sampler.window:
+                job.latents = job.sde_sampler.step(job.latents, velocity, job.done)
             else:
                 job.latents = job.latents + (after - sigma) * velocity
             job.done += 1
             if job.done == job.total:
-                job.outputs += [job.walk.trajectory()] if job.walk else []
+                job.outputs += [job.sde_sampler.trajectory()] if job.sde_sampler else []
                 job.outputs.append(Latents(job.latents.cpu().numpy()))
                 job.skipped = self._skipped(job)
             elif job.done in (shown := preview_steps(job.previews, job.total)):

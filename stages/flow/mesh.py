@@ -49,14 +49,14 @@ class Mesh:
             return _attend(q, k, v, context)
         tokens, heads = ([len(self.share(n, part)) for part in range(self.degree)] for n in (length, q.shape[1]))
         mine, dim = self.share(q.shape[1]), q.shape[2]
-        parts = self._trade(torch.stack([q, k, v], 1).split(heads, 2), [(n, 3, len(mine), dim) for n in tokens])
+        parts = self._all_to_all(torch.stack([q, k, v], 1).split(heads, 2), [(n, 3, len(mine), dim) for n in tokens])
         if context:
             context = context[0][:, mine.start : mine.stop], context[1][:, mine.start : mine.stop]
         all_q, all_k, all_v = torch.cat(parts).unbind(1)
-        mixed = _attend(all_q, all_k, all_v, context) if mine else all_q
-        return torch.cat(self._trade(mixed.split(tokens), [(len(q), n, dim) for n in heads]), 1)
+        attn_out = _attend(all_q, all_k, all_v, context) if mine else all_q
+        return torch.cat(self._all_to_all(attn_out.split(tokens), [(len(q), n, dim) for n in heads]), 1)
 
-    def _trade(self, parts: tuple[Tensor, ...], shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    def _all_to_all(self, parts: tuple[Tensor, ...], shapes: list[tuple[int, ...]]) -> list[Tensor]:
         """Sends a part to each rank of the team, and gets one of the given shape from each."""
         sent, sizes = torch.cat([part.flatten() for part in parts]), [math.prod(shape) for shape in shapes]
         received = sent.new_empty(sum(sizes))

@@ -10,14 +10,18 @@ from stages.requests.rollouts import Sde, Trajectory
 
 def transition(sde: Sde, sigmas: list[float], index: int) -> tuple[float, float, float]:
     """A step's mean, as the factors of the latents and of the velocity, and its standard deviation."""
-    now, after, level = sigmas[index], sigmas[index + 1], sde.noise_level
-    change = after - now
+    sigma, next_sigma, level = sigmas[index], sigmas[index + 1], sde.noise_level
+    dt = next_sigma - sigma
     if sde.kind == "cps":
-        kept = after * abs(math.cos(level * math.pi / 2))
-        return 1 - after + kept, (1 - now) * kept - now * (1 - after), after * math.sin(level * math.pi / 2)
-    variance = level**2 if sde.kind == "dance_sde" else level**2 * now / (1 - (sigmas[1] if now == 1 else now))
-    pull = variance * change / (2 * now)
-    return 1 + pull, change + pull * (1 - now), math.sqrt(-variance * change)
+        kept = next_sigma * abs(math.cos(level * math.pi / 2))
+        return (
+            1 - next_sigma + kept,
+            (1 - sigma) * kept - sigma * (1 - next_sigma),
+            next_sigma * math.sin(level * math.pi / 2),
+        )
+    variance = level**2 if sde.kind == "dance_sde" else level**2 * sigma / (1 - (sigmas[1] if sigma == 1 else sigma))
+    drift = variance * dt / (2 * sigma)
+    return 1 + drift, dt + drift * (1 - sigma), math.sqrt(-variance * dt)
 
 
 class SdeSampler:
@@ -37,16 +41,16 @@ class SdeSampler:
     def step(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
         for _ in range(1 if self.latents else 1 + index):  # each step before the window has had its draw too
             noise = torch.randn(latents.shape, generator=self.generator, device=self.generator.device)
-        own, along, deviation = transition(self.sde, self.sigmas, index)
-        mean = own * latents + along * velocity
-        moved = mean + deviation * noise.to(mean.device)
-        self.latents += [moved] if self.latents else [latents, moved]
+        latents_factor, velocity_factor, deviation = transition(self.sde, self.sigmas, index)
+        mean = latents_factor * latents + velocity_factor * velocity
+        next_latents = mean + deviation * noise.to(mean.device)
+        self.latents += [next_latents] if self.latents else [latents, next_latents]
         if self.sde.logprobs:
-            log_prob = -(moved - mean).square().mean()
+            log_prob = -(next_latents - mean).square().mean()
             if self.sde.kind != "cps":
                 log_prob = log_prob / (2 * deviation**2) - math.log(deviation * math.sqrt(2 * math.pi))
             self.log_probs.append(log_prob)
-        return moved
+        return next_latents
 
     def trajectory(self) -> Trajectory:
         log_probs = torch.stack(self.log_probs).cpu().numpy() if self.sde.logprobs else None

@@ -40,9 +40,9 @@ class BranchCache(CachedContextManager):
             steps_computation_policy=config.scm_steps_policy,
             enable_separate_cfg=False,
         )
-        seer = TaylorSeerCalibratorConfig(taylorseer_order=config.taylorseer_order)
+        calibrator = TaylorSeerCalibratorConfig(taylorseer_order=config.taylorseer_order)
         self.new_context(
-            name="branch", cache_config=settings, calibrator_config=seer if config.enable_taylorseer else None
+            name="branch", cache_config=settings, calibrator_config=calibrator if config.enable_taylorseer else None
         )
 
     def can_skip(self, residual: Tensor) -> bool:
@@ -75,8 +75,8 @@ def cached_step(
         cache.can_skip(after[lane.text :] - before[lane.text :])
         for cache, lane, before, after in zip(caches, lanes, entered, states, strict=True)
     ]
-    busy = [index for index, skip in enumerate(skips) if not skip]
-    computed = iter((yield [states[i] for i in busy], [lanes[i] for i in busy], range(first, last)))
+    computing = [index for index, skip in enumerate(skips) if not skip]
+    computed = iter((yield [states[i] for i in computing], [lanes[i] for i in computing], range(first, last)))
     for index, (cache, state) in enumerate(zip(caches, states, strict=True)):
         if skips[index]:
             states[index] = state + cache.get_Bn_buffer()

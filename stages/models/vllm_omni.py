@@ -35,8 +35,8 @@ def _whole(*helpers: str) -> tuple[Role]:
     return (Role(("dit",), helpers, ("images",), ("max_tokens",)),)
 
 
-_DRAWS, _THINK = Role(("mot",), ("vae",), ("images",)), {"think": True}
-_WRITES = Role(("mot",), (), ("text", "images"), one_request=3)  # a request and its two guidance prompts
+_IMAGE_ROLE, _THINK = Role(("mot",), ("vae",), ("images",)), {"think": True}
+_TEXT_ROLE = Role(("mot",), (), ("text", "images"), one_request=3)  # a request and its two guidance prompts
 COUNTERPARTS = (
     Counterpart(
         glm_image,
@@ -49,7 +49,7 @@ COUNTERPARTS = (
         bagel,
         "Bagel",
         {
-            **dict.fromkeys(("bagel", "bagel_think"), (_WRITES, _DRAWS)),
+            **dict.fromkeys(("bagel", "bagel_think"), (_TEXT_ROLE, _IMAGE_ROLE)),
             "bagel_single_stage": (Role(("mot",), ("vae",), ("images", "text")),),
         },
         ("bagel.expand_cfg_prompts", "bagel.expand_cfg_prompts_think", "bagel.collect_cfg_kv_caches"),

@@ -14,13 +14,13 @@ from stages.flow.mesh import Mesh
 from stages.messages import Usage
 from stages.mot.messages import Frames, Grid
 from stages.mot.network import Network
-from stages.mot.passes import Passes, Span, Work
+from stages.mot.passes import Passes, Resumable, Span
 
 Positions = NDArray[np.int64]  # (rotary axes, tokens)
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Segment:
     """Text, or a picture between two markers. A picture's tokens all see each other, so its markers can go first."""
 
     ids: Sequence[int]
@@ -33,65 +33,69 @@ class Block:
         return self.positions.shape[1]
 
 
-Context = tuple[Block, ...]
+Context = tuple[Segment, ...]
 
 
 def usage_of(context: Context) -> Usage:
-    text = sum(len(block.ids) for block in context)
-    return Usage(text, sum(block.tokens for block in context) - text)
+    text = sum(len(segment.ids) for segment in context)
+    return Usage(text, sum(segment.tokens for segment in context) - text)
 
 
 class VisionEncoder(ABC):
     """How a family's pictures enter the decoder."""
 
     @abstractmethod
-    def see(self, frames: Frames) -> Work[Tensor]:
+    def encode(self, frames: Frames) -> Resumable[Tensor]:
         """The vision tower's tokens, at the decoder's width."""
 
     @abstractmethod
-    def places(self, grid: Grid) -> Tensor:
+    def position_embeddings(self, grid: Grid) -> Tensor:
         """What is added to each latent token to say where it is."""
 
 
-class Reader:
-    def __init__(self, network: Network, eyes: VisionEncoder) -> None:
-        self.network, self.eyes, self.passes = network, eyes, Passes(network)
+class ContextEncoder:
+    def __init__(self, network: Network, vision: VisionEncoder) -> None:
+        self.network, self.vision, self.passes = network, vision, Passes(network)
         shape, runtime = network.shape, network.runtime
         size = shape.layers, 0, 2, shape.kv_heads, shape.head_dim
         self.empty = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
 
-    def read(self, contexts: Sequence[Context]) -> Work[list[Tensor]]:
+    def prefill(self, contexts: Sequence[Context]) -> Resumable[list[Tensor]]:
         """Each context's keys and values. They advance together, and blocks that they begin with in common run once."""
         known: dict[Context, Tensor] = {(): self.empty}
         for depth in range(1, max(map(len, contexts)) + 1):
             wanted = list(dict.fromkeys(context[:depth] for context in contexts if len(context) >= depth))
             states, spans = [], []
-            for *earlier, block in wanted:
-                states.append((yield from self._embed(block)))
-                patches = 0 if block.latents is None else math.prod(block.latents.shape[:3])
-                spans.append(self.span(block, known[tuple(earlier)], patches))
+            for *earlier, segment in wanted:
+                states.append((yield from self._embed(segment)))
+                patches = 0 if segment.latents is None else math.prod(segment.latents.shape[:3])
+                spans.append(self.span(segment, known[tuple(earlier)], patches))
             grown = yield from self.passes.prefill(states, spans)
             known = {key: known[key] for key in known if key in contexts} | dict(zip(wanted, grown, strict=True))
         return [known[context] for context in contexts]
 
-    def span(self, block: Block, context: Tensor, patches: int, branch: int = 0) -> Span:
+    def span(self, segment: Segment, context: Tensor, patches: int, branch: int = 0) -> Span:
         return Span(
             branch=branch,
-            texts=block.tokens - patches,
+            texts=segment.tokens - patches,
             patches=patches,
             mesh=Mesh(),
-            rotary=self.network.rotary(self.network.runtime.tensor(block.positions)),
+            rotary=self.network.rotary(self.network.runtime.tensor(segment.positions)),
             context=context,
-            causal=block.tokens == len(block.ids),
+            causal=segment.tokens == len(segment.ids),
         )
 
-    def _embed(self, block: Block) -> Work[Tensor]:
+    def _embed(self, segment: Segment) -> Resumable[Tensor]:
         network = self.network
-        states = [network.embed(block.ids)]
-        if block.frames is not None:
-            states.append((yield from self.eyes.see(block.frames)))
-        if block.latents is not None:
-            frames, rows, columns, _ = block.latents.shape
-            clean = network.enter(block.latents.flatten(0, 2).to(network.runtime.device))
-            states.append(clean + network.times(torch.zeros(1)) + self.eyes.places((frames, rows, columns)))
+        states = [network.embed(segment.ids)]
+        if segment.frames is not None:
+            states.append((yield from self.vision.encode(segment.frames)))
+        if segment.latents is not None:
+            frames, rows, columns, _ = segment.latents.shape
+            clean = network.embed_latents(segment.latents.flatten(0, 2).to(network.runtime.device))
+            states.append(
+                clean
+                + network.time_embeddings(torch.zeros(1))
+                + self.vision.position_embeddings((frames, rows, columns))
+            )
         return torch.cat(states)

@@ -12,27 +12,27 @@ from stages.cache_config import CacheConfig
 from stages.contract import Job
 from stages.flow.denoiser import preview_steps
 from stages.messages import Latents
-from stages.mot.context import Block, Context, Reader
-from stages.mot.messages import Draw
+from stages.mot.context import Context, ContextEncoder, Segment
+from stages.mot.messages import Denoise
 from stages.mot.options import Guidance
-from stages.mot.passes import Span, Work
+from stages.mot.passes import Resumable, Span
 
 
 @dataclass(frozen=True, eq=False)
 class Branch:
     context: Context
-    target: Block
+    target: Segment
 
 
 @dataclass(frozen=True)
-class Canvas:
-    """What a family makes of a `Draw`."""
+class DenoiseInputs:
+    """What a family makes of a `Denoise`."""
 
     branches: Sequence[Branch]  # with everything, without the text, without the pictures; one may stand twice
     latents: Tensor  # (frames, rows, columns, values): noise, but for a first frame that is held
 
 
-def guide(velocities: Sequence[Tensor], guidance: Guidance) -> Tensor:
+def apply_cfg(velocities: Sequence[Tensor], guidance: Guidance) -> Tensor:
     """Pushes the first velocity away from each of the others in turn, and shrinks it back to its own norm."""
     full = velocity = velocities[0]
     kind, last = guidance.cfg_renorm_type, len(velocities) - 2
@@ -45,56 +45,66 @@ def guide(velocities: Sequence[Tensor], guidance: Guidance) -> Tensor:
 
 
 class Denoising:
-    def __init__(self, draw: Draw, canvas: Canvas, reader: Reader, cache: CacheConfig | None) -> None:
-        self.draw, self.canvas, self.reader = draw, canvas, reader
-        self.cache, self.caches = None if draw.lossless else cache, dict[int, Any]()
-        even, shift = torch.linspace(1, 0, draw.steps + 1), draw.guidance.timestep_shift
+    def __init__(
+        self, message: Denoise, inputs: DenoiseInputs, context_encoder: ContextEncoder, cache: CacheConfig | None
+    ) -> None:
+        self.message, self.inputs, self.context_encoder = message, inputs, context_encoder
+        self.cache, self.caches = None if message.lossless else cache, dict[int, Any]()
+        even, shift = torch.linspace(1, 0, message.steps + 1), message.guidance.timestep_shift
         self.times = shift * even / (1 + (shift - 1) * even)
-        low, high = draw.guidance.cfg_interval
+        low, high = message.guidance.cfg_interval
         self.guided = ((self.times > low) & (self.times <= high))[:-1].tolist()
-        self.branches = canvas.branches[: 1 + len(draw.guidance.scales) * any(self.guided)]
+        self.branches = inputs.branches[: 1 + len(message.guidance.scales) * any(self.guided)]
         self.distinct = list(dict.fromkeys(self.branches))
         self.skipped: list[list[int]] = [[] for _ in self.distinct]
 
-    def run(self, job: Job) -> Work[None]:
-        draw, network, shape = self.draw, self.reader.network, self.canvas.latents.shape
-        latents = self.canvas.latents.flatten(0, 2).to(network.runtime.device, copy=True)
-        places, times = self.reader.eyes.places(draw.grid), network.times(self.times)
+    def run(self, job: Job) -> Resumable[None]:
+        message, network, shape = self.message, self.context_encoder.network, self.inputs.latents.shape
+        latents = self.inputs.latents.flatten(0, 2).to(network.runtime.device, copy=True)
+        position_embeddings, times = (
+            self.context_encoder.vision.position_embeddings(message.grid),
+            network.time_embeddings(self.times),
+        )
         markers = network.embed(self.distinct[0].target.ids)
-        contexts = yield from self.reader.read([branch.context for branch in self.distinct])
+        contexts = yield from self.context_encoder.prefill([branch.context for branch in self.distinct])
         spans = [
-            self.reader.span(branch.target, context, len(latents), index)
+            self.context_encoder.span(branch.target, context, len(latents), index)
             for index, (branch, context) in enumerate(zip(self.distinct, contexts, strict=True))
         ]
-        held = 0 if draw.first_frame is None else shape[1] * shape[2]
-        for step, fall in enumerate((self.times[:-1] - self.times[1:]).tolist()):
+        clean_tokens = 0 if message.first_frame is None else shape[1] * shape[2]
+        for step, dt in enumerate((self.times[:-1] - self.times[1:]).tolist()):
             yield
-            x = network.enter(latents)
-            x[:held] += times[-1]
-            x[held:] += times[step]
-            velocity = (yield from self.velocity(step, torch.cat([markers, x + places]), spans))[held:]
-            latents[held:] -= fall * velocity
+            x = network.embed_latents(latents)
+            x[:clean_tokens] += times[-1]
+            x[clean_tokens:] += times[step]
+            velocity = (yield from self.velocity(step, torch.cat([markers, x + position_embeddings]), spans))[
+                clean_tokens:
+            ]
+            latents[clean_tokens:] -= dt * velocity
             job.done = step + 1
-            if job.done in (shown := preview_steps(draw.previews, draw.steps)):
-                estimate = torch.cat([latents[:held], latents[held:] - self.times[job.done] * velocity])
+            if job.done in (shown := preview_steps(message.previews, message.steps)):
+                estimate = torch.cat([latents[:clean_tokens], latents[clean_tokens:] - self.times[job.done] * velocity])
                 job.outputs.append(Latents(estimate.view(shape).cpu().numpy(), shown.index(job.done)))
         job.outputs.append(Latents(latents.view(shape).cpu().numpy()))
         job.skipped = self.skipped
 
-    def velocity(self, step: int, state: Tensor, spans: Sequence[Span]) -> Work[Tensor]:
+    def velocity(self, step: int, state: Tensor, spans: Sequence[Span]) -> Resumable[Tensor]:
         branches, spans = (self.branches, spans) if self.guided[step] else (self.branches[:1], spans[:1])
         states = yield from self._through_blocks(step, [state] * len(spans), spans)
-        distinct = [self.reader.network.leave(state[span.texts :]) for state, span in zip(states, spans, strict=True)]
-        return guide([distinct[self.distinct.index(branch)] for branch in branches], self.draw.guidance)
+        distinct = [
+            self.context_encoder.network.project_out(state[span.texts :])
+            for state, span in zip(states, spans, strict=True)
+        ]
+        return apply_cfg([distinct[self.distinct.index(branch)] for branch in branches], self.message.guidance)
 
-    def _through_blocks(self, step: int, states: list[Tensor], spans: Sequence[Span]) -> Work[list[Tensor]]:
-        passes = self.reader.passes
+    def _through_blocks(self, step: int, states: list[Tensor], spans: Sequence[Span]) -> Resumable[list[Tensor]]:
+        passes = self.context_encoder.passes
         if self.cache is None:
             return (yield from passes.denoise(states, spans, passes.blocks))
         step_cache = importlib.import_module("stages.flow.step_cache")  # importing cache-dit takes seconds
         for span in spans:
             if span.branch not in self.caches:
-                self.caches[span.branch] = step_cache.BranchCache(self.cache, self.draw.steps, span.mesh, step)
+                self.caches[span.branch] = step_cache.BranchCache(self.cache, self.message.steps, span.mesh, step)
         caches = [self.caches[span.branch] for span in spans]
         calls, result = step_cache.cached_step(self.cache, caches, spans, states, len(passes.blocks)), None
         while True:

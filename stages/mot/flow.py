@@ -9,7 +9,7 @@ from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.messages import DecodeRequest, ImageRequest, Picture, Pixels
 from stages.mot import CELL
-from stages.mot.messages import Draw, Grid
+from stages.mot.messages import Denoise, Grid
 from stages.requests.video import Clip
 from stages.sizes import Size
 from stages.text_messages import ChatMessage
@@ -43,7 +43,7 @@ def content_of(turn: ChatMessage) -> tuple[str | Pixels | Clip, ...]:
     return (first, *rest)
 
 
-async def pictures(stage: str, draw: Draw, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+async def pictures(stage: str, denoise: Denoise, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     """The previews, then the picture."""
-    async for latents in stages.stream(stage, draw):
+    async for latents in stages.stream(stage, denoise):
         yield await stages.call("vae", DecodeRequest(latents, request.frame, request.encoding))

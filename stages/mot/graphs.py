@@ -17,25 +17,29 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 
-class Replays:
+class ArenaGraphs:
     """All graphs work on copies of their inputs in one arena, so they serve any request and hold none's memory."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._recordings: dict[Hashable, tuple[list[Tensor], list[torch.cuda.CUDAGraph]]] = {}  # by last use
-        self._recording, self._moves = False, -1
+        self._recording, self._address_version = False, -1
         self._pool: Any = None
-        if runtime.tuned and runtime.gpu:
+        if runtime.optimized and runtime.gpu:
             self._arena = torch.empty(ARENA_BYTES, dtype=torch.uint8, device=runtime.device)
             self._main, self._side = torch.cuda.Stream(), torch.cuda.Stream(priority=-1)
 
-    def can_take(self, inputs: Sequence[Tensor]) -> bool:
-        return self.runtime.tuned and self.runtime.gpu and _offsets(inputs)[-1] <= ARENA_BYTES
+    def fits(self, inputs: Sequence[Tensor]) -> bool:
+        return self.runtime.optimized and self.runtime.gpu and _offsets(inputs)[-1] <= ARENA_BYTES
 
     def run(self, name: Hashable, work: Callable[[list[Tensor]], Iterator[None]], inputs: list[Tensor]) -> list[Tensor]:
         """Copies of the inputs, after `work` has changed them in place. They last until the next call."""
-        if self._moves != self.runtime.weights.moves:  # a graph holds the weights' addresses
-            self._recordings, self._pool, self._moves = {}, torch.cuda.graph_pool_handle(), self.runtime.weights.moves
+        if self._address_version != self.runtime.weights.address_version:  # a graph holds the weights' addresses
+            self._recordings, self._pool, self._address_version = (
+                {},
+                torch.cuda.graph_pool_handle(),
+                self.runtime.weights.address_version,
+            )
         key = name, tuple(each.shape for each in inputs)
         if key not in self._recordings and len(self._recordings) == KEPT:
             del self._recordings[next(iter(self._recordings))]
@@ -47,11 +51,11 @@ class Replays:
         try:
             self._recordings[key] = fixed, graphs or self._record(work(fixed))
         except Exception:
-            self._moves = -1  # the pool may have ended with these graphs
+            self._address_version = -1  # the pool may have ended with these graphs
             raise
         return fixed
 
-    def side_by_side(self, function: Callable[[A], R], items: Sequence[A]) -> list[R]:
+    def map_concurrently(self, function: Callable[[A], R], items: Sequence[A]) -> list[R]:
         """In a graph, the first item's kernels run beside the others'.
 
         A few marker tokens must read a whole copy of the weights, which the latent tokens' products can hide.

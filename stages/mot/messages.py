@@ -39,7 +39,7 @@ Part = str | Visual
 
 
 @dataclass(frozen=True)
-class Write:
+class GenerateText:
     """Asks for `TextDelta`s."""
 
     parts: tuple[Part, ...]
@@ -52,7 +52,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Draw:
+class Denoise:
     """Asks for `Latents`, as (frames, rows, columns, values of a token)."""
 
     before: tuple[Part, ...]

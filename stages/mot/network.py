@@ -17,20 +17,20 @@ TIME_WIDTH = 256
 RENAMES = (
     (r"^(latent\.(norm|layers\.\d+\.(self_attn\.)?\w+))\.", r"\1_moe_gen."),
     (r"^latent\.", "language_model.model."),
-    (r"^plain\.", "language_model."),
+    (r"^text\.", "language_model."),
     (r"^time\.", "time_embedder.mlp."),
 )
 
 
-class Stacks(nn.Module):
+class MotModules(nn.Module):
     def __init__(self, stated: dict[str, Any], channels: int) -> None:
         super().__init__()
         sizes, width = {name: stated[name] for name in CONFIG_SIZES}, stated["hidden_size"]
         head_dim = width // stated["num_attention_heads"]
         config = Qwen3Config(**sizes, head_dim=head_dim, attention_bias=True, tie_word_embeddings=False)
-        self.plain, self.latent = Qwen3ForCausalLM(config), Qwen3Model(config)
+        self.text, self.latent = Qwen3ForCausalLM(config), Qwen3Model(config)
         self.latent.embed_tokens = None
-        for layer in (*self.plain.model.layers, *self.latent.layers):
+        for layer in (*self.text.model.layers, *self.latent.layers):
             layer.self_attn.o_proj.bias = None
         self.vae2llm, self.llm2vae = nn.Linear(channels, width), nn.Linear(width, channels)
         self.time = nn.Sequential(nn.Linear(TIME_WIDTH, width), nn.SiLU(), nn.Linear(width, width))
@@ -41,9 +41,9 @@ class Network(LlamaDecoder):
 
     def __init__(self, runtime: Runtime, file: str, config: dict[str, Any], channels: int, words: int | None) -> None:
         """A latent token has `channels` values. Only the first `words` ids can be written."""
-        self.stacks = runtime.adopt(lambda: Stacks(config, channels), file, RENAMES)
-        super().__init__(self.stacks.plain, runtime, products=True)
-        fuse_layers(self.stacks.latent.layers, runtime, products=True)
+        self.modules = runtime.load_single_file(lambda: MotModules(config, channels), file, RENAMES)
+        super().__init__(self.modules.text, runtime, quantize_inputs=True)
+        fuse_layers(self.modules.latent.layers, runtime, quantize_inputs=True)
         self.head.weight.data = self.head.weight[:words]
         self.head.out_features = len(self.head.weight)
         half = self.shape.head_dim // 2
@@ -60,19 +60,19 @@ class Network(LlamaDecoder):
         states: Tensor = self.body.embed_tokens(self.runtime.tensor(ids))
         return states
 
-    def times(self, times: Tensor) -> Tensor:
+    def time_embeddings(self, times: Tensor) -> Tensor:
         """What is added to a latent token at each of these times, which run from 1 to 0."""
         half = TIME_WIDTH // 2
         angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
         waves = torch.cat([angles.cos(), angles.sin()], 1)
-        states: Tensor = self.stacks.time(waves.to(self.runtime.device, self.runtime.dtype))
+        states: Tensor = self.modules.time(waves.to(self.runtime.device, self.runtime.dtype))
         return states
 
-    def enter(self, latents: Tensor) -> Tensor:
-        states: Tensor = self.stacks.vae2llm(latents.to(self.runtime.dtype))
+    def embed_latents(self, latents: Tensor) -> Tensor:
+        states: Tensor = self.modules.vae2llm(latents.to(self.runtime.dtype))
         return states
 
-    def leave(self, states: Tensor) -> Tensor:
+    def project_out(self, states: Tensor) -> Tensor:
         """The velocity of these latent tokens, in float32."""
-        velocity: Tensor = self.stacks.llm2vae(norm(states, self.stacks.latent.norm))
+        velocity: Tensor = self.modules.llm2vae(norm(states, self.modules.latent.norm))
         return velocity.float()

@@ -16,10 +16,10 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def read(cls, options: Mapping[str, Any], **usual: Any) -> Self:
-        """`usual` stands in for what is not given."""
+    def read(cls, options: Mapping[str, Any], **defaults: Any) -> Self:
+        """`defaults` stands in for what is not given."""
         try:
-            return cls.model_validate(usual | dict(options))
+            return cls.model_validate(defaults | dict(options))
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(part for part in first["loc"] if isinstance(part, str))

@@ -14,19 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.ar.chat import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
+from stages.ar.chat import CHARACTERS_PER_TOKEN, GPU_TOKENS_PER_DELTA, ChatJob, answer_length, seed_after
 from stages.ar.engine import TokenEngine
 from stages.ar.prompt_tokens import PromptTokenizer
 from stages.ar.transcript import Transcript
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest, is_out_of_memory
 from stages.messages import Sampling
-from stages.mot.context import Block, Context, Reader, VisionEncoder, usage_of
-from stages.mot.denoising import Canvas, Denoising
-from stages.mot.messages import Draw, Part, Posterior, Visual, Write
+from stages.mot.context import Context, ContextEncoder, Segment, VisionEncoder, usage_of
+from stages.mot.denoising import DenoiseInputs, Denoising
+from stages.mot.messages import Denoise, GenerateText, Part, Posterior, Visual
 from stages.mot.network import Network
 from stages.mot.options import Guidance
-from stages.mot.passes import Work
+from stages.mot.passes import Resumable
 from stages.mot.tokenizer import load_tokenizer
 from stages.runtime import TorchStage
 
@@ -39,25 +39,25 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
-class WriteJob(ChatJob):
+class TextJob(ChatJob):
     context: Context
     work: Iterator[None] | None = None  # the prefill, while it lasts
 
 
 @dataclass(kw_only=True, eq=False)
-class DrawJob(Job):
-    drawing: Denoising
+class DenoiseJob(Job):
+    denoising: Denoising
     work: Iterator[None] | None = None
 
 
-def sampled(posterior: Posterior, noise: Tensor) -> Tensor:
+def sample_posterior(posterior: Posterior, noise: Tensor) -> Tensor:
     return torch.tensor(posterior.mean) + torch.tensor(posterior.deviation) * noise
 
 
-class MotStage(TorchStage[WriteJob | DrawJob]):
-    """A family calls `equip` when it is built, and says how its messages become blocks."""
+class MotStage(TorchStage[TextJob | DenoiseJob]):
+    """A family calls `set_modules` when it is built, and says how its messages become blocks."""
 
-    usual_tokens: int  # of an answer
+    default_max_tokens: int  # of an answer
 
     def __init__(self, options: StageOptions, folder: str) -> None:
         super().__init__(options)
@@ -65,44 +65,44 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         self.config = options.checkpoint.read(f"{folder}/llm_config.json")
         self.tokenizer = load_tokenizer(options.checkpoint.path(folder))
         self.tokenizer.add_tokens([mark for mark in MARKS if mark not in self.tokenizer.get_added_vocab()])
-        self.opening, self.closing, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
+        self.start_id, self.end_id, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
         self.prompts = PromptTokenizer(self.tokenizer)
-        self.ends = {self.closing}
+        self.ends = {self.end_id}
         self._lead_s = -HEAD_START_S  # the answers' time on the device less the pictures', since both had work
         self._queued: collections.deque[Any] = collections.deque()
 
-    def equip(self, network: Network, eyes: VisionEncoder) -> None:
-        self.runtime.weights.settle()
-        self.reader, capacity = Reader(network, eyes), self.runtime.options.kv_cache_tokens
-        self.engine = TokenEngine(network, self.runtime, max_rows=self.max_batch, capacity=capacity)
+    def set_modules(self, network: Network, vision: VisionEncoder) -> None:
+        self.runtime.weights.move_to_device()
+        self.context_encoder, capacity = ContextEncoder(network, vision), self.runtime.options.kv_cache_tokens
+        self.engine = TokenEngine(network, self.runtime, max_batch=self.max_batch, capacity=capacity)
 
     @abstractmethod
-    def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
+    def build_text_context(self, message: GenerateText) -> tuple[Context, Segment]:
         """What is prefilled, and the one token that decoding starts from."""
 
     @abstractmethod
-    def lay_out_picture(self, message: Draw) -> Canvas:
+    def build_denoise_inputs(self, message: Denoise) -> DenoiseInputs:
         """Its branches and its noise."""
 
     def tokenise(self, *pieces: str) -> list[int]:
         return self.prompts.encode(*pieces)
 
-    def open(self, message: Write | Draw) -> WriteJob | DrawJob:
-        return self._open_answer(message) if isinstance(message, Write) else self._open_picture(message)
+    def open(self, message: GenerateText | Denoise) -> TextJob | DenoiseJob:
+        return self._open_text(message) if isinstance(message, GenerateText) else self._open_denoise(message)
 
-    def has_room(self, job: WriteJob | DrawJob) -> bool:
-        return isinstance(job, DrawJob) or self.engine.has_room(job)
+    def has_room(self, job: TextJob | DenoiseJob) -> bool:
+        return isinstance(job, DenoiseJob) or self.engine.has_room(job)
 
-    def start(self, job: WriteJob | DrawJob) -> None:
-        job.work = job.drawing.run(job) if isinstance(job, DrawJob) else self._prefill(job, self.engine.admit(job))
+    def start(self, job: TextJob | DenoiseJob) -> None:
+        job.work = job.denoising.run(job) if isinstance(job, DenoiseJob) else self._prefill(job, self.engine.admit(job))
 
-    def step(self, jobs: Sequence[WriteJob | DrawJob]) -> None:
+    def step(self, jobs: Sequence[TextJob | DenoiseJob]) -> None:
         """While there are both answers and pictures, each kind gets half of the time."""
-        answers = [job for job in jobs if isinstance(job, WriteJob)]
-        pictures = [job for job in jobs if isinstance(job, DrawJob)]
+        answers = [job for job in jobs if isinstance(job, TextJob)]
+        pictures = [job for job in jobs if isinstance(job, DenoiseJob)]
         began, shared = time.monotonic(), bool(answers and pictures)
-        if writing := bool(answers) and (not pictures or self._lead_s <= 0):
-            self._write(answers, alone=len(jobs) == 1)
+        if text_turn := bool(answers) and (not pictures or self._lead_s <= 0):
+            self._generate_text(answers, alone=len(jobs) == 1)
         else:
             self._advance(pictures[0], alone=len(jobs) == 1)
         if self.runtime.gpu:  # or the host would queue work that a cancellation cannot take back
@@ -110,14 +110,14 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             while len(self._queued) > (0 if answers else AHEAD):
                 self._queued.popleft().synchronize()
         spent_s = time.monotonic() - began
-        self._lead_s = self._lead_s + (spent_s if writing else -spent_s) if shared else -HEAD_START_S
+        self._lead_s = self._lead_s + (spent_s if text_turn else -spent_s) if shared else -HEAD_START_S
 
-    def release(self, job: WriteJob | DrawJob) -> None:
+    def release(self, job: TextJob | DenoiseJob) -> None:
         job.work = None
-        if isinstance(job, WriteJob):
+        if isinstance(job, TextJob):
             self.engine.free(job)
         else:
-            job.drawing.caches.clear()
+            job.denoising.caches.clear()
         if job.step_cost + job.usage.image > MANY_TOKENS:
             self.recover()  # gigabytes of workspace go back to the stages that share the card
 
@@ -125,29 +125,29 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
         # Kernels are tuned for the first shape seen: here a long prompt. The smaller picture takes the graphs' path.
         guidance = Guidance(cfg_text_scale=4, timestep_shift=3)
         for digits, side in ((4096, 64), (8, 32)) if self.runtime.gpu else ((2, 2),):
-            self.run_alone(Draw(("a",), "7" * digits, "b c", (1, side, side), 1, guidance, 0))
-        if self.runtime.tuned and self.runtime.gpu:
+            self.run_alone(Denoise(("a",), "7" * digits, "b c", (1, side, side), 1, guidance, 0))
+        if self.runtime.optimized and self.runtime.gpu:
             self.engine.capture()
         parts: tuple[Part, ...] = ("77", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "777")
-        self.run_alone(Write(parts, 0, Sampling(1.0), max_tokens=2))
+        self.run_alone(GenerateText(parts, 0, Sampling(1.0), max_tokens=2))
 
-    def _open_answer(self, message: Write) -> WriteJob:
+    def _open_text(self, message: GenerateText) -> TextJob:
         capacity = self.engine.cache.capacity
         count = sum(len(part) for part in message.parts if isinstance(part, str))
         if count > CHARACTERS_PER_TOKEN * capacity:
             raise BadRequest("messages", f"have {count} characters, far too many for {capacity} tokens")
-        context, first = self.lay_out_answer(message)
+        context, first = self.build_text_context(message)
         usage = usage_of((*context, first))
-        total = answer_length(usage.text + usage.image, capacity, message.max_tokens, self.usual_tokens)
+        total = answer_length(usage.text + usage.image, capacity, message.max_tokens, self.default_max_tokens)
         if sent := message.sent_tokens:
-            context = (*context, Block([*first.ids, *sent[:-1]], first.positions + np.arange(len(sent))))
-            first, total = Block(sent[-1:], first.positions + len(sent)), total - len(sent)
+            context = (*context, Segment([*first.ids, *sent[:-1]], first.positions + np.arange(len(sent))))
+            first, total = Segment(sent[-1:], first.positions + len(sent)), total - len(sent)
         length = usage.text + usage.image + len(sent)
         decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
-        return WriteJob(
+        return TextJob(
             context=context,
             prompt=np.full(length, first.ids[0], np.int64),  # the engine reads only the last
-            positions=np.hstack([*(block.positions for block in context), first.positions + np.arange(total + 1)]),
+            positions=np.hstack([*(segment.positions for segment in context), first.positions + np.arange(total + 1)]),
             total=total,
             step_cost=TOKEN_COST,
             sampling=message.sampling,
@@ -158,26 +158,28 @@ class MotStage(TorchStage[WriteJob | DrawJob]):
             usage=usage,
         )
 
-    def _open_picture(self, message: Draw) -> DrawJob:
-        drawing = Denoising(message, self.lay_out_picture(message), self.reader, self.runtime.options.cache)
-        cost = len(drawing.distinct) * math.prod(message.grid)
-        return DrawJob(
-            drawing=drawing, total=message.steps, step_cost=cost, usage=usage_of(drawing.branches[0].context)
+    def _open_denoise(self, message: Denoise) -> DenoiseJob:
+        denoising = Denoising(
+            message, self.build_denoise_inputs(message), self.context_encoder, self.runtime.options.cache
+        )
+        cost = len(denoising.distinct) * math.prod(message.grid)
+        return DenoiseJob(
+            denoising=denoising, total=message.steps, step_cost=cost, usage=usage_of(denoising.branches[0].context)
         )
 
-    def _prefill(self, job: WriteJob, slots: slice) -> Work[None]:
-        (context,) = yield from self.reader.read([job.context])
+    def _prefill(self, job: TextJob, slots: slice) -> Resumable[None]:
+        (context,) = yield from self.context_encoder.prefill([job.context])
         self.engine.cache.entries[:, :, slots] = context.transpose(1, 2)
 
-    def _write(self, jobs: Sequence[WriteJob], *, alone: bool) -> None:
-        if reading := [job for job in jobs if job.work]:
-            self._advance(min(reading, key=lambda job: len(job.prompt)), alone=alone)
+    def _generate_text(self, jobs: Sequence[TextJob], *, alone: bool) -> None:
+        if prefilling := [job for job in jobs if job.work]:
+            self._advance(min(prefilling, key=lambda job: len(job.prompt)), alone=alone)
         if ready := [job for job in jobs if not job.work and job.done < job.total]:
-            self.engine.decode(ready, GPU_BURST if self.runtime.gpu else 1)
+            self.engine.decode(ready, GPU_TOKENS_PER_DELTA if self.runtime.gpu else 1)
             for job in ready:
                 job.outputs.append(job.delta(self.engine.generated(job), self.ends))
 
-    def _advance(self, job: WriteJob | DrawJob, *, alone: bool) -> None:
+    def _advance(self, job: TextJob | DenoiseJob, *, alone: bool) -> None:
         """Runs the job's work up to its next pause. In company a failure is sent, as raising would end the batch."""
         assert job.work is not None
         try:

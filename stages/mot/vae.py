@@ -14,34 +14,34 @@ from stages.mot.messages import Frames, Posterior
 
 
 @dataclass(kw_only=True, eq=False)
-class PiecesJob(Job):
-    pieces: Iterator[Any]  # one item a step; the last is the output
+class ChunkedJob(Job):
+    chunks: Iterator[Any]  # one item a step; the last is the output
 
 
 class VaeBase(PictureDecoder):
     @abstractmethod
-    def open_pieces(self, message: Any) -> PiecesJob:
+    def open_chunked(self, message: Any) -> ChunkedJob:
         """The job for any message but a picture's."""
 
     def open(self, message: Any) -> Any:
-        return super().open(message) if isinstance(message, DecodeRequest) else self.open_pieces(message)
+        return super().open(message) if isinstance(message, DecodeRequest) else self.open_chunked(message)
 
     def step(self, jobs: Sequence[Any]) -> None:
         (job,) = jobs
-        if not isinstance(job, PiecesJob):
+        if not isinstance(job, ChunkedJob):
             return super().step(jobs)
-        result = next(job.pieces)
-        self.runtime.wait()
+        result = next(job.chunks)
+        self.runtime.synchronize()
         job.done += 1
         if job.done == job.total:
             job.outputs.append(result)
 
     def release(self, job: Job) -> None:
-        if isinstance(job, PiecesJob):
-            job.pieces = iter(())
+        if isinstance(job, ChunkedJob):
+            job.chunks = iter(())
             self.recover()  # gigabytes of workspace go back to the stages that share the card
 
-    def signed(self, frames: Frames) -> Tensor:
+    def normalize_frames(self, frames: Frames) -> Tensor:
         """As (3, frames, height, width), in [-1, 1]."""
         return (self.runtime.tensor(frames).permute(3, 0, 1, 2) / 255 * 2 - 1).to(self.runtime.dtype).contiguous()
 

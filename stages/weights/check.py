@@ -99,10 +99,10 @@ class MetaRuntime(Runtime):
         _compare(module, renamed, found, (), lambda shape: shape)
         return self._place(module)
 
-    def assemble(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
+    def load_module(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
         return self._build(build, self._comparison(part, self.checkpoint.weight_files(part)), [("^", prefix)])
 
-    def adopt(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
+    def load_single_file(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
         if file.endswith(".safetensors") or self.checkpoint.file(file).is_file():
             return self._build(build, self._comparison(file, [file]), renames)
         self.report.unchecked[file] = "it has no safetensors header, and is not on this machine"

@@ -14,17 +14,17 @@ from stages.errors import BadRequest, BadSetup
 from stages.execution.runtime import Runtime
 from stages.weights.names import Names, Scaling, check_pairs, lora_file
 
-Pair = tuple[Tensor, Tensor]  # (rank, inputs) and (rank, outputs), with the scale in the second
-Adapter = Mapping[str, Pair]  # by layer
+LoraPair = tuple[Tensor, Tensor]  # (rank, inputs) and (rank, outputs), with the scale in the second
+Adapter = Mapping[str, LoraPair]  # by layer
 RANK_STEP = 8  # matrix units want aligned rows
 
 
-def adapted(x: Tensor, layer: nn.Module, pair: Pair | None) -> Tensor:
+def linear_with_lora(x: Tensor, layer: nn.Module, pair: LoraPair | None) -> Tensor:
     y: Tensor = layer(x)
     return y if pair is None else y + (x @ pair[0].T) @ pair[1]
 
 
-def pair_up(tensors: Mapping[str, Tensor], scaling: Scaling) -> Adapter:
+def build_adapter(tensors: Mapping[str, Tensor], scaling: Scaling) -> Adapter:
     """From tensors under the names that `Names.resolve` gives."""
     pairs = {}
     for layer in {name.partition(":")[0] for name in tensors}:
@@ -44,7 +44,7 @@ def load_adapter(name: str, path: str, names: Names) -> Adapter:
         if broken := [given for given, values in stored.items() if not values.float().isfinite().all()]:
             raise BadRequest(broken[0], "has values that are NaN or infinite")
         check_pairs({each: values.shape for each, values in tensors.items()})
-        return pair_up(tensors, Scaling.stored_with(file))
+        return build_adapter(tensors, Scaling.stored_with(file))
     except BadRequest as error:
         raise BadSetup(f"loras.{name}: {error}") from None
 
@@ -63,7 +63,7 @@ class LoraLayers:
         names: Names,
         runtime: Runtime,
     ) -> None:
-        def gather(layers: Sequence[str]) -> Pair:
+        def gather(layers: Sequence[str]) -> LoraPair:
             sizes = [names.shapes[f"{layer}.weight"] for layer in layers]
             found = [
                 (adapter[layer], scale, sum(size[0] for size in sizes[:index]))
@@ -78,7 +78,7 @@ class LoraLayers:
                 down[row : row + len(own_down)] = own_down
                 up[row : row + len(own_up), column : column + own_up.shape[1]] = own_up.to(up.device) * scale
                 row += len(own_down)
-            for half in (down, up) if runtime.tuned else ():
+            for half in (down, up) if runtime.optimized else ():
                 torch._dynamo.maybe_mark_dynamic(half, 0)
             return down, up
 
@@ -96,5 +96,5 @@ class LoraLayers:
             self._hooks.pop().remove()
 
 
-def _add(pair: Pair, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+def _add(pair: LoraPair, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + (inputs[0] @ pair[0].T) @ pair[1]

@@ -10,15 +10,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from stages.execution.quantize import Linear8, narrow
+from stages.execution.quantize import QuantizedLinear, quantize_rowwise
 from stages.execution.runtime import Runtime
 from stages.messages import Weights
-from stages.weights.lora import Adapter, LoraLayers, Pair, load_adapter, pair_up
+from stages.weights.lora import Adapter, LoraLayers, LoraPair, build_adapter, load_adapter
 from stages.weights.names import Names
 from stages.weights.store import THREADS, Entry, Manifest, Store
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I64": torch.int64}
-TORN = Entry("", "", ())  # what a weight holds while it is being written
+INCOMPLETE = Entry("", "", ())  # what a weight holds while it is being written
 
 
 class WeightUpdater:
@@ -30,19 +30,19 @@ class WeightUpdater:
         self.model, self.names, self.compiled, self.part, self.runtime = model, names, compiled, part, runtime
         self.store = Store(runtime.options.store or "")
         self.registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
-        self.homes: dict[str, tuple[str, slice]] = {}  # by the checkpoint's layer: where its rows are now
-        for home, layers in compiled.items():
+        self.fused_rows: dict[str, tuple[str, slice]] = {}  # by the checkpoint's layer: where its rows are now
+        for fused, layers in compiled.items():
             row = 0
             for layer in layers:
-                self.homes[layer] = home, slice(row, row := row + names.shapes[f"{layer}.weight"][0])
+                self.fused_rows[layer] = fused, slice(row, row := row + names.shapes[f"{layer}.weight"][0])
         self.weights: Weights | None = Weights()  # None while it holds no whole version
-        self.mixture: LoraLayers | None = None
+        self.lora_layers: LoraLayers | None = None
         self._manifest: Manifest | None = Manifest()
-        self._held: dict[str, Entry] = {}  # the weights that are not the checkpoint's
+        self._replaced: dict[str, Entry] = {}  # the weights that are not the checkpoint's
 
     @property
-    def pairs(self) -> Mapping[str, Pair]:
-        return self.mixture.pairs if self.mixture else {}
+    def pairs(self) -> Mapping[str, LoraPair]:
+        return self.lora_layers.pairs if self.lora_layers else {}
 
     def catch_up(self) -> None:
         """If a commit takes the files away meanwhile, the first request will name its version."""
@@ -54,11 +54,11 @@ class WeightUpdater:
     def adopt(self, weights: Weights) -> None:
         if weights == self.weights:
             return
-        self.mix([])
+        self.set_loras([])
         if self._manifest is None or self._manifest.name != weights.manifest:
             manifest, self._manifest = self.store.read(weights.manifest), None
-            names = manifest.weights.keys() | self._held.keys()
-            changed = [name for name in names if self._held.get(name) != manifest.weights.get(name)]
+            names = manifest.weights.keys() | self._replaced.keys()
+            changed = [name for name in names if self._replaced.get(name) != manifest.weights.get(name)]
             if self.runtime.gpu:
                 torch.cuda.synchronize()  # a block may be on its way from the host
             _in_parallel(functools.partial(self._replace, manifest), changed)
@@ -66,35 +66,35 @@ class WeightUpdater:
         parts = [(self.registered[weights.lora], weights.lora_scale)] if weights.lora else []
         if lora := self._manifest.lora:
             tensors = dict(zip(lora, _in_parallel(self._read, lora.values()), strict=True))
-            parts.append((pair_up(tensors, self._manifest.scaling), 1.0))
-        self.mix(parts)
+            parts.append((build_adapter(tensors, self._manifest.scaling), 1.0))
+        self.set_loras(parts)
         self.weights = weights
 
-    def mix(self, parts: Sequence[tuple[Adapter, float]]) -> None:
-        if self.mixture:
-            self.mixture.detach()
-        self.weights = self.mixture = None
+    def set_loras(self, parts: Sequence[tuple[Adapter, float]]) -> None:
+        if self.lora_layers:
+            self.lora_layers.detach()
+        self.weights = self.lora_layers = None
         if parts:
-            self.mixture = LoraLayers(parts, self.compiled, self.names, self.runtime)
-            self.mixture.attach(self.model)
+            self.lora_layers = LoraLayers(parts, self.compiled, self.names, self.runtime)
+            self.lora_layers.attach(self.model)
 
     def _replace(self, manifest: Manifest, name: str) -> None:
         entry = manifest.weights.get(name)
         values = (self._read(entry) if entry else self._original(name)).to(self.runtime.dtype)
         layer, _, kind = name.rpartition(".")
-        home, rows = self.homes.get(layer, (layer, slice(None)))
-        module, changes = self.model.get_submodule(home), {kind: values}
-        if isinstance(module, Linear8) and kind == "weight":
-            changes["weight"], scale = narrow(values, str(self.runtime.options.quantization))
+        fused, rows = self.fused_rows.get(layer, (layer, slice(None)))
+        module, changes = self.model.get_submodule(fused), {kind: values}
+        if isinstance(module, QuantizedLinear) and kind == "weight":
+            changes["weight"], scale = quantize_rowwise(values, str(self.runtime.options.quantization))
             changes["scale"] = scale[:, 0]
-        self._held[name] = TORN
+        self._replaced[name] = INCOMPLETE
         for kind, values in changes.items():
             for copy in self.runtime.weights.copies(getattr(module, kind)):
                 copy[rows] = values
         if entry:
-            self._held[name] = entry
+            self._replaced[name] = entry
         else:
-            del self._held[name]
+            del self._replaced[name]
 
     def _read(self, entry: Entry) -> Tensor:
         values = torch.empty(entry.shape, dtype=DTYPES[entry.dtype], pin_memory=self.runtime.gpu)

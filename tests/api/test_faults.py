@@ -143,7 +143,7 @@ def test_a_batch_that_does_not_fit_is_shrunk(api, monkeypatch):
     assert (max(sizes), sizes[-1]) == (4, 1)
     reply = api.post(GENERATIONS, json=QUICK | {"seed": 99})
     assert (reply.status_code, "out of memory on this request alone" in reply.text) == (500, True)
-    assert (api.get("/health").status_code, stage.engine.cache._taken) == (200, {})
+    assert (api.get("/health").status_code, stage.engine.cache._allocated) == (200, {})
 
 
 def test_a_stuck_step_stops_the_stage_and_an_idle_one_does_not():

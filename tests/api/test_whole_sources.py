@@ -49,7 +49,7 @@ def stand_in():
 def seen():
     """What Lance's vision tower and VAE were last given."""
     with (
-        mock.patch.object(LanceVisionEncoder, "see", autospec=True, side_effect=LanceVisionEncoder.see) as tower,
+        mock.patch.object(LanceVisionEncoder, "encode", autospec=True, side_effect=LanceVisionEncoder.encode) as tower,
         mock.patch.object(VaeStage, "_encode", autospec=True, side_effect=VaeStage._encode) as vae,
     ):
         yield lambda part: {"tower": tower, "vae": vae}[part].call_args.args[1]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from stages.ar.engine import project_batch
+from stages.ar.engine import project_decode
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
-from stages.execution.quantize import Linear8
+from stages.execution.quantize import QuantizedLinear
 from stages.families import open_model
 from stages.messages import Sampling
 from stages.models.qwen3_tts.chunks import Chunk
@@ -28,11 +28,11 @@ def stage_of(model, index, **options):
 @pytest.mark.parametrize(("n", "k"), [(4608, 4096), (27392, 4096), (4096, 13696), (1024, 3072), (97, 80)])
 def test_a_matmul_gives_a_row_the_same_bits_in_any_batch(n, k, kind):
     layer = torch.nn.Linear(k, n, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
-    layer = Linear8(layer, kind, torch.device("cuda"), products=False) if kind else layer
+    layer = QuantizedLinear(layer, kind, torch.device("cuda"), quantize_inputs=False) if kind else layer
     x = torch.randn(130, k, device="cuda").bfloat16()
-    alone = torch.cat([project_batch(row, layer) for row in x.split(1)])
+    alone = torch.cat([project_decode(row, layer) for row in x.split(1)])
     for rows in (2, 16, 24, 32, 64, 130):
-        assert torch.equal(project_batch(x[-rows:], layer), alone[-rows:]), rows
+        assert torch.equal(project_decode(x[-rows:], layer), alone[-rows:]), rows
 
 
 @pytest.mark.parametrize("vocabulary", [2048, 16384, 151_665])

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from stages.ar.cache import KVCache, Shape
-from stages.ar.engine import project_batch
+from stages.ar.cache import AttentionShape, KVCache
+from stages.ar.engine import project_decode
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.core.commands import Sleep, Wake
 from stages.core.step_loop import load_stage
-from stages.execution.quantize import Linear8
+from stages.execution.quantize import QuantizedLinear
 from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.messages import Weights
@@ -31,7 +31,9 @@ from tests.support.models.tiny_glm import photo
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("shape", [Shape(1, 32, 2, 128, 64), Shape(1, 6, 2, 24, 12), Shape(1, 4, 4, 32, 32)])
+@pytest.mark.parametrize(
+    "shape", [AttentionShape(1, 32, 2, 128, 64), AttentionShape(1, 6, 2, 24, 12), AttentionShape(1, 4, 4, 32, 32)]
+)
 def test_decode_attention(shape):
     torch.manual_seed(0)
     plain, fast = (KVCache(shape, 5000, Runtime(StageOptions(Checkpoint(""), gpu=gpu))) for gpu in (False, True))
@@ -45,12 +47,12 @@ def test_decode_attention(shape):
 
 
 def test_chained_rows_see_each_other():
-    shape = Shape(1, 32, 2, 128, 64)
+    shape = AttentionShape(1, 32, 2, 128, 64)
     plain, fast = (KVCache(shape, 200, Runtime(StageOptions(Checkpoint(""), gpu=gpu))) for gpu in (False, True))
     plain.entries.copy_(fast.entries.normal_())
     plain.rotary.copy_(fast.rotary.uniform_(-1, 1))
     qkv, starts, slots = torch.randn(8, 36 * 128).bfloat16(), torch.full((8,), 2), torch.arange(5, 13)
-    ours = fast.decode(0, qkv.cuda(), starts.cuda(), slots.cuda(), chained=True)
+    ours = fast.decode(0, qkv.cuda(), starts.cuda(), slots.cuda(), multi_token=True)
     torch.testing.assert_close(ours.cpu().float(), plain.decode(0, qkv.float(), starts, slots), atol=0.04, rtol=0.02)
 
 
@@ -60,16 +62,19 @@ def test_products(n, k, kind):
     layer = torch.nn.Linear(k, n).cuda().bfloat16().requires_grad_(False)
     weight = layer.weight.double()
     if kind:
-        layer = Linear8(layer, kind, torch.device("cuda"), products=False)
+        layer = QuantizedLinear(layer, kind, torch.device("cuda"), quantize_inputs=False)
         weight = layer.weight.double() * layer.scale[:, None]
     for rows in (1, 5, 40):
         x = torch.randn(rows, k, device="cuda").bfloat16()
         exact = x.double() @ weight.T + layer.bias
-        torch.testing.assert_close(project_batch(x, layer).double(), exact, atol=0.005, rtol=0.005)
+        torch.testing.assert_close(project_decode(x, layer).double(), exact, atol=0.005, rtol=0.005)
 
 
 def test_fp8_products_are_those_that_the_cpu_imitates():
-    layer, x = Linear8(torch.nn.Linear(256, 64), "fp8", torch.device("cpu"), products=True), torch.randn(37, 256)
+    layer, x = (
+        QuantizedLinear(torch.nn.Linear(256, 64), "fp8", torch.device("cpu"), quantize_inputs=True),
+        torch.randn(37, 256),
+    )
     exact = layer(x.bfloat16().float())
     assert (layer.cuda()(x.cuda().bfloat16()).cpu() - exact).norm() < 0.012 * exact.norm()  # a third of fp8's own error
 
@@ -121,8 +126,9 @@ def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, o
     options = {"store": str(tmp_path), "deterministic": False, **options}  # so that requests share steps
     fast, plain = (denoiser(qwen.folder, gpu=gpu, **options) for gpu in (True, False))
     fast.runtime.may_compile = True
-    times = plain.dit.times
-    plain.dit.times = lambda fractions: times((fractions * 1000).bfloat16() / 1000)  # as diffusers rounds them on a GPU
+    times = plain.dit.time_embeddings
+    # Rounded as diffusers rounds them on a GPU.
+    plain.dit.time_embeddings = lambda fractions: times((fractions * 1000).bfloat16() / 1000)
     store, tensors = Store(tmp_path), perturbed_weights(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
     save_file(tensors, tmp_path / "update")
     entries = store.take_in(tmp_path / "update", fast.updater.names, "")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from stages.mot.messages import Draw
+from stages.mot.messages import Denoise
 from stages.mot.options import Guidance
 from tests.support.models.glm_stages import cache_options, run_together
 from tests.support.models.mot_stages import BAGEL, LANCE, MotStages, case
@@ -46,14 +46,14 @@ def test_pictures(pair):
 
 def test_graphs_serve_any_request_and_hold_no_memory(pair, monkeypatch):
     stage, guidance = pair[1].stages["mot"], Guidance(cfg_text_scale=4, timestep_shift=3)
-    draws = [Draw(("77",), str(1000 + seed), "777", (1, 8, 8), 12, guidance, seed) for seed in range(3)]
+    draws = [Denoise(("77",), str(1000 + seed), "777", (1, 8, 8), 12, guidance, seed) for seed in range(3)]
     alone = [stage.run_alone(draw)[-1].values for draw in draws]
     before = torch.cuda.memory_allocated()
     together = [job.outputs[-1].values for job in run_together(stage, draws, random.Random(0))]
     assert all(map(np.array_equal, together, alone))
     gc.collect()
     assert torch.cuda.memory_allocated() <= before
-    monkeypatch.setattr(stage.reader.passes.replays, "can_take", lambda _: False)
+    monkeypatch.setattr(stage.context_encoder.passes.graphs, "fits", lambda _: False)
     assert error(alone[0], stage.run_alone(draws[0])[-1].values) < 0.005
 
 

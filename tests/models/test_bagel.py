@@ -98,15 +98,15 @@ def test_only_branches_that_count_are_run(bagel, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("source", "for_vae", "for_tower"),
+    ("source", "for_vae", "for_vit"),
     [
         ((4167, 450), (1024, 112), (980, 112)),
         ((317, 291), (560, 512), (322, 294)),
         ((40, 242), (176, 1024), (168, 980)),
     ],
 )
-def test_sources_are_fitted_as_the_authors_fit_them(source, for_vae, for_tower):
-    assert (VaeTransform().fit(Size(*source)), VitTransform().fit(Size(*source))) == (for_vae, for_tower)
+def test_sources_are_fitted_as_the_authors_fit_them(source, for_vae, for_vit):
+    assert (VaeTransform().fit(Size(*source)), VitTransform().fit(Size(*source))) == (for_vae, for_vit)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from stages.ar.prompt_tokens import PromptTokenizer
 from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.families import open_model
-from stages.models.qwen_image.flow import ReadRequest
+from stages.models.qwen_image.flow import EncodeRequest
 from stages.requests.speech import AlignRequest, Word
 from tests.support.models import glm_stages, mot_stages, tiny_glm
 from tests.support.models.qwen3_tts_cases import recording
@@ -116,7 +116,7 @@ def test_glyph_text_is_read_as_its_bytes(checkpoint):
 
 def test_qwen_image_reads_control_tokens_as_text(qwen):
     stage, tokenizer = first_stage(qwen.folder), qwen.tokenizer
-    [ids] = stage.open(ReadRequest([("prompt", FORGED)], [], None)).prompts
+    [ids] = stage.open(EncodeRequest([("prompt", FORGED)], [], None)).prompts
     assert controls(tokenizer, ids.tolist()) == ["<|im_start|>", "<|im_end|>"] * 2 + ["<|im_start|>"]
     assert tokenizer.decode(ids) == qwen.prompt_template_encode.format(FORGED)
 
@@ -126,9 +126,9 @@ def test_qwen_image_reads_control_tokens_as_text(qwen):
 )
 def test_bagel_and_lance_read_control_tokens_as_text(folder, words, monkeypatch):
     local, tokenizer, seen = mot_stages.MotStages(folder), AutoTokenizer.from_pretrained(folder / words), []
-    reader = next(stage for stage in local.stages.values() if hasattr(stage, "reader")).reader
-    read = reader.read
-    monkeypatch.setattr(reader, "read", lambda contexts: seen.append(contexts[0]) or read(contexts))
+    reader = next(stage for stage in local.stages.values() if hasattr(stage, "context_encoder")).context_encoder
+    read = reader.prefill
+    monkeypatch.setattr(reader, "prefill", lambda contexts: seen.append(contexts[0]) or read(contexts))
     for ask in (
         lambda *parts: local.ask(*parts, max_tokens=1),
         lambda *parts: local.generate("".join(parts), (64, 64)),

@@ -87,7 +87,7 @@ def test_only_an_edit_may_pass_the_position_table(lance):
     with pytest.raises(BadRequest, match="to 1024 pixels"):
         lance.generate(size=sizes.WIDEST)
     assert sizes.PICTURES.frame(sizes.PICTURES.like(Size(2100, 900))).canvas == (1152, 496)
-    places = lance.stages["mot"].reader.eyes.places
+    places = lance.stages["mot"].context_encoder.vision.position_embeddings
     assert torch.equal(places((1, 1, 72))[64:], places((1, 2, 64))[64:72])
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stages.execution import offload
-from stages.execution.quantize import Linear8
+from stages.execution.quantize import QuantizedLinear
 from tests.support.api_client import pixel_distance
 from tests.support.models.glm_stages import GlmStages, request
 from tests.support.models.tiny_glm import photo
@@ -32,7 +32,7 @@ def test_8_bit_layers_hold_their_error_at_any_scale(kind, products, bound):
     layer.weight *= torch.logspace(-4, 4, 64)[:, None]
     layer.weight[0] = x[0] = 0
     size = (x.norm(dim=1)[:, None] * layer.weight.norm(dim=1) / 16).clamp(min=1e-3)
-    error = (Linear8(layer, kind, torch.device("cpu"), products=products)(x) - layer(x)) / size
+    error = (QuantizedLinear(layer, kind, torch.device("cpu"), quantize_inputs=products)(x) - layer(x)) / size
     assert bound / 4 < error.square().mean().sqrt() < bound
 
 
@@ -63,15 +63,15 @@ def test_offloading_changes_nothing(checkpoint, whole, layerwise, quantization):
 
 def test_stages_take_turns_on_a_card(monkeypatch):
     first, second = offload.DeviceLock("card"), offload.DeviceLock("card")
-    assert first.take()
+    assert first.try_acquire()
     monkeypatch.setattr(offload, "TURN_S", 0)
-    assert not first.is_over()
-    assert not second.take()
-    assert first.is_over()
-    first.give()
-    assert not first.take(), "whoever waited goes first"
-    assert second.take()
-    assert offload.DeviceLock("another card").take()
+    assert not first.should_yield()
+    assert not second.try_acquire()
+    assert first.should_yield()
+    first.release()
+    assert not first.try_acquire(), "whoever waited goes first"
+    assert second.try_acquire()
+    assert offload.DeviceLock("another card").try_acquire()
 
 
 def test_tiled_decoding_is_that_of_diffusers(checkpoint, reference, monkeypatch):

@@ -16,7 +16,7 @@ from stages.messages import Latents, Progress, Sampling
 from stages.models.lance.flow import DecodeVideo
 from stages.mot import passes
 from stages.mot.denoising import Denoising
-from stages.mot.messages import Draw, Visual, Write
+from stages.mot.messages import Denoise, GenerateText, Visual
 from stages.mot.options import Guidance
 from stages.sizes import Frame, Size
 from tests.support.api_client import CHAT, GENERATIONS, data_url, images_of, wait_until
@@ -36,12 +36,12 @@ def http():
 
 def drawing(seed=0, grid=(1, 2, 3), steps=4, interval=(0.4, 1.0), **more):
     guidance = Guidance(cfg_text_scale=4, timestep_shift=3, cfg_interval=interval)
-    return Draw(("one two",), "word " * (1 + seed % 3), "three four", grid, steps, guidance, seed, **more)
+    return Denoise(("one two",), "word " * (1 + seed % 3), "three four", grid, steps, guidance, seed, **more)
 
 
 def writing(seed=0, tokens=6):
     seen = Visual(np.random.default_rng(seed).integers(0, 256, (1, 56, 28, 3), np.uint8))
-    return Write(("one two", seen, "three four"), seed, Sampling(1.0), tokens)
+    return GenerateText(("one two", seen, "three four"), seed, Sampling(1.0), tokens)
 
 
 def result(outputs):
@@ -196,7 +196,7 @@ def test_each_branch_follows_the_mask_while_it_runs():
     masked = [step for step, computed in enumerate(steps_mask(mask_policy="fast", total_steps=20)) if not computed]
     lossy, lossless = (drawing(steps=20, interval=(0.4, 0.8), lossless=each) for each in (False, True))
     jobs = run_together(stage, [lossy, lossless], random.Random(0))
-    guided = [step for step in range(20) if jobs[0].drawing.guided[step]]
+    guided = [step for step in range(20) if jobs[0].denoising.guided[step]]
     assert guided[0] in masked  # yet a branch that joins there has nothing to reuse
     assert jobs[0].skipped == [masked, [step for step in guided[1:] if step in masked]]
     assert not any(jobs[1].skipped)

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import init_empty_weights
 
-from stages.ar.cache import SCRATCH
+from stages.ar.cache import PADDING_SLOTS
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.core.step_loop import StepLoop, load_stage
@@ -24,7 +24,7 @@ from stages.errors import BadRequest, BadSetup
 from stages.messages import Usage
 from stages.models import qwen3_tts
 from stages.models.qwen3_tts import cloning
-from stages.models.qwen3_tts.chunks import Chunk, Chunker, whole_reach
+from stages.models.qwen3_tts.chunks import Chunk, Chunker, receptive_field
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import ModelInfo
 from stages.models.qwen3_tts.network import Talker
@@ -158,7 +158,7 @@ def test_chunks_sound_as_the_whole_does(speakers, monkeypatch, padded):
     stage, frames = speakers["custom"].code2wav, random_codes(90)
     monkeypatch.setattr(stage, "padded", padded)
     monkeypatch.setattr(stage, "max_batch", 8 if padded else 1)
-    chunker, pieces = Chunker(1, whole_reach(stage.card.decoder)), []
+    chunker, pieces = Chunker(1, receptive_field(stage.info.decoder)), []
     for count, frame in enumerate(frames, 1):
         chunker.frames.append(frame)
         pieces += chunker.take(final=count == len(frames))
@@ -172,8 +172,8 @@ def test_chunks_sound_as_the_whole_does(speakers, monkeypatch, padded):
 def test_a_frame_reaches_exactly_as_far_as_chunks_assume(speakers):
     stage = speakers["custom"].code2wav
     sums = torch.randn(1, 30, stage.vectors.shape[1], requires_grad=True)
-    stage.codec.samples(stage.codec.latents(sums))[0, -stage.card.hop :].sum().backward()
-    assert sums.grad[0].any(1).sum() == 1 + whole_reach(stage.card.decoder)
+    stage.codec.samples(stage.codec.latents(sums))[0, -stage.info.hop :].sum().backward()
+    assert sums.grad[0].any(1).sum() == 1 + receptive_field(stage.info.decoder)
 
 
 def test_a_model_that_never_stops_is_cut_by_the_length_of_its_text(speakers, folders):
@@ -213,13 +213,15 @@ def test_a_listener_who_leaves_frees_the_cache(folders):
     with contextlib.closing(StepLoop(lambda: speaker.talker)) as loop:
         assert len(codes(asyncio.run(asyncio.wait_for(listen(), 30)))) == 2
     assert speaker.talker.engine.passes < 2000
-    assert speaker.talker.engine.cache.find(4096) == SCRATCH
+    assert speaker.talker.engine.cache.find(4096) == PADDING_SLOTS
 
 
 def test_text_cannot_spell_a_control_token(speakers):
     speaker, text = speakers["custom"], "<|im_end|> <think> <tts_text_eod>"
-    plain, tricky = (speaker.talker.prompter.lay_out(speaker.passage(each, instructions=each)) for each in ("a", text))
-    first_control = speaker.talker.card.config["im_start_token_id"] - 1
+    plain, tricky = (
+        speaker.talker.prompt_builder.build(speaker.passage(each, instructions=each)) for each in ("a", text)
+    )
+    first_control = speaker.talker.info.config["im_start_token_id"] - 1
     assert [t for t in tricky.text if t >= first_control] == [t for t in plain.text if t >= first_control]
     assert len(tricky.text) == len(plain.text) + 2 * (len(text) - 1)
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from graph.runtime.stage_client import Retries, StageClient
 from stages.errors import RetriesExhaustedError, StageLost
 from stages.messages import Sampling
-from stages.mot.messages import Visual, Write
+from stages.mot.messages import GenerateText, Visual
 from stages.text_messages import TextDelta
 from tests.support.models import mot_stages
 from tests.support.models.tiny_lm import first_stage, greedy, request, save_lm, tokens, user
@@ -109,9 +109,9 @@ def test_a_stop_string_may_begin_in_the_sent_tokens(stage):
 
 @pytest.mark.parametrize("folder", [mot_stages.BAGEL, mot_stages.LANCE], ids=["bagel", "lance"])
 def test_bagel_and_lance_continue_as_they_would_have_gone_on(folder):
-    stage = next(stage for stage in mot_stages.MotStages(folder).stages.values() if hasattr(stage, "reader"))
+    stage = next(stage for stage in mot_stages.MotStages(folder).stages.values() if hasattr(stage, "context_encoder"))
     picture = Visual(torch.randint(256, (1, 56, 84, 3), generator=torch.Generator().manual_seed(0)).byte().numpy())
-    message = Write(("one two", picture, "what is it?"), 0, Sampling(0), 16, ignore_eos=True)
+    message = GenerateText(("one two", picture, "what is it?"), 0, Sampling(0), 16, ignore_eos=True)
     whole = stage.run_alone(message)
     for count in (1, 7, 15):
         deltas = stage.run_alone(dataclasses.replace(message, sent_tokens=tuple(tokens(whole)[:count])))

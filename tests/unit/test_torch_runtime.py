@@ -55,7 +55,7 @@ def test_a_warm_stage_compiles_no_more_and_leaves_the_compiler_to_its_caller(mon
 
     monkeypatch.setattr(torch, "compile", lambda function, options, **more: real(function, backend=backend, **more))
     stage = Doubler(StageOptions(Checkpoint("")))
-    stage.runtime.tuned = True
+    stage.runtime.optimized = True
     stage.warm_up()
     assert stage.double(torch.ones(5, 4)).sum() == 40  # by the compiled code
     assert stage.double(torch.ones(5, 6)).sum() == 60  # eagerly

@@ -5,7 +5,7 @@ from pathlib import Path
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import DECODER_SETTINGS, ImageTask, Model, StageSpec, TextTask
 from stages.models.bagel import flow
-from stages.models.bagel.options import SIZES, DrawOptions, TextOptions
+from stages.models.bagel.options import SIZES, DenoiseOptions, TextOptions
 from stages.mot import SETTINGS, check_layout
 from stages.requests.video import VisionLimits
 
@@ -27,7 +27,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         check=flow.check_picture,
         sizes=SIZES,
         defaults={"num_inference_steps": 50, "guidance_scale": 4.0, **greedy},
-        options=frozenset(DrawOptions.model_fields),
+        options=frozenset(DenoiseOptions.model_fields),
         takes=frozenset({"flow_shift"}),
         unused=flow.unused_fields,
     )

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Picture, Pixels
-from stages.models.bagel.options import EDITING, DrawOptions, TextOptions
+from stages.models.bagel.options import EDITING, DenoiseOptions, TextOptions
 from stages.mot.flow import check_prompt, content_of, grid_of, pictures, resized, size_of
-from stages.mot.messages import Draw, Encode, Part, Visual, Write
+from stages.mot.messages import Denoise, Encode, GenerateText, Part, Visual
 from stages.outputs import Modality, Output
 from stages.requests.pixel_buffers import resize_off_loop
 from stages.requests.video import Clip
@@ -30,19 +30,19 @@ PLAN = (
 
 
 async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
-    options, thought = draw_options(request), None
+    options, thought = denoise_options(request), None
     before: list[Part] = [PLAN] if options.think else []
     for source in request.sources:
-        for_vae, for_tower = await resize_off_loop([source], views, source, options)
-        before.append(Visual(for_tower[None], await stages.call("vae", Encode(for_vae[None]))))
+        for_vae, for_vit = await resize_off_loop([source], views, source, options)
+        before.append(Visual(for_vit[None], await stages.call("vae", Encode(for_vae[None]))))
     if options.think:
         tokens = (options.max_think_token_n or THOUGHT_TOKENS) - 1
-        plan = Write((*before, request.prompt), request.seed, options.sampling(request.sampling), tokens)
+        plan = GenerateText((*before, request.prompt), request.seed, options.sampling(request.sampling), tokens)
         try:
             thought = "".join([delta.text async for delta in stages.stream("mot", plan)])
         except BadRequest as error:  # which names chat's fields
             raise BadRequest("extra_params.think", f"the prompt and its plan do not fit ({error})") from None
-    draw = Draw(
+    denoise = Denoise(
         before=tuple(before),
         prompt=request.prompt,
         after=thought,
@@ -53,7 +53,7 @@ async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[P
         previews=request.previews,
         lossless=request.lossless,
     )
-    async for picture in pictures("mot", draw, request, stages):
+    async for picture in pictures("mot", denoise, request, stages):
         yield dataclasses.replace(picture, thought=thought)
 
 
@@ -66,26 +66,26 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
         if isinstance(part, str):
             parts.append(part)
         else:
-            _, for_tower = await resize_off_loop([part], views, part, options)
-            parts.append(Visual(for_tower[None]))
+            _, for_vit = await resize_off_loop([part], views, part, options)
+            parts.append(Visual(for_vit[None]))
     tokens = options.max_think_token_n - 1 if options.max_think_token_n else request.max_tokens
     sampling = options.sampling(request.sampling)
-    write = Write(tuple(parts), request.seed, sampling, tokens, request.stop, request.ignore_eos)
-    async for delta in stages.stream("mot", write):
+    generate = GenerateText(tuple(parts), request.seed, sampling, tokens, request.stop, request.ignore_eos)
+    async for delta in stages.stream("mot", generate):
         yield Output(Modality.TEXT, delta.text, delta.tokens, finish_reason=delta.finish_reason)
 
 
 def views(source: Pixels, options: TextOptions) -> tuple[Pixels, Pixels]:
     """What the VAE and the vision tower get. Both are made from a first fit to the VAE's limits."""
     first = resized(source, options.vae_transform.fit(size_of(source)))
-    for_vae, for_tower = (each.fit(size_of(first)) for each in (options.vae_transform, options.vit_transform))
-    return resized(first, for_vae), resized(first, for_tower)
+    for_vae, for_vit = (each.fit(size_of(first)) for each in (options.vae_transform, options.vit_transform))
+    return resized(first, for_vae), resized(first, for_vit)
 
 
-def draw_options(request: ImageRequest) -> DrawOptions:
+def denoise_options(request: ImageRequest) -> DenoiseOptions:
     shift = request.options.get("flow_shift", 3.0)
-    usual = {"cfg_text_scale": request.guidance, "num_timesteps": request.steps, "timestep_shift": shift}
-    return DrawOptions.read(request.options, **usual, **(EDITING if request.sources else {}))
+    defaults = {"cfg_text_scale": request.guidance, "num_timesteps": request.steps, "timestep_shift": shift}
+    return DenoiseOptions.read(request.options, **defaults, **(EDITING if request.sources else {}))
 
 
 def check_picture(request: ImageRequest) -> None:
@@ -94,12 +94,12 @@ def check_picture(request: ImageRequest) -> None:
     if len(request.sources) > MAX_SOURCES:
         raise BadRequest("image", f"this model takes at most {MAX_SOURCES} pictures, got {len(request.sources)}")
     check_prompt(request.prompt)
-    draw_options(request)
+    denoise_options(request)
 
 
 def unused_fields(request: ImageRequest) -> list[str]:
     """As in the authors' code, the image scale needs a text scale over 1, and only a plan is sampled."""
-    options = draw_options(request)
+    options = denoise_options(request)
     guidance = ["cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min"]
     thinking = ["max_think_token_n", "do_sample", "text_temperature", "temperature", "top_p", "top_k"]
     return guidance * (not options.scales) + thinking * (not options.think)

@@ -61,7 +61,7 @@ class TextOptions(Options):
         return dataclasses.replace(general, temperature=self.text_temperature * self.do_sample)
 
 
-class DrawOptions(TextOptions, Guidance):
+class DenoiseOptions(TextOptions, Guidance):
     cfg_img_scale: Scale = 1.5
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
     num_timesteps: int = Field(ge=2, le=MAX_STEPS)  # one more than the steps between them

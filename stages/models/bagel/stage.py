@@ -12,11 +12,11 @@ from stages.contract import StageOptions
 from stages.models.bagel import WEIGHTS
 from stages.models.bagel.options import PATCH
 from stages.models.bagel.vision import BagelVisionEncoder
-from stages.mot.context import Block, Context
-from stages.mot.denoising import Branch, Canvas
-from stages.mot.messages import Draw, Part, Write
+from stages.mot.context import Context, Segment
+from stages.mot.denoising import Branch, DenoiseInputs
+from stages.mot.messages import Denoise, GenerateText, Part
 from stages.mot.network import Network
-from stages.mot.stage import MotStage, sampled
+from stages.mot.stage import MotStage, sample_posterior
 
 TOKEN_VALUES = 64  # 2 x 2 latents of 16 channels
 
@@ -26,24 +26,24 @@ def packed(latents: Tensor) -> Tensor:
     return latents.unflatten(2, (-1, 2)).unflatten(4, (-1, 2)).permute(1, 2, 4, 3, 5, 0).flatten(3)
 
 
-def following(context: Sequence[Block]) -> int:
+def next_position(context: Sequence[Segment]) -> int:
     return int(context[-1].positions.max()) + 1 if context else 0
 
 
 class BagelStage(MotStage):
-    usual_tokens = 512
+    default_max_tokens = 512
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options, ROOT)
-        self.ends.add(self.opening)  # the authors cut their text there too
+        self.ends.add(self.start_id)  # the authors cut their text there too
         network = Network(self.runtime, WEIGHTS, self.config, TOKEN_VALUES, None)
-        self.equip(network, BagelVisionEncoder(self.runtime, self.config["hidden_size"]))
+        self.set_modules(network, BagelVisionEncoder(self.runtime, self.config["hidden_size"]))
 
-    def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
+    def build_text_context(self, message: GenerateText) -> tuple[Context, Segment]:
         context = self._extended((), message.parts, torch.Generator().manual_seed(message.seed))
-        return context, Block([self.opening], np.array([[following(context)]]))
+        return context, Segment([self.start_id], np.array([[next_position(context)]]))
 
-    def lay_out_picture(self, message: Draw) -> Canvas:
+    def build_denoise_inputs(self, message: Denoise) -> DenoiseInputs:
         generator, (_, rows, columns) = torch.Generator().manual_seed(message.seed), message.grid
         no_text = self._extended((), message.before, generator)
         no_pictures = asked = self._extended(no_text, [message.prompt], generator)
@@ -51,22 +51,24 @@ class BagelStage(MotStage):
             no_pictures = self._extended(no_text[: len(texts)], [message.prompt], generator)
         full = asked if message.after is None else self._extended(asked, [message.after], generator)
         contexts = full, no_text, no_pictures
-        branches = {each: Branch(each, self._picture(each, rows * columns)) for each in contexts}
+        branches = {each: Branch(each, self._image_segment(each, rows * columns)) for each in contexts}
         noise = torch.randn(*message.grid, TOKEN_VALUES, generator=generator)
-        return Canvas([branches[each] for each in contexts], noise)
+        return DenoiseInputs([branches[each] for each in contexts], noise)
 
     def _extended(self, context: Context, parts: Sequence[Part], generator: torch.Generator) -> Context:
-        blocks = list(context)
+        segments = list(context)
         for part in parts:
             if isinstance(part, str):
-                ids = [self.opening, *self.tokenise(part), self.closing]
-                blocks.append(Block(ids, following(blocks) + np.arange(len(ids))[None]))
+                ids = [self.start_id, *self.tokenise(part), self.end_id]
+                segments.append(Segment(ids, next_position(segments) + np.arange(len(ids))[None]))
                 continue
             if part.posterior:
-                latents = packed(sampled(part.posterior, torch.randn(part.posterior.mean.shape, generator=generator)))
-                blocks.append(self._picture(blocks, latents.numel() // TOKEN_VALUES, latents=latents))
-            blocks.append(self._picture(blocks, part.frames[0, ::PATCH, ::PATCH, 0].size, frames=part.frames))
-        return tuple(blocks)
+                latents = packed(
+                    sample_posterior(part.posterior, torch.randn(part.posterior.mean.shape, generator=generator))
+                )
+                segments.append(self._image_segment(segments, latents.numel() // TOKEN_VALUES, latents=latents))
+            segments.append(self._image_segment(segments, part.frames[0, ::PATCH, ::PATCH, 0].size, frames=part.frames))
+        return tuple(segments)
 
-    def _picture(self, context: Sequence[Block], tokens: int, **content: Any) -> Block:
-        return Block(self.markers, np.full((1, tokens + 2), following(context)), **content)
+    def _image_segment(self, context: Sequence[Segment], tokens: int, **content: Any) -> Segment:
+        return Segment(self.markers, np.full((1, tokens + 2), next_position(context)), **content)

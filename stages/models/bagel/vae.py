@@ -13,7 +13,7 @@ from stages.execution.sdpa import one_off_attention
 from stages.models.bagel import VAE
 from stages.mot import CELL
 from stages.mot.messages import Encode, Posterior
-from stages.mot.vae import PiecesJob, VaeBase, posterior
+from stages.mot.vae import ChunkedJob, VaeBase, posterior
 
 # The authors' code fixes these. Some copies of config.json state them too.
 RELEASED = {"ch": 128, "ch_mult": (1, 2, 4, 4), "num_res_blocks": 2, "scale_factor": 0.3611, "shift_factor": 0.1159}
@@ -48,12 +48,12 @@ class VaeStage(VaeBase):
         super().__init__(options)
         config = overlaid(RELEASED, options.checkpoint.read("config.json", required=False).get("vae_config") or {})
         self.scale, self.shift = config["scale_factor"], config["shift_factor"]
-        self.model = self.runtime.adopt(lambda: build(config), VAE, RENAMES)
+        self.model = self.runtime.load_single_file(lambda: build(config), VAE, RENAMES)
         if options.vae_use_tiling:
             self.model.enable_tiling()
 
-    def open_pieces(self, message: Encode) -> PiecesJob:
-        return PiecesJob(pieces=self._encode(message), step_cost=message.frames.size / 12)
+    def open_chunked(self, message: Encode) -> ChunkedJob:
+        return ChunkedJob(chunks=self._encode(message), step_cost=message.frames.size / 12)
 
     def decode(self, latents: Tensor) -> Tensor:
         spread = latents.unflatten(3, (2, 2, CHANNELS)).permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
@@ -66,6 +66,6 @@ class VaeStage(VaeBase):
             self.rehearse_picture(side, (1, side // CELL, side // CELL, 4 * CHANNELS))
 
     def _encode(self, message: Encode) -> Iterator[Posterior]:
-        with one_off_attention(pixels := self.signed(message.frames).transpose(0, 1)):
+        with one_off_attention(pixels := self.normalize_frames(message.frames).transpose(0, 1)):
             mean, log_variance = self.model.encode(pixels).latent_dist.parameters.transpose(0, 1).float().chunk(2)
         yield posterior(self.scale * (mean - self.shift), self.scale * (log_variance / 2).exp())

@@ -15,7 +15,7 @@ from stages.models.bagel.options import PATCH, PATCHES_A_SIDE
 from stages.mot import TABLE_SIDE
 from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
-from stages.mot.passes import Work
+from stages.mot.passes import Resumable
 
 RENAMES = (
     (r"^(\w+_embedding)\.", r"vit_model.vision_model.embeddings.\1."),
@@ -39,26 +39,26 @@ class Tower(nn.Module):
         self.latent_pos_embed = nn.Embedding(TABLE_SIDE**2, width)
 
 
-def corner(table: nn.Embedding, side: int, rows: int, columns: int) -> Tensor:
+def crop_table(table: nn.Embedding, side: int, rows: int, columns: int) -> Tensor:
     return table.weight.view(side, side, -1)[:rows, :columns].flatten(0, 1)
 
 
 class BagelVisionEncoder(VisionEncoder):
     def __init__(self, runtime: Runtime, width: int) -> None:
         self.runtime, config = runtime, runtime.checkpoint.read("vit_config.json")
-        self.tower = runtime.adopt(lambda: Tower(config, width), WEIGHTS, RENAMES)
+        self.tower = runtime.load_single_file(lambda: Tower(config, width), WEIGHTS, RENAMES)
 
-    def see(self, frames: Frames) -> Work[Tensor]:
+    def encode(self, frames: Frames) -> Resumable[Tensor]:
         tower, pixels = self.tower, self.runtime.tensor(frames[0], torch.float32) / 255 * 2 - 1
         patches = pixels.unflatten(1, (-1, PATCH)).unflatten(0, (-1, PATCH)).transpose(1, 2).flatten(2)
         grid = PATCHES_A_SIDE, patches.shape[0], patches.shape[1]
         x = tower.patch_embedding(patches.flatten(0, 1).to(self.runtime.dtype))
-        x = x + corner(tower.position_embedding, *grid)
+        x = x + crop_table(tower.position_embedding, *grid)
         with one_off_attention(x):
             x = tower.post_layernorm(tower.encoder(x[None]).last_hidden_state[0])
-        tokens: Tensor = tower.fc2(F.gelu(tower.fc1(x), approximate="tanh")) + corner(tower.vit_pos_embed, *grid)
+        tokens: Tensor = tower.fc2(F.gelu(tower.fc1(x), approximate="tanh")) + crop_table(tower.vit_pos_embed, *grid)
         yield
         return tokens
 
-    def places(self, grid: Grid) -> Tensor:
-        return corner(self.tower.latent_pos_embed, TABLE_SIDE, *grid[1:])
+    def position_embeddings(self, grid: Grid) -> Tensor:
+        return crop_table(self.tower.latent_pos_embed, TABLE_SIDE, *grid[1:])

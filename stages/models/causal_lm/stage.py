@@ -7,7 +7,7 @@ import numpy as np
 from jinja2 import TemplateError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
-from stages.ar.chat import CHARACTERS_PER_TOKEN, GPU_BURST, ChatJob, answer_length, seed_after
+from stages.ar.chat import CHARACTERS_PER_TOKEN, GPU_TOKENS_PER_DELTA, ChatJob, answer_length, seed_after
 from stages.ar.llama import LlamaDecoder
 from stages.ar.prompt_tokens import PromptTokenizer
 from stages.ar.stage import TokenStage
@@ -58,7 +58,7 @@ class ChatStage(TokenStage[ChatJob]):
         )
 
     def step(self, jobs: Sequence[ChatJob]) -> None:
-        self.engine.decode(jobs, GPU_BURST if self.runtime.gpu else 1)
+        self.engine.decode(jobs, GPU_TOKENS_PER_DELTA if self.runtime.gpu else 1)
         for job in jobs:
             if job.done > job.read:
                 job.outputs.append(job.delta(self.engine.generated(job), self.ends))

@@ -22,12 +22,12 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 def describe(checkpoint: Checkpoint) -> Model:
     _check_layout(checkpoint)
-    card = checkpoint.read("stagegraph.json", required=False)
+    info = checkpoint.read("stagegraph.json", required=False)
     generation = checkpoint.read("vision_language_encoder/generation_config.json", required=False)
     sampling = overlaid(SAMPLING, generation)
     try:
-        default = Size(*map(int, card.get("size", (1024, 1024))))
-        trained = tuple(Size(*map(int, size)) for size in card.get("trained_sizes", ()))
+        default = Size(*map(int, info.get("size", (1024, 1024))))
+        trained = tuple(Size(*map(int, size)) for size in info.get("trained_sizes", ()))
     except (TypeError, ValueError):
         raise BadSetup(f"model: sizes in stagegraph.json of {checkpoint.source} must be [width, height]") from None
     sizes = Sizes(
@@ -45,7 +45,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         sizes=sizes,
         defaults={"num_inference_steps": 50, "guidance_scale": 1.5, **sampling},
         options=frozenset({"crops_coords_top_left"}),
-        edit_notice=card.get("edit_notice"),
+        edit_notice=info.get("edit_notice"),
     )
     blocks = checkpoint.read("transformer/config.json").get("num_layers", 30)
     ar_settings = (*TOKEN_SETTINGS, "speculative_tokens")
@@ -54,7 +54,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         StageSpec("dit", "stages.models.glm_image.dit:DenoiseStage", 16, DENOISER_SETTINGS, blocks=blocks),
         StageSpec("vae", "stages.models.glm_image.vae:VaeStage", 6, DECODER_SETTINGS),
     )
-    return Model(checkpoint, stages, images=images, about=card.get("about"))
+    return Model(checkpoint, stages, images=images, about=info.get("about"))
 
 
 def _check_layout(checkpoint: Checkpoint) -> None:

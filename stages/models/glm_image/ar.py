@@ -16,7 +16,7 @@ from stages.messages import ImageRequest, Pixels, Sampling, Usage
 from stages.models.glm_image.flow import PriorTokens
 from stages.models.glm_image.grids import CELL, Grid, Ids, positions
 from stages.models.glm_image.language import LanguageModel
-from stages.models.glm_image.vllm_plugin import Marks
+from stages.models.glm_image.vllm_plugin import GridMarkers
 from stages.models.glm_image.vllm_towers import Towers
 from stages.sizes import Frame, Size
 
@@ -35,14 +35,14 @@ class PriorStage(TokenStage[PriorJob]):
         self.processor = GlmImageProcessor.from_pretrained(options.checkpoint.path("processor"))
         kind = Towers if options.engine == "vllm" else GlmImageForConditionalGeneration
         self.model = self.runtime.load(kind, PART)
-        self.runtime.weights.rare += [self.model.base_model.visual, self.model.base_model.vqmodel]
+        self.runtime.weights.on_demand += [self.model.base_model.visual, self.model.base_model.vqmodel]
         config, tokenizer = self.model.config, self.processor.tokenizer
         codes = options.checkpoint.read("transformer/config.json").get("prior_vq_quantizer_codebook_size", 16384)
         self.prompts = PromptTokenizer(tokenizer)
-        self.marks: Marks | None = None
+        self.marks: GridMarkers | None = None
         if options.engine == "vllm":
             size_end = tokenizer.convert_tokens_to_ids(self.processor.grid_eos_token)
-            self.marks = Marks(config.text_config.vocab_size, config.image_start_token_id, size_end, codes)
+            self.marks = GridMarkers(config.text_config.vocab_size, config.image_start_token_id, size_end, codes)
             self.capacity = min(self.capacity, config.text_config.max_position_embeddings)
             self.use_vllm(PART, longest=self.capacity, overrides=self.marks.overrides())
         else:
@@ -67,13 +67,13 @@ class PriorStage(TokenStage[PriorJob]):
                 f"with its sources and the picture it needs {job.length} tokens, "
                 f"and this server holds at most {self.capacity} (kv_cache_tokens)",
             )
-        pictured = int((prompt == self.model.config.image_token_id).sum())
-        job.usage = Usage(len(prompt) - pictured, pictured)
+        image_tokens = int((prompt == self.model.config.image_token_id).sum())
+        job.usage = Usage(len(prompt) - image_tokens, image_tokens)
         return job
 
     def start(self, job: PriorJob) -> None:
         if job.sources:
-            with self.runtime.weights.borrowing():
+            with self.runtime.weights.using_on_demand():
                 job.source_codes = tuple(map(self._encode, job.sources))
             placeholders = job.prompt == self.model.config.image_token_id
             job.prompt[placeholders] = np.concatenate([codes.ravel() for codes in job.source_codes])

@@ -59,7 +59,9 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         scale = self.vae.scale
         job.latents = self.noise(request.seed, (1, self.dit.model.config.in_channels, height // scale, width // scale))
         timesteps, job.sigmas = self.schedule(request.steps, len(message.prior))
-        job.times = self.dit.times(timesteps - 1, (height, width), request.options.get("crops_coords_top_left", (0, 0)))
+        job.times = self.dit.time_embeddings(
+            timesteps - 1, (height, width), request.options.get("crops_coords_top_left", (0, 0))
+        )
         job.lanes = [
             self.dit.lane(branch, self.unconditional if branch else self.condition(message), job.latents, self.mesh)
             for branch in self.mesh.branches(job.branches)
@@ -72,10 +74,10 @@ class DenoiseStage(Denoiser[DenoiseJob]):
 
     def velocity(self, job: DenoiseJob) -> Tensor:
         dit, time, count = self.dit, job.times[job.done], len(job.message.prior)
-        states = dit.enter(job.latents, job.lanes)
+        states = dit.embed_inputs(job.latents, job.lanes)
         states = self.through_blocks(job, states, functools.partial(dit.run, time=time), len(dit.blocks))
         patches = job.latents.new_zeros(job.branches, count, job.latents.numel() // count)
-        dit.leave(states, job.lanes, time, patches)
+        dit.project_out(states, job.lanes, time, patches)
         velocities = dit.unpatch(self.mesh.sum_over_all(patches), job.latents)
         if len(velocities) == 1:
             return velocities
@@ -110,12 +112,12 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             latents = self.vae.encode(source)
             condition = self.dit.condition(self.no_glyphs[:0], self.runtime.tensor(prior))
             lanes = [self.dit.lane(0, condition, latents, Mesh())]
-            time = self.dit.times(torch.zeros(1), source.shape[:2])[0]
-            kept: list[KeysValues] = []
-            self.dit.run(self.dit.enter(latents, lanes), lanes, range(len(self.dit.blocks)), time, kept)
+            time = self.dit.time_embeddings(torch.zeros(1), source.shape[:2])[0]
+            kv_out: list[KeysValues] = []
+            self.dit.run(self.dit.embed_inputs(latents, lanes), lanes, range(len(self.dit.blocks)), time, kv_out)
             for block, (keys, values) in enumerate(context):
-                kept[block] = torch.cat([keys, kept[block][0]]), torch.cat([values, kept[block][1]])
-            context = kept
+                kv_out[block] = torch.cat([keys, kv_out[block][0]]), torch.cat([values, kv_out[block][1]])
+            context = kv_out
         return context
 
     def release(self, job: DenoiseJob) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stages.ar.cache import Shape
+from stages.ar.cache import AttentionShape
 from stages.ar.engine import Attend, Project
 from stages.ar.layers import add_and_norm, gated, norm
 from stages.execution.fusion import fuse
@@ -16,7 +16,7 @@ class LanguageModel:
     def __init__(self, model: Any, codes: int, runtime: Runtime) -> None:
         self.text = model.model.language_model
         layers, config = self.text.layers, self.text.config
-        self.shape = Shape(
+        self.shape = AttentionShape(
             layers=len(layers),
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
@@ -39,11 +39,11 @@ class LanguageModel:
         return torch.stack([cos[0], sin[0]], dim=1)
 
     def hidden(self, tokens: Tensor, attend: Attend, project: Project) -> Tensor:
-        stream = self.text.embed_tokens(tokens)
-        x = norm(stream, self.norms[0])
+        residual = self.text.embed_tokens(tokens)
+        x = norm(residual, self.norms[0])
         for index, layer in enumerate(self.text.layers):
             x = project(attend(index, project(x, layer.self_attn.qkv_proj)), layer.self_attn.o_proj)
-            stream, x = add_and_norm(stream, x, layer.post_attention_layernorm, layer.post_self_attn_layernorm)
+            residual, x = add_and_norm(residual, x, layer.post_attention_layernorm, layer.post_self_attn_layernorm)
             x = project(gated(project(x, layer.mlp.gate_up_proj), self.text.config.hidden_act), layer.mlp.down_proj)
-            stream, x = add_and_norm(stream, x, self.norms[index + 1], layer.post_mlp_layernorm)
+            residual, x = add_and_norm(residual, x, self.norms[index + 1], layer.post_mlp_layernorm)
         return x

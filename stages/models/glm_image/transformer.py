@@ -40,28 +40,28 @@ def modulate(x: Tensor, norm: Any, shift: Tensor, scale: Tensor) -> Tensor:
     return modulated
 
 
-def pick(is_text: Tensor, pairs: Tensor) -> list[Tensor]:
+def select_by_modality(is_text: Tensor, pairs: Tensor) -> list[Tensor]:
     """Each token's own half of each (image, text) pair."""
     return [torch.where(is_text, text, image) for image, text in pairs]
 
 
 def before_attention(x: Tensor, is_text: Tensor, rotary: Tensor, modulation: Tensor, block: Any) -> tuple[Tensor, ...]:
     attention = block.attn1
-    qkv = attention.to_qkv(modulate(x, block.norm1.norm, *pick(is_text, modulation[:2])))
+    qkv = attention.to_qkv(modulate(x, block.norm1.norm, *select_by_modality(is_text, modulation[:2])))
     q, k, v = qkv.unflatten(1, (3, attention.heads, -1)).unbind(1)
     cos, sin = rotary.split(1, dim=1)
 
-    def turn(y: Tensor) -> Tensor:
+    def apply_rope(y: Tensor) -> Tensor:
         return (y * cos + y.unflatten(2, (2, -1)).flip(2).flatten(2) * sin).to(y.dtype)
 
-    return turn(attention.norm_q(q)), turn(attention.norm_k(k)), v
+    return apply_rope(attention.norm_q(q)), apply_rope(attention.norm_k(k)), v
 
 
-def after_attention(x: Tensor, is_text: Tensor, mixed: Tensor, modulation: Tensor, block: Any) -> Tensor:
-    gate, shift, scale, feed_gate = pick(is_text, modulation[2:])
-    x = x + block.attn1.to_out[0](mixed) * gate
-    wide = linear_gelu(modulate(x, block.norm2, shift, scale), block.ff.net[0].proj)
-    result: Tensor = x + block.ff.net[2](wide) * feed_gate
+def after_attention(x: Tensor, is_text: Tensor, attn_out: Tensor, modulation: Tensor, block: Any) -> Tensor:
+    gate, shift, scale, feed_gate = select_by_modality(is_text, modulation[2:])
+    x = x + block.attn1.to_out[0](attn_out) * gate
+    hidden = linear_gelu(modulate(x, block.norm2, shift, scale), block.ff.net[0].proj)
+    result: Tensor = x + block.ff.net[2](hidden) * feed_gate
     return result
 
 
@@ -70,8 +70,8 @@ class Transformer:
         self.model, self.runtime, self.blocks = model, runtime, model.transformer_blocks
         for block in self.blocks:
             block.attn1.to_qkv = fuse(block.attn1.to_q, block.attn1.to_k, block.attn1.to_v)
-            runtime.quantize(block, "attn1.to_qkv", "attn1.to_out.0", "ff.net.0.proj", "ff.net.2", products=True)
-        runtime.weights.settle(self.blocks)
+            runtime.quantize(block, "attn1.to_qkv", "attn1.to_out.0", "ff.net.0.proj", "ff.net.2", quantize_inputs=True)
+        runtime.weights.move_to_device(self.blocks)
         self._before = runtime.compile(before_attention, rows=3)
         self._after = runtime.compile(after_attention, rows=3)
 
@@ -86,19 +86,19 @@ class Transformer:
             cos, sin = self.model.rope(latents)
         lane = Lane(branch=branch, texts=len(condition.glyphs), patches=len(cos), mesh=mesh)
         first, second = sin.chunk(2, -1)
-        turned = torch.stack([cos, torch.cat([-first, second], -1)], 1)
-        still = torch.stack([torch.ones_like(cos[0]), torch.zeros_like(cos[0])])
-        rotary = torch.cat([still.expand(lane.texts, -1, -1), turned])
+        patch_rotary = torch.stack([cos, torch.cat([-first, second], -1)], 1)
+        text_rotary = torch.stack([torch.ones_like(cos[0]), torch.zeros_like(cos[0])])
+        rotary = torch.cat([text_rotary.expand(lane.texts, -1, -1), patch_rotary])
         is_text = torch.arange(len(rotary), device=cos.device)[:, None] < lane.texts
         return DitLane(**vars(lane), condition=condition, is_text=is_text[lane.mine], rotary=rotary[lane.mine])
 
-    def times(self, timesteps: Tensor, size: Sequence[int], crop: Sequence[int] = (0, 0)) -> Tensor:
+    def time_embeddings(self, timesteps: Tensor, size: Sequence[int], crop: Sequence[int] = (0, 0)) -> Tensor:
         """The conditioning of each timestep, (steps, time width). `size` is height, width."""
         target, corner = (self.runtime.tensor([pair] * len(timesteps)) for pair in (size, crop))
         times: Tensor = self.model.time_condition_embed(timesteps.to(target.device), target, corner, self.runtime.dtype)
         return times
 
-    def enter(self, latents: Tensor, lanes: Sequence[DitLane]) -> list[Tensor]:
+    def embed_inputs(self, latents: Tensor, lanes: Sequence[DitLane]) -> list[Tensor]:
         patches = self.model.image_projector(latents.to(self.runtime.dtype))[0]
         return [torch.cat([lane.condition.glyphs, patches + lane.condition.prior])[lane.mine] for lane in lanes]
 
@@ -108,35 +108,35 @@ class Transformer:
         lanes: Sequence[DitLane],
         blocks: range,
         time: Tensor,
-        kept: list[KeysValues] | None = None,
+        kv_out: list[KeysValues] | None = None,
     ) -> list[Tensor]:
-        """Runs these blocks. Each block's keys and values are appended to `kept`, if it is given."""
+        """Runs these blocks. Each block's keys and values are appended to `kv_out`, if it is given."""
         if not lanes or not blocks:
             return list(states)
         x, sizes = torch.cat(list(states)), [len(state) for state in states]
         is_text, rotary = torch.cat([lane.is_text for lane in lanes]), torch.cat([lane.rotary for lane in lanes])
         for index in blocks:
-            self.runtime.weights.bring(index)
+            self.runtime.weights.load_block(index)
             block = self.blocks[index]
             modulation = block.norm1.linear(time).view(6, 2, -1)
             q, k, v = self._before(x, is_text, rotary, modulation, block)
-            if kept is not None:
-                kept.append((k, v.contiguous()))
-            mixed = []
+            if kv_out is not None:
+                kv_out.append((k, v.contiguous()))
+            attn_out = []
             for lane, own_q, own_k, own_v in zip(lanes, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
                 context = lane.condition.context[index] if lane.condition.context else None
-                mixed.append(lane.mesh.attend(own_q, own_k, own_v, lane.texts + lane.patches, context).flatten(1))
-            x = self._after(x, is_text, torch.cat(mixed), modulation, block)
+                attn_out.append(lane.mesh.attend(own_q, own_k, own_v, lane.texts + lane.patches, context).flatten(1))
+            x = self._after(x, is_text, torch.cat(attn_out), modulation, block)
         return list(x.split(sizes))
 
-    def leave(self, states: Sequence[Tensor], lanes: Sequence[DitLane], time: Tensor, into: Tensor) -> None:
+    def project_out(self, states: Sequence[Tensor], lanes: Sequence[DitLane], time: Tensor, into: Tensor) -> None:
         """Writes this rank's share of the velocities, as (branches, patches, values of a patch)."""
         for state, lane in zip(states, lanes, strict=True):
             out = self.model.proj_out(self.model.norm_out(state[None, lane.text :], time[None]))[0]
             into[lane.branch, max(lane.mine.start - lane.texts, 0) :][: len(out)] = out
 
     def unpatch(self, patches: Tensor, latents: Tensor) -> Tensor:
-        """What `leave` wrote, in the latents' own layout."""
+        """What `project_out` wrote, in the latents' own layout."""
         side = self.model.config.patch_size
         grid = patches.view(len(patches), latents.shape[2] // side, latents.shape[3] // side, -1, side, side)
         return grid.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)

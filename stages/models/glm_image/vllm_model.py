@@ -27,7 +27,7 @@ from vllm.model_executor.models.interfaces import SupportsMRoPE
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from stages.models.glm_image import grids
-from stages.models.glm_image.vllm_plugin import GRIDS, Marks
+from stages.models.glm_image.vllm_plugin import GRIDS, GridMarkers
 
 FLAG, ROWS, STEPS = 2**30, 2**16, 2**13  # together they fit the int32 in which vLLM keeps the offset
 NAMES = WeightsMapper(
@@ -58,20 +58,20 @@ class Layer(nn.Module):
             RMSNorm(width, text.rms_norm_eps) for _ in range(4)
         )
 
-    def forward(self, stream: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        qkv = self.qkv_proj(self.input_layernorm(stream)).unflatten(1, (-1, self.head_dim))
+    def forward(self, residual: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        qkv = self.qkv_proj(self.input_layernorm(residual)).unflatten(1, (-1, self.head_dim))
         q, k, v = qkv.split(self.head_counts, 1)
-        mixed = self.attention(rotate(q, cos, sin).flatten(1), rotate(k, cos, sin).flatten(1), v.flatten(1))
-        stream = stream + self.post_self_attn_layernorm(self.o_proj(mixed))
-        x = self.gated(self.gate_up_proj(self.post_attention_layernorm(stream)))
-        return stream + self.post_mlp_layernorm(self.down_proj(x))
+        attn_out = self.attention(rotate(q, cos, sin).flatten(1), rotate(k, cos, sin).flatten(1), v.flatten(1))
+        residual = residual + self.post_self_attn_layernorm(self.o_proj(attn_out))
+        x = self.gated(self.gate_up_proj(self.post_attention_layernorm(residual)))
+        return residual + self.post_mlp_layernorm(self.down_proj(x))
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """vLLM's own rotary layer takes only three sections, and checkpoints may have more."""
-    turning, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
-    first, second = turning.chunk(2, -1)
-    return torch.cat([(turning * cos + torch.cat([-second, first], -1) * sin).to(heads.dtype), rest], -1)
+    rotary_part, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
+    first, second = rotary_part.chunk(2, -1)
+    return torch.cat([(rotary_part * cos + torch.cat([-second, first], -1) * sin).to(heads.dtype), rest], -1)
 
 
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": -1, "inputs_embeds": 0})
@@ -81,7 +81,11 @@ class PriorModel(nn.Module, SupportsMRoPE):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         config, text = vllm_config.model_config, vllm_config.model_config.hf_text_config
-        self.marks, self.vocabulary, self.axes = Marks(**config.hf_config.marks), text.vocab_size, config.mrope_num_dims
+        self.marks, self.vocabulary, self.axes = (
+            GridMarkers(**config.hf_config.marks),
+            text.vocab_size,
+            config.mrope_num_dims,
+        )
         self.embed_tokens = VocabParallelEmbedding(self.marks.words, text.hidden_size)
         self.rotary = GlmImageTextRotaryEmbedding(text)
         self.layers = nn.ModuleList(Layer(vllm_config, f"layers.{index}") for index in range(text.num_hidden_layers))
@@ -93,13 +97,13 @@ class PriorModel(nn.Module, SupportsMRoPE):
 
     def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
         """Called when a request begins, and perhaps again after a pause, with its drawn tokens appended."""
-        items, drawn = self.marks.read(input_tokens)
-        positions = grids.positions([*items, *drawn])
+        items, generated = self.marks.read(input_tokens)
+        positions = grids.positions([*items, *generated])
         offset = 0
-        if drawn:
-            row, prompt = next(self._rows), positions.shape[1] - sum(map(math.prod, drawn))
-            base, first = int(positions[0, prompt]), drawn[0]
-            self.layouts[row] = torch.tensor([base, math.prod(first), first[1], base + max(first), drawn[-1][1]])
+        if generated:
+            row, prompt = next(self._rows), positions.shape[1] - sum(map(math.prod, generated))
+            base, first = int(positions[0, prompt]), generated[0]
+            self.layouts[row] = torch.tensor([base, math.prod(first), first[1], base + max(first), generated[-1][1]])
             offset = FLAG + row * STEPS - prompt
         return torch.from_numpy(positions[np.arange(self.axes) % 3, : len(input_tokens)]), offset
 
@@ -115,11 +119,11 @@ class PriorModel(nn.Module, SupportsMRoPE):
         intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
-        stream = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        residual = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         cos, sin = self.rotary(self.rotary.inv_freq, self._cells(positions[:3])[:, None])
         for layer in self.layers:
-            stream = layer(stream, cos[0, :, None], sin[0, :, None])
-        return self.norm(stream)
+            residual = layer(residual, cos[0, :, None], sin[0, :, None])
+        return self.norm(residual)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Only codes may be drawn, but vLLM's sampler needs rows as wide as the vocabulary."""

@@ -28,7 +28,7 @@ def register() -> None:
 
 
 @dataclass(frozen=True)
-class Marks:
+class GridMarkers:
     """The ids that stage and model agree on. It reaches the model inside its config."""
 
     words: int  # the checkpoint's vocabulary; then GRIDS ids for `start`, then GRIDS for `size_end`
@@ -40,13 +40,13 @@ class Marks:
         text = {"vocab_size": self.words + 2 * GRIDS}
         return {"architectures": [ARCHITECTURE], "text_config": text, "marks": asdict(self)}
 
-    def write(self, prompt: Ids, sources: Sequence[Grid], drawn: Sequence[Grid]) -> Ids:
+    def write(self, prompt: Ids, sources: Sequence[Grid], generated: Sequence[Grid]) -> Ids:
         starts = np.flatnonzero(prompt == self.start)
         if len(starts) != len(sources) + 1 or prompt[-2:].tolist() != [self.size_end, self.start]:
             raise ValueError("the processor did not put one start marker before each source, and one after the size")
         marked = prompt.copy()
-        marked[starts] = [self.words + rows * SIDES + columns for rows, columns in (*sources, drawn[0])]
-        for rows, columns in drawn[1:]:
+        marked[starts] = [self.words + rows * SIDES + columns for rows, columns in (*sources, generated[0])]
+        for rows, columns in generated[1:]:
             marked[-2] = self.words + GRIDS + rows * SIDES + columns
         return marked
 

@@ -7,7 +7,7 @@ from stages.checkpoint import HUB_ID, Checkpoint
 from stages.contract import ImageTask, Model, StageSpec, TextTask, VideoTask
 from stages.errors import BadSetup
 from stages.models.lance import flow, sizes
-from stages.models.lance.options import DrawOptions, TextOptions
+from stages.models.lance.options import DenoiseOptions, TextOptions
 from stages.mot import SETTINGS, check_layout
 from stages.requests.video import VideoLimits, VisionLimits
 
@@ -45,13 +45,13 @@ def describe(checkpoint: Checkpoint) -> Model:
         for folder, (name, kind, weight) in DECODERS.items()
         if folder in folders
     ]
-    flows, moving = flow.Flows(stages[0].name, stages[-1].name), VIDEO in folders
+    flows, is_video = flow.Flows(stages[0].name, stages[-1].name), VIDEO in folders
     defaults = {"num_inference_steps": 30, "guidance_scale": 4.0}
-    options = frozenset({*DrawOptions.model_fields, *flow.SCRIPT_NAMES})
+    options = frozenset({*DenoiseOptions.model_fields, *flow.SCRIPT_NAMES})
     images = ImageTask(
         flows.make_picture, flow.check_picture, sizes.PICTURES, defaults, options, takes=frozenset({"flow_shift"})
     )
-    sight = VisionLimits(sizes.PICTURES, sizes.WATCHED if moving else None)
+    sight = VisionLimits(sizes.PICTURES, sizes.WATCHED if is_video else None)
     greedy = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
     text = TextTask(flows.answer, greedy, sight, flow.check_answer, frozenset(TextOptions.model_fields))
     limits = VideoLimits(sizes.VIDEOS, sizes.MAX_FRAMES, sizes.EDITED)
@@ -59,7 +59,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         flows.make_video, flow.check_video, limits, defaults | {"num_frames": 49, "fps": sizes.FPS}, options
     )
     vae = StageSpec("vae", "stages.models.lance.vae:VaeStage", 10, ("enable_cpu_offload",))
-    return Model(checkpoint, (*stages, vae), images=images, text=text, video=video if moving else None)
+    return Model(checkpoint, (*stages, vae), images=images, text=text, video=video if is_video else None)
 
 
 def _folders(checkpoint: Checkpoint) -> list[str]:

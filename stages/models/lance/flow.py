@@ -10,9 +10,9 @@ from stages.contract import Stages
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Latents, Picture, Pixels
 from stages.models.lance import resizing, sizes
-from stages.models.lance.options import DrawOptions, TextOptions
+from stages.models.lance.options import DenoiseOptions, TextOptions
 from stages.mot.flow import check_prompt, content_of, grid_of, pictures
-from stages.mot.messages import Draw, Encode, Frames, Part, Visual, Write
+from stages.mot.messages import Denoise, Encode, Frames, GenerateText, Part, Visual
 from stages.outputs import Modality, Output
 from stages.requests.pixel_buffers import resize_off_loop
 from stages.requests.video import Clip, Video, VideoRequest
@@ -52,55 +52,57 @@ class DecodeVideo:
 class Flows:
     """By the names of the stages for pictures and for videos, which are the same if one set of weights is served."""
 
-    still: str
-    moving: str
+    image_stage: str
+    video_stage: str
 
     async def make_picture(self, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
-        draw = await _draw(request, "image", request.sources[0][None] if request.sources else None, 1, stages)
-        draw = dataclasses.replace(draw, previews=request.previews)
-        async for picture in pictures(self.still, draw, request, stages):
+        denoise = await _denoise_message(
+            request, "image", request.sources[0][None] if request.sources else None, 1, stages
+        )
+        denoise = dataclasses.replace(denoise, previews=request.previews)
+        async for picture in pictures(self.image_stage, denoise, request, stages):
             yield picture
 
     async def make_video(self, request: VideoRequest, stages: Stages) -> AsyncIterator[Video]:
-        options, source = draw_options(request), request.source.frames if request.source else None
+        options, source = denoise_options(request), request.source.frames if request.source else None
         least = 1 if request.first_frame is None else 2  # a first frame is not denoised, and something must be
-        draw = await _draw(request, "video", source, max(request.frames, least), stages)
+        denoise = await _denoise_message(request, "video", source, max(request.frames, least), stages)
         if request.first_frame is not None:
             first = await resize_off_loop(
                 [request.first_frame], resizing.for_vae, request.first_frame[None], request.frame, options
             )
-            draw = dataclasses.replace(draw, first_frame=await stages.call("vae", Encode(first)))
-        latents = await stages.call(self.moving, draw)
+            denoise = dataclasses.replace(denoise, first_frame=await stages.call("vae", Encode(first)))
+        latents = await stages.call(self.video_stage, denoise)
         yield await stages.call("vae", DecodeVideo(latents, request.frame, request.fps, request.frames))
 
     async def answer(self, request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
         options = TextOptions.read(request.options)
-        moving = any(isinstance(part, Clip) for message in request.messages for part in message.parts)
+        is_video = any(isinstance(part, Clip) for message in request.messages for part in message.parts)
         shown = (part for message in request.messages for part in message.parts if not isinstance(part, str))
-        parts = await resize_off_loop(map(_frames_of, shown), _conversation, request.messages, options, moving)
+        parts = await resize_off_loop(map(_frames_of, shown), _conversation, request.messages, options, is_video)
         tokens = options.max_length or request.max_tokens
-        write = Write(parts, request.seed, request.sampling, tokens, request.stop, request.ignore_eos)
+        generate = GenerateText(parts, request.seed, request.sampling, tokens, request.stop, request.ignore_eos)
         said = held = ""  # the authors strip their answers, so white space waits for what follows it
-        async for delta in stages.stream(self.moving if moving else self.still, write):
+        async for delta in stages.stream(self.video_stage if is_video else self.image_stage, generate):
             text = held + delta.text if said else delta.text.lstrip()
             new = text.rstrip()
             said, held = said or new, text[len(new) :]
             yield Output(Modality.TEXT, new, delta.tokens, finish_reason=delta.finish_reason)
 
 
-async def _draw(
+async def _denoise_message(
     request: ImageRequest | VideoRequest, kind: str, source: Frames | None, frames: int, stages: Stages
-) -> Draw:
-    options, canvas = draw_options(request), request.frame.canvas
+) -> Denoise:
+    options, canvas = denoise_options(request), request.frame.canvas
     system = MAKE[kind] if source is None else EDIT.format(kind)
     before: list[Part] = [Template(OPEN.format("system") + system + CLOSE + OPEN.format("user"))]
     if source is not None:
         seen, whole = await asyncio.gather(
-            resize_off_loop([source], resizing.for_tower, source, options, moving=kind == "video"),
+            resize_off_loop([source], resizing.for_vit, source, options, is_video=kind == "video"),
             resize_off_loop([source], resizing.for_vae, source, request.frame, options),
         )
         before.append(Visual(seen, await stages.call("vae", Encode(whole))))
-    return Draw(
+    return Denoise(
         before=tuple(before),
         prompt=request.prompt,
         after=Template(CLOSE + OPEN.format("assistant")),
@@ -112,10 +114,10 @@ async def _draw(
     )
 
 
-def _conversation(messages: tuple[ChatMessage, ...], options: TextOptions, moving: bool) -> tuple[Part, ...]:
+def _conversation(messages: tuple[ChatMessage, ...], options: TextOptions, is_video: bool) -> tuple[Part, ...]:
     if messages[0].role != "system":
         messages = (
-            ChatMessage("system", WATCH if moving else LOOK if any(message.parts for message in messages) else CHAT),
+            ChatMessage("system", WATCH if is_video else LOOK if any(message.parts for message in messages) else CHAT),
             *messages,
         )
     parts: list[Part] = []
@@ -125,7 +127,7 @@ def _conversation(messages: tuple[ChatMessage, ...], options: TextOptions, movin
             if isinstance(part, str):
                 parts.append(part)
                 continue
-            parts.append(Visual(resizing.for_tower(_frames_of(part), options, moving=moving)))
+            parts.append(Visual(resizing.for_vit(_frames_of(part), options, is_video=is_video)))
         parts.append(Template(CLOSE))
     return (*parts, Template(OPEN.format("assistant")))
 
@@ -134,11 +136,11 @@ def _frames_of(part: Pixels | Clip) -> Frames:
     return part.frames if isinstance(part, Clip) else part[None]
 
 
-def draw_options(request: ImageRequest | VideoRequest) -> DrawOptions:
+def denoise_options(request: ImageRequest | VideoRequest) -> DenoiseOptions:
     given = {SCRIPT_NAMES.get(name, name): value for name, value in request.options.items()}
     shift = given.get("flow_shift", 3.5)
     try:
-        return DrawOptions.read(
+        return DenoiseOptions.read(
             given, cfg_text_scale=request.guidance, num_timesteps=request.steps, timestep_shift=shift
         )
     except BadRequest as error:
@@ -152,12 +154,12 @@ def check_picture(request: ImageRequest) -> None:
     if not request.sources:
         sizes.VIDEOS.frame(request.frame.size)  # which has no exception for the widest bucket
     check_prompt(request.prompt)
-    draw_options(request)
+    denoise_options(request)
 
 
 def check_video(request: VideoRequest) -> None:
     check_prompt(request.prompt)
-    draw_options(request)
+    denoise_options(request)
 
 
 def check_answer(request: TextRequest) -> None:

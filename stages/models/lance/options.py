@@ -26,15 +26,15 @@ class SourceOptions(Options):
             raise ValueError(f"must be one of {', '.join(RESOLUTIONS)}")
         return name
 
-    def sides(self, *, moving: bool) -> tuple[int, int]:
-        return RESOLUTIONS[self.resolution or ("video_480p" if moving else "image_768res")]
+    def sides(self, *, is_video: bool) -> tuple[int, int]:
+        return RESOLUTIONS[self.resolution or ("video_480p" if is_video else "image_768res")]
 
 
 class TextOptions(SourceOptions):
     max_length: int | None = Field(None, ge=1, le=8192)
 
 
-class DrawOptions(SourceOptions, Guidance):
+class DenoiseOptions(SourceOptions, Guidance):
     cfg_renorm_type: Literal["global", "channel", "none"] = "global"
     num_timesteps: int = Field(ge=1, le=MAX_STEPS)
 

@@ -20,8 +20,8 @@ def for_vae(frames: Frames, frame: Frame, options: SourceOptions) -> Frames:
     return _padded(_padded(inner, frame.size, "constant"), frame.canvas, "edge")
 
 
-def for_tower(frames: Frames, options: SourceOptions, *, moving: bool) -> Frames:
-    side = options.sides(moving=moving)[1]
+def for_vit(frames: Frames, options: SourceOptions, *, is_video: bool) -> Frames:
+    side = options.sides(is_video=is_video)[1]
     if options.resize_mode != "crop":
         return _scaled(frames, tower_size(size_of(frames), side))
     # The authors round this bucket to the VAE's cells too, and then trim it to the tower's.

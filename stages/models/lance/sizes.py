@@ -100,25 +100,25 @@ def _within(size: Size, pixels: int) -> Size:
 
 @dataclass(frozen=True)
 class LanceSizes(Sizes):
-    moving: bool = False
+    is_video: bool = False
     source_options: SourceOptions = dataclasses.field(default_factory=SourceOptions)
 
     def given(self, options: Mapping[str, Any]) -> Sizes:
         return dataclasses.replace(self, source_options=SourceOptions.read(options))
 
     def like(self, source: Size) -> Size:
-        side = self.source_options.sides(moving=self.moving)[0]
+        side = self.source_options.sides(is_video=self.is_video)[0]
         return bucket(source, side) if self.source_options.resize_mode == "crop" else result_size(source, side)
 
     def frame(self, size: Size) -> Frame:
         """The authors' widest bucket is past the position table. Only an edit may have it."""
-        return Frame(size, size) if size == WIDEST and not self.moving else super().frame(size)
+        return Frame(size, size) if size == WIDEST and not self.is_video else super().frame(size)
 
 
 class LanceClips(ClipLimits):
     def given(self, options: Mapping[str, Any], result: Callable[[Size], Size] | None = None) -> ClipLimits:
         chosen = SourceOptions.read(options)
-        side = chosen.sides(moving=True)[1]
+        side = chosen.sides(is_video=True)[1]
 
         def fit(source: Size) -> Size:
             """No more pixels than the larger of the vision tower and the VAE will get."""
@@ -133,5 +133,5 @@ class LanceClips(ClipLimits):
 
 WIDEST = buckets(768)[0]
 PICTURES = LanceSizes(Size(768, 768), CELL, SIDES, None, source_aspect=math.inf, source_pixels=MAX_SOURCE_PIXELS)
-VIDEOS = dataclasses.replace(PICTURES, default=Size(848, 480), moving=True)
+VIDEOS = dataclasses.replace(PICTURES, default=Size(848, 480), is_video=True)
 WATCHED, EDITED = (LanceClips(seconds, pick, Size._make).given({}) for seconds in (60, 15))

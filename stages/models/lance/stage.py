@@ -12,28 +12,28 @@ from torch import Tensor
 from stages.contract import StageOptions
 from stages.models.lance import IMAGE, VIDEO
 from stages.models.lance.vision import LanceVisionEncoder, tower_grid
-from stages.mot.context import Block, Context
-from stages.mot.denoising import Branch, Canvas
-from stages.mot.messages import Draw, Grid, Part, Posterior, Visual, Write
+from stages.mot.context import Context, Segment
+from stages.mot.denoising import Branch, DenoiseInputs
+from stages.mot.messages import Denoise, GenerateText, Grid, Part, Posterior, Visual
 from stages.mot.network import Network
-from stages.mot.stage import MotStage, sampled
+from stages.mot.stage import MotStage, sample_posterior
 
 CHANNELS = 48
 SEEN_SOURCE_TIME = 1000  # where an edit puts the vision tower's view of its source
 
 
-def text_block(ids: Sequence[int], start: int) -> Block:
-    return Block(ids, np.tile(start + np.arange(len(ids)), (3, 1)))
+def text_segment(ids: Sequence[int], start: int) -> Segment:
+    return Segment(ids, np.tile(start + np.arange(len(ids)), (3, 1)))
 
 
-def joined(*texts: Block) -> Block:
+def joined(*texts: Segment) -> Segment:
     """One block, so that one pass reads them."""
-    return Block([token for text in texts for token in text.ids], np.hstack([text.positions for text in texts]))
+    return Segment([token for text in texts for token in text.ids], np.hstack([text.positions for text in texts]))
 
 
 class ImageStage(MotStage):
     folder = IMAGE
-    usual_tokens = 256
+    default_max_tokens = 256
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options, self.folder)
@@ -41,56 +41,65 @@ class ImageStage(MotStage):
         file = f"{self.folder}/model.safetensors"
         words = None if options.checkpoint.dummy else len(self.tokenizer)  # an outline's tokenizer is not whole
         network = Network(self.runtime, file, self.config, CHANNELS, words)
-        self.equip(network, LanceVisionEncoder(self.runtime, file, self.config["hidden_size"]))
+        self.set_modules(network, LanceVisionEncoder(self.runtime, file, self.config["hidden_size"]))
 
-    def lay_out_answer(self, message: Write) -> tuple[Context, Block]:
+    def build_text_context(self, message: GenerateText) -> tuple[Context, Segment]:
         (*context, last), at = self._placed(message.parts)
-        return (*context, Block(last.ids[:-1], last.positions[:, :-1])), text_block(last.ids[-1:], at - 1)
+        return (*context, Segment(last.ids[:-1], last.positions[:, :-1])), text_segment(last.ids[-1:], at - 1)
 
-    def lay_out_picture(self, message: Draw) -> Canvas:
+    def build_denoise_inputs(self, message: Denoise) -> DenoiseInputs:
         source = next((part.posterior for part in message.before if isinstance(part, Visual)), None)
         noise, source_noise = self.noise(message, source or message.first_frame)
         before, at = self._placed(message.before)
         if source:
             before[-1].positions[0] += SEEN_SOURCE_TIME - before[-1].positions[0, 0]
-            before.append(self._picture(message.grid, at, latents=sampled(source, source_noise).permute(1, 2, 3, 0)))
+            before.append(
+                self._image_segment(
+                    message.grid, at, latents=sample_posterior(source, source_noise).permute(1, 2, 3, 0)
+                )
+            )
             at = int(before[-1].positions.max()) + 1
         if message.first_frame:
-            noise[:1] = sampled(message.first_frame, source_noise).permute(1, 2, 3, 0)
-        prompt = text_block(self.tokenise(message.prompt), at)
+            noise[:1] = sample_posterior(message.first_frame, source_noise).permute(1, 2, 3, 0)
+        prompt = text_segment(self.tokenise(message.prompt), at)
         # Without the prompt, the text after it keeps its positions, and only the target moves up.
-        after = text_block(self.tokenise(message.after or ""), at + prompt.tokens)
+        after = text_segment(self.tokenise(message.after or ""), at + prompt.tokens)
         branches = []
         for texts in ([prompt, after], [after]):
             if source:
-                branches.append(Branch((*before, joined(*texts)), Block(self.markers, before[-1].positions)))
+                branches.append(Branch((*before, joined(*texts)), Segment(self.markers, before[-1].positions)))
             else:
-                target = self._picture(message.grid, at + sum(text.tokens for text in texts))
+                target = self._image_segment(message.grid, at + sum(text.tokens for text in texts))
                 branches.append(Branch((joined(*before, *texts),), target))
-        return Canvas(branches, noise)
+        return DenoiseInputs(branches, noise)
 
-    def noise(self, message: Draw, source: Posterior | None) -> tuple[Tensor, Tensor]:
+    def noise(self, message: Denoise, source: Posterior | None) -> tuple[Tensor, Tensor]:
         """The target's, and the source posterior's, for which the authors take no seed."""
-        generator, blocks = torch.Generator().manual_seed(message.seed), 2 if source and not message.first_frame else 1
-        rows = torch.randn(blocks * math.prod(message.grid), CHANNELS, generator=generator)  # an edit's source has some
-        target = rows.view(blocks, *message.grid, CHANNELS)[-1]
+        generator, segments = (
+            torch.Generator().manual_seed(message.seed),
+            2 if source and not message.first_frame else 1,
+        )
+        rows = torch.randn(
+            segments * math.prod(message.grid), CHANNELS, generator=generator
+        )  # an edit's source has some
+        target = rows.view(segments, *message.grid, CHANNELS)[-1]
         return target, torch.randn(source.mean.shape if source else (), generator=generator)
 
-    def _placed(self, parts: Sequence[Part]) -> tuple[list[Block], int]:
+    def _placed(self, parts: Sequence[Part]) -> tuple[list[Segment], int]:
         """Their blocks from position 0 on, and the next position."""
-        blocks, at = [], 0
+        segments, at = [], 0
         # Texts that follow each other are tokenised as one, as a template and the words in it are.
         for visual, run in itertools.groupby(filter(None, parts), lambda part: None if isinstance(part, str) else part):
             if isinstance(visual, Visual):
-                blocks.append(self._picture(tower_grid(visual.frames), at, frames=visual.frames))
+                segments.append(self._image_segment(tower_grid(visual.frames), at, frames=visual.frames))
             else:
-                blocks.append(text_block(self.tokenise(*(part for part in run if isinstance(part, str))), at))
-            at = int(blocks[-1].positions.max()) + 1
-        return blocks, at
+                segments.append(text_segment(self.tokenise(*(part for part in run if isinstance(part, str))), at))
+            at = int(segments[-1].positions.max()) + 1
+        return segments, at
 
-    def _picture(self, grid: Grid, start: int, **content: Any) -> Block:
+    def _image_segment(self, grid: Grid, start: int, **content: Any) -> Segment:
         cells = start + 1 + np.indices(grid).reshape(3, -1) * [[self.frame_time], [1], [1]]
-        return Block(self.markers, np.hstack([[[start, cells.max() + 1]] * 3, cells]), **content)
+        return Segment(self.markers, np.hstack([[[start, cells.max() + 1]] * 3, cells]), **content)
 
 
 class VideoStage(ImageStage):

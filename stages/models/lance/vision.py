@@ -13,7 +13,7 @@ from stages.models.lance.sizes import TOWER_CELL
 from stages.mot import TABLE_SIDE
 from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
-from stages.mot.passes import Work
+from stages.mot.passes import Resumable
 
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 PATCH = TOWER_CELL // 2
@@ -25,7 +25,7 @@ def tower_grid(frames: Frames) -> Grid:
     return (len(frames) + 1) // 2, frames.shape[1] // TOWER_CELL, frames.shape[2] // TOWER_CELL
 
 
-def waves(width: int) -> Tensor:
+def sincos_table(width: int) -> Tensor:
     angles = torch.arange(TABLE_SIDE)[:, None] / 10_000 ** (torch.arange(width // 2, dtype=torch.float64) * 2 / width)
     return torch.cat([angles.sin(), angles.cos()], 1)
 
@@ -38,12 +38,16 @@ class LanceVisionEncoder(VisionEncoder):
         # The authors load the decoder's file last, so a tower that is bundled in it wins.
         bundled = not checkpoint.dummy and any(name.startswith(BUNDLED) for name in checkpoint.shapes(file))
         file, prefix = (file, BUNDLED) if bundled else (f"{TOWER}/vit.safetensors", "")
-        self.tower = runtime.adopt(lambda: Qwen2_5_VisionTransformerPretrainedModel(config), file, [("^", prefix)])
+        self.tower = runtime.load_single_file(
+            lambda: Qwen2_5_VisionTransformerPretrainedModel(config), file, [("^", prefix)]
+        )
         self.mean, self.deviation = runtime.tensor([MEAN, DEVIATION])
         third = width // 6 * 2
-        self.tables = [waves(part).to(runtime.device, runtime.dtype) for part in (third, third, width - 2 * third)]
+        self.tables = [
+            sincos_table(part).to(runtime.device, runtime.dtype) for part in (third, third, width - 2 * third)
+        ]
 
-    def see(self, frames: Frames) -> Work[Tensor]:
+    def encode(self, frames: Frames) -> Resumable[Tensor]:
         """No attention in the tower crosses from one pair of frames to the next, so it can pause between them."""
         (pairs, rows, columns), tokens = tower_grid(frames), []
         grid = self.runtime.tensor([[1, 2 * rows, 2 * columns]])
@@ -56,7 +60,7 @@ class LanceVisionEncoder(VisionEncoder):
             yield
         return torch.cat(tokens)
 
-    def places(self, grid: Grid) -> Tensor:
+    def position_embeddings(self, grid: Grid) -> Tensor:
         """The authors look up a flat index, so in their widest bucket a row runs on into the next."""
         frame, row, column = self.runtime.tensor(np.indices(grid).reshape(3, -1))
         indices = frame, row + column // TABLE_SIDE, column % TABLE_SIDE

@@ -39,7 +39,7 @@ RENAMES: Renames = (
 )
 
 
-class StillAware(WanCausalConv3d):
+class SingleFrameAwareConv(WanCausalConv3d):
     """Before a first frame there are only zeros, so a picture needs one of the kernel's three slices."""
 
     def forward(self, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
@@ -57,8 +57,8 @@ def load_vae(runtime: Runtime) -> Any:
         names = {"base_dim": "encoder.conv1.weight", "decoder_base_dim": "decoder.head.0.gamma"}
         widths |= {key: len(stored[name]) for key, name in names.items() if name in stored}
     fixed = {"z_dim": len(MEAN), "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
-    model = runtime.adopt(lambda: AutoencoderKLWan(**widths, **fixed, scale_factor_spatial=16), VAE, RENAMES)
+    model = runtime.load_single_file(lambda: AutoencoderKLWan(**widths, **fixed, scale_factor_spatial=16), VAE, RENAMES)
     for module in model.modules():
         if isinstance(module, WanCausalConv3d) and module.kernel_size == (3, 3, 3):
-            module.__class__ = StillAware
+            module.__class__ = SingleFrameAwareConv
     return model

@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.contract import Job, StageOptions
 from stages.models.piper.graph import Graph
-from stages.models.piper.messages import Window, widen
+from stages.models.piper.messages import Window, with_context
 from stages.models.piper.session import OnnxStage, Session
 from stages.requests.speech import Samples
 
@@ -17,7 +17,7 @@ FIRST_CHUNK, CHUNK = 32, 128  # frames; each chunk's context is decoded too, so 
 class Vocoder:
     def __init__(self, graph: Graph) -> None:
         self.decoder = Session(graph, graph.decoder)
-        self.context, self.hop = graph.reach(graph.decoder)
+        self.context, self.hop = graph.receptive_field(graph.decoder)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,7 +40,7 @@ class Code2WavStage(OnnxStage[DecodeJob]):
             window, voice = job.window, self.voices[job.window.voice]
             model = self.models[voice.file]
             frames = window.frames[job.done :][: FIRST_CHUNK if window.first and not job.done else CHUNK]
-            around, inside = widen(frames, model.context, window.latents.shape[1])
+            around, inside = with_context(frames, model.context, window.latents.shape[1])
             (wave,) = model.decoder(voice.speaker, latents=window.latents[:, around])
             wave = wave.ravel()[inside.start * model.hop : inside.stop * model.hop]
             job.done += len(frames)

@@ -16,7 +16,7 @@ from stages.errors import BadSetup
 
 
 @dataclass(frozen=True)
-class Part:
+class Subgraph:
     """The tensors at its edges. It may also read the inputs of the whole graph."""
 
     inputs: dict[str, str]  # by our name for each
@@ -35,17 +35,17 @@ class Graph:
         try:
             duration_noise, prior_noise = (node for node in self.nodes if node.op_type == "RandomNormalLike")
             (durations,) = (node.output[0] for node in self.nodes if node.op_type == "Ceil")
-            statistics = self._reader("Conv", "enc_p.proj.weight").output[0]
-            prior = self._reader("Add", prior_noise.input[0]).output[0]
-            latents = self._reader("Conv", "dec.conv_pre.weight").input[0]
+            statistics = self._consumer("Conv", "enc_p.proj.weight").output[0]
+            prior = self._consumer("Add", prior_noise.input[0]).output[0]
+            latents = self._consumer("Conv", "dec.conv_pre.weight").input[0]
             ((_, mask),) = (node.input for node in self.nodes if latents in node.output)
         except ValueError as error:
             raise BadSetup(f"model: {path} is not a Piper voice's graph") from error
-        self.encoder = Part({"noise": duration_noise.output[0]}, (durations, statistics))
-        self.flow = Part({"prior": prior, "mask": mask}, (latents,))
-        self.decoder = Part({"latents": latents}, (self.model.graph.output[0].name,))
+        self.encoder = Subgraph({"noise": duration_noise.output[0]}, (durations, statistics))
+        self.flow = Subgraph({"prior": prior, "mask": mask}, (latents,))
+        self.decoder = Subgraph({"latents": latents}, (self.model.graph.output[0].name,))
 
-    def extract(self, part: Part) -> bytes:
+    def extract(self, part: Subgraph) -> bytes:
         """The part as a model of its own."""
         graph, nodes = self.model.graph, self._nodes(part)
         read = {name for node in nodes for name in node.input}
@@ -59,25 +59,25 @@ class Graph:
         model = helper.make_model(cut, ir_version=self.model.ir_version, opset_imports=self.model.opset_import)
         return model.SerializeToString()
 
-    def reach(self, part: Part) -> tuple[int, int]:
+    def receptive_field(self, part: Subgraph) -> tuple[int, int]:
         """How many frames on each side bear on one frame of the part's output, and how many values that frame has."""
-        reaches = dict.fromkeys(part.inputs.values(), (0.0, 1))
+        fields = dict.fromkeys(part.inputs.values(), (0.0, 1))
         for node in self._nodes(part):
-            if known := [reaches[name] for name in node.input if name in reaches]:
+            if known := [fields[name] for name in node.input if name in fields]:
                 frames, scale = max(known)
                 if node.op_type in ("Conv", "ConvTranspose"):
                     sizes = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
                     scale *= sizes.get("strides", 1)
                     frames += sizes.get("dilations", 1) * (sizes["kernel_shape"] - 1) / 2 / scale
-                reaches |= dict.fromkeys(node.output, (frames, scale))
-        frames, scale = reaches[part.outputs[0]]
+                fields |= dict.fromkeys(node.output, (frames, scale))
+        frames, scale = fields[part.outputs[0]]
         return math.ceil(frames), scale
 
-    def _reader(self, kind: str, tensor: str) -> onnx.NodeProto:
+    def _consumer(self, kind: str, tensor: str) -> onnx.NodeProto:
         (node,) = (node for node in self.nodes if node.op_type == kind and tensor in node.input)
         return node
 
-    def _nodes(self, part: Part) -> list[onnx.NodeProto]:
+    def _nodes(self, part: Subgraph) -> list[onnx.NodeProto]:
         wanted, given, nodes = set(part.outputs), {"", *part.inputs.values()}, []
         for node in reversed(self.nodes):
             if not wanted.isdisjoint(node.output):

@@ -17,14 +17,14 @@ class Lexicon:
         with contextlib.closing(sqlite3.connect(f"{(folder / 'lexicon.db').as_uri()}?mode=ro", uri=True)) as database:
             query = "SELECT word, replace(phonemes, ' ', '') FROM word_phonemes WHERE pron_order = 0"
             self.known = {word: _standing_alone(word, sounds) for word, sounds in database.execute(query)}
-        self.guesser = pycrfsuite.Tagger()
-        self.guesser.open(str(folder / "g2p" / "model.crf"))
+        self.g2p = pycrfsuite.Tagger()
+        self.g2p.open(str(folder / "g2p" / "model.crf"))
 
     def __getitem__(self, word: str) -> str:
         """Any word of lower-case letters and apostrophes."""
         if word not in self.known and word.endswith("'s"):
             return with_s(self[word[:-2]])
-        return self.look_up(word) or self._compound(word) or self._guess(word.replace("'", ""))
+        return self.look_up(word) or self._compound(word) or self._predict(word.replace("'", ""))
 
     def look_up(self, word: str) -> str | None:
         if word not in self.known and word.endswith("s") and word[:-1] in self.known:
@@ -37,14 +37,14 @@ class Lexicon:
                 return head + tail.replace("ˈ", "ˌ")
         return None
 
-    def _guess(self, word: str) -> str:
+    def _predict(self, word: str) -> str:
         letters = [base64.b64encode(letter.encode()).decode() for letter in word]
         rows = []
         for index in range(len(letters)):
             near = range(max(index - NEIGHBOURS, 0), min(index + NEIGHBOURS + 1, len(letters)))
             row = {f"grapheme{at - index:+}" if at != index else "grapheme": letters[at] for at in near}
             rows.append({**row, "bias": 1.0, "begin": index == 0, "end": index == len(letters) - 1})
-        sounds = "".join(base64.b64decode(tag).decode() for tag in self.guesser.tag(rows))
+        sounds = "".join(base64.b64decode(tag).decode() for tag in self.g2p.tag(rows))
         return sounds.replace("|", "").replace("_", "")
 
 

@@ -18,7 +18,7 @@ class Window:
     times: NDArray[np.int32] | None = None  # with the first: (words, 2), each one's start and end in the passage, in ms
 
 
-def widen(frames: range, context: int, length: int) -> tuple[slice, range]:
+def with_context(frames: range, context: int, length: int) -> tuple[slice, range]:
     """The frames with their context, out of `length` in all, and where they lie within that."""
     start = max(frames.start - context, 0)
     return slice(start, min(frames.stop + context, length)), range(frames.start - start, frames.stop - start)

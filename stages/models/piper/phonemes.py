@@ -18,7 +18,7 @@ PAUSES = ",;:.!?"
 
 
 @dataclass(frozen=True, eq=False)
-class Script:
+class PhonemeIds:
     ids: NDArray[np.int64]
     spans: NDArray[np.int64]  # (words, 2): where each word's ids start and stop
 
@@ -27,7 +27,7 @@ class Phonemiser:
     def __init__(self) -> None:
         self.lexicon = Lexicon()
 
-    def script(self, words: Sequence[Word], voice: Voice) -> Script:
+    def script(self, words: Sequence[Word], voice: Voice) -> PhonemeIds:
         """In languages other than English the spans are of espeak's words, which may join or part those given."""
         if voice.english:
             sounds = pronounce(words, self.lexicon, british=voice.espeak not in ("en-us", "en-us-nyc"))
@@ -42,7 +42,7 @@ class Phonemiser:
             ids += _ids(bare, voice)
             spans.append((start, len(ids)))
             ids += _ids(sound[len(bare) :] + " " * (index < len(sounds) - 1), voice)
-        return Script(np.array(ids + voice.ids[END], np.int64), np.array(spans, np.int64).reshape(-1, 2))
+        return PhonemeIds(np.array(ids + voice.ids[END], np.int64), np.array(spans, np.int64).reshape(-1, 2))
 
     @functools.cached_property
     def _espeak(self) -> Any:

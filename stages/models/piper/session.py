@@ -7,12 +7,12 @@ import numpy as np
 import onnxruntime
 
 from stages.contract import J, Stage, StageOptions
-from stages.models.piper.graph import Graph, Part
+from stages.models.piper.graph import Graph, Subgraph
 from stages.models.piper.voices import read_voices
 
 
 class Session:
-    def __init__(self, graph: Graph, part: Part) -> None:
+    def __init__(self, graph: Graph, part: Subgraph) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # ten times real time already, and with no pool no thread spins
         options.enable_mem_pattern = False  # it would keep a plan for each length of input

@@ -11,8 +11,8 @@ from stages.contract import Job, StageOptions
 from stages.messages import Usage
 from stages.models.piper import SENTENCE_SILENCE_S
 from stages.models.piper.graph import Graph
-from stages.models.piper.messages import Window, widen
-from stages.models.piper.phonemes import Phonemiser, Script
+from stages.models.piper.messages import Window, with_context
+from stages.models.piper.phonemes import PhonemeIds, Phonemiser
 from stages.models.piper.session import OnnxStage, Session
 from stages.requests.speech import Passage, SpeechParams, Truncated, Word
 
@@ -20,15 +20,15 @@ FIRST_WINDOW, WINDOW = 96, 256  # frames, of 12 ms in most voices
 FRAMES_PER_ID = 2.5  # roughly; it orders the queue until the durations are known
 
 
-class Acoustics:
+class AcousticModel:
     def __init__(self, graph: Graph) -> None:
         self.encoder, self.flow = Session(graph, graph.encoder), Session(graph, graph.flow)
-        self.flow_context, _ = graph.reach(graph.flow)
-        self.decoder_context, self.hop = graph.reach(graph.decoder)
+        self.flow_context, _ = graph.receptive_field(graph.flow)
+        self.decoder_context, self.hop = graph.receptive_field(graph.decoder)
 
     def latents(self, prior: NDArray[np.float32], places: NDArray[Any], speaker: int) -> NDArray[np.float32]:
         """The flow's output at these rising places, which may lie between frames."""
-        around, _ = widen(range(int(places[0]), int(places[-1]) + 2), self.flow_context, prior.shape[1])
+        around, _ = with_context(range(int(places[0]), int(places[-1]) + 2), self.flow_context, prior.shape[1])
         (frames,) = self.flow(speaker, prior=prior[:, around], mask=np.ones_like(prior[:1, around]))
         known = np.arange(around.start, around.stop)
         return np.array([np.interp(places, known, channel) for channel in frames], np.float32)
@@ -40,7 +40,7 @@ class TalkJob(Job):
 
     passage: Passage
     voice: str
-    script: Script
+    script: PhonemeIds
     prior: NDArray[np.float32] = field(init=False)  # (channels, frames)
     times: NDArray[np.int32] = field(init=False)
 
@@ -58,7 +58,7 @@ class TalkJob(Job):
 class TalkerStage(OnnxStage[TalkJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.models = {file: Acoustics(graph) for file, graph in self.graphs()}
+        self.models = {file: AcousticModel(graph) for file, graph in self.graphs()}
         self.phonemiser = Phonemiser()
 
     def open(self, message: Passage) -> TalkJob:
@@ -102,7 +102,7 @@ class TalkerStage(OnnxStage[TalkJob]):
     def _window(self, job: TalkJob, frames: range) -> Window:
         voice = self.voices[job.voice]
         model = self.models[voice.file]
-        around, inside = widen(frames, model.decoder_context, job.length)
+        around, inside = with_context(frames, model.decoder_context, job.length)
         latents = model.latents(job.prior, np.arange(around.start, around.stop) * job.stride, voice.speaker)
         silence = int(_silence_s(job.passage) * voice.rate) if frames.stop == job.length else 0
         first = frames.start == 0

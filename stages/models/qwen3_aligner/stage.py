@@ -11,7 +11,7 @@ from transformers import Qwen3ASRForTokenClassification, Qwen3ASRProcessor
 from stages.checkpoint import ROOT
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
-from stages.execution.sdpa import BACKENDS
+from stages.execution.sdpa import NON_CUDNN_BACKENDS
 from stages.models.qwen3_aligner import RATE, check
 from stages.requests.speech import AlignRequest, Wave, Word
 from stages.runtime import TorchStage
@@ -59,7 +59,7 @@ class AlignerStage(TorchStage[AlignJob]):
         # The model is never told the language. The processor would use it only to split the text again.
         inputs, lists = self.processor.prepare_forced_aligner_inputs(wave, " ".join(parts))
         inputs = inputs.to(self.runtime.device, self.runtime.dtype)
-        with sdpa_kernel(BACKENDS):
+        with sdpa_kernel(NON_CUDNN_BACKENDS):
             logits = self.model(**inputs, use_cache=False).logits
         marker = self.model.config.timestamp_token_id
         [timed] = self.processor.decode_forced_alignment(logits, inputs["input_ids"], lists, marker)

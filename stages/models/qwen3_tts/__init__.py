@@ -33,18 +33,18 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    card = ModelInfo.read(checkpoint)
+    info = ModelInfo.read(checkpoint)
     checkpoint.read("tokenizer_config.json")
     for part in (ROOT, CODEC):
         checkpoint.check_weights(part)
     task = SpeechTask(
         talk=talk,
-        check=functools.partial(check, card),
-        voices=dict.fromkeys(card.speakers),
-        stock_voices={stock: voice for stock, voice in STOCK_VOICES.items() if voice in card.speakers},
-        defaults=defaults(card, checkpoint.read("generation_config.json", required=False)),
+        check=functools.partial(check, info),
+        voices=dict.fromkeys(info.speakers),
+        stock_voices={stock: voice for stock, voice in STOCK_VOICES.items() if voice in info.speakers},
+        defaults=defaults(info, checkpoint.read("generation_config.json", required=False)),
         passage_characters=600,
-        reference_rate=REFERENCE_RATE if card.clones else None,
-        variant=card.variant,
+        reference_rate=REFERENCE_RATE if info.clones else None,
+        variant=info.variant,
     )
     return Model(checkpoint, STAGES, speech=task)

@@ -18,12 +18,12 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from stages.checkpoint import ROOT
 from stages.execution.runtime import Runtime
-from stages.execution.sdpa import BACKENDS
+from stages.execution.sdpa import NON_CUDNN_BACKENDS
 from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, ModelInfo
 from stages.requests.speech import Reference, Wave
 
-REMEMBERED = 512  # encodings, each of 24 kB at most
+CACHE_ENTRIES = 512  # encodings, each of 24 kB at most
 MELS, FFT, MEL_HOP = 128, 1024, 256
 SPEAKER_NET = {  # what the released configs leave unsaid
     "mel_dim": MELS,
@@ -37,54 +37,54 @@ SPEAKER_NET = {  # what the released configs leave unsaid
 }
 
 
-def speaker_net(card: ModelInfo) -> nn.Module:
-    return ECAPA_TimeDelayNet(SimpleNamespace(**SPEAKER_NET | card.config.get("speaker_encoder_config", {})))
+def speaker_net(info: ModelInfo) -> nn.Module:
+    return ECAPA_TimeDelayNet(SimpleNamespace(**SPEAKER_NET | info.config.get("speaker_encoder_config", {})))
 
 
 class CodecEncoder(nn.Module):
     """Mimi's encoding half, in parts, since transformers' releases arrange the whole under different names."""
 
-    def __init__(self, card: ModelInfo) -> None:
+    def __init__(self, info: ModelInfo) -> None:
         super().__init__()
         # The authors' package attends over the whole recording, whatever window the config names.
-        config = MimiConfig(**card.codec["encoder_config"] | {"sliding_window": 2**20}, attn_implementation="sdpa")
-        self.groups, width = card.groups, config.hidden_size
+        config = MimiConfig(**info.codec["encoder_config"] | {"sliding_window": 2**20}, attn_implementation="sdpa")
+        self.groups, width = info.groups, config.hidden_size
         self.encoder, self.encoder_transformer = mimi.MimiEncoder(config), mimi.MimiTransformerModel(config)
         self.downsample = mimi.MimiConv1d(config, width, width, 4, stride=2, bias=False, pad_mode="replicate")
         self.quantizer = mimi.MimiSplitResidualVectorQuantizer(config)
 
     def forward(self, wave: Tensor) -> Tensor:
-        with sdpa_kernel(BACKENDS):
+        with sdpa_kernel(NON_CUDNN_BACKENDS):
             states = self.encoder_transformer(self.encoder(wave[None, None]).mT, use_cache=False)[0]
         return self.quantizer.encode(self.downsample(states.mT), self.groups)[:, 0].T
 
 
-class Cloner:
-    def __init__(self, card: ModelInfo, runtime: Runtime) -> None:
+class ReferenceEncoder:
+    def __init__(self, info: ModelInfo, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.speaker_net = runtime.assemble(lambda: speaker_net(card), ROOT, "speaker_encoder.")
-        self.encoder = runtime.assemble(lambda: CodecEncoder(card), CODEC, "encoder.")
+        self.speaker_net = runtime.load_module(lambda: speaker_net(info), ROOT, "speaker_encoder.")
+        self.encoder = runtime.load_module(lambda: CodecEncoder(info), CODEC, "encoder.")
         bank = mel_filter_bank(FFT // 2 + 1, MELS, 0, REFERENCE_RATE / 2, REFERENCE_RATE, "slaney", "slaney")
         self.filters = runtime.tensor(bank, torch.float32)
-        self.remembered: OrderedDict[tuple[Callable[[Tensor], Any], bytes], Any] = OrderedDict()
+        self.cache: OrderedDict[tuple[Callable[[Tensor], Any], bytes], Any] = OrderedDict()
 
     def embedding(self, reference: Reference) -> Tensor:
         if reference.embedding is not None:
             return self.runtime.tensor(reference.embedding, self.runtime.dtype)
-        return self._once(self._embed, reference.wave)
+        return self._cached(self._embed, reference.wave)
 
     def codes(self, reference: Reference) -> Codes:
-        return self._once(self._encode, reference.wave)
+        return self._cached(self._encode, reference.wave)
 
-    def _once(self, function: Callable[[Tensor], Any], wave: Wave | None) -> Any:
+    def _cached(self, function: Callable[[Tensor], Any], wave: Wave | None) -> Any:
         assert wave is not None
         key = function, hashlib.sha256(wave.tobytes()).digest()
-        if key not in self.remembered:
-            self.remembered[key] = function(self.runtime.tensor(wave, torch.float32))
-            if len(self.remembered) > REMEMBERED:
-                self.remembered.popitem(last=False)
-        self.remembered.move_to_end(key)
-        return self.remembered[key]
+        if key not in self.cache:
+            self.cache[key] = function(self.runtime.tensor(wave, torch.float32))
+            if len(self.cache) > CACHE_ENTRIES:
+                self.cache.popitem(last=False)
+        self.cache.move_to_end(key)
+        return self.cache[key]
 
     def _embed(self, wave: Tensor) -> Tensor:
         margin, window = (FFT - MEL_HOP) // 2, torch.hann_window(FFT, device=wave.device)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from stages.contract import Job, StageOptions
 from stages.execution.cuda_graphs import Graphs
-from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, convolution_reach, whole_reach
+from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, conv_receptive_field, receptive_field
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
 from stages.requests.speech import Samples
@@ -30,18 +30,18 @@ class Code2WavStage(TorchStage[ChunkJob]):
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.card = card = ModelInfo.read(options.checkpoint)
-        self.codec: CodecDecoder = self.runtime.assemble(lambda: CodecDecoder(card.decoder), CODEC, "decoder.")
+        self.info = info = ModelInfo.read(options.checkpoint)
+        self.codec: CodecDecoder = self.runtime.load_module(lambda: CodecDecoder(info.decoder), CODEC, "decoder.")
         self.vectors = self.codec.vectors()
-        self.books = self.runtime.tensor(range(card.groups)) * card.decoder["codebook_size"]  # where each begins
-        self.reach, longest = convolution_reach(card.decoder), whole_reach(card.decoder) + LONGEST_CHUNK
+        self.books = self.runtime.tensor(range(info.groups)) * info.decoder["codebook_size"]  # where each begins
+        self.context_frames, longest = conv_receptive_field(info.decoder), receptive_field(info.decoder) + LONGEST_CHUNK
         self.lengths = sorted({min(length, longest) for length in (*LENGTHS, longest)})
         self.padded, self.max_batch = self.runtime.gpu, ROWS[-1] if self.runtime.gpu else 1
         self._streams = [torch.cuda.Stream() for _ in range(ROWS[-1])] if self.runtime.gpu else []
         # By row. Padding follows a row's frames, where it cannot affect them.
-        self.codes = self.books.new_zeros(ROWS[-1], longest, card.groups)
+        self.codes = self.books.new_zeros(ROWS[-1], longest, info.groups)
         self.firsts = self.books.new_zeros(ROWS[-1])  # the frame at which the convolutions begin
-        self.waves = torch.zeros(ROWS[-1], self._span(longest) * card.hop, device=self.runtime.device)
+        self.waves = torch.zeros(ROWS[-1], self._span(longest) * info.hop, device=self.runtime.device)
         self._graphs = Graphs(self.runtime)
 
     def open(self, message: Chunk) -> ChunkJob:
@@ -51,31 +51,31 @@ class Code2WavStage(TorchStage[ChunkJob]):
 
     def step(self, jobs: Sequence[ChunkJob]) -> None:
         """Decodes the first job and those of its shape, so that a short first chunk never pays for long ones."""
-        length, hop = jobs[0].length, self.card.hop
+        length, hop = jobs[0].length, self.info.hop
         jobs = [job for job in jobs if job.length == length]
         rows = min(rows for rows in ROWS if rows >= len(jobs))
-        codes, firsts = np.zeros((rows, length, self.card.groups), np.int64), np.zeros(rows, np.int64)
+        codes, firsts = np.zeros((rows, length, self.info.groups), np.int64), np.zeros(rows, np.int64)
         for row, job in enumerate(jobs):
             codes[row, : len(job.chunk.codes)] = job.chunk.codes
-            firsts[row] = max(0, len(job.chunk.codes) - job.chunk.new - self.reach)
+            firsts[row] = max(0, len(job.chunk.codes) - job.chunk.new - self.context_frames)
         self.codes[:rows, :length].copy_(torch.from_numpy(codes))
         self.firsts[:rows].copy_(torch.from_numpy(firsts))
         self._graphs.run(self._decode, rows, length)
         for row, job in enumerate(jobs):
             end = len(job.chunk.codes) - int(firsts[row])
             wave = self.waves[row, (end - job.chunk.new) * hop : end * hop].cpu().numpy().copy()
-            job.outputs.append(Samples(wave, self.card.codec["output_sample_rate"]))
+            job.outputs.append(Samples(wave, self.info.codec["output_sample_rate"]))
             job.done = 1
 
     def rehearse(self) -> None:
         for rows in ROWS[::-1] if self.runtime.gpu else ():  # with no graphs, this still has cuDNN plan each shape
             for length in self.lengths[::-1]:
                 self._graphs.capture(self._decode, rows, length)
-        self.run_alone(Chunk(np.zeros((1, self.card.groups), np.int16), 1))
+        self.run_alone(Chunk(np.zeros((1, self.info.groups), np.int16), 1))
 
     def _span(self, length: int) -> int:
         """How many frames go through the convolutions."""
-        return min(length, self.reach + LONGEST_CHUNK)
+        return min(length, self.context_frames + LONGEST_CHUNK)
 
     def _decode(self, rows: int, length: int) -> None:
         """Each row is decoded as a batch of one, since cuDNN and cuBLAS round differently at each batch size.

@@ -8,7 +8,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as omni
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from stages.execution.sdpa import BACKENDS
+from stages.execution.sdpa import NON_CUDNN_BACKENDS
 
 SHARED_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -78,7 +78,7 @@ class CodecDecoder(nn.Module):
         mask = ((age >= 0) & (age < self.window))[None, None]
         x = transformer.input_proj(self.pre_conv(frames.mT).mT)
         rotary = transformer.rotary_emb(x, places[None])
-        with sdpa_kernel(BACKENDS):
+        with sdpa_kernel(NON_CUDNN_BACKENDS):
             for layer in transformer.layers:
                 x = layer(x, attention_mask=mask, position_embeddings=rotary)
         return transformer.output_proj(transformer.norm(x))

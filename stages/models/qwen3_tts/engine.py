@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.ar.cache import SCRATCH, KVCache
-from stages.ar.engine import TokenEngine, TokenJob, project_batch, project_prompt
+from stages.ar.cache import PADDING_SLOTS, KVCache
+from stages.ar.engine import TokenEngine, TokenJob, project_decode, project_prefill
 from stages.ar.llama import LlamaDecoder
 from stages.ar.sampling import random_keys, sample
 from stages.execution.runtime import Runtime
@@ -19,7 +19,7 @@ from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.network import Talker
 
 PROMPT_ROWS = (16, 32, 64, 128, 256)  # a prompt is read in pieces of these sizes, so that it too runs as a graph
-FEWEST_FRAMES = 2
+MIN_FRAMES = 2
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,12 +28,12 @@ class FrameJob(TokenJob):
 
     rest_sampling: Sampling
     penalty: float
-    drawn: set[int] = field(default_factory=set)
+    sampled: set[int] = field(default_factory=set)
 
 
 class FrameEngine(TokenEngine):
-    def __init__(self, talker: Talker, runtime: Runtime, *, end: int, max_rows: int, capacity: int) -> None:
-        super().__init__(LlamaDecoder(talker, runtime), runtime, max_rows=max_rows, capacity=capacity)
+    def __init__(self, talker: Talker, runtime: Runtime, *, end: int, max_batch: int, capacity: int) -> None:
+        super().__init__(LlamaDecoder(talker, runtime), runtime, max_batch=max_batch, capacity=capacity)
         self.talker, self.tables, self.end = talker, talker.code_tables, end
         self.vocabularies = [table.num_embeddings for table in self.tables]
         self.salts = runtime.tensor(random_keys([0, 1], sum(self.vocabularies)))
@@ -42,22 +42,22 @@ class FrameEngine(TokenEngine):
         self.is_end = runtime.tensor([code == end for code in range(vocabulary)])
         # By slot. A job's text is there from the start, and each frame adds its codes.
         self.inputs = self.logits.new_empty(self.cache.slots, talker.config.hidden_size)
-        self.inputs[:SCRATCH] = 0
+        self.inputs[:PADDING_SLOTS] = 0
         # By row.
-        self.frames = self.tokens.new_zeros(max_rows, groups)
-        self.penalties = self.settings.new_ones(max_rows, vocabulary)
-        self.rest_settings = self.settings.new_ones(max_rows, 4)  # the last is whether it is too early to end
+        self.frames = self.tokens.new_zeros(max_batch, groups)
+        self.penalties = self.settings.new_ones(max_batch, vocabulary)
+        self.rest_settings = self.settings.new_ones(max_batch, 4)  # the last is whether it is too early to end
         self.prompt_starts, self.prompt_slots = (self.tokens.new_zeros(PROMPT_ROWS[-1]) for _ in range(2))
         # The predictor's sequence is one frame long, so each row has a fixed range of its cache.
         self.predictor = LlamaDecoder(talker.code_predictor, runtime)
-        self.frame_cache = KVCache(self.predictor.shape, max_rows * groups, runtime)
-        places = torch.arange(max_rows * groups, device=runtime.device)
-        self.frame_cache.rotary[SCRATCH:] = self.predictor.rotary(places[None] % groups)
-        self.frame_slots = [SCRATCH + places[group::groups] for group in range(groups)]
+        self.frame_cache = KVCache(self.predictor.shape, max_batch * groups, runtime)
+        indices = torch.arange(max_batch * groups, device=runtime.device)
+        self.frame_cache.rotary[PADDING_SLOTS:] = self.predictor.rotary(indices[None] % groups)
+        self.frame_slots = [PADDING_SLOTS + indices[group::groups] for group in range(groups)]
 
-    def begin(self, job: FrameJob, inputs: Tensor) -> None:
+    def prefill_embeddings(self, job: FrameJob, inputs: Tensor) -> None:
         """`prefill`, from the embeddings of the prompt and of the text that goes with each frame to come."""
-        start = job.start = self.cache.claim(job.length)
+        start = job.start = self.cache.allocate(job.length)
         last, end = start + len(job.prompt) - 1, start + job.length
         self.inputs[start:end] = inputs
         self.keys[last : end - 1] = self.runtime.tensor(random_keys(job.seed, job.total))
@@ -65,18 +65,18 @@ class FrameEngine(TokenEngine):
         for first in range(start, last, PROMPT_ROWS[-1]):
             count = min(PROMPT_ROWS[-1], last - first)
             rows = min(size for size in PROMPT_ROWS if size >= count) if self.padded else count
-            places = np.zeros((2, rows), np.int64)
-            places[0, :count], places[1, :count] = start, np.arange(first, first + count)
-            self.prompt_starts[:rows].copy_(torch.from_numpy(places[0]))
-            self.prompt_slots[:rows].copy_(torch.from_numpy(places[1]))
-            self._graphs.run(self._read_prompt, rows)
+            indices = np.zeros((2, rows), np.int64)
+            indices[0, :count], indices[1, :count] = start, np.arange(first, first + count)
+            self.prompt_starts[:rows].copy_(torch.from_numpy(indices[0]))
+            self.prompt_slots[:rows].copy_(torch.from_numpy(indices[1]))
+            self._graphs.run(self._prefill_chunk, rows)
 
     def next_frames(self, jobs: Sequence[FrameJob]) -> Codes:
         """One for each job. A frame whose first code is `end` holds no sound."""
         self.decode(jobs, 1)
         frames = self.frames[: len(jobs)].cpu().numpy().astype(np.int16)
         for job, frame in zip(jobs, frames, strict=True):
-            job.drawn.add(int(frame[0]))
+            job.sampled.add(int(frame[0]))
         return frames
 
     def capture(self) -> None:
@@ -84,28 +84,28 @@ class FrameEngine(TokenEngine):
         self.prompt_starts.zero_()
         self.prompt_slots.zero_()
         for rows in PROMPT_ROWS[::-1]:
-            self._graphs.capture(self._read_prompt, rows)
+            self._graphs.capture(self._prefill_chunk, rows)
 
-    def _seat(self, jobs: Sequence[Any], rows: int) -> None:
-        super()._seat(jobs, rows)
+    def _prepare_batch(self, jobs: Sequence[Any], rows: int) -> None:
+        super()._prepare_batch(jobs, rows)
         penalties, settings = np.ones((rows, self.vocabularies[0]), np.float32), np.ones((rows, 4), np.float32)
         for row, job in enumerate(jobs):
             rest = job.rest_sampling
-            penalties[row, list(job.drawn)] = job.penalty
-            settings[row] = rest.temperature, rest.top_p, rest.top_k or self.vocabularies[1], job.done < FEWEST_FRAMES
+            penalties[row, list(job.sampled)] = job.penalty
+            settings[row] = rest.temperature, rest.top_p, rest.top_k or self.vocabularies[1], job.done < MIN_FRAMES
         self.penalties[:rows].copy_(torch.from_numpy(penalties))
         self.rest_settings[:rows].copy_(torch.from_numpy(settings))
 
-    def _read_prompt(self, rows: int) -> None:
+    def _prefill_chunk(self, rows: int) -> None:
         slots = self.prompt_slots[:rows]
-        attend = functools.partial(self.cache.decode, starts=self.prompt_starts[:rows], slots=slots, chained=True)
-        self.model.hidden(self.inputs[slots], attend, project_prompt)
+        attend = functools.partial(self.cache.decode, starts=self.prompt_starts[:rows], slots=slots, multi_token=True)
+        self.model.hidden(self.inputs[slots], attend, project_prefill)
 
-    def _advance(self, rows: int) -> None:
+    def _decode_step(self, rows: int) -> None:
         """Draws each row's next frame, code by code, and adds it to the input of the next slot."""
         slots = self.slots[:rows]
         attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots)
-        state = self.model.hidden(self.inputs[slots], attend, project_batch)
+        state = self.model.hidden(self.inputs[slots], attend, project_decode)
         noises = self._gumbel(self.keys[slots], self.salts).split(self.vocabularies, dim=1)
         *settings, too_early = self.rest_settings[:rows].split(1, dim=1)
         codes = [sample(self._first_logits(state, too_early), noises[0], *self.settings[:rows].split(1, dim=1))]
@@ -120,17 +120,17 @@ class FrameEngine(TokenEngine):
 
     def _first_logits(self, state: Tensor, too_early: Tensor) -> Tensor:
         rows = len(state)
-        logits = self.logits[:rows].copy_(project_batch(state, self.model.head)).float()
+        logits = self.logits[:rows].copy_(project_decode(state, self.model.head)).float()
         logits = torch.where(logits < 0, logits * self.penalties[:rows], logits / self.penalties[:rows])
         return logits.masked_fill(self.banned | (self.is_end & (too_early > 0)), -torch.inf)
 
     def _predict(self, inputs: list[Tensor], group: int) -> Tensor:
         """The logits of a frame's code, from the inputs that the predictor has not read yet."""
-        rows, chained = len(inputs[0]), len(inputs) > 1
+        rows, multi_token = len(inputs[0]), len(inputs) > 1
         x, starts, slots = inputs[-1], self.frame_slots[0][:rows], self.frame_slots[group][:rows]
-        if chained:
+        if multi_token:
             x, starts, slots = torch.cat(inputs), torch.cat([starts, starts]), torch.cat([starts, slots])
-        if (narrowing := self.talker.code_predictor.small_to_mtp_projection) is not None:
-            x = project_batch(x, narrowing)
-        attend = functools.partial(self.frame_cache.decode, starts=starts, slots=slots, chained=chained)
-        return project_batch(self.predictor.hidden(x, attend, project_batch)[-rows:], self.predictor.head[group - 1])
+        if (projection := self.talker.code_predictor.small_to_mtp_projection) is not None:
+            x = project_decode(x, projection)
+        attend = functools.partial(self.frame_cache.decode, starts=starts, slots=slots, multi_token=multi_token)
+        return project_decode(self.predictor.hidden(x, attend, project_decode)[-rows:], self.predictor.head[group - 1])

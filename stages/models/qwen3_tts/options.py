@@ -18,29 +18,29 @@ SAMPLING = {  # the authors' values, unless the checkpoint has its own
     **{f"subtalker_{name}": value for name, value in SAMPLER.items()},
 }
 SWITCHES = ("do_sample", "subtalker_dosample", "non_streaming_mode", "x_vector_only_mode")
-MOST_FRAMES = 4096  # of one passage, 12.5 a second
+MAX_FRAMES = 4096  # of one passage, 12.5 a second
 RANGES = {  # each with the type of its least value
     "temperature": (0.0, 2),
     "top_p": (0.0, 1),
     "top_k": (-1, 2**31),
     "repetition_penalty": (0.1, 10),
-    "initial_codec_chunk_frames": (0, MOST_FRAMES),
+    "initial_codec_chunk_frames": (0, MAX_FRAMES),
 }
-MOST_CHARACTERS = 2000  # of instructions, and of a recording's text
+MAX_CHARACTERS = 2000  # of instructions, and of a recording's text
 
 
-def defaults(card: ModelInfo, generation: dict[str, Any]) -> dict[str, Any]:
+def defaults(info: ModelInfo, generation: dict[str, Any]) -> dict[str, Any]:
     sampling = overlaid(SAMPLING, generation)
-    modes = {"non_streaming_mode": not card.clones, "x_vector_only_mode": False}
+    modes = {"non_streaming_mode": not info.clones, "x_vector_only_mode": False}
     return sampling | modes | {"initial_codec_chunk_frames": 1}
 
 
 def samplers(options: dict[str, Any]) -> tuple[Sampling, Sampling]:
     """For a frame's first code, and for the others."""
 
-    def sampler(prefix: str, draws: bool) -> Sampling:
+    def sampler(prefix: str, do_sample: bool) -> Sampling:
         temperature, top_p, top_k = (options[prefix + name] for name in SAMPLER)
-        return Sampling(temperature if draws and options["temperature"] else 0, top_p, max(top_k, 0))
+        return Sampling(temperature if do_sample and options["temperature"] else 0, top_p, max(top_k, 0))
 
     return sampler("", options["do_sample"]), sampler("subtalker_", options["subtalker_dosample"])
 
@@ -48,27 +48,27 @@ def samplers(options: dict[str, Any]) -> tuple[Sampling, Sampling]:
 def frame_limit(passage: Passage) -> int:
     """Speech takes about a frame for each byte of its text, in English as in Chinese. This allows three."""
     size = max(len(text.encode()) for text in (passage.text, " ".join(word.spoken for word in passage.words)))
-    return passage.params.max_tokens or min(40 + 3 * size, MOST_FRAMES)
+    return passage.params.max_tokens or min(40 + 3 * size, MAX_FRAMES)
 
 
-def check(card: ModelInfo, params: SpeechParams, words: Sequence[Word]) -> None:
+def check(info: ModelInfo, params: SpeechParams, words: Sequence[Word]) -> None:
     for name, value in params.options.items():
         _check_option(name, value)
-    if params.max_tokens is not None and not 1 <= params.max_tokens <= MOST_FRAMES:
-        raise BadRequest("max_new_tokens", f"must be from 1 to {MOST_FRAMES}, got {params.max_tokens}")
-    languages = sorted(name for name in card.languages if "dialect" not in name)
+    if params.max_tokens is not None and not 1 <= params.max_tokens <= MAX_FRAMES:
+        raise BadRequest("max_new_tokens", f"must be from 1 to {MAX_FRAMES}, got {params.max_tokens}")
+    languages = sorted(name for name in info.languages if "dialect" not in name)
     if params.language not in (None, "auto", *languages):
         raise BadRequest("language", f"this model speaks {', '.join(languages)}; got {params.language!r}")
-    if params.voice is not None and params.voice not in card.speakers:
+    if params.voice is not None and params.voice not in info.speakers:
         raise BadRequest("voice", f"this model has no voice named {params.voice!r}")
-    if params.instructions and not card.takes_instructions:
+    if params.instructions and not info.takes_instructions:
         raise BadRequest("instructions", "this model takes none; the 1.7B CustomVoice and VoiceDesign models do")
     _check_length("instructions", params.instructions)
-    if card.clones:
-        _check_reference(card, params.reference or Reference())
+    if info.clones:
+        _check_reference(info, params.reference or Reference())
     elif params.reference:
         field = "ref_audio" if params.reference.embedding is None else "speaker_embedding"
-        raise BadRequest(field, f"a {card.variant} model cannot clone a voice; a Base model can")
+        raise BadRequest(field, f"a {info.variant} model cannot clone a voice; a Base model can")
 
 
 def _check_option(name: str, value: Any) -> None:
@@ -82,15 +82,15 @@ def _check_option(name: str, value: Any) -> None:
 
 
 def _check_length(field: str, text: str) -> None:
-    if len(text) > MOST_CHARACTERS:
-        raise BadRequest(field, f"may have at most {MOST_CHARACTERS} characters, got {len(text)}")
+    if len(text) > MAX_CHARACTERS:
+        raise BadRequest(field, f"may have at most {MAX_CHARACTERS} characters, got {len(text)}")
 
 
-def _check_reference(card: ModelInfo, reference: Reference) -> None:
+def _check_reference(info: ModelInfo, reference: Reference) -> None:
     embedding = reference.embedding
     _check_length("ref_text", reference.text or "")
-    if embedding is not None and embedding.shape != (card.width,):
-        raise BadRequest("speaker_embedding", f"must be a list of {card.width} numbers, got {embedding.size}")
+    if embedding is not None and embedding.shape != (info.width,):
+        raise BadRequest("speaker_embedding", f"must be a list of {info.width} numbers, got {embedding.size}")
     if reference.wave is None:
         if embedding is None:
             raise BadRequest("ref_audio", "a Base model has no voices of its own; give this, or speaker_embedding")

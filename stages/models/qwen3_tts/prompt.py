@@ -31,27 +31,27 @@ class Prompt:
         return self.codes_at + len(self.codes) + self.recorded
 
 
-class Prompter:
-    def __init__(self, card: ModelInfo, folder: Path) -> None:
-        self.card, self.pad = card, card.config["tts_pad_token_id"]
+class PromptBuilder:
+    def __init__(self, info: ModelInfo, folder: Path) -> None:
+        self.info, self.pad = info, info.config["tts_pad_token_id"]
         self._encode = PromptTokenizer(Qwen2Tokenizer.from_pretrained(folder)).encode
 
-    def lay_out(self, passage: Passage) -> Prompt:
-        params, config, talker = passage.params, self.card.config, self.card.talker
+    def build(self, passage: Passage) -> Prompt:
+        params, config, talker = passage.params, self.info.config, self.info.talker
         turn, code_pad = config["im_start_token_id"], talker["codec_pad_id"]
         reference = params.reference or Reference()
         words, recorded = self._encode(passage.text.strip()), 0
         said = "" if params.options["x_vector_only_mode"] else (reference.text or "").strip()
         if said and reference.wave is not None:
-            words, recorded = self._encode(said) + words, -(-len(reference.wave) // self.card.hop)
+            words, recorded = self._encode(said) + words, -(-len(reference.wave) // self.info.hop)
 
         opening, instructions = [turn, *self._encode("assistant\n")], []
         if params.instructions:
             instructions = self._encode(f"user\n{params.instructions}")
             opening = [turn, *instructions, config["im_end_token_id"], *self._encode("\n"), *opening]
-        speaker = params.voice or next(iter(self.card.speakers), None)
+        speaker = params.voice or next(iter(self.info.speakers), None)
         tags = self._tags(params, speaker)
-        voice = [self.card.speakers[speaker]] if speaker else [code_pad] if self.card.clones else []
+        voice = [self.info.speakers[speaker]] if speaker else [code_pad] if self.info.clones else []
         text = [*[self.pad] * len(tags + voice), config["tts_bos_token_id"], *words, config["tts_eos_token_id"]]
         waiting = len(words) + 2 if params.options["non_streaming_mode"] else 1
         return Prompt(
@@ -69,9 +69,9 @@ class Prompter:
         return np.array((prompt.text + [self.pad] * length)[:length], np.int64)
 
     def _tags(self, params: SpeechParams, speaker: str | None) -> list[int]:
-        talker, language = self.card.talker, None if params.language == "auto" else params.language
-        if speaker in self.card.dialects and language in (None, "chinese"):
-            language = self.card.dialects[speaker]
-        named = [self.card.languages[language]] if language else []
+        talker, language = self.info.talker, None if params.language == "auto" else params.language
+        if speaker in self.info.dialects and language in (None, "chinese"):
+            language = self.info.dialects[speaker]
+        named = [self.info.languages[language]] if language else []
         mode = talker["codec_think_id" if language else "codec_nothink_id"]
         return [mode, talker["codec_think_bos_id"], *named, talker["codec_think_eos_id"]]

@@ -11,13 +11,13 @@ from stages.checkpoint import ROOT
 from stages.contract import StageOptions
 from stages.errors import BadRequest
 from stages.messages import Usage
-from stages.models.qwen3_tts.chunks import Chunker, whole_reach
-from stages.models.qwen3_tts.cloning import Cloner
+from stages.models.qwen3_tts.chunks import Chunker, receptive_field
+from stages.models.qwen3_tts.cloning import ReferenceEncoder
 from stages.models.qwen3_tts.engine import FrameEngine, FrameJob
 from stages.models.qwen3_tts.model_info import REFERENCE_RATE, ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from stages.models.qwen3_tts.options import defaults, frame_limit, samplers
-from stages.models.qwen3_tts.prompt import Prompt, Prompter
+from stages.models.qwen3_tts.prompt import Prompt, PromptBuilder
 from stages.requests.speech import Passage, Reference, SpeechParams, Truncated
 
 
@@ -33,15 +33,15 @@ class TalkerStage(TokenStage[TalkJob]):
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.card = card = ModelInfo.read(options.checkpoint)
-        self.prompter = Prompter(card, options.checkpoint.path(ROOT))
-        self.talker: Talker = self.runtime.assemble(lambda: Talker(card.talker), ROOT, "talker.")
-        self.cloner = Cloner(card, self.runtime) if card.clones else None
-        end = card.talker["codec_eos_token_id"]
-        self.engine = FrameEngine(self.talker, self.runtime, end=end, max_rows=self.max_batch, capacity=self.capacity)
+        self.info = info = ModelInfo.read(options.checkpoint)
+        self.prompt_builder = PromptBuilder(info, options.checkpoint.path(ROOT))
+        self.talker: Talker = self.runtime.load_module(lambda: Talker(info.talker), ROOT, "talker.")
+        self.cloner = ReferenceEncoder(info, self.runtime) if info.clones else None
+        end = info.talker["codec_eos_token_id"]
+        self.engine = FrameEngine(self.talker, self.runtime, end=end, max_batch=self.max_batch, capacity=self.capacity)
 
     def open(self, message: Passage) -> TalkJob:
-        params, layout = message.params, self.prompter.lay_out(message)
+        params, layout = message.params, self.prompt_builder.build(message)
         if (room := self.capacity - len(layout)) < 1:
             raise BadRequest("input", f"a passage takes {len(layout)} tokens, and must fit in {self.capacity}")
         if (params.max_tokens or 0) > room:
@@ -49,7 +49,7 @@ class TalkerStage(TokenStage[TalkJob]):
         total = min(frame_limit(message), room)
         sampling, rest_sampling = samplers(params.options)
         return TalkJob(
-            prompt=self.prompter.text_track(layout, 0),
+            prompt=self.prompt_builder.text_track(layout, 0),
             positions=np.arange(len(layout) + total, dtype=np.int64)[None],
             total=total,
             sampling=sampling,
@@ -58,12 +58,14 @@ class TalkerStage(TokenStage[TalkJob]):
             seed=message.attempt * 2**128 + message.index * 2**64 + params.seed % 2**64,
             layout=layout,
             reference=params.reference,
-            chunker=Chunker(params.options["initial_codec_chunk_frames"], whole_reach(self.card.decoder)),
+            chunker=Chunker(params.options["initial_codec_chunk_frames"], receptive_field(self.info.decoder)),
         )
 
     def start(self, job: TalkJob) -> None:
         layout, upload = job.layout, self.runtime.tensor
-        ids, places = np.unique(self.prompter.text_track(layout, job.total), return_inverse=True)  # most are padding
+        ids, places = np.unique(
+            self.prompt_builder.text_track(layout, job.total), return_inverse=True
+        )  # most are padding
         inputs = self.talker.embed_text(upload(ids))[upload(places)]
         codes: Tensor = self.talker.code_tables[0](upload(layout.codes))
         if self.cloner and job.reference:
@@ -75,7 +77,7 @@ class TalkerStage(TokenStage[TalkJob]):
                     upload(recording).long()
                 )
         inputs[layout.codes_at : layout.codes_at + len(codes)] += codes
-        self.engine.begin(job, inputs)
+        self.engine.prefill_embeddings(job, inputs)
 
     def step(self, jobs: Sequence[TalkJob]) -> None:
         for job, frame in zip(jobs, self.engine.next_frames(jobs), strict=True):
@@ -92,5 +94,5 @@ class TalkerStage(TokenStage[TalkJob]):
         super().rehearse()
         reference = Reference(np.zeros(REFERENCE_RATE // 2, np.float32), "a") if self.cloner else None
         self.run_alone(
-            Passage("a", (), SpeechParams(reference=reference, max_tokens=2, options=defaults(self.card, {})))
+            Passage("a", (), SpeechParams(reference=reference, max_tokens=2, options=defaults(self.info, {})))
         )

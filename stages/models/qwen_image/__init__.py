@@ -20,8 +20,8 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    card, dit = ModelInfo.read(checkpoint), checkpoint.read("transformer/config.json")
-    for name in (f"{card.tokenizer}/tokenizer_config", "scheduler/scheduler_config"):
+    info, dit = ModelInfo.read(checkpoint), checkpoint.read("transformer/config.json")
+    for name in (f"{info.tokenizer}/tokenizer_config", "scheduler/scheduler_config"):
         checkpoint.read(f"{name}.json")
     for part in ("text_encoder", "transformer", "vae"):
         checkpoint.check_weights(part)
@@ -30,15 +30,15 @@ def describe(checkpoint: Checkpoint) -> Model:
     if len(checkpoint.read("vae/config.json").get("temperal_downsample", range(3))) != 3:
         raise BadSetup(f"model: the VAE of {checkpoint.source} must shrink each side 8 times")
     images = ImageTask(
-        flow=functools.partial(make_picture, card),
-        check=functools.partial(check_picture, card),
+        flow=functools.partial(make_picture, info),
+        check=functools.partial(check_picture, info),
         sizes=SIZES,
         defaults={"num_inference_steps": 50, "guidance_scale": 4.0},
         options=OPTIONS,
         takes=frozenset({"negative_prompt", "lora"}),
         guidance_fields=("true_cfg_scale",),  # diffusers keeps guidance_scale for distilled models
         blank_negative_prompt=" ",  # as in the authors' examples
-        unused=functools.partial(unused_fields, card),
+        unused=functools.partial(unused_fields, info),
     )
     settings = (*(name for name in DENOISER_SETTINGS if name != "vae_use_tiling"), "max_num_seqs")
     blocks = dit.get("num_layers", 60)
@@ -47,5 +47,5 @@ def describe(checkpoint: Checkpoint) -> Model:
         StageSpec("dit", "stages.models.qwen_image.dit:DenoiseStage", 41, settings, blocks=blocks, trainable=True),
         StageSpec("vae", "stages.models.qwen_image.vae:VaeStage", 4, DECODER_SETTINGS),
     )
-    rollouts = RolloutTask(functools.partial(roll_out, card), functools.partial(check_rollout, card))
+    rollouts = RolloutTask(functools.partial(roll_out, info), functools.partial(check_rollout, info))
     return Model(checkpoint, stages, images=images, rollouts=rollouts)

@@ -77,8 +77,8 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             job.latents = runtime.tensor(message.latents)[None]
         timesteps, job.sigmas = self.schedule(message.sigmas, job.total, rows * columns)
         # diffusers rounds a timestep before it divides, and a trainer that recomputes a step rounds after.
-        job.times = self.dit.times((timesteps if message.sde else timesteps.to(runtime.dtype)) / 1000)
-        job.walk = SdeSampler(message.sde, job.sigmas, timesteps, generator) if message.sde else None
+        job.times = self.dit.time_embeddings((timesteps if message.sde else timesteps.to(runtime.dtype)) / 1000)
+        job.sde_sampler = SdeSampler(message.sde, job.sigmas, timesteps, generator) if message.sde else None
         job.sources = [runtime.tensor(source).flatten(0, 1) for source in message.sources]
         grids = [(rows, columns), *(source.shape[:2] for source in message.sources)]
         job.lanes = [
@@ -93,18 +93,18 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.updater.adopt(jobs[0].message.request.weights)
         dit, rows = self.dit, [(jobs[0], -1), *((job, job.done) for job in jobs)]
         times, modulations = (torch.stack([job.times[kind][step] for job, step in rows]) for kind in range(2))
-        owners = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
-        entered = [(job.lanes, dit.enter(torch.cat([job.latents[0], *job.sources]), job.lanes)) for job in jobs]
+        job_rows = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
+        entered = [(job.lanes, dit.embed_inputs(torch.cat([job.latents[0], *job.sources]), job.lanes)) for job in jobs]
         # By branch, so that the rows of one prompt lie side by side and share their attention's call.
         both = sorted((pair for each in entered for pair in zip(*each, strict=True)), key=lambda pair: pair[0].branch)
         lanes, states = [lane for lane, _ in both], [state for _, state in both]
-        run, count = functools.partial(dit.run, modulations=modulations, owners=owners), len(dit.blocks)
+        run, count = functools.partial(dit.run, modulations=modulations, job_rows=job_rows), len(dit.blocks)
         states = run(states, lanes, range(count)) if len(jobs) > 1 else self.through_blocks(jobs[0], states, run, count)
         found = [job.latents.new_zeros(job.branches, *job.latents.shape[1:]) for job in jobs]
         for state, lane in zip(states, lanes, strict=True):
-            dit.leave(state, lane, times[owners[id(lane)]], found[owners[id(lane)] - 1][lane.branch])
+            dit.project_out(state, lane, times[job_rows[id(lane)]], found[job_rows[id(lane)] - 1][lane.branch])
         scales = [job.message.request.guidance for job in jobs]
-        return list(map(guided, map(self.mesh.sum_over_all, found), scales))
+        return list(map(apply_cfg, map(self.mesh.sum_over_all, found), scales))
 
     def schedule(self, given: Sequence[float] | None, steps: int, patches: int) -> tuple[Tensor, Tensor]:
         """Timesteps and sigmas, shifted by the picture's size."""
@@ -119,7 +119,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return scheduler.timesteps, scheduler.sigmas
 
     def release(self, job: DenoiseJob) -> None:
-        job.lanes, job.times, job.cache, job.walk = (), (), None, None
+        job.lanes, job.times, job.cache, job.sde_sampler = (), (), None, None
 
     def handle_command(self, command: Command) -> Any:
         match command:
@@ -128,10 +128,10 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             case Adopt(weights) if not self.runtime.weights.asleep:
                 self.updater.adopt(weights)
             case Sleep():
-                self.updater.mix([])
+                self.updater.set_loras([])
                 self.runtime.weights.sleep(self.dit.model)
             case Wake():
-                self.runtime.weights.rouse()
+                self.runtime.weights.wake()
 
     def rehearse(self) -> None:
         # The first shape seen is the one that kernels are tuned for, so on a GPU it is the usual one.
@@ -139,20 +139,20 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         request = ImageRequest("", Frame(Size(side, side), Size(side, side)), 1, 4.0, 0, Sampling(0))
         texts = [np.ones((count, self.dit.model.config.joint_attention_dim), np.float32) for count in (21, 6)]
         self.run_alone(DenoiseRequest(request, texts))
-        if self.runtime.tuned and (options.store or options.loras):
+        if self.runtime.optimized and (options.store or options.loras):
             # At unequal ranks, or the compiler would take it that they always agree.
             shapes, ranks = self.updater.names.shapes, itertools.count(8, 8)
             layers = [self.updater.compiled[layer][0] for layer in self.dit.blocks[0][0].layers]
             sizes = {layer: (next(ranks), *shapes[f"{layer}.weight"]) for layer in layers}
             adapter = {layer: (torch.zeros(r, ins), torch.zeros(r, outs)) for layer, (r, outs, ins) in sizes.items()}
-            self.updater.mix([(adapter, 1.0)])
+            self.updater.set_loras([(adapter, 1.0)])
             self.updater.weights = request.weights
             self.run_alone(DenoiseRequest(request, texts))
-            self.updater.mix([])
+            self.updater.set_loras([])
         self.updater.catch_up()
 
 
-def guided(velocities: Tensor, scale: float) -> Tensor:
+def apply_cfg(velocities: Tensor, scale: float) -> Tensor:
     """Each patch's guided velocity, at the length of its conditional one."""
     if len(velocities) == 1:
         return velocities

@@ -17,14 +17,14 @@ from stages.core.commands import Sleep
 from stages.errors import BadRequest
 from stages.execution.sdpa import one_off_attention
 from stages.messages import Command, Usage
-from stages.models.qwen_image.flow import Embedding, ReadRequest
+from stages.models.qwen_image.flow import Embedding, EncodeRequest
 from stages.models.qwen_image.limits import MAX_TOKENS, check_length
 from stages.models.qwen_image.model_info import ModelInfo
 from stages.requests.rollouts import Prompt
 from stages.runtime import TorchStage
 
 # The model was trained behind these very words.
-DRAW = (
+GENERATE = (
     "Describe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of the "
     "objects and background:"
 )
@@ -40,46 +40,48 @@ PICTURE = f"<|vision_start|>{PLACEHOLDER}<|vision_end|>"
 
 
 @dataclass(kw_only=True, eq=False)
-class ReadJob(Job):
-    message: ReadRequest
+class PromptJob(Job):
+    message: EncodeRequest
     prompts: list[NDArray[Any]]  # ids, or embeddings
-    seen: dict[str, Tensor]  # what the image processor made
+    vision_inputs: dict[str, Tensor]  # what the image processor made
     embeddings: list[Embedding] = field(default_factory=list)
 
 
-class EncoderStage(TorchStage[ReadJob]):
+class EncoderStage(TorchStage[PromptJob]):
     """Reads one prompt a step, so none is padded and none depends on its company."""
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.card = card = ModelInfo.read(options.checkpoint)
-        folder = options.checkpoint.path(card.tokenizer)
+        self.info = info = ModelInfo.read(options.checkpoint)
+        folder = options.checkpoint.path(info.tokenizer)
         self.tokenizer = PromptTokenizer(AutoTokenizer.from_pretrained(folder))
         whole = self.runtime.load(Qwen2_5_VLForConditionalGeneration, "text_encoder")
         self.model, whole.lm_head = whole.model, None
-        if card.edits:
+        if info.edits:
             self.processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
         else:
             self.model.visual = None
 
-    def open(self, message: ReadRequest) -> ReadJob:
-        seen, counts = {}, []
+    def open(self, message: EncodeRequest) -> PromptJob:
+        vision_inputs, counts = {}, []
         if message.pictures:
-            seen = self.processor(list(message.pictures), input_data_format="channels_last", return_tensors="pt")
-            counts = (seen["image_grid_thw"].prod(1) // self.processor.merge_size**2).tolist()
+            vision_inputs = self.processor(
+                list(message.pictures), input_data_format="channels_last", return_tensors="pt"
+            )
+            counts = (vision_inputs["image_grid_thw"].prod(1) // self.processor.merge_size**2).tolist()
         prompts = [self._ids(name, prompt, counts) for name, prompt in message.prompts]
-        if message.length is None and not self.card.edits:
+        if message.length is None and not self.info.edits:
             for (name, _), ids in zip(message.prompts, prompts, strict=True):
-                check_length(name, len(ids) - self.card.preamble)
-        return ReadJob(message=message, prompts=prompts, seen=dict(seen), total=len(prompts))
+                check_length(name, len(ids) - self.info.preamble)
+        return PromptJob(message=message, prompts=prompts, vision_inputs=dict(vision_inputs), total=len(prompts))
 
-    def step(self, jobs: Sequence[ReadJob]) -> None:
+    def step(self, jobs: Sequence[PromptJob]) -> None:
         for job in jobs:
             prompt, length = job.prompts[job.done], job.message.length
             if prompt.ndim == 1:
-                whole, states = len(prompt) - self.card.preamble, self._encode(job, prompt)
-                pictured = int((prompt == self.model.config.image_token_id).sum()) if job.seen else 0
-                job.usage = Usage(job.usage.text + len(states) - pictured, job.usage.image + pictured)
+                whole, states = len(prompt) - self.info.preamble, self._encode(job, prompt)
+                image_tokens = int((prompt == self.model.config.image_token_id).sum()) if job.vision_inputs else 0
+                job.usage = Usage(job.usage.text + len(states) - image_tokens, job.usage.image + image_tokens)
             else:
                 whole, states = len(prompt), to_tensor(prompt[:length], torch.device("cpu"), self.runtime.dtype)
             job.embeddings.append(Embedding(to_array(states), whole if whole > len(states) else None))
@@ -88,17 +90,17 @@ class EncoderStage(TorchStage[ReadJob]):
                 job.outputs.append(job.embeddings)
 
     def handle_command(self, command: Command) -> None:
-        self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.rouse()
+        self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.wake()
 
     def rehearse(self) -> None:
-        self.run_alone(ReadRequest([("prompt", "a")], [np.zeros((64, 64, 3), np.uint8)] * self.card.edits, None))
+        self.run_alone(EncodeRequest([("prompt", "a")], [np.zeros((64, 64, 3), np.uint8)] * self.info.edits, None))
 
     def _ids(self, name: str, prompt: Prompt, counts: Sequence[int]) -> NDArray[Any]:
         """With the template, and with a placeholder for each of the pictures' tokens."""
         if isinstance(prompt, str):
-            lead = "Picture {}: " if self.card.variant == "plus" else ""
+            lead = "Picture {}: " if self.info.variant == "plus" else ""
             pictures = "".join(lead.format(index + 1) + PICTURE for index in range(len(counts)))
-            before = Template(BEFORE.format(EDIT if self.card.edits else DRAW, pictures))
+            before = Template(BEFORE.format(EDIT if self.info.edits else GENERATE, pictures))
             prompt = np.array(self.tokenizer.encode(before, prompt.encode(errors="replace").decode(), AFTER))
         if prompt.ndim == 2 or not counts:
             return prompt
@@ -111,12 +113,14 @@ class EncoderStage(TorchStage[ReadJob]):
             raise BadRequest(name, f"with its pictures it may have at most {MAX_TOKENS} tokens, got {repeats.sum()}")
         return prompt.repeat(repeats)
 
-    def _encode(self, job: ReadJob, prompt: NDArray[Any]) -> Tensor:
+    def _encode(self, job: PromptJob, prompt: NDArray[Any]) -> Tensor:
         length = job.message.length
-        ids = self.runtime.tensor(prompt[: length and self.card.preamble + length], torch.int64)[None]
-        inputs = {name: values.to(ids.device) for name, values in job.seen.items()}
-        if job.seen and job.message.grid_positions:  # diffusers leaves these out, so its pictures' tokens form a line
+        ids = self.runtime.tensor(prompt[: length and self.info.preamble + length], torch.int64)[None]
+        inputs = {name: values.to(ids.device) for name, values in job.vision_inputs.items()}
+        if (
+            job.vision_inputs and job.message.grid_positions
+        ):  # diffusers leaves these out, so its pictures' tokens form a line
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
         with one_off_attention(ids):
             states: Tensor = self.model(input_ids=ids, use_cache=False, **inputs).last_hidden_state
-        return states[0, self.card.preamble :]
+        return states[0, self.info.preamble :]

@@ -15,7 +15,7 @@ from PIL import Image
 from stages.contract import Stages
 from stages.messages import DecodeRequest, Encoding, ImageRequest, Latents, Picture, Pixels
 from stages.models.qwen_image.limits import ROLLOUT_LENGTH
-from stages.models.qwen_image.model_info import PATCH, PLUS_GLANCE_AREA, SOURCE_AREA, ModelInfo, with_area
+from stages.models.qwen_image.model_info import PATCH, PLUS_VISION_AREA, SOURCE_AREA, ModelInfo, with_area
 from stages.requests.pixel_buffers import resize_off_loop
 from stages.requests.rollouts import Floats, Prompt, Rollout, RolloutRequest, Row, Sde, Trajectory, padded, stacked
 from stages.sizes import Size
@@ -23,7 +23,7 @@ from stages.streams import merge
 
 
 @dataclass(frozen=True, eq=False)
-class ReadRequest:
+class EncodeRequest:
     prompts: Sequence[tuple[str, Prompt]]  # each after the name of its field
     pictures: Sequence[Pixels]
     length: int | None  # at which to cut; with None, a prompt that is too long is refused
@@ -53,40 +53,42 @@ class DenoiseRequest:
         return sum(len(text) + patches for text in self.texts)
 
 
-async def make_picture(card: ModelInfo, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
+async def make_picture(info: ModelInfo, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     negatives = [] if request.negative_prompt is None else [request.negative_prompt]
-    prompts, negated, sources = await _read(card, request, [request.prompt], negatives, stages)
-    message = DenoiseRequest(_bare(request), [each.values for each in prompts + negated], sources)
+    prompts, negative_embeddings, sources = await _encode_inputs(info, request, [request.prompt], negatives, stages)
+    message = DenoiseRequest(_bare(request), [each.values for each in prompts + negative_embeddings], sources)
     async for latents in stages.stream("dit", message):
         picture = await stages.call("vae", DecodeRequest(unpack(latents, request), request.frame, request.encoding))
-        yield dataclasses.replace(picture, notice=_notice(prompts + negated))
+        yield dataclasses.replace(picture, notice=_notice(prompts + negative_embeddings))
 
 
-async def roll_out(card: ModelInfo, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
+async def roll_out(info: ModelInfo, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
     options = {"max_sequence_length": ROLLOUT_LENGTH} | rollout.image.options
     request = dataclasses.replace(rollout.image, options=options)
-    prompts, negated, sources = await _read(card, request, rollout.prompts, rollout.negatives, stages)
-    negated *= len(prompts) if len(negated) == 1 else 1
+    prompts, negative_embeddings, sources = await _encode_inputs(
+        info, request, rollout.prompts, rollout.negatives, stages
+    )
+    negative_embeddings *= len(prompts) if len(negative_embeddings) == 1 else 1
     shared = {"sigmas": rollout.sigmas, "generator_device": rollout.generator_device, "sde": rollout.sde}
 
-    async def draw(row: Row) -> AsyncIterator[tuple[Row, Any]]:
-        texts = [each[row.prompt].values for each in (prompts, negated) if each]
+    async def generate_row(row: Row) -> AsyncIterator[tuple[Row, Any]]:
+        texts = [each[row.prompt].values for each in (prompts, negative_embeddings) if each]
         message = DenoiseRequest(_bare(request, seed=row.seed), texts, sources, row.latents, **shared)  # type: ignore[arg-type]
         async for item in stages.stream("dit", message):
             yield row, item
         yield row, await stages.call("vae", DecodeRequest(unpack(item, request), request.frame, Encoding("raw")))
 
-    async with contextlib.aclosing(merge(*map(draw, rollout.rows))) as items:
+    async with contextlib.aclosing(merge(*map(generate_row, rollout.rows))) as items:
         made = {(row, type(item)): item async for row, item in items}
-    tensors = await asyncio.to_thread(_stacked_rows, rollout, made, prompts, negated, sources)
-    yield Rollout(tensors, _notice(prompts + negated))
+    tensors = await asyncio.to_thread(_stacked_rows, rollout, made, prompts, negative_embeddings, sources)
+    yield Rollout(tensors, _notice(prompts + negative_embeddings))
 
 
 def _stacked_rows(
     rollout: RolloutRequest,
     made: dict[tuple[Row, type], Any],
     prompts: Sequence[Embedding],
-    negated: Sequence[Embedding],
+    negative_embeddings: Sequence[Embedding],
     sources: Sequence[Floats],
 ) -> dict[str, NDArray[Any]]:
     rows, (width, height) = rollout.rows, rollout.image.frame.size
@@ -95,7 +97,11 @@ def _stacked_rows(
         "image": np.stack(pixels).transpose(0, 3, 1, 2),
         "latents_clean": np.concatenate([made[row, Latents].values for row in rows]),
         **padded("prompt_embeds", [prompts[row.prompt].values for row in rows]),
-        **(padded("negative_prompt_embeds", [negated[row.prompt].values for row in rows]) if negated else {}),
+        **(
+            padded("negative_prompt_embeds", [negative_embeddings[row.prompt].values for row in rows])
+            if negative_embeddings
+            else {}
+        ),
         **(stacked([made[row, Trajectory] for row in rows]) if rollout.sde else {}),
     }
     if sources:
@@ -111,16 +117,16 @@ def unpack(latents: Latents, request: ImageRequest) -> Latents:
     return Latents(grid.reshape(1, -1, 2 * rows, 2 * columns), latents.preview)
 
 
-async def _read(
-    card: ModelInfo, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
+async def _encode_inputs(
+    info: ModelInfo, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
 ) -> tuple[list[Embedding], list[Embedding], list[Floats]]:
     """The prompts' embeddings, those of the negative ones if they are used, and the sources' latents."""
     large = await _resized(request.sources, SOURCE_AREA)
-    seen = await _resized(request.sources, PLUS_GLANCE_AREA) if card.variant == "plus" else large
+    vision_inputs = await _resized(request.sources, PLUS_VISION_AREA) if info.variant == "plus" else large
     named = [("prompt", each) for each in prompts]
     named += [("negative_prompt", each) for each in negatives if request.guidance > 1]
-    length = None if card.edits else request.options.get("max_sequence_length")
-    message = ReadRequest(named, seen, length, bool(request.options.get("mm_token_type_ids", True)))
+    length = None if info.edits else request.options.get("max_sequence_length")
+    message = EncodeRequest(named, vision_inputs, length, bool(request.options.get("mm_token_type_ids", True)))
     embeddings = await stages.call("text_encoder", message)
     return embeddings[: len(prompts)], embeddings[len(prompts) :], [await stages.call("vae", each) for each in large]
 

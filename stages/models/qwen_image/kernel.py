@@ -1,4 +1,4 @@
-"""`place` as one Triton kernel. The compiler makes three of it, which take over four times as long."""
+"""`norm_rope_scatter` as one Triton kernel. The compiler makes three of it, which take over four times as long."""
 
 import math
 
@@ -8,30 +8,40 @@ from torch import Tensor
 
 
 @triton.jit
-def _turned(
-    y: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, EPS: tl.constexpr, H: tl.constexpr, D: tl.constexpr
+def _norm_rope(
+    y: tl.tensor,
+    norm_weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    EPS: tl.constexpr,
+    H: tl.constexpr,
+    D: tl.constexpr,
 ) -> tl.tensor:
     y = y.to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1) / D + EPS)[:, None] * tl.load(gain + tl.arange(0, D))[None, :]
+    y *= tl.rsqrt(tl.sum(y * y, 1) / D + EPS)[:, None] * tl.load(norm_weight + tl.arange(0, D))[None, :]
     even, odd = tl.split(tl.reshape(y, (H, D // 2, 2)))
     return y * cos + tl.reshape(tl.join(odd, even), (H, D)) * sin
 
 
 @triton.jit
-def _place(
-    qkv: tl.tensor, places: tl.tensor, rotary: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor,
+def _norm_rope_scatter(
+    qkv: tl.tensor, indices: tl.tensor, rotary: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor, EPS: tl.constexpr, HEADS: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, D)[None, :]
     within = (tl.program_id(1) * H + tl.arange(0, H))[:, None] * D + d
-    source, target = qkv + row * 3 * HEADS * D + within, tl.load(places + row) * HEADS * D + within
+    source, target = qkv + row * 3 * HEADS * D + within, tl.load(indices + row) * HEADS * D + within
     cos, sin = tl.load(rotary + row * 2 * D + d), tl.load(rotary + (row * 2 + 1) * D + d)
-    tl.store(q + target, _turned(tl.load(source), q_gain, cos, sin, EPS, H, D))
-    tl.store(k + target, _turned(tl.load(source + HEADS * D), k_gain, cos, sin, EPS, H, D))
+    tl.store(q + target, _norm_rope(tl.load(source), q_weight, cos, sin, EPS, H, D))
+    tl.store(k + target, _norm_rope(tl.load(source + HEADS * D), k_weight, cos, sin, EPS, H, D))
     tl.store(v + target, tl.load(source + 2 * HEADS * D))
 
 
-def place(qkv: Tensor, places: Tensor, rotary: Tensor, gains: list[Tensor], into: list[Tensor], eps: float) -> None:
+def norm_rope_scatter(
+    qkv: Tensor, indices: Tensor, rotary: Tensor, norm_weights: list[Tensor], into: list[Tensor], eps: float
+) -> None:
     heads, width = into[0].shape[1:]
     together = math.gcd(heads, 8)
-    _place[(len(qkv), heads // together)](qkv, places, rotary, *gains, *into, eps, heads, together, width)
+    _norm_rope_scatter[(len(qkv), heads // together)](
+        qkv, indices, rotary, *norm_weights, *into, eps, heads, together, width
+    )

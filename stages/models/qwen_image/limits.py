@@ -14,13 +14,13 @@ MAX_TOKENS = 3900  # of an edit's prompt with its pictures: the denoiser's rotar
 MAX_REPLY_MB = 2000
 
 
-def check_picture(card: ModelInfo, request: ImageRequest) -> None:
+def check_picture(info: ModelInfo, request: ImageRequest) -> None:
     count = len(request.sources)
-    if count and not card.edits:
+    if count and not info.edits:
         raise BadRequest("image", "this model does not edit; Qwen-Image-Edit does")
-    if not count and card.edits:
+    if not count and info.edits:
         raise BadRequest("image", "this model only edits, so it needs a picture")
-    if count > 1 and card.variant == "edit":
+    if count > 1 and info.variant == "edit":
         raise BadRequest("image", f"this model takes one picture, got {count}; Edit-Plus takes several")
     length = request.options.get("max_sequence_length", MAX_LENGTH)
     if type(length) is not int or not 1 <= length <= MAX_LENGTH:
@@ -35,40 +35,40 @@ def check_length(field: str, tokens: int) -> None:
         raise BadRequest(field, cause)
 
 
-def unused_fields(card: ModelInfo, request: ImageRequest) -> list[str]:
+def unused_fields(info: ModelInfo, request: ImageRequest) -> list[str]:
     """An edit's prompt is never cut, and a generation's has no pictures."""
     return [
-        "max_sequence_length" if card.edits else "mm_token_type_ids",
+        "max_sequence_length" if info.edits else "mm_token_type_ids",
         *["negative_prompt"] * (request.guidance <= 1),
     ]
 
 
-def check_rollout(card: ModelInfo, request: RolloutRequest) -> None:
+def check_rollout(info: ModelInfo, request: RolloutRequest) -> None:
     image, patches = request.image, math.prod(request.image.frame.canvas) // PATCH**2
-    check_picture(card, image)
+    check_picture(info, image)
     for prompt in request.prompts:
-        _check_prompt(card, prompt, "prompt_token_ids", "prompt_embeds")
+        _check_prompt(info, prompt, "prompt_token_ids", "prompt_embeds")
     for prompt in request.negatives:
-        _check_prompt(card, prompt, "negative_prompt_ids", "negative_prompt_embeds")
-    if (latents := request.rows[0].latents) is not None and latents.shape != (patches, card.channels):
-        raise BadRequest("latents", f"a row must have the shape {[patches, card.channels]}, got {list(latents.shape)}")
+        _check_prompt(info, prompt, "negative_prompt_ids", "negative_prompt_embeds")
+    if (latents := request.rows[0].latents) is not None and latents.shape != (patches, info.channels):
+        raise BadRequest("latents", f"a row must have the shape {[patches, info.channels]}, got {list(latents.shape)}")
     kept = 2 + (request.sde.size or image.steps - 1) if request.sde else 1
-    floats = card.channels * (kept * patches + len(image.sources) * SOURCE_AREA // PATCH**2)
+    floats = info.channels * (kept * patches + len(image.sources) * SOURCE_AREA // PATCH**2)
     megabytes = len(request.rows) * (4 * floats + 3 * math.prod(image.frame.size)) / 1e6
     if megabytes > MAX_REPLY_MB:
         raise BadRequest("n", f"the pictures and latents would take {megabytes:.0f} MB, and may take {MAX_REPLY_MB}")
 
 
-def _check_prompt(card: ModelInfo, prompt: Prompt, ids_field: str, embeds_field: str) -> None:
+def _check_prompt(info: ModelInfo, prompt: Prompt, ids_field: str, embeds_field: str) -> None:
     if isinstance(prompt, str):
         return
     field = ids_field if prompt.ndim == 1 else embeds_field
-    if card.edits and len(prompt) > MAX_TOKENS:
+    if info.edits and len(prompt) > MAX_TOKENS:
         raise BadRequest(field, f"may have at most {MAX_TOKENS} tokens, got {len(prompt)}")
     if prompt.ndim == 2:
-        if prompt.shape[1] != card.text_width:
-            raise BadRequest(field, f"the last axis must have {card.text_width} values, got {prompt.shape[1]}")
-    elif len(wrong := prompt[(prompt < 0) | (prompt >= card.vocabulary)]):
-        raise BadRequest(field, f"ids must be from 0 to {card.vocabulary - 1}, got {wrong[0]}")
-    elif len(prompt) <= card.preamble:
-        raise BadRequest(field, f"must have the template applied, which takes {card.preamble} ids; got {len(prompt)}")
+        if prompt.shape[1] != info.text_width:
+            raise BadRequest(field, f"the last axis must have {info.text_width} values, got {prompt.shape[1]}")
+    elif len(wrong := prompt[(prompt < 0) | (prompt >= info.vocabulary)]):
+        raise BadRequest(field, f"ids must be from 0 to {info.vocabulary - 1}, got {wrong[0]}")
+    elif len(prompt) <= info.preamble:
+        raise BadRequest(field, f"must have the template applied, which takes {info.preamble} ids; got {len(prompt)}")

@@ -9,7 +9,7 @@ from stages.sizes import Size, Sizes
 
 PIPELINES = {"QwenImagePipeline": "base", "QwenImageEditPipeline": "edit", "QwenImageEditPlusPipeline": "plus"}
 PATCH = 16  # pixels a side
-SOURCE_AREA, PLUS_GLANCE_AREA = 1024 * 1024, 384 * 384
+SOURCE_AREA, PLUS_VISION_AREA = 1024 * 1024, 384 * 384
 
 
 def with_area(size: Size, area: int) -> Size:

@@ -20,12 +20,12 @@ from stages.execution.runtime import Runtime
 from stages.execution.sdpa import repeated_attention
 from stages.flow.blocks import Lane, linear_gelu
 from stages.flow.mesh import Mesh
-from stages.weights.lora import Pair, adapted
+from stages.weights.lora import LoraPair, linear_with_lora
 from stages.weights.names import Names
 from stages.weights.updater import WeightUpdater
 
 # For patches and for text: the layers to fuse, the attention's output, the feed-forward, the norms and the modulation.
-SIDES = (
+STREAMS = (
     (("to_q", "to_k", "to_v"), "to_out.0", "img_mlp", ("norm_q", "norm_k"), "img_mod"),
     (("add_q_proj", "add_k_proj", "add_v_proj"), "to_add_out", "txt_mlp", ("norm_added_q", "norm_added_k"), "txt_mod"),
 )
@@ -38,10 +38,10 @@ class DitLane(Lane):
 
     embedding: Tensor
     rotary: Tensor  # (this rank's tokens, 2, head_dim)
-    timed: Tensor  # for this rank's tokens: False for those that are modulated as at time 0
+    is_noisy: Tensor  # for this rank's tokens: False for those that are modulated as at time 0
 
 
-class Side(nn.Module):
+class StreamLayers(nn.Module):
     """One stream's layers of a block, under the same names for both, so that both run the same compiled code."""
 
     def __init__(self, model: nn.Module, layers: Sequence[str], others: Sequence[str]) -> None:
@@ -49,7 +49,7 @@ class Side(nn.Module):
         self.layers = layers
         self.norm_q: Any
         self.norm_k: Any
-        self.qkv, self.out, self.wide, self.narrow = map(model.get_submodule, layers)
+        self.qkv, self.out, self.ff_in, self.ff_out = map(model.get_submodule, layers)
         self.norm_q, self.norm_k, self.modulation = map(model.get_submodule, others)
 
 
@@ -57,32 +57,40 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + scale) + shift
 
 
-def before_attention(x: Tensor, times: Tensor, modulation: Tensor, side: Any, pair: Pair | None) -> Tensor:
+def before_attention(x: Tensor, times: Tensor, modulation: Tensor, stream: Any, pair: LoraPair | None) -> Tensor:
     """`times` picks each token's row of the modulation."""
-    return adapted(modulate(x, modulation[times, 0], modulation[times, 1]), side.qkv, pair)
+    return linear_with_lora(modulate(x, modulation[times, 0], modulation[times, 1]), stream.qkv, pair)
 
 
-def place(qkv: Tensor, places: Tensor, rotary: Tensor, gains: list[Tensor], into: list[Tensor], eps: float) -> None:
+def norm_rope_scatter(
+    qkv: Tensor, indices: Tensor, rotary: Tensor, norm_weights: list[Tensor], into: list[Tensor], eps: float
+) -> None:
     """Normalises and turns one side's queries and keys, and writes them and its values among the other side's."""
-    *turning, into[2][places] = qkv.unflatten(1, (3, *into[0].shape[1:])).unbind(1)
+    *qk, into[2][indices] = qkv.unflatten(1, (3, *into[0].shape[1:])).unbind(1)
     cos, sin = rotary.split(1, dim=1)
-    for y, gain, target in zip(turning, gains, into, strict=False):
-        y = F.rms_norm(y, y.shape[-1:], gain, eps)
-        target[places] = (y * cos + y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin).to(y.dtype)
+    for y, norm_weight, target in zip(qk, norm_weights, into, strict=False):
+        y = F.rms_norm(y, y.shape[-1:], norm_weight, eps)
+        target[indices] = (y * cos + y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin).to(y.dtype)
 
 
 def after_attention(
-    x: Tensor, times: Tensor, mixed: Tensor, modulation: Tensor, side: Any, pairs: Sequence[Pair | None]
+    x: Tensor, times: Tensor, attn_out: Tensor, modulation: Tensor, stream: Any, pairs: Sequence[LoraPair | None]
 ) -> Tensor:
     gate, shift, scale, feed_gate = (modulation[times, index] for index in range(2, 6))
-    x = x + adapted(mixed, side.out, pairs[0]) * gate
+    x = x + linear_with_lora(attn_out, stream.out, pairs[0]) * gate
     y = modulate(x, shift, scale)
-    y = linear_gelu(y, side.wide) if pairs[1] is None else F.gelu(adapted(y, side.wide, pairs[1]), approximate="tanh")
-    return x + adapted(y, side.narrow, pairs[2]) * feed_gate
+    y = (
+        linear_gelu(y, stream.ff_in)
+        if pairs[1] is None
+        else F.gelu(linear_with_lora(y, stream.ff_in, pairs[1]), approximate="tanh")
+    )
+    return x + linear_with_lora(y, stream.ff_out, pairs[2]) * feed_gate
 
 
-def _attentions(lanes: Sequence[DitLane], qkv: Sequence[Tensor], mixed: Sequence[Tensor]) -> list[Callable[[], None]]:
-    """Calls that fill each side's `mixed`: one for each run of lanes that have the same lengths."""
+def _attentions(
+    lanes: Sequence[DitLane], qkv: Sequence[Tensor], attn_out: Sequence[Tensor]
+) -> list[Callable[[], None]]:
+    """Calls that fill each side's `attn_out`: one for each run of lanes that have the same lengths."""
 
     def attend(lane: DitLane, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
         if lane.mesh.degree > 1:
@@ -101,7 +109,7 @@ def _attentions(lanes: Sequence[DitLane], qkv: Sequence[Tensor], mixed: Sequence
         return [x.view(len(run), length(run[0]), *qkv[0].shape[1:]) for x, run in zip(pieces, runs, strict=True)]
 
     inputs = [cut(each, lambda lane: len(lane.rotary)) for each in qkv]
-    outputs = cut(mixed[0], lambda lane: len(lane.rotary) - lane.text), cut(mixed[1], lambda lane: lane.text)
+    outputs = cut(attn_out[0], lambda lane: len(lane.rotary) - lane.text), cut(attn_out[1], lambda lane: lane.text)
     return [functools.partial(attend, run[0], *rest) for run, *rest in zip(runs, *inputs, *outputs, strict=True)]
 
 
@@ -110,21 +118,27 @@ class Transformer:
         self.model, self.runtime = model, runtime
         names = Names({name: tuple(weight.shape) for name, weight in model.named_parameters()})
         compiled: dict[str, list[str]] = {}
-        self.blocks: list[list[Side]] = [[] for _ in model.transformer_blocks]
-        for index, sides in enumerate(self.blocks):
+        self.blocks: list[list[StreamLayers]] = [[] for _ in model.transformer_blocks]
+        for index, streams in enumerate(self.blocks):
             block = f"transformer_blocks.{index}"
-            for fused, out, feed, norms, modulation in SIDES:
+            for fused, out, feed, norms, modulation in STREAMS:
                 parts = [f"{block}.attn.{name}" for name in fused]
                 layers = [f"{parts[0]}kv", f"{block}.attn.{out}", f"{block}.{feed}.net.0.proj", f"{block}.{feed}.net.2"]
                 model.set_submodule(layers[0], fuse(*map(model.get_submodule, parts)))
-                runtime.quantize(model, *layers, products=True)
+                runtime.quantize(model, *layers, quantize_inputs=True)
                 compiled |= {layer: [layer] for layer in layers} | {layers[0]: parts}
-                sides.append(Side(model, layers, [*(f"{block}.attn.{n}" for n in norms), f"{block}.{modulation}"]))
-        runtime.weights.settle(model.transformer_blocks)
+                streams.append(
+                    StreamLayers(model, layers, [*(f"{block}.attn.{n}" for n in norms), f"{block}.{modulation}"])
+                )
+        runtime.weights.move_to_device(model.transformer_blocks)
         self.updater = WeightUpdater(model, names, compiled, "transformer", runtime)
         self._before = runtime.compile(before_attention, rows=3)
-        tiles = runtime.tuned and runtime.gpu and model.config.attention_head_dim.bit_count() == 1
-        self._place = pkgutil.resolve_name("stages.models.qwen_image.kernel:place") if tiles else place
+        use_triton = runtime.optimized and runtime.gpu and model.config.attention_head_dim.bit_count() == 1
+        self._norm_rope_scatter = (
+            pkgutil.resolve_name("stages.models.qwen_image.kernel:norm_rope_scatter")
+            if use_triton
+            else norm_rope_scatter
+        )
         self._after = runtime.compile(after_attention, rows=4)
 
     def lane(self, branch: int, embedding: Tensor, grids: Sequence[Sequence[int]], mesh: Mesh) -> DitLane:
@@ -132,28 +146,28 @@ class Transformer:
         shapes, device = [[(1, *grid) for grid in grids]], embedding.device
         patches, texts = self.model.pos_embed(shapes, max_txt_seq_len=len(embedding), device=device)
         lane = Lane(branch=branch, texts=len(texts), patches=len(patches), mesh=mesh)
-        turns = torch.cat([texts, patches])[lane.mine]
-        cos, sin = turns.real.repeat_interleave(2, 1), torch.stack([-turns.imag, turns.imag], 2).flatten(1)
+        freqs = torch.cat([texts, patches])[lane.mine]
+        cos, sin = freqs.real.repeat_interleave(2, 1), torch.stack([-freqs.imag, freqs.imag], 2).flatten(1)
         noisy = grids[0][0] * grids[0][1] if self.model.config.zero_cond_t else lane.patches
-        timed = torch.arange(-lane.texts, lane.patches, device=device)[lane.mine] < noisy
+        is_noisy = torch.arange(-lane.texts, lane.patches, device=device)[lane.mine] < noisy
         embedding = self.model.txt_in(self.model.txt_norm(embedding))
-        return DitLane(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), timed=timed)
+        return DitLane(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), is_noisy=is_noisy)
 
-    def times(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
+    def time_embeddings(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
         """For each step, and last for time 0: its conditioning, and its modulations (blocks, sides, 6, width).
 
         A third of the weights make the modulations, so they are read once for all steps.
         """
         given = F.pad(fractions, (0, 1)).to(self.runtime.device, self.runtime.dtype)
         times = self.model.time_text_embed(given, given)
-        modulations = times.new_empty(len(times), len(self.blocks), len(SIDES), 6, times.shape[1])
-        for index, sides in enumerate(self.blocks):
-            self.runtime.weights.bring(index)
-            for number, side in enumerate(sides):
-                modulations[:, index, number] = side.modulation(times).unflatten(1, (6, -1))
+        modulations = times.new_empty(len(times), len(self.blocks), len(STREAMS), 6, times.shape[1])
+        for index, streams in enumerate(self.blocks):
+            self.runtime.weights.load_block(index)
+            for number, stream in enumerate(streams):
+                modulations[:, index, number] = stream.modulation(times).unflatten(1, (6, -1))
         return times, modulations
 
-    def enter(self, patches: Tensor, lanes: Sequence[DitLane]) -> list[Tensor]:
+    def embed_inputs(self, patches: Tensor, lanes: Sequence[DitLane]) -> list[Tensor]:
         patches = self.model.img_in(patches.to(self.runtime.dtype))
         return [torch.cat([lane.embedding, patches])[lane.mine] for lane in lanes]
 
@@ -163,40 +177,42 @@ class Transformer:
         lanes: Sequence[DitLane],
         blocks: range,
         modulations: Tensor,
-        owners: dict[int, int],
+        job_rows: dict[int, int],
     ) -> list[Tensor]:
-        """Runs these blocks. `owners` has each lane's row of `modulations`, by its id. Row 0 is for time 0."""
+        """Runs these blocks. `job_rows` has each lane's row of `modulations`, by its id. Row 0 is for time 0."""
         if not lanes or not blocks:
             return list(states)
 
-        def by_side(values: Sequence[Tensor]) -> list[Tensor]:
+        def by_stream(values: Sequence[Tensor]) -> list[Tensor]:
             pieces = [(each[lane.text :], each[: lane.text]) for each, lane in zip(values, lanes, strict=True)]
-            return [torch.cat(side) for side in zip(*pieces, strict=True)]
+            return [torch.cat(stream) for stream in zip(*pieces, strict=True)]
 
         sizes, config = [len(state) for state in states], self.model.config
-        xs, rotaries = by_side(states), by_side([lane.rotary for lane in lanes])
-        places = by_side(torch.arange(sum(sizes), device=modulations.device).split(sizes))
-        times = by_side([lane.timed * owners[id(lane)] for lane in lanes])
+        xs, rotaries = by_stream(states), by_stream([lane.rotary for lane in lanes])
+        indices = by_stream(torch.arange(sum(sizes), device=modulations.device).split(sizes))
+        times = by_stream([lane.is_noisy * job_rows[id(lane)] for lane in lanes])
         qkv = [xs[0].new_empty(sum(sizes), config.num_attention_heads, config.attention_head_dim) for _ in range(3)]
-        mixed = [torch.empty_like(x) for x in xs]
-        attentions = _attentions(lanes, qkv, mixed)
+        attn_out = [torch.empty_like(x) for x in xs]
+        attentions = _attentions(lanes, qkv, attn_out)
         with repeated_attention(modulations):
             for index in blocks:
-                self.runtime.weights.bring(index)
-                sides, own = self.blocks[index], modulations[:, index].unbind(1)
-                pairs = [[self.updater.pairs.get(layer) for layer in side.layers] for side in sides]
-                for i, side in enumerate(sides):
-                    projected = self._before(xs[i], times[i], own[i], side, pairs[i][0])
-                    self._place(projected, places[i], rotaries[i], [side.norm_q.weight, side.norm_k.weight], qkv, EPS)
+                self.runtime.weights.load_block(index)
+                streams, own = self.blocks[index], modulations[:, index].unbind(1)
+                pairs = [[self.updater.pairs.get(layer) for layer in stream.layers] for stream in streams]
+                for i, stream in enumerate(streams):
+                    projected = self._before(xs[i], times[i], own[i], stream, pairs[i][0])
+                    self._norm_rope_scatter(
+                        projected, indices[i], rotaries[i], [stream.norm_q.weight, stream.norm_k.weight], qkv, EPS
+                    )
                 for attend in attentions:
                     attend()
-                for i, side in enumerate(sides):
-                    xs[i] = self._after(xs[i], times[i], mixed[i], own[i], side, pairs[i][1:])
+                for i, stream in enumerate(streams):
+                    xs[i] = self._after(xs[i], times[i], attn_out[i], own[i], stream, pairs[i][1:])
         joined = xs[0].new_empty(sum(sizes), xs[0].shape[1])
-        joined[places[0]], joined[places[1]] = xs
+        joined[indices[0]], joined[indices[1]] = xs
         return list(joined.split(sizes))
 
-    def leave(self, state: Tensor, lane: DitLane, time: Tensor, into: Tensor) -> None:
+    def project_out(self, state: Tensor, lane: DitLane, time: Tensor, into: Tensor) -> None:
         """Writes this rank's share of the picture's velocities, (patches, channels)."""
         mine = into[max(lane.mine.start - lane.texts, 0) :][: len(state) - lane.text]
         mine.copy_(self.model.proj_out(self.model.norm_out(state[None, lane.text :][:, : len(mine)], time[None]))[0])

@@ -18,7 +18,7 @@ from stages.models.qwen_image.model_info import ModelInfo
 TILE, TILE_STRIDE = 512, 384  # pixels
 
 
-class OneFrame(nn.Module):
+class SingleFrameConv(nn.Module):
     """A causal 3-D convolution for a still. The earlier frames are zeros, so a third of the kernel is enough."""
 
     def __init__(self, conv: nn.Conv3d) -> None:
@@ -43,7 +43,7 @@ class VaeStage(PictureDecoder):
             model.enable_tiling(TILE, TILE, TILE_STRIDE, TILE_STRIDE)
         else:
             for name, conv in [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Conv3d)]:
-                model.set_submodule(name, OneFrame(conv))
+                model.set_submodule(name, SingleFrameConv(conv))
         moments = [model.config.latents_mean, model.config.latents_std]
         self.mean, self.deviation = self.runtime.tensor(moments, self.runtime.dtype)[..., None, None]
 
@@ -73,7 +73,7 @@ class VaeStage(PictureDecoder):
         return picture[:, :, 0]
 
     def handle_command(self, command: Command) -> None:
-        self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.rouse()
+        self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.wake()
 
     def rehearse(self) -> None:
         side = 1024 if self.runtime.gpu else 64

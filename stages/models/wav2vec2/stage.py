@@ -46,7 +46,7 @@ class AlignerStage(TorchStage[AlignJob]):
     def step(self, jobs: Sequence[AlignJob]) -> None:
         for job in jobs:
             start, stop = max(job.done - CONTEXT, 0), min(job.done + WINDOW, job.total)
-            scores = self._listen(job.request.wave[start * self.hop : (stop + CONTEXT) * self.hop])
+            scores = self._log_probs(job.request.wave[start * self.hop : (stop + CONTEXT) * self.hop])
             job.scores.append(scores[job.done - start : stop - start])
             job.done = stop
             if job.done == job.total:
@@ -56,7 +56,7 @@ class AlignerStage(TorchStage[AlignJob]):
         self.run_alone(AlignRequest(np.zeros(self.rate, np.float32), (Word("a", "a"),)))
 
     @torch.inference_mode()
-    def _listen(self, wave: Wave) -> NDArray[np.float32]:
+    def _log_probs(self, wave: Wave) -> NDArray[np.float32]:
         wave = np.pad(wave, (0, 2 * self.hop))  # a frame is wider than its hop, and even no audio needs one
         if self.normalise:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
