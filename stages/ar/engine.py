@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from stages.ar.cache import AttentionShape, KVCache
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.contract import Job
-from stages.execution.cuda_graphs import Graphs
+from stages.execution.cuda_graphs import CudaGraphCache
 from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 
@@ -86,19 +86,16 @@ class TokenEngine:
         self.logits = torch.empty(rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
         self.passes = 0
         self._gumbel = runtime.compile(gumbel, rows=1)
-        self._graphs = Graphs(runtime)
+        self._graphs = CudaGraphCache(runtime)
 
     def has_room(self, job: TokenJob) -> bool:
         return self.cache.find(job.length) is not None
 
     def admit(self, job: TokenJob) -> slice:
-        """Claims the job's range. Returns the slots to prefill: all of the prompt but the token that decoding takes."""
-        start = job.start = self.cache.allocate(job.length)
-        last, end, upload = start + len(job.prompt) - 1, start + job.length, self.runtime.tensor
-        self.tokens[start : last + 1] = upload(job.prompt)
-        self.keys[last : end - 1] = upload(random_keys(job.seed % 2**64, job.total))
-        self.cache.rotary[start:end] = self.model.rotary(upload(job.positions))
-        return slice(start, last)
+        """Allocates the job's slots and uploads its prompt. Returns the slots to prefill."""
+        slots = self._allocate(job, job.seed % 2**64)
+        self.tokens[slots.start : slots.stop + 1] = self.runtime.tensor(job.prompt)
+        return slots
 
     def prefill(self, job: TokenJob) -> None:
         slots = self.admit(job)
@@ -146,6 +143,17 @@ class TokenEngine:
         for step, rows in steps:
             self._prepare_batch([], rows)
             self._graphs.capture(step, rows)
+
+    def _allocate(self, job: TokenJob, seed: int) -> slice:
+        """Reserves the KV cache for the job's full length, and fills in its sampling keys and RoPE tables.
+
+        Returns the slots of the prompt but for its last token, which is the input of the first decode step.
+        """
+        start = job.start = self.cache.allocate(job.length)
+        last, end, upload = start + len(job.prompt) - 1, start + job.length, self.runtime.tensor
+        self.keys[last : end - 1] = upload(random_keys(seed, job.total))
+        self.cache.rotary[start:end] = self.model.rotary(upload(job.positions))
+        return slice(start, last)
 
     def _run_steps(self, step: Callable[[int], None], rows: int, count: int) -> None:
         self.passes += count

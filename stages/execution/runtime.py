@@ -22,6 +22,11 @@ from stages.execution.quantize import QuantizedLinear
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
 
 
+def checkpoint_key(name: str, renames: Renames) -> str:
+    """Returns the name under which a checkpoint stores a module's weight."""
+    return functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, name)
+
+
 def read_weights(file: Path) -> dict[str, Tensor]:
     """Mapped into memory, so that only the tensors that are used are read."""
     return torch.load(file, "cpu", weights_only=True, mmap=True) if file.suffix == ".pth" else load_file(file)
@@ -83,7 +88,7 @@ class Runtime:
         stored = {name: values for file in files() for name, values in read_weights(file).items()}
         found, wrong = {}, []
         for name, empty in module.state_dict().items():
-            key = functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, name)
+            key = checkpoint_key(name, renames)
             # Axes of size one may differ: a linear layer is a convolution with a kernel of one.
             if key in stored and stored[key].squeeze().shape == empty.squeeze().shape:
                 device = "cpu" if self.weights.deferred else self.device

@@ -1,66 +1,51 @@
-"""CUDA graphs for passes so small that launching their kernels would take longer than running them."""
+"""CUDA graphs for small denoising steps, whose kernels take longer to launch than to run."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from stages.execution.cuda_graphs import CudaGraphCache
 from stages.execution.offload import ALIGNMENT
 from stages.execution.runtime import Runtime
 
 ARENA_BYTES = 256 * 2**20
-KEPT = 128  # recordings; each size and length of prompt has its own
+MAX_CACHED_SHAPES = 128  # each pair of image size and prompt length needs its own graphs
 
 A = TypeVar("A")
 R = TypeVar("R")
 
 
 class ArenaGraphs:
-    """All graphs work on copies of their inputs in one arena, so they serve any request and hold none's memory."""
+    """Copies the inputs into one static buffer, the arena, so that a graph serves any request of the same shapes."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self._recordings: dict[Hashable, tuple[list[Tensor], list[torch.cuda.CUDAGraph]]] = {}  # by last use
-        self._recording, self._address_version = False, -1
-        self._pool: Any = None
-        if runtime.optimized and runtime.gpu:
+        self.enabled = runtime.optimized and runtime.gpu
+        self._cache = CudaGraphCache(runtime, MAX_CACHED_SHAPES)
+        if self.enabled:
             self._arena = torch.empty(ARENA_BYTES, dtype=torch.uint8, device=runtime.device)
             self._main, self._side = torch.cuda.Stream(), torch.cuda.Stream(priority=-1)
 
     def fits(self, inputs: Sequence[Tensor]) -> bool:
-        return self.runtime.optimized and self.runtime.gpu and _offsets(inputs)[-1] <= ARENA_BYTES
+        return self.enabled and _offsets(inputs)[-1] <= ARENA_BYTES
 
     def run(self, name: Hashable, work: Callable[[list[Tensor]], Iterator[None]], inputs: list[Tensor]) -> list[Tensor]:
-        """Copies of the inputs, after `work` has changed them in place. They last until the next call."""
-        if self._address_version != self.runtime.weights.address_version:  # a graph holds the weights' addresses
-            self._recordings, self._pool, self._address_version = (
-                {},
-                torch.cuda.graph_pool_handle(),
-                self.runtime.weights.address_version,
-            )
-        key = name, tuple(each.shape for each in inputs)
-        if key not in self._recordings and len(self._recordings) == KEPT:
-            del self._recordings[next(iter(self._recordings))]
-        fixed, graphs = self._recordings.pop(key) if key in self._recordings else (self._carve(inputs), [])
-        for copy, each in zip(fixed, inputs, strict=True):
-            copy.copy_(each)
-        for graph in graphs:
-            graph.replay()
-        try:
-            self._recordings[key] = fixed, graphs or self._record(work(fixed))
-        except Exception:
-            self._address_version = -1  # the pool may have ended with these graphs
-            raise
-        return fixed
+        """Returns the inputs' copies, which `work` has changed in place. They are valid until the next call."""
+        copies = [
+            self._arena[at : at + each.nbytes].view(each.dtype).view(each.shape).copy_(each)
+            for each, at in zip(inputs, _offsets(inputs), strict=False)
+        ]
+        self._cache.run_piecewise((name, tuple(each.shape for each in inputs)), lambda: work(copies), self._main)
+        return copies
 
     def map_concurrently(self, function: Callable[[A], R], items: Sequence[A]) -> list[R]:
-        """In a graph, the first item's kernels run beside the others'.
+        """Like `map`, but in a graph the first item's kernels run on a second CUDA stream.
 
-        A few marker tokens must read a whole copy of the weights, which the latent tokens' products can hide.
+        The text expert reads all of its weights for a few marker tokens, and the latent expert's matmuls can hide that.
         """
-        if not self._recording:
+        if not self._cache.capturing:
             return [function(item) for item in items]
         self._side.wait_stream(self._main)
         with torch.cuda.stream(self._side):
@@ -68,26 +53,6 @@ class ArenaGraphs:
         rest = [function(item) for item in items[1:]]
         self._main.wait_stream(self._side)
         return [first, *rest]
-
-    def _carve(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        places = zip(inputs, _offsets(inputs), strict=False)
-        return [self._arena[at : at + each.nbytes].view(each.dtype).view(each.shape) for each, at in places]
-
-    def _record(self, work: Iterator[None]) -> list[torch.cuda.CUDAGraph]:
-        """A graph for each stretch between two pauses, run at once. `torch.cuda.graph` would wait for the device."""
-        graphs, more = [], True
-        while more:
-            graphs.append(graph := torch.cuda.CUDAGraph())
-            with torch.cuda.stream(self._main), self.runtime.without_compiling():
-                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-                self._recording = True
-                try:
-                    more = next(work, False) is None
-                finally:
-                    self._recording = False
-                    graph.capture_end()
-            graph.replay()
-        return graphs
 
 
 def _offsets(inputs: Sequence[Tensor]) -> list[int]:

@@ -4,7 +4,6 @@ Each stage is built as a server builds it, but on torch's meta device, so no wei
 """
 
 import dataclasses
-import functools
 import pkgutil
 import re
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from stages.ar.engine_support import check_options
 from stages.checkpoint import Checkpoint, Shapes
 from stages.contract import StageOptions, StageSpec
 from stages.errors import BadSetup
-from stages.execution.runtime import Renames, Runtime, read_weights
+from stages.execution.runtime import Renames, Runtime, checkpoint_key, read_weights
 from stages.hub import HubError
 from stages.runtime import TorchStage
 
@@ -137,7 +136,7 @@ def _compare(
     normalised: Callable[[tuple[int, ...]], tuple[int, ...]],
 ) -> None:
     for own, empty in module.state_dict().items():
-        name = functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames, own)
+        name = checkpoint_key(own, renames)
         found.unused.discard(name)
         if name not in stored:
             found.missing.add(name)

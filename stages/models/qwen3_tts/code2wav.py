@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from stages.contract import Job, StageOptions
-from stages.execution.cuda_graphs import Graphs
+from stages.execution.cuda_graphs import CudaGraphCache
 from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, conv_receptive_field, receptive_field
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
@@ -42,7 +42,7 @@ class Code2WavStage(TorchStage[ChunkJob]):
         self.codes = self.books.new_zeros(ROWS[-1], longest, info.groups)
         self.firsts = self.books.new_zeros(ROWS[-1])  # the frame at which the convolutions begin
         self.waves = torch.zeros(ROWS[-1], self._span(longest) * info.hop, device=self.runtime.device)
-        self._graphs = Graphs(self.runtime)
+        self._graphs = CudaGraphCache(self.runtime)
 
     def open(self, message: Chunk) -> ChunkJob:
         frames = len(message.codes)

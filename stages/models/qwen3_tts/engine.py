@@ -57,11 +57,9 @@ class FrameEngine(TokenEngine):
 
     def prefill_embeddings(self, job: FrameJob, inputs: Tensor) -> None:
         """`prefill`, from the embeddings of the prompt and of the text that goes with each frame to come."""
-        start = job.start = self.cache.allocate(job.length)
-        last, end = start + len(job.prompt) - 1, start + job.length
-        self.inputs[start:end] = inputs
-        self.keys[last : end - 1] = self.runtime.tensor(random_keys(job.seed, job.total))
-        self.cache.rotary[start:end] = self.model.rotary(self.runtime.tensor(job.positions))
+        prompt = self._allocate(job, job.seed)
+        start, last = prompt.start, prompt.stop
+        self.inputs[start : start + job.length] = inputs
         for first in range(start, last, PROMPT_ROWS[-1]):
             count = min(PROMPT_ROWS[-1], last - first)
             rows = min(size for size in PROMPT_ROWS if size >= count) if self.padded else count
