@@ -9,12 +9,12 @@ from graph.api.audio import speech, voices
 from graph.api.chat import routes as chat
 from graph.api.chat.messages import ROLES
 from graph.api.chat.protocol import TextFields
-from graph.api.images.protocol import ImageFields
 from graph.api.middleware import auth
 from graph.api.rl import weights
-from graph.api.rl.protocol import NEGATIVE, PROMPT, RolloutFields
 from graph.api.videos import routes as videos
-from graph.api.videos.protocol import SOURCES, VideoFields
+from stages.requests.image_fields import ImageFields
+from stages.tasks.rollout_fields import NEGATIVE, PROMPT, RolloutFields
+from stages.tasks.video_fields import SOURCES, VideoFields
 
 Schema = dict[str, Any]
 JSON, EVENTS, SCHEMAS = "application/json", "text/event-stream", "#/components/schemas/"

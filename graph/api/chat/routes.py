@@ -12,12 +12,12 @@ from graph.api.chat import text
 from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.replies import json_reply
-from graph.api.images.generation import ImageGeneration, resolve_request
 from graph.runtime.driver import Driver
 from stages.contract import Model
 from stages.errors import BadRequest
 from stages.messages import Progress
 from stages.requests.fields import Fields, without_nulls
+from stages.requests.image_generation import ImageGeneration, resolve_request
 
 router = APIRouter()
 PICTURE_FIELDS = {

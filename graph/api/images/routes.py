@@ -15,10 +15,10 @@ from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.replies import json_reply
 from graph.api.images import results
-from graph.api.images.generation import ImageGeneration, resolve_request
-from graph.api.images.protocol import pop_pictures
 from stages.errors import BadRequest
 from stages.messages import Progress
+from stages.requests.image_fields import pop_pictures
+from stages.requests.image_generation import ImageGeneration, resolve_request
 
 router = APIRouter()
 

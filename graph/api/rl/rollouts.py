@@ -10,11 +10,11 @@ import safetensors.numpy
 from fastapi import APIRouter, Request, Response
 
 from graph.api.common.body import ignoring, read_fields
-from graph.api.images.generation import ImageGeneration, resolve_request
-from graph.api.images.protocol import pop_pictures
-from graph.api.rl.protocol import MAX_NUMBERS, NEGATIVE, PROMPT, RolloutFields, read_prompts, split
 from stages.errors import BadRequest
+from stages.requests.image_fields import pop_pictures
+from stages.requests.image_generation import ImageGeneration, resolve_request
 from stages.requests.rollouts import Rollout, RolloutRequest
+from stages.tasks.rollout_fields import MAX_NUMBERS, NEGATIVE, PROMPT, RolloutFields, read_prompts, split
 
 SDE_FIELDS = {"noise_level", "sde_type", "sde_window_size", "sde_window_range", "logprobs"}
 ENCODING_FIELDS = {"response_format", "output_format", "output_compression", "partial_images", "progress"}

@@ -11,12 +11,12 @@ from fastapi import HTTPException
 from starlette.datastructures import State
 
 from graph.api.common.errors import explain
-from graph.api.videos.generation import resolve_request
 from graph.serve import ray_internals
 from graph.storage import video_store
 from graph.storage.service import Storage
 from graph.storage.video_store import Record
 from stages.errors import StageLost, Unavailable
+from stages.tasks.video import resolve_request
 
 MAX_TRIES = 4
 LONE_AFTER = 2  # tries. Then a job runs alone, so that one that kills its server takes no other down with it

@@ -16,8 +16,6 @@ from pydantic import Field
 from graph.api.common.body import read_fields
 from graph.api.images.results import download
 from graph.api.middleware.auth import API_KEY
-from graph.api.videos.generation import resolve_request
-from graph.api.videos.protocol import SOURCES
 from graph.media.uploads import Uploads
 from graph.runtime.driver import DEADLINE
 from graph.storage.video_store import ID, LIFETIME_S, Record
@@ -25,6 +23,8 @@ from stages.errors import BadRequest
 from stages.requests.fields import Fields
 from stages.requests.video import ClipLimits
 from stages.sizes import Size
+from stages.tasks.video import resolve_request
+from stages.tasks.video_fields import SOURCES
 
 router = APIRouter(prefix="/v1/videos")
 POLLING = {"openai-poll-after-ms": "500"}

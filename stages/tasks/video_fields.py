@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
-from graph.api.images import protocol as image_fields
 from stages.contract import VideoTask
 from stages.errors import BadRequest
+from stages.requests import image_fields
 from stages.requests.fields import by_name, option_value, without_nulls
 from stages.requests.json_limits import from_json
 

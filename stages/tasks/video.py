@@ -13,7 +13,6 @@ from starlette.datastructures import State
 
 from graph.api.common.body import ignoring
 from graph.api.middleware.auth import API_KEY
-from graph.api.videos.protocol import MAX_FPS, SOURCES, VideoFields, parse
 from graph.media.pictures import is_picture
 from graph.media.soundtrack import Soundtrack, add_soundtrack, read_soundtrack
 from graph.media.uploads import Upload, Uploads
@@ -26,6 +25,7 @@ from stages.outputs import Event
 from stages.requests.timings import summarise
 from stages.requests.video import Clip, Video, VideoRequest
 from stages.sizes import Size, Sizes
+from stages.tasks.video_fields import MAX_FPS, SOURCES, VideoFields, parse
 
 MAIN_SHARE = 90  # of the progress, for the steps of the heaviest stage
 

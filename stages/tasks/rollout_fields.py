@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 from safetensors import SafetensorError, deserialize
 
-from graph.api.images.protocol import ALIASES, MAX_PROMPT
 from stages.errors import BadRequest
 from stages.requests.fields import Fields, Seed, by_name, without_nulls
+from stages.requests.image_fields import ALIASES, MAX_PROMPT
 from stages.requests.json_limits import check_items
 from stages.requests.rollouts import Prompt, Row, Sde
 

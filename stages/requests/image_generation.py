@@ -11,7 +11,6 @@ from typing import Any
 from fastapi import Request
 
 from graph.api.common.body import ignoring
-from graph.api.images.protocol import ImageFields, parse
 from graph.media.uploads import Upload, Uploads
 from graph.runtime.driver import DEADLINE, Driver, Flow
 from graph.runtime.weight_versions import WeightVersionManager
@@ -19,6 +18,7 @@ from stages.contract import ImageTask
 from stages.errors import BadRequest, Conflict
 from stages.messages import Encoding, ImageRequest, Picture, Pixels, Progress, Report, Sampling, Weights
 from stages.outputs import Event
+from stages.requests.image_fields import ImageFields, parse
 from stages.requests.timings import summarise
 from stages.sizes import Size
 from stages.streams import merge

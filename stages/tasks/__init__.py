@@ -1,0 +1,1 @@
+"""The tasks that are not in `stages.contract`. Imports no torch."""
