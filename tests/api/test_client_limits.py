@@ -1,7 +1,9 @@
 """What one client sends, or fails to read, costs other clients nothing."""
 
+import asyncio
 import contextlib
 import http.client
+import io
 import json
 import random
 import socket
@@ -12,6 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from graph.api.middleware import body_limits
 from stagegraph.client import Client
 from tests.support.api_client import (
     CHAT,
@@ -144,8 +147,6 @@ def test_a_body_that_trickles_meets_its_deadline(api):
 
 
 def test_a_body_that_stalls_needs_no_deadline(api, monkeypatch):
-    from graph.api.middleware import body_limits
-
     monkeypatch.setattr(body_limits, "PROGRESS_S", 0.3)
     with sent(api, GENERATIONS, b" " * MIB, 2 * MIB) as connection:
         assert connection.getresponse().status == 408
@@ -212,3 +213,23 @@ def test_a_request_that_waits_for_a_commit_meets_its_deadline(api, monkeypatch):
         reply = api.post(GENERATIONS, json=QUICK, headers={"x-request-timeout": "0.2"})
         answered.set()
         assert (reply.status_code, commit.result().status_code, in_time) == (504, 200, [True])
+
+
+def test_a_body_is_taken_in_while_its_first_write_is_under_way():
+    class SlowDisk(io.BytesIO):
+        def write(self, data):
+            assert all_taken.wait(10)
+            sizes.append(len(data))
+            return super().write(data)
+
+    async def upload():
+        async with body_limits.BatchedWriter(file) as writer:
+            for chunk in chunks:
+                await writer.write(chunk)
+                await asyncio.sleep(0)
+            all_taken.set()
+
+    all_taken, sizes, file = threading.Event(), [], SlowDisk()
+    chunks = [bytes([index]) * (MIB // 2) for index in range(20)]
+    asyncio.run(upload())
+    assert (file.getvalue(), sizes) == (b"".join(chunks), [MIB // 2, 19 * MIB // 2])

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, Self
 
 from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -22,6 +22,8 @@ PROGRESS_BYTES, PROGRESS_S = 64 * 2**10, 30  # an unfinished body must bring thi
 SMALL_BYTES = 16 * 2**10  # a body of this size is never refused for lack of room
 IN_MEMORY_BYTES = 256 * 2**10
 SHARED_BODIES = 16  # times max_body_mb
+YIELD_EVERY = 64  # chunks
+UNWRITTEN_BYTES = 32 * 2**20
 SCOPE_KEY = "stagegraph.body_share"
 DISK = ThreadPoolExecutor(2, "body-files")  # apart from the default pool, where long decodes run
 
@@ -69,14 +71,55 @@ class BodyLimitMiddleware:
             self.shares.discard(share)
 
 
+class BatchedWriter:
+    """Writes on a thread, all that has come since the last write at once.
+
+    With one thread call for each chunk, the ingress would fall behind a fast client, and Serve would hold the rest.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.size, self.written = file, 0, 0
+        self._pending: list[bytes] = []
+        self._task: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._task and kind is None:
+            await self._task
+        elif self._task and not self._task.cancel() and not self._task.cancelled():
+            self._task.exception()  # marks it as seen
+
+    async def write(self, chunk: bytes) -> None:
+        if self._task and (self._task.done() or self.size - self.written > UNWRITTEN_BYTES):
+            await self._task  # raises what a write has raised
+        self.size += len(chunk)
+        if self.size <= IN_MEMORY_BYTES:
+            self.written += self.file.write(chunk)
+            return
+        self._pending.append(chunk)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._flush())
+
+    async def _flush(self) -> None:
+        while self._pending:
+            batch, self._pending = self._pending, []
+            self.written += await asyncio.get_running_loop().run_in_executor(DISK, self._write_all, batch)
+
+    def _write_all(self, batch: list[bytes]) -> int:
+        return self.file.write(b"".join(batch))
+
+
 async def chunks(request: Request) -> AsyncGenerator[bytes, None]:
     """The body as it comes. The request's deadline ends it with a 504, and a client that stalls gets a 408."""
     loop, deadline, stream = asyncio.get_running_loop(), DEADLINE.get() or math.inf, request.stream()
-    due, received = loop.time() + PROGRESS_S, 0
+    due, received, count = loop.time() + PROGRESS_S, 0, 0
     while True:
         try:
             async with asyncio.timeout_at(min(due, deadline)):
-                await asyncio.sleep(0)  # chunks that are already queued would never let another request run
+                if not (count := count + 1) % YIELD_EVERY:  # chunks that are queued would never let another request run
+                    await asyncio.sleep(0)
                 chunk = await anext(stream, b"")
         except TimeoutError:
             if deadline <= due:
@@ -99,15 +142,16 @@ async def received(request: Request) -> AsyncIterator[IO[bytes]]:
         raise BadRequest("body", too_large)
     with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
         try:
-            async with asyncio.timeout(None) as share.receiver, contextlib.aclosing(chunks(request)) as pieces:
+            async with (
+                asyncio.timeout(None) as share.receiver,
+                BatchedWriter(file) as writer,
+                contextlib.aclosing(chunks(request)) as pieces,
+            ):
                 async for piece in pieces:
                     if share.size + len(piece) > limit:
                         raise BadRequest("body", too_large)
                     share.grow(len(piece))
-                    if share.size <= IN_MEMORY_BYTES:
-                        file.write(piece)
-                    else:
-                        await asyncio.get_running_loop().run_in_executor(DISK, file.write, piece)
+                    await writer.write(piece)
         except TimeoutError:
             raise share.refusal() from None
         except OSError as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 from fastapi import HTTPException
 from safetensors import SafetensorError
 
+from graph.api.middleware.body_limits import BatchedWriter
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest, Conflict
 from stages.weights.names import Names, Scaling, adapter_config, check_pairs
@@ -44,10 +45,11 @@ class Update:
         try:
             await asyncio.to_thread(self.versions.retention.make_room, MAX_BUCKET_MB * 2**20)
             with needing_room(), path.open("xb") as file:
-                async for chunk in body:
-                    if file.tell() + len(chunk) > MAX_BUCKET_MB * 2**20:
-                        raise BadRequest("body", f"a bucket may have at most {MAX_BUCKET_MB} MiB")
-                    await asyncio.to_thread(file.write, chunk)
+                async with BatchedWriter(file) as writer:
+                    async for chunk in body:
+                        if writer.size + len(chunk) > MAX_BUCKET_MB * 2**20:
+                            raise BadRequest("body", f"a bucket may have at most {MAX_BUCKET_MB} MiB")
+                        await writer.write(chunk)
             return await asyncio.shield(self.add(index, path, "body"))
         finally:
             self.versions.drop([path.name])
