@@ -71,7 +71,7 @@ def test_an_oversized_body_is_refused_before_it_is_read(client, server):
     refused(client.post(GENERATIONS, content=(b" " * 2**20 for _ in range(9))), "body", "at most 8 MiB")
     refused(edit(client, b"x" * 9 * 2**20), "body", "at most 8 MiB")
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as connection:
-        connection.sendall(f"POST {EDITS} HTTP/1.1\r\nhost: x\r\ncontent-length: {2**33}\r\n\r\n".encode())
+        connection.sendall(f"POST {EDITS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {2**33}\r\n\r\n".encode())
         assert b" 400 " in connection.recv(100)
 
 
