@@ -3,17 +3,30 @@
 import resource
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from stages.cache_config import CacheConfig
 from stages.checkpoint import Checkpoint
-from stages.messages import Command, ImageRequest, Usage
-from stages.requests.rollouts import RolloutRequest
+from stages.errors import BadRequest, Conflict
+from stages.messages import Command, Encoding, ImageRequest, Pixels, Usage
+from stages.requests.context import RequestContext, Upload
+from stages.requests.fields import sampling_of, seed_of
+from stages.requests.image_fields import (
+    MAX_SOURCES,
+    SIZE_FIELDS,
+    ImageFields,
+    describe_sizes,
+    merge_defaults,
+    pop_sources,
+    unless_source_needed,
+)
+from stages.requests.image_generation import ImageGeneration
 from stages.requests.speech import Passage, SpeechParams, Word
-from stages.requests.video import VideoLimits, VideoRequest, VisionLimits
-from stages.sizes import Sizes
+from stages.requests.task import Task
+from stages.requests.video import VisionLimits
+from stages.sizes import Size, Sizes
 
 
 @dataclass(kw_only=True, eq=False)
@@ -161,6 +174,8 @@ class StageSpec:
 class Stages(Protocol):
     """A flow's way to its stages, whether they are Serve deployments or in this process."""
 
+    context: RequestContext  # through which the flow can call a task of any served model
+
     def stream(self, stage: str, message: Any) -> AsyncIterator[Any]:
         """The stage's outputs for this message, as they are made."""
 
@@ -169,8 +184,10 @@ class Stages(Protocol):
 
 
 @dataclass(frozen=True)
-class ImageTask:
-    """How a model makes pictures: its flow, limits and defaults."""
+class ImageTask(Task):
+    """How a model generates and edits images: its flow, limits and defaults."""
+
+    fields = ImageFields
 
     flow: Callable[[ImageRequest, Stages], AsyncIterator[Any]]  # makes one picture
     check: Callable[[ImageRequest], None]  # raises BadRequest for what this model cannot do
@@ -185,14 +202,115 @@ class ImageTask:
     # gives none. Such a model takes the scale under either name.
     blank_negative_prompt: str | None = None
     unused: Callable[[ImageRequest], Sequence[str]] | None = None  # the fields and options with no effect on a request
+    sources: tuple[int, int] = (0, MAX_SOURCES)  # the fewest and the most images that a request may bring to edit
+
+    async def resolve(
+        self,
+        given: Mapping[str, Any],
+        context: RequestContext,
+        check: Callable[[ImageGeneration], Awaitable[Any]] | None = None,
+    ) -> ImageGeneration:
+        """Sources are decoded only after admission, the model's checks and any further `check`."""
+        given = dict(given)
+        images = pop_sources(given)
+        fields, ignored = self._parse(given)
+
+        def generation(sources: Sequence[Upload[Pixels]]) -> ImageGeneration:
+            request = self._request(fields, sources)
+            _check_weights(fields, context)
+            stated = fields.model_dump(exclude_none=True) | fields.extra_params
+            unused = [name for name in (self.unused(request) if self.unused else ()) if name in stated]
+            return ImageGeneration(context, fields, self.flow, request, ignored + unused, self.edit_notice)
+
+        if not images:
+            return generation(())
+        with context.admit():
+            sources = await context.uploads.add_pictures(images, self.sizes)
+            draft = generation(sources)
+            if check:
+                await check(draft)
+            await context.uploads.decode()
+        return generation(sources)
+
+    def abilities(self) -> dict[str, Any]:
+        return {
+            **describe_sizes(self.sizes),
+            "defaults": {"n": 1, **self.defaults},
+            "edit_defaults": self.edit_defaults,
+            "limits": ImageFields.limits("n", "num_inference_steps", "guidance_scale"),
+            "sources": list(self.sources),
+            "edit_notice": self.edit_notice,
+            "guidance_field": self.guidance_fields[0],
+            "negative_prompt": "negative_prompt" in self.takes,
+        }
+
+    def default_names(self) -> set[str]:
+        own = {*self.defaults, *self.options, *self.takes} - {"guidance_scale", "extra_params", "lora"}
+        return {"seed", *SIZE_FIELDS, *self.guidance_fields, *own}
+
+    def with_defaults(self, values: dict[str, Any]) -> Self:
+        defaults, sizes = merge_defaults(self.defaults, values, self.options, self.sizes)
+        given = {*values, *["guidance_scale"] * ("true_cfg_scale" in values)}
+        edit_defaults = {name: value for name, value in self.edit_defaults.items() if name not in given}
+        task = replace(self, defaults=defaults, sizes=sizes, edit_defaults=edit_defaults)
+        with unless_source_needed():
+            task._request(ImageFields.checked({"prompt": "-"}), ())
+        return task
+
+    def _parse(self, given: Mapping[str, Any]) -> tuple[ImageFields, list[str]]:
+        """The fields, with the CFG scale that counts in `guidance_scale`, and the names of those with no effect."""
+        fields, ignored = ImageFields.parse(given, self.options, self.takes)
+        blank = self.blank_negative_prompt
+        scales = [name for name in ("guidance_scale", "true_cfg_scale") if getattr(fields, name) is not None]
+        used = next((name for name in (*self.guidance_fields, *scales * (blank is not None)) if name in scales), None)
+        changes = {"guidance_scale": used and getattr(fields, used)}
+        if (changes["guidance_scale"] or 0) > 1 and fields.negative_prompt is None:
+            changes["negative_prompt"] = self.defaults.get("negative_prompt", blank)
+        ignored += [name for name in scales if name != used]
+        ignored += fields.without_effect(samples_tokens="temperature" in self.defaults)
+        return fields.model_copy(update=changes).with_steps_renamed(), ignored
+
+    def _request(self, fields: ImageFields, sources: Sequence[Upload[Pixels]]) -> ImageRequest:
+        options, size = fields.options(self.defaults), self.sizes.default
+        if fields.size:
+            size = Size(*map(int, fields.size.split("x")))
+        elif sources:
+            size = self.sizes.given(options).for_edit([each.size for each in sources])
+        values = {**self.defaults, **(self.edit_defaults if sources else {}), **size._asdict()}
+        values |= fields.model_dump(exclude_none=True)
+        least, most = self.sizes.sides
+        for name, side in (("width", fields.width), ("height", fields.height)):
+            if side is not None and not least <= side <= most:
+                raise BadRequest(name, f"must be from {least} to {most} pixels, got {side}")
+        request = ImageRequest(
+            prompt=fields.prompt,
+            frame=self.sizes.frame(Size(values["width"], values["height"])),
+            steps=values["num_inference_steps"],
+            guidance=values["guidance_scale"],
+            seed=seed_of(values),
+            sampling=sampling_of(values),
+            sources=tuple(each.value for each in sources),
+            encoding=Encoding(fields.output_format, fields.output_compression),
+            previews=fields.partial_images if fields.stream else 0,
+            lossless=fields.quality == "lossless",
+            options=options,
+            negative_prompt=values.get("negative_prompt"),
+        )
+        self.check(request)
+        if not self.sources[0] <= len(sources) <= self.sources[1]:
+            raise BadRequest(
+                "image", "this model takes from {} to {} images, got {}".format(*self.sources, len(sources))
+            )
+        return request
 
 
-@dataclass(frozen=True)
-class RolloutTask:
-    """How an image model gives a trainer the tensors behind its pictures."""
-
-    flow: Callable[[RolloutRequest, Stages], AsyncIterator[Any]]  # yields one `Rollout`
-    check: Callable[[RolloutRequest], None]  # raises BadRequest for tensors or sizes that do not fit this model
+def _check_weights(fields: ImageFields, context: RequestContext) -> None:
+    if fields.weights_id and not context.weights:
+        raise Conflict("weights_id: this model takes no weight updates, so it does not have those weights")
+    if context.weights and fields.lora and fields.lora.name not in (loras := context.weights.options.loras):
+        raise BadRequest(
+            "lora", f"{fields.lora.name!r} is not registered; this server has {', '.join(loras) or 'none'}"
+        )
 
 
 @dataclass(frozen=True)
@@ -203,17 +321,6 @@ class TextTask:
     defaults: dict[str, Any]  # by request field
     sight: VisionLimits | None = None  # None if it takes no pictures or videos
     check: Callable[[Any], None] | None = None  # raises BadRequest for what this model cannot do
-    options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
-
-
-@dataclass(frozen=True)
-class VideoTask:
-    """How a model makes videos."""
-
-    flow: Callable[[VideoRequest, Stages], AsyncIterator[Any]]  # makes one, and yields it as a `Video`
-    check: Callable[[VideoRequest], None]  # raises BadRequest for what this model cannot do
-    limits: VideoLimits
-    defaults: dict[str, Any]  # by request field
     options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
 
 
@@ -240,16 +347,32 @@ class AlignTask:
     check: Callable[[Sequence[Word], str | None], None]  # raises BadRequest for words or a language that it lacks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Model:
     """A checkpoint, described well enough to deploy it and to check requests without loading it."""
 
     checkpoint: Checkpoint
     stages: tuple[StageSpec, ...]
-    images: ImageTask | None = None
-    text: TextTask | None = None
-    speech: SpeechTask | None = None
-    align: AlignTask | None = None
-    about: str | None = None
-    video: VideoTask | None = None
-    rollouts: RolloutTask | None = None
+    tasks: Mapping[
+        str, Any
+    ]  # each a `Task`, by the name that callers ask for: images, text, speech, video, or any other
+    about: str | None
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        stages: tuple[StageSpec, ...],
+        images: ImageTask | None = None,
+        *,
+        about: str | None = None,
+        **tasks: Any,
+    ) -> None:
+        """A task that is None is left out. `dataclasses.replace` passes the present ones as `tasks`."""
+        named = {**tasks.pop("tasks", {}), **({"images": images} if images else {}), **tasks}
+        present = {name: task for name, task in named.items() if task is not None}
+        vars(self).update(checkpoint=checkpoint, stages=stages, tasks=present, about=about)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("images", "text", "speech", "align", "video", "rollouts"):
+            return self.tasks.get(name)
+        raise AttributeError(name)

@@ -12,6 +12,7 @@ class Modality(StrEnum):
     TEXT = "text"
     AUDIO = "audio"
     IMAGE = "image"
+    VIDEO = "video"
     LATENT = "latent"
     TIMESTAMPS = "timestamps"
 
@@ -37,6 +38,7 @@ class Output:
     finish_reason: str | None = None
     last: bool = True  # False if the finish is only a segment's, with more to come
     all_tokens: tuple[int, ...] = ()  # so far; set in every view
+    file: bytes = b""  # a whole encoded image or video; of this chunk alone, and never joined
 
 
 @dataclass(frozen=True)
@@ -77,4 +79,6 @@ class OutputAccumulator:
 
 
 def _join(name: str, pieces: list[Any]) -> Any:
+    if len(pieces) == 1:  # a rollout's tensors may be too large to copy
+        return np.asarray(pieces[0])
     return np.concatenate(pieces, axis=-1 if name == Modality.AUDIO else 0)

@@ -21,15 +21,11 @@ from graph.api.videos.job_runner import VideoJobs
 from graph.config.schema import Config
 from graph.deploy.plan import Plan
 from graph.media import audio_files
-from graph.media.memory_budget import MemoryBudget
-from graph.runtime.catalog import Catalog
+from graph.runtime.context import Runtime
 from graph.runtime.driver import StageHandle
 from graph.runtime.served_models import ServedModels
 from graph.storage import service
 from graph.storage.health import StoreHealth
-from graph.storage.service import Storage
-from graph.storage.video_store import VideoStore
-from graph.storage.voice_store import VoiceStore
 
 
 def create_app(
@@ -41,13 +37,11 @@ def create_app(
 ) -> FastAPI:
     """`instance` is a name that only the replicas of this server have."""
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_living)
-    app.state.catalog, app.state.config, app.state.plans = Catalog(served, links, config), config, plans
-    job_models = {name: model.checkpoint for name, model in served.models.items() if model.video}
-    app.state.storage = Storage(config, job_models, instance)
-    app.state.voices = VoiceStore(config.voices_dir, config.api_keys)
-    app.state.store_health = StoreHealth(app.state.storage)
-    app.state.videos, app.state.video_jobs = VideoStore(app.state.storage), VideoJobs(app.state)
-    app.state.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
+    app.state.runtime = runtime = Runtime(served, links, config, plans, instance)
+    app.state.catalog, app.state.config, app.state.plans = runtime.catalog, config, plans
+    app.state.voices, app.state.decode_budget = runtime.voices, runtime.decode_budget
+    app.state.storage, app.state.version_managers = runtime.storage, runtime.version_managers
+    app.state.store_health, app.state.video_jobs = StoreHealth(runtime.storage), VideoJobs(runtime)
     app.state.sockets = Connections()
     if "speech" not in served.missing:
         audio_files.preload()
@@ -55,7 +49,7 @@ def create_app(
     openapi.install(app)
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
-    weights.install(app, plans)
+    weights.install(app)
     address.install(app)
     for part in (
         playground,

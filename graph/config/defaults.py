@@ -6,13 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from stages.contract import ImageTask, Model, SpeechTask, TextTask, VideoTask
+from stages.contract import ImageTask, Model, SpeechTask, TextTask
 from stages.errors import BadRequest, BadSetup
 from stages.messages import ImageRequest, Sampling
 from stages.requests.speech import SpeechParams
 from stages.requests.video import VideoRequest
 from stages.sizes import Size, Sizes
 from stages.speech.names import has_voice, language_named, voice_named
+from stages.tasks.video import VideoTask
 from stages.text_messages import ChatMessage, TextRequest
 
 TASKS = ("images", "video", "text", "speech")

@@ -17,17 +17,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from graph.config.schema import Config
+from graph.media import soundtrack
 from graph.media.fetch import bytes_of
 from graph.media.memory_budget import MemoryBudget, Reservation
-from graph.media.pictures import DECODING_BYTES, probe_picture, read_picture
+from graph.media.pictures import DECODING_BYTES, is_picture, probe_picture, read_picture
 from graph.media.video_files import decode_clip, probe_clip
 from stages.errors import BadRequest, PastDeadline
 from stages.messages import Pixels
+from stages.requests.image_fields import MAX_SOURCES
 from stages.requests.pixel_buffers import LARGE_BYTES, page_out, run_and_free
 from stages.requests.video import Clip, ClipLimits
 from stages.sizes import Size, Sizes
 
-MAX_SOURCES = 16
 MAX_FILE_BODIES = 4  # times max_body_mb, for a request's files together; only those fetched from URLs can reach it
 RECORDING_BYTES = 32 * 2**20  # to decode a recording, which lasts a minute at most
 # The pools are separate so that reading a header never waits for a decoder, and a picture never waits for a video.
@@ -72,6 +73,9 @@ class Uploads:
         if self._file_bytes > (most_mb := MAX_FILE_BODIES * self.config.max_body_mb) * 2**20:
             raise BadRequest(field, f"a request's files may have {most_mb} MiB in all")
         return data
+
+    async def is_picture(self, data: bytes) -> bool:
+        return await self.probe(lambda: is_picture(data))
 
     async def add_pictures(self, given: Sequence[Any], sizes: Sizes) -> list[Upload[Pixels]]:
         if len(given) > MAX_SOURCES:
@@ -118,6 +122,12 @@ class Uploads:
         """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
         async with self._reserving(RECORDING_BYTES, 0):
             return await self._run(DECODERS, decode)
+
+    async def read_soundtrack(self, video: bytes, seconds: float, tempo: float) -> soundtrack.Soundtrack | None:
+        return await self.decode_sound(lambda: soundtrack.read_soundtrack(video, seconds, tempo))
+
+    async def add_soundtrack(self, video: bytes, sound: soundtrack.Soundtrack) -> bytes:
+        return await asyncio.to_thread(soundtrack.add_soundtrack, video, sound)
 
     def release(self) -> None:
         """Frees the budget once a stage has the pixels. They are paged out, and stay readable for a retry."""

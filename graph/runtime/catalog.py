@@ -39,13 +39,13 @@ class Catalog:
         return self.drivers
 
     def find(self, name: Any, *tasks: str) -> Driver:
-        """A model of that name with one of these fields of `Model`."""
+        """A model of that name that has one of these tasks."""
         if tasks[0] in self.missing:
             raise BadRequest("model", self.missing[tasks[0]])
         drivers = self.named(name)
         for driver in drivers:
-            if any(getattr(driver.model, task) for task in tasks):
+            if any(task in driver.model.tasks for task in tasks):
                 return driver
-        routes = " or ".join(route for task, route in ROUTES.items() if getattr(drivers[0].model, task))
+        routes = " or ".join(route for task, route in ROUTES.items() if task in drivers[0].model.tasks)
         wanted = tasks[0].replace("images", "pictures")
-        raise BadRequest("model", f"{drivers[0].name!r} makes no {wanted}; use {routes}")
+        raise BadRequest("model", f"{drivers[0].name!r} makes no {wanted}" + (f"; use {routes}" if routes else ""))

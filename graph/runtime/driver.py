@@ -5,20 +5,20 @@ import contextlib
 import dataclasses
 import math
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from graph.runtime.admission import Admission
 from graph.runtime.stage_client import Retries, StageClient
-from stages.contract import Model, Stages
+from stages.contract import Model
 from stages.errors import PastDeadline
 from stages.messages import Backlog, Command
 from stages.outputs import Event, Modality, Output, OutputAccumulator, OutputKind
+from stages.requests.context import Flow, RequestContext
 from stages.streams import closing
 
-Flow = Callable[[Any, Stages], AsyncIterator[Any]]
 DEADLINE = ContextVar[float | None]("deadline", default=None)  # by the event loop's clock
 
 
@@ -48,8 +48,16 @@ class StageHandle(Protocol):
 class Run:
     """A request in flight. It is listed in its driver's `runs` while it has a sample left."""
 
-    def __init__(self, driver: "Driver", name: str, flow: Flow, samples: Sequence[Any], view: OutputKind) -> None:
-        self.driver, self.name, self.view = driver, name, view
+    def __init__(
+        self,
+        driver: "Driver",
+        name: str,
+        flow: Flow,
+        samples: Sequence[Any],
+        view: OutputKind,
+        context: RequestContext | None,
+    ) -> None:
+        self.driver, self.name, self.view, self.context = driver, name, view, context
         self.events = asyncio.Queue[Event | asyncio.Task[None]]()
         self.folds: dict[int, dict[Modality, OutputAccumulator]] = {
             index: {} for index in range(len(samples))
@@ -87,8 +95,12 @@ class Run:
             StageClient(self.driver.links, sample, self.events.put_nowait, self.driver.retries),
             self.folds[sample],
         )
+        calls.context = self.context
         async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
             async for output in outputs:
+                if isinstance(output, Event):  # the progress or a report of a task that the flow has called
+                    self.events.put_nowait(dataclasses.replace(output, sample=sample))
+                    continue
                 if isinstance(output, Output):
                     if output.modality not in folds:
                         folds[output.modality] = OutputAccumulator(output.modality, self.view)
@@ -118,7 +130,7 @@ class Driver:
     retries: Retries = field(default_factory=Retries)
     max_requests: float = math.inf
     max_wait_s: float = math.inf
-    admissions: dict[type, Admission] = field(default_factory=dict)
+    admissions: dict[Any, Admission] = field(default_factory=dict)
 
     @property
     def stages(self) -> list[str]:
@@ -132,12 +144,16 @@ class Driver:
         name: str | None = None,
         *,
         admit: bool = True,
+        context: RequestContext | None = None,
+        admission: Admission | None = None,
     ) -> AsyncGenerator[Event, None]:
         """The first failure, or closing the stream, stops all samples. Without `admit`, no load refuses it."""
-        admission = self._admission(type(samples[0]))
-        if admit:
-            admission.check()
-        deadline, run = DEADLINE.get(), Run(self, name or uuid.uuid4().hex, flow, samples, view)
+        if admission is None:
+            admission = self.admission(type(samples[0]))
+            if admit:
+                admission.check()
+        deadline = context.deadline if context else DEADLINE.get()
+        run = Run(self, name or uuid.uuid4().hex, flow, samples, view, context)
         try:
             with admission.holding(len(samples)):
                 for _ in run.tasks:
@@ -154,11 +170,11 @@ class Driver:
     @contextlib.contextmanager
     def admitted(self, kind: type) -> Iterator[None]:
         """For costly work that precedes a `run` of samples of this type. It is refused and counted as a run is."""
-        (admission := self._admission(kind)).check()
+        (admission := self.admission(kind)).check()
         with admission.holding(0):
             yield
 
-    def _admission(self, kind: type) -> Admission:
+    def admission(self, kind: Any) -> Admission:
         """One for each type of sample: a long video says nothing of how long a question will wait."""
         return self.admissions.setdefault(kind, Admission(self.max_requests, self.max_wait_s))
 

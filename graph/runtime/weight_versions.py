@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterable, Mapping
 
-from graph.runtime.driver import DEADLINE, Driver
+from graph.runtime.driver import Driver
 from stages.contract import StageOptions
 from stages.core.commands import Adopt, Describe, Sleep, Wake
 from stages.errors import Conflict, PastDeadline, StageLost, Unavailable
@@ -44,10 +44,10 @@ class WeightVersionManager:
         return self.current.id or str(WeightsId.new(0, self.checkpoint, (), has_lora=False))
 
     @contextlib.asynccontextmanager
-    async def using(self, weights_id: str | None = None) -> AsyncIterator[Weights]:
+    async def using(self, weights_id: str | None, deadline: float | None) -> AsyncIterator[Weights]:
         """The current weights, which must be those of `weights_id` if it is given. No commit ends the block early."""
         try:
-            async with asyncio.timeout_at(DEADLINE.get()), self._door:
+            async with asyncio.timeout_at(deadline), self._door:
                 if self.asleep:
                     raise Unavailable("the model is asleep; POST /v1/wake wakes it")
                 if weights_id not in (None, self.weights_id):

@@ -1,28 +1,23 @@
 """The fields of an image request, under all the names and in all the places that clients use."""
 
+import contextlib
+import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator
 
-from stages.contract import ImageTask
 from stages.errors import BadRequest
-from stages.requests.fields import Fields, Seed, by_name, option_value, without_nulls
+from stages.requests.fields import Fields, Refused, Seed, by_name, without_nulls
+from stages.sizes import Size, Sizes
 
 MAX_PROMPT = 32_000
-ALIASES = {"num_outputs_per_prompt": "n", "cfg_scale": "true_cfg_scale", "extra_args": "extra_params"}
+MAX_SOURCES = 16
+SOURCE_FIELDS = ("image", "images", "url")
+SIZE_FIELDS = ("size", "width", "height")
 LORA_ALIASES = {"lora_name": "name", "adapter": "name", "lora_scale": "scale"}
 TOKEN_FIELDS = ("temperature", "top_p", "top_k")
-# These would change the picture, and no stage can honour them. Each may still carry a value that asks for nothing.
-REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("mask", "mask_image", "markup", "reference_image", "image", "images", "url", "lora"), ()),
-    **dict.fromkeys(("negative_prompt", "system_prompt", "flow_shift", "guidance_scale_2", "layers", "resolution"), ()),
-    **dict.fromkeys(("timesteps", "sigmas", "latents", "previous_request_id", "encrypted_edit_state"), ()),
-    **dict.fromkeys(("strength", "num_frames", "frame_count", "repetition_penalty"), (1, "1", "1.0")),
-    "background": ("auto", "opaque"),
-    "generator_device": ("cpu",),
-}
 
 
 class Lora(Fields):
@@ -30,8 +25,20 @@ class Lora(Fields):
     scale: float = Field(1.0, ge=-100, le=100)
 
 
-class DrawFields(Fields):
-    """Those that a video has too."""
+class DiffusionFields(Fields):
+    """Those of both images and videos."""
+
+    ALIASES: ClassVar[Mapping[str, str]] = {**Fields.ALIASES, "cfg_scale": "true_cfg_scale"}
+    REFUSED: ClassVar[Refused] = {
+        **dict.fromkeys(("mask", "mask_image", "markup", "reference_image", "image", "images", "url", "lora"), ()),
+        **dict.fromkeys(
+            ("negative_prompt", "system_prompt", "flow_shift", "guidance_scale_2", "layers", "resolution"), ()
+        ),
+        **dict.fromkeys(("timesteps", "sigmas", "latents", "previous_request_id", "encrypted_edit_state"), ()),
+        **dict.fromkeys(("strength", "num_frames", "frame_count", "repetition_penalty"), (1, "1", "1.0")),
+        "background": ("auto", "opaque"),
+        "generator_device": ("cpu",),
+    }
 
     prompt: str = Field(max_length=MAX_PROMPT)
     model: str | None = None
@@ -50,7 +57,7 @@ class DrawFields(Fields):
 
     @field_validator("prompt")
     @classmethod
-    def _says_something(cls, prompt: str) -> str:
+    def _is_not_blank(cls, prompt: str) -> str:
         if not prompt.strip():
             raise ValueError("must not be empty")
         return prompt
@@ -66,12 +73,14 @@ class DrawFields(Fields):
         return self.model_copy(update={"num_inference_steps": self.num_inference_steps or self.steps, "steps": None})
 
     def options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """The model's own, over those of a task's defaults."""
+        """The request's model options, over those in the task's defaults."""
         shift = self.model_dump(include={"flow_shift"}, exclude_none=True)
         return {**defaults.get("extra_params", {}), **shift, **self.extra_params}
 
 
-class ImageFields(DrawFields):
+class ImageFields(DiffusionFields):
+    ALIASES: ClassVar[Mapping[str, str]] = {**DiffusionFields.ALIASES, "num_outputs_per_prompt": "n"}
+
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
     lora: Lora | None = None
     weights_id: str | None = None  # any other weights are a 409
@@ -91,7 +100,7 @@ class ImageFields(DrawFields):
     @field_validator("lora", mode="before")
     @classmethod
     def _by_name(cls, lora: Any) -> Any:
-        """A path in it is never opened."""
+        """Only its name and scale are read. A path in it is never opened."""
         if isinstance(lora, dict) and lora:
             lora = by_name(without_nulls(lora, "lora").items(), LORA_ALIASES)
             if "name" not in lora:
@@ -103,70 +112,65 @@ class ImageFields(DrawFields):
     def _any_spelling(cls, name: Any) -> Any:
         return name.lower().replace("jpg", "jpeg") if isinstance(name, str) else name
 
+    @classmethod
+    def pop_blocks(cls, general: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """vLLM-Omni sends one object for each stage. Token settings come from the first, and the rest from the last."""
+        if not isinstance(stages := general.pop("sampling_params_list", []), list):
+            raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
+        merged: dict[str, Any] = {}
+        for index, stage in enumerate(stages):
+            values = without_nulls(stage, "sampling_params_list").items()
+            merged |= {name: value for name, value in values if index == 0 or name not in TOKEN_FIELDS}
+        return {"sampling_params_list.": merged}
 
-def parse(given: Mapping[str, Any], task: ImageTask) -> tuple[ImageFields, list[str]]:
-    """The checked fields, and the names of those that were ignored.
-
-    `extra_params` wins over the general fields, and they win over `sampling_params_list`.
-    """
-    general = by_name([*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()], ALIASES)
-    general.pop("extra_body", None)
-    extra = without_nulls(general.pop("extra_params", {}), "extra_params")
-    options = {name: general.pop(name) for name in (task.options & general.keys()) - ImageFields.model_fields.keys()}
-    options |= {name: extra.pop(name) for name in task.options & extra.keys()}
-    by_stage = _by_stage(general.pop("sampling_params_list", []))
-
-    values, ignored = {}, []
-    for prefix, layer in (("sampling_params_list.", by_stage), ("", general), ("extra_params.", extra)):
-        for name, value in layer.items():
-            if name in REFUSED and name not in task.takes:
-                if value not in ("", [], {}, *REFUSED[name]):
-                    raise BadRequest(
-                        prefix + name, "would change the result, and this model and route cannot honour it"
-                    )
-            elif ALIASES.get(name, name) in ImageFields.model_fields:
-                values[ALIASES.get(name, name)] = value
-            else:
-                ignored.append(prefix + name)
-    options = {name: option_value(value, name) for name, value in options.items()}
-    fields = ImageFields.checked({**values, "extra_params": options})
-    fields, unused_scales = _with_guidance(fields, task)
-    return fields.with_steps_renamed(), [*ignored, *unused_scales, *_without_effect(fields, task)]
+    def without_effect(self, *, samples_tokens: bool) -> list[str]:
+        """The fields that were given, and that another field or the kind of model makes idle."""
+        idle = {
+            "quality": self.quality not in (None, "lossless", "high", "auto"),
+            "steps": None not in (self.steps, self.num_inference_steps),
+            "size": None not in (self.size, self.width, self.height),
+            "response_format": self.stream and self.response_format != "b64_json",
+            **{name: getattr(self, name) is not None and not samples_tokens for name in TOKEN_FIELDS},
+        }
+        return [name for name, is_idle in idle.items() if is_idle]
 
 
-def _with_guidance(fields: ImageFields, task: ImageTask) -> tuple[ImageFields, list[str]]:
-    """With the scale that counts in `guidance_scale`, and the names of the scales that do not."""
-    blank = task.blank_negative_prompt
-    scales = [name for name in ("guidance_scale", "true_cfg_scale") if getattr(fields, name) is not None]
-    used = next((name for name in (*task.guidance_fields, *scales * (blank is not None)) if name in scales), None)
-    changes = {"guidance_scale": used and getattr(fields, used)}
-    if (changes["guidance_scale"] or 0) > 1 and fields.negative_prompt is None:
-        changes["negative_prompt"] = task.defaults.get("negative_prompt", blank)
-    return fields.model_copy(update=changes), [name for name in scales if name != used]
+def pop_sources(fields: dict[str, Any]) -> list[Any]:
+    """Takes out the images to edit."""
+    given = [item for name in SOURCE_FIELDS if (item := fields.pop(name, None)) is not None]
+    return [image for each in given for image in (each if isinstance(each, list) else [each])]
 
 
-def _without_effect(fields: ImageFields, task: ImageTask) -> list[str]:
-    idle = {
-        "quality": fields.quality not in (None, "lossless", "high", "auto"),
-        "steps": None not in (fields.steps, fields.num_inference_steps),
-        "size": None not in (fields.size, fields.width, fields.height),
-        "response_format": fields.stream and fields.response_format != "b64_json",
-        **{name: getattr(fields, name) is not None and "temperature" not in task.defaults for name in TOKEN_FIELDS},
-    }
-    return [name for name, is_idle in idle.items() if is_idle]
+def refuse_sources(fields: dict[str, Any]) -> None:
+    """For a route that has no place for them."""
+    for name in SOURCE_FIELDS:
+        ImageFields.refuse(name, fields.pop(name, None))
 
 
-def pop_pictures(fields: dict[str, Any]) -> list[Any]:
-    given = [fields.pop(name, []) for name in ("image", "images", "url")]
-    return [picture for each in given for picture in (each if isinstance(each, list) else [each])]
+def describe_sizes(sizes: Sizes) -> dict[str, Any]:
+    return {"size": sizes.default, "sides": sizes.sides, "grid": sizes.grid, "trained_sizes": sizes.trained}
 
 
-def _by_stage(stages: Any) -> dict[str, Any]:
-    """vLLM-Omni's list of one object a stage. Token settings come from the first, the rest from the last."""
-    if not isinstance(stages, list):
-        raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
-    merged: dict[str, Any] = {}
-    for index, stage in enumerate(stages):
-        values = without_nulls(stage, "sampling_params_list").items()
-        merged |= {name: value for name, value in values if index == 0 or name not in TOKEN_FIELDS}
-    return merged
+def merge_defaults(
+    defaults: Mapping[str, Any], values: Mapping[str, Any], options: Collection[str], sizes: Sizes
+) -> tuple[dict[str, Any], Sizes]:
+    """A task's defaults and sizes under the operator's values. The size is kept apart, as an edit has its source's."""
+    values = dict(values)
+    size = Size(*map(int, text.split("x"))) if (text := values.pop("size", None)) else sizes.default
+    size = Size(values.pop("width", size.width), values.pop("height", size.height))
+    extra_params = {name: values.pop(name) for name in values.keys() & {*options, "flow_shift"}}
+    if "true_cfg_scale" in values:
+        values.setdefault("guidance_scale", values.pop("true_cfg_scale"))
+    sizes = dataclasses.replace(sizes, default=size)
+    sizes.frame(size)
+    return {**defaults, **values, "extra_params": extra_params}, sizes
+
+
+@contextlib.contextmanager
+def unless_source_needed() -> Iterator[None]:
+    """For checking defaults. Some models need an image, and no default can give one."""
+    try:
+        yield
+    except BadRequest as error:
+        if error.field != "image":
+            raise

@@ -1,200 +1,140 @@
-"""A request for pictures, whichever route it came by: resolved once, run, and accounted for."""
+"""A resolved request for images: it runs on one version of the weights, and builds its reply."""
 
+import asyncio
+import base64
 import contextlib
 import dataclasses
-import secrets
+import functools
+import io
 import sys
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+import zipfile
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
+from urllib.parse import quote
 
-from fastapi import Request
-
-from graph.api.common.body import ignoring
-from graph.media.uploads import Upload, Uploads
-from graph.runtime.driver import DEADLINE, Driver, Flow
-from graph.runtime.weight_versions import WeightVersionManager
-from stages.contract import ImageTask
-from stages.errors import BadRequest, Conflict
-from stages.messages import Encoding, ImageRequest, Picture, Pixels, Progress, Report, Sampling, Weights
-from stages.outputs import Event
-from stages.requests.image_fields import ImageFields, parse
-from stages.requests.timings import summarise
-from stages.sizes import Size
-from stages.streams import merge
+from stages.messages import ImageRequest, Picture, Report, Weights
+from stages.outputs import Event, Modality, Output, OutputKind
+from stages.requests.context import Flow, RequestContext
+from stages.requests.image_fields import ImageFields
+from stages.requests.task import Generation
+from stages.streams import closing, merge
 
 
-async def resolve_request(
-    http: Request,
-    given: Mapping[str, Any],
-    pictures: Sequence[Any] = (),
-    task: ImageTask | None = None,
-    check: Callable[["ImageGeneration"], Awaitable[Any]] | None = None,
-    kind: type = ImageRequest,
-) -> "ImageGeneration":
-    """A route with a request type of its own gives that `kind`, a `task` in place of the model's, and its own `check`.
+class ImageGeneration(Generation[ImageFields]):
+    """Each output has an encoded image in `file`. In its `meta`, `preview` is None for the final image."""
 
-    The pictures are decoded only once the request has passed admission and all checks.
-    """
-    driver: Driver = http.app.state.catalog.find(given.get("model"), "images")
-    task = task or driver.model.images
-    assert task is not None
-    fields, ignored = parse(given, task)
-    http.app.state.catalog.find(fields.model, "images")  # it may have come in extra_body
-    versions, uploads = (
-        http.app.state.version_managers.get(driver.name),
-        Uploads(http.app.state.config, http.app.state.decode_budget, DEADLINE.get()),
-    )
-    sources: list[Upload[Pixels]] = []
-    if pictures:
-        with driver.admitted(kind):
-            sources = await uploads.add_pictures(pictures, task.sizes)
-            request = _resolve(task, fields, sources, versions)
-            if check:
-                await check(ImageGeneration(driver, task, fields, request, ignored, uploads, versions))
-            await uploads.decode()
-    request = _resolve(task, fields, sources, versions)
-    stated = fields.model_dump(exclude_none=True) | fields.extra_params
-    ignored += [name for name in (task.unused(request) if task.unused else ()) if name in stated]
-    return ImageGeneration(driver, task, fields, request, ignored, uploads, versions)
-
-
-def _resolve(
-    task: ImageTask, fields: ImageFields, sources: Sequence[Upload[Pixels]], versions: WeightVersionManager | None
-) -> ImageRequest:
-    options = fields.options(task.defaults)
-    if fields.size:
-        size = Size(*map(int, fields.size.split("x")))
-    else:
-        size = task.sizes.given(options).for_edit([each.size for each in sources]) if sources else task.sizes.default
-    values = {**task.defaults, **(task.edit_defaults if sources else {}), **size._asdict()}
-    values |= fields.model_dump(exclude_none=True)
-    least, most = task.sizes.sides
-    for name, side in (("width", fields.width), ("height", fields.height)):
-        if side is not None and not least <= side <= most:
-            raise BadRequest(name, f"must be from {least} to {most} pixels, got {side}")
-    request = ImageRequest(
-        prompt=fields.prompt,
-        frame=task.sizes.frame(Size(values["width"], values["height"])),
-        steps=values["num_inference_steps"],
-        guidance=values["guidance_scale"],
-        seed=values.get("seed", secrets.randbits(32)),
-        sampling=Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0)),
-        sources=tuple(each.value for each in sources),
-        encoding=Encoding(fields.output_format, fields.output_compression),
-        previews=fields.partial_images if fields.stream else 0,
-        lossless=fields.quality == "lossless",
-        options=options,
-        negative_prompt=values.get("negative_prompt"),
-    )
-    task.check(request)
-    if fields.weights_id and not versions:
-        raise Conflict("weights_id: this model takes no weight updates, so it does not have those weights")
-    if versions and fields.lora and fields.lora.name not in versions.options.loras:
-        known = ", ".join(versions.options.loras) or "none"
-        raise BadRequest("lora", f"{fields.lora.name!r} is not registered; this server has {known}")
-    return request
-
-
-class ImageGeneration:
     def __init__(
         self,
-        driver: Driver,
-        task: ImageTask,
+        context: RequestContext,
         fields: ImageFields,
+        flow: Flow,
         request: ImageRequest,
-        ignored: list[str],
-        uploads: Uploads,
-        versions: WeightVersionManager | None = None,
+        ignored: Sequence[str],
+        edit_notice: str | None = None,
     ) -> None:
-        self.driver, self.task, self.fields, self.request = driver, task, fields, request
-        self.uploads, self.versions, self.notices = uploads, versions, list[str]()
-        self.created = int(time.time())
-        self.media_type = f"image/{request.encoding.format}"
-        self.ignored, self.headers = ignored, ignoring(ignored)
-        self._reports: list[Event] = []
-        self.thoughts: dict[int, str] = {}  # by sample
+        samples = [dataclasses.replace(request, seed=request.seed + index) for index in range(fields.n)]
+        super().__init__(context, fields, functools.partial(_as_outputs, flow), samples, ignored)
+        self.request, self.edit_notice = request, edit_notice
+        self.image_type = f"image/{request.encoding.format}"
+        self._version: dict[str, Any] = {}  # of the weights, once the run has begun
+        self._notices: list[str] = []
+        self._thoughts: dict[int, str] = {}  # by sample
+        self._file_headers: dict[str, str] = {}
 
-    def events(self) -> AsyncGenerator[Event, None]:
-        """Progress, previews, and each finished picture.
+    @property
+    def headers(self) -> dict[str, str]:
+        version = {"x-" + name.replace("_", "-"): str(value) for name, value in self._version.items()}
+        return super().headers | version | self._file_headers
 
-        The work does not wait for a slow reader, who would hold up weight commits and count as load meanwhile.
-        """
-        return merge(self._events(), ahead=sys.maxsize)
+    def events(self, view: OutputKind = OutputKind.DELTA, name: str | None = None) -> AsyncGenerator[Event, None]:
+        """The work does not wait for a slow reader, who would hold up weight commits and count as load meanwhile."""
+        return merge(self._events(view, name), ahead=sys.maxsize)
 
-    async def _events(self) -> AsyncGenerator[Event, None]:
-        async with self.pinned():
-            samples = [dataclasses.replace(self.request, seed=self.seed(index)) for index in range(self.fields.n)]
-            async with contextlib.aclosing(self.run(self.task.flow, samples)) as events:
-                async for event in events:
-                    yield event
+    async def images(self) -> list[bytes]:
+        return [final[Modality.IMAGE].file for final in await self.results()]
 
-    @contextlib.asynccontextmanager
-    async def pinned(self) -> AsyncIterator[None]:
-        """Names the current weights in `request`, and keeps them current to the end of the block."""
-        versions = self.versions
-        async with versions.using(self.fields.weights_id) if versions else contextlib.nullcontext(Weights()) as weights:
-            if lora := self.fields.lora:
-                weights = dataclasses.replace(weights, lora=lora.name, lora_scale=lora.scale)
-            if versions:
-                self.headers |= {"x-weights-version": str(weights.version), "x-weights-id": versions.weights_id}
-            self.request = dataclasses.replace(self.request, weights=weights)
-            yield
-
-    async def run(self, flow: Flow, samples: Sequence[Any]) -> AsyncGenerator[Event, None]:
-        async with contextlib.aclosing(self.driver.run(flow, samples)) as events:
-            async for event in events:
-                if not isinstance(event.item, Progress) or event.item.done:
-                    self.uploads.release()
-                if isinstance(event.item, Report):
-                    self._reports.append(event)
-                    continue
-                if isinstance(event.item, Picture) and event.item.thought is not None:
-                    self.thoughts[event.sample] = event.item.thought
-                if (notice := getattr(event.item, "notice", None)) and notice not in self.notices:
-                    self.notices.append(notice)
-                yield event
-
-    async def pictures(self) -> list[bytes]:
-        done = {event.sample: event.item.data async for event in self.events() if isinstance(event.item, Picture)}
-        return [done[index] for index in range(self.fields.n)]
+    async def reply(self, store: Callable[[bytes, str], Awaitable[str]] | None = None) -> Any:
+        """For `response_format: url`, `store` takes an image and its format, and gives the URL that serves it."""
+        images, fields = await self.images(), self.fields
+        if fields.response_format == "file":
+            return await asyncio.to_thread(self._as_file, images)
+        if store and fields.response_format == "url":
+            data: list[dict[str, Any]] = [{"url": await store(image, fields.output_format)} for image in images]
+        else:
+            data = await asyncio.to_thread(lambda: [{"b64_json": base64.b64encode(each).decode()} for each in images])
+        for index, item in enumerate(data):
+            if index in self._thoughts:
+                item["revised_prompt"] = self._thoughts[index]
+            item["seed"] = self.seed(index)
+        return {"created": self.created, "data": data, "output_format": fields.output_format, **self.summary()}
 
     def seed(self, sample: int) -> int:
         return self.request.seed + sample
 
     def progress(self, event: Event) -> dict[str, Any]:
-        progress: Progress = event.item
-        return {"index": event.sample, "stage": event.stage, "step": progress.done, "steps": progress.total}
+        return {"index": event.sample, "stage": event.stage, "step": event.item.done, "steps": event.item.total}
 
     def summary(self, sample: int | None = None) -> dict[str, Any]:
-        """What every reply says of how its pictures, or one of them, were made."""
-        frame, notices = self.request.frame, list(self.notices)
-        summary = {"model": self.driver.name, "seed": self.seed(sample or 0), "size": str(frame.size)}
-        if self.versions:
-            summary |= {"weights_version": self.request.weights.version, "weights_id": self.headers["x-weights-id"]}
+        """What every reply says of how its images, or one of them, were made."""
+        frame, notices = self.request.frame, list(self._notices)
+        summary = {"model": self.context.model_name, "seed": self.seed(sample or 0), "size": str(frame.size)}
+        summary |= self._version
         if self.ignored:  # OpenAI's clients do not show the header
             summary["ignored_fields"] = [name[:64].encode(errors="replace").decode() for name in self.ignored[:64]]
         if frame.scaled:
             summary["rendered_size"] = str(frame.canvas)
             notices.append(f"Drawn at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}.")
-        if self.request.sources and (notice := self.task.edit_notice):
-            notices.append(notice)
+        if self.request.sources and self.edit_notice:
+            notices.append(self.edit_notice)
         if notices:
             summary["notice"] = " ".join(notices)
-        if (thought := self.thoughts.get(sample or 0)) is not None:
+        if (thought := self._thoughts.get(sample or 0)) is not None:
             summary["cot_output"] = thought
-        return {**summary, "metrics": self.metrics(sample), "usage": self._usage(sample)}
+        return {**summary, "metrics": self.image_metrics(sample), "usage": self._usage(sample)}
 
-    def metrics(self, sample: int | None = None) -> dict[str, Any]:
-        """Times are for one picture: the one named, or the mean."""
+    def image_metrics(self, sample: int | None = None) -> dict[str, Any]:
+        """The stages' times, and the steps that a step cache skipped."""
         count = self.fields.n if sample is None else 1
-        events = [event for event in self._reports if sample in (None, event.sample)]
-        metrics = summarise(events, self.driver.stages, count, detailed=self.fields.return_stage_metrics)
+        metrics = self.metrics(sample, detailed=self.fields.return_stage_metrics)
         skipped = [report.skipped for report in self._reported(sample) if report.skipped]
         metrics["skipped_steps"] = round(sum(len(set().union(*branches)) for branches in skipped) / count)
         if count == 1 and skipped:
             metrics["skipped_by_branch"] = skipped[0]
         return metrics
+
+    def with_weights(self, sample: Any, weights: Weights) -> Any:
+        return dataclasses.replace(sample, weights=weights)
+
+    async def _events(self, view: OutputKind, name: str | None) -> AsyncGenerator[Event, None]:
+        versions, fields = self.context.weights, self.fields
+        pinned = versions.using(fields.weights_id, self.context.deadline) if versions else None
+        async with pinned or contextlib.nullcontext(Weights()) as weights:
+            if versions:
+                self._version = {"weights_version": weights.version, "weights_id": versions.weights_id}
+            if fields.lora:
+                weights = dataclasses.replace(weights, lora=fields.lora.name, lora_scale=fields.lora.scale)
+            self.samples = [self.with_weights(sample, weights) for sample in self.samples]
+            async with contextlib.aclosing(super().events(view, name)) as events:
+                async for event in events:
+                    meta = event.item.meta if isinstance(event.item, Output) else {}
+                    if meta.get("thought") is not None:
+                        self._thoughts[event.sample] = meta["thought"]
+                    if meta.get("notice") and meta["notice"] not in self._notices:
+                        self._notices.append(meta["notice"])
+                    yield event
+
+    def _as_file(self, images: list[bytes]) -> bytes:
+        self._file_headers = {"x-seed": str(self.seed(0)), "x-rendered-size": str(self.request.frame.canvas)}
+        if notice := self.summary().get("notice"):
+            self._file_headers["x-notice"] = quote(notice, safe=" ,()", errors="replace")
+        if len(images) == 1:
+            self.media_type = self.image_type
+            return images[0]
+        self.media_type, buffer = "application/zip", io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for index, image in enumerate(images):
+                archive.writestr(f"image_{index}.{self.fields.output_format}", image)
+        return buffer.getvalue()
 
     def _usage(self, sample: int | None) -> dict[str, Any]:
         usages = [report.usage for report in self._reported(sample)]
@@ -208,4 +148,15 @@ class ImageGeneration:
         }
 
     def _reported(self, sample: int | None) -> list[Report]:
-        return [event.item for event in self._reports if sample in (None, event.sample)]
+        return [event.item for event in self.reports if sample in (None, event.sample)]
+
+
+async def _as_outputs(flow: Flow, request: ImageRequest, stages: Any) -> AsyncIterator[Any]:
+    """An image flow yields `Picture`, and its callers get `Output` as from any task."""
+    async with closing(flow(request, stages)) as items:
+        async for item in items:
+            if isinstance(item, Picture):
+                meta = {"preview": item.preview, "thought": item.thought, "notice": item.notice}
+                reason = "stop" if item.preview is None else None
+                item = Output(Modality.IMAGE, file=item.data, meta=meta, finish_reason=reason)
+            yield item

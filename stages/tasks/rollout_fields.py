@@ -4,7 +4,7 @@ import base64
 import binascii
 import itertools
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import ml_dtypes
 import numpy as np
@@ -14,15 +14,13 @@ from safetensors import SafetensorError, deserialize
 
 from stages.errors import BadRequest
 from stages.requests.fields import Fields, Seed, by_name, without_nulls
-from stages.requests.image_fields import ALIASES, MAX_PROMPT
+from stages.requests.image_fields import MAX_PROMPT, ImageFields
 from stages.requests.json_limits import check_items
 from stages.requests.rollouts import Prompt, Row, Sde
 
 MAX_ROWS = 512
 MAX_NUMBERS = 6_000_000  # in a body's JSON arrays; at 11 bytes each they would fill the default max_body_mb
 Step = Annotated[int, Field(ge=0, le=200, strict=True)]
-OWN_ALIASES = ALIASES | {"seeds": "seed", "prompt_ids": "prompt_token_ids"}
-OWN_ALIASES |= {"negative_prompt_token_ids": "negative_prompt_ids", "num_images_per_prompt": "n"}
 # A prompt's fields: text, ids and their mask, embeddings and their mask.
 PROMPT = ("prompt", "prompt_token_ids", "prompt_mask", "prompt_embeds", "prompt_embeds_mask")
 NEGATIVE = ("negative_prompt", "negative_prompt_ids", *(f"negative_{name}" for name in PROMPT[2:]))
@@ -32,6 +30,12 @@ DTYPES |= {"I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 
 
 class RolloutFields(Fields):
+    ALIASES: ClassVar[Mapping[str, str]] = {
+        **ImageFields.ALIASES,
+        **{"seeds": "seed", "num_images_per_prompt": "n"},
+        **{"prompt_ids": "prompt_token_ids", "negative_prompt_token_ids": "negative_prompt_ids"},
+    }
+
     algorithm: Literal["dpo", "flow_grpo"] = "dpo"
     n: int = Field(1, ge=1, le=MAX_ROWS)
     seed: Seed | Annotated[list[Seed], Field(max_length=MAX_ROWS)] | None = None
@@ -73,9 +77,7 @@ class RolloutFields(Fields):
 
 def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields that only a rollout reads in this way, and those of a generation."""
-    nested = without_nulls(given.get("extra_body", {}), "extra_body")
-    general = by_name([*given.items(), *nested.items()], OWN_ALIASES)
-    general.pop("extra_body", None)
+    general = RolloutFields.flatten(given)
     extra = general["extra_params"] = without_nulls(general.get("extra_params", {}), "extra_params")
     names = {*RolloutFields.model_fields, *PROMPT, *NEGATIVE, "latents"}
     own = {name: layer.pop(name) for layer in (general, extra) for name in names & layer.keys()}

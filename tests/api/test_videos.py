@@ -271,7 +271,7 @@ def test_bad_input_is_refused_before_any_work(http, fields, name, words):
 
 
 def test_a_model_that_lacks_a_task_names_its_routes():
-    with serve_stand_in(dataclasses.replace(STAND_IN, images=None, text=None)) as http:
+    with serve_stand_in(dataclasses.replace(STAND_IN, tasks={"video": STAND_IN.tasks["video"]})) as http:
         for route in (GENERATIONS, CHAT):
             assert http.post(route, json={"prompt": "a"}).json()["error"]["message"].endswith("; use /v1/videos")
     with serve_stand_in(dataclasses.replace(STAND_IN, video=None)) as http:

@@ -17,12 +17,13 @@ from PIL import Image
 
 from graph.runtime.served_models import ServedModels
 from stages.checkpoint import Checkpoint
-from stages.contract import ImageTask, Job, Model, Stage, StageSpec, TextTask, VideoTask
+from stages.contract import ImageTask, Job, Model, Stage, StageSpec, TextTask
 from stages.errors import BadRequest
 from stages.messages import Picture, Usage
 from stages.outputs import Modality, Output
 from stages.requests.video import Clip, ClipLimits, Video, VideoLimits, VisionLimits
 from stages.sizes import Size, Sizes
+from stages.tasks.video import VideoTask
 from stages.video.mp4 import Mp4Writer
 from tests.support.api_client import encode_image
 from tests.support.servers.in_process import serve_in_process

@@ -12,11 +12,12 @@ from fastapi import APIRouter, Request, Response
 from graph.api.audio.generation import Speaker, hire, words_of
 from graph.api.audio.protocol import VoiceFields, Words
 from graph.api.common import sse
-from graph.api.common.body import ignoring, read_fields
+from graph.api.common.body import read_fields
 from graph.media import audio_files
 from stages.errors import BadRequest
 from stages.outputs import Modality, Output, OutputKind
 from stages.requests.speech import Sentence
+from stages.requests.task import ignored_header
 from stages.speech.flow import RATE
 
 MAX_HEADER = 4096  # bytes of word times; proxies and clients refuse much longer headers
@@ -47,7 +48,7 @@ async def speech(http: Request) -> Response:
     if fields.return_stage_metrics and not as_events:
         speaker.ignored.append("return_stage_metrics")
     headers = {
-        **ignoring(speaker.ignored),
+        **ignored_header(speaker.ignored),
         "x-seed": str(speaker.request.params.seed),
         "x-audio-sample-rate": str(fields.sample_rate),
         "x-audio-channels": "1",

@@ -11,13 +11,15 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from graph.api.chat import text
 from graph.api.common import sse
 from graph.api.common.body import read_fields
+from graph.api.common.context import request_context
 from graph.api.common.replies import json_reply
 from graph.runtime.driver import Driver
 from stages.contract import Model
 from stages.errors import BadRequest
 from stages.messages import Progress
 from stages.requests.fields import Fields, without_nulls
-from stages.requests.image_generation import ImageGeneration, resolve_request
+from stages.requests.image_fields import refuse_sources
+from stages.requests.image_generation import ImageGeneration
 
 router = APIRouter()
 PICTURE_FIELDS = {
@@ -87,20 +89,21 @@ async def _draw(http: Request, fields: dict[str, Any]) -> Response:
     fields.pop("stream_options", None)  # usage is always sent
     prompt, pictures = _read_messages(fields.pop("messages", None))
     try:
-        order = await resolve_request(http, {**fields, "prompt": prompt}, pictures)
+        refuse_sources(fields)
+        order = await request_context(http).resolve("images", {**fields, "prompt": prompt, "image": pictures})
     except BadRequest as error:
         raise BadRequest("messages", str(error)) if error.field in ("prompt", "image") else error from None
 
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": order.created, "model": order.driver.name}
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": order.created, "model": order.context.model_name}
     if order.fields.stream:
-        return await sse.EventStream.open(_chunks(order, head), order.headers)
-    made = await order.pictures()
+        return await sse.EventStream.open(_chunks(order, head), lambda: order.headers)
+    made = await order.images()
     return await json_reply(lambda: _completion(order, head, made), order.headers)
 
 
 def _completion(order: ImageGeneration, head: dict[str, Any], pictures: list[bytes]) -> dict[str, Any]:
     images = [_image(order, index, picture) for index, picture in enumerate(pictures)]
-    content = [{**image, **order.metrics(image["index"])} for image in images]
+    content = [{**image, **order.image_metrics(image["index"])} for image in images]
     message = {
         "role": "assistant",
         "content": content if order.fields.content_format == "list" else "",
@@ -128,7 +131,7 @@ def _read_messages(messages: Any) -> tuple[str, list[Any]]:
 
 
 def _image(order: ImageGeneration, index: int, picture: bytes) -> dict[str, Any]:
-    url = f"data:{order.media_type};base64,{base64.b64encode(picture).decode()}"
+    url = f"data:{order.image_type};base64,{base64.b64encode(picture).decode()}"
     return {"type": "image_url", "image_url": {"url": url}, "index": index, "seed": order.seed(index)}
 
 
@@ -153,10 +156,13 @@ async def _chunks(order: ImageGeneration, head: dict[str, Any]) -> AsyncGenerato
             if isinstance(event.item, Progress):
                 progress = order.progress(event)
                 yield chunk({}, progress=progress) if order.fields.progress else sse.comment(progress)
-            elif event.item.preview is None:
-                yield chunk({"images": [_image(order, event.sample, event.item.data)]})
+            elif event.item.meta["preview"] is None:
+                yield chunk({"images": [_image(order, event.sample, event.item.file)]})
             else:  # not in the delta, where a chat client would add it to the answer
-                preview = {**_image(order, event.sample, event.item.data), "partial_image_index": event.item.preview}
+                preview = {
+                    **_image(order, event.sample, event.item.file),
+                    "partial_image_index": event.item.meta["preview"],
+                }
                 yield chunk({}, partial_image=preview)
     yield chunk({}, "stop", **_summary(order))
     yield sse.DONE

@@ -15,13 +15,14 @@ from graph.api.chat.audio import ChatVoice
 from graph.api.chat.messages import Conversation
 from graph.api.chat.protocol import TextFields, parse
 from graph.api.common import sse
-from graph.api.common.body import ignoring
 from graph.media.uploads import Uploads
-from graph.runtime.driver import DEADLINE, Driver, Flow
+from graph.runtime.driver import DEADLINE, Driver
 from stages.contract import TextTask
 from stages.errors import BadRequest
 from stages.messages import Progress, Report, Sampling
 from stages.outputs import Event, Modality, Output, OutputKind
+from stages.requests.context import Flow
+from stages.requests.task import ignored_header
 from stages.requests.timings import summarise
 from stages.speech.flow import answer_aloud
 from stages.text_messages import ChatMessage, TextRequest
@@ -40,8 +41,8 @@ async def answer(http: Request, driver: Driver, task: TextTask, given: Mapping[s
             await conversation.load()
     completion = Completion(driver, task, fields, conversation.messages(), voice, uploads)
     if fields.stream:
-        return await sse.EventStream.open(completion.chunks(), ignoring(ignored))
-    return JSONResponse(await completion.whole(), headers=ignoring(ignored))
+        return await sse.EventStream.open(completion.chunks(), ignored_header(ignored))
+    return JSONResponse(await completion.whole(), headers=ignored_header(ignored))
 
 
 class Completion:

@@ -2,10 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
-from urllib.parse import quote
 
 from fastapi import Request
 from starlette.datastructures import Headers
@@ -43,12 +41,6 @@ async def read_fields(request: Request, *, max_numbers: int = 0) -> dict[str, An
         if "model" not in fields and isinstance(nested, dict) and nested.get("model") is not None:
             fields["model"] = nested.pop("model")
     return fields
-
-
-def ignoring(fields: Sequence[str]) -> dict[str, str]:
-    """The header that names the fields that went unused."""
-    names = ",".join(quote(name[:64], safe="[]", errors="replace") for name in fields[:1000])
-    return {"x-ignored-fields": names[:2000]} if names else {}
 
 
 def _has_form_type(headers: Headers) -> bool:

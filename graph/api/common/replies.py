@@ -8,8 +8,17 @@ from typing import Any
 from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stages.requests.task import Generation
+
 PIECE_BYTES = 4 * 2**20
 ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+
+
+async def respond(generation: Generation[Any], body: Any) -> Response:
+    """`body` is what the generation's `reply` gave."""
+    if isinstance(body, bytes):
+        return Response(body, headers=generation.headers, media_type=generation.media_type)
+    return await json_reply(lambda: body, generation.headers)
 
 
 async def json_reply(build: Callable[[], Any], headers: Mapping[str, str]) -> Response:

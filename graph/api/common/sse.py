@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import Any, Self
 
 from fastapi.responses import StreamingResponse
@@ -41,9 +41,12 @@ class Stream(StreamingResponse):
         super().__init__(self._pieces(first), headers=headers)
 
     @classmethod
-    async def open(cls, pieces: AsyncGenerator[Any, None], headers: Mapping[str, str]) -> Self:
+    async def open(
+        cls, pieces: AsyncGenerator[Any, None], headers: Mapping[str, str] | Callable[[], Mapping[str, str]]
+    ) -> Self:
         """Waits for the first piece, which comes no sooner than the first stage has accepted the request."""
-        return cls(await anext(pieces), pieces, headers)
+        first = await anext(pieces)
+        return cls(first, pieces, headers() if callable(headers) else headers)
 
     async def _pieces(self, first: Any) -> AsyncIterator[Any]:
         yield first

@@ -46,6 +46,7 @@ class AuthMiddleware:
             send = _choosing(send, next((name for name in offered if name != in_protocol), in_protocol))
         if (known := self.keys.get(hashlib.sha256(key).digest())) is None:
             return await _refuse(scope, receive, send)
+        scope["api_key"] = known
         token = API_KEY.set(known)
         try:
             await self.app(scope, receive, send)

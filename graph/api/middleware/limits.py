@@ -38,7 +38,8 @@ class DeadlineMiddleware:
             status, body = explain(BadRequest(HEADER, "must be a number of seconds above 0"))
             return await JSONResponse(body, status)(scope, receive, send)
         seconds = min(seconds, self.most_s)
-        token = DEADLINE.set(asyncio.get_running_loop().time() + seconds if seconds < 1e9 else None)
+        scope["deadline"] = asyncio.get_running_loop().time() + seconds if seconds < 1e9 else None
+        token = DEADLINE.set(scope["deadline"])
         try:
             await self.app(scope, receive, send)
         finally:

@@ -51,6 +51,7 @@ class MetricsMiddleware:
             return await self.app(scope, receive, send)
         began, status = time.monotonic(), 499  # the client left
         own_id = "" if self.traffic.proxied else Headers(scope=scope).get(HEADER) or str(uuid.uuid4())
+        scope["request_id"] = own_id or Headers(scope=scope).get(HEADER)
 
         async def sending(message: Message) -> None:
             nonlocal status

@@ -14,12 +14,13 @@ from graph.api.chat.messages import MAX_VIDEOS
 from graph.api.chat.protocol import TextFields
 from graph.media.uploads import MAX_SOURCES
 from graph.runtime.driver import Driver
-from stages.contract import ImageTask, SpeechTask, TextTask, VideoTask
+from stages.contract import ImageTask, SpeechTask, TextTask
 from stages.errors import BadRequest
 from stages.messages import ImageRequest, Sampling
 from stages.requests.image_fields import ImageFields
 from stages.requests.speech import Reference, SpeechParams
 from stages.sizes import Sizes
+from stages.tasks.video import VideoTask
 from stages.tasks.video_fields import VideoFields
 
 FOLDER = Path(__file__).with_name("page")

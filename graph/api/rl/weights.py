@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,6 @@ from graph.api.common.body import read_fields
 from graph.api.middleware.auth import bearer
 from graph.api.middleware.body_limits import chunks
 from graph.api.rl.weight_uploads import Update, Updates, needing_room
-from graph.deploy.plan import Plan
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest
 from stages.requests.fields import Fields
@@ -23,12 +21,7 @@ from stages.weights.store import Manifest
 router = APIRouter()
 
 
-def install(app: FastAPI, plans: Sequence[Plan]) -> None:
-    drivers = {driver.name: driver for driver in app.state.catalog.drivers}
-    trainable = [each for each in plans if each.spec.trainable]
-    app.state.version_managers = {
-        each.model: WeightVersionManager(drivers[each.model], each.spec.name, each.options) for each in trainable
-    }
+def install(app: FastAPI) -> None:
     app.state.updates = Updates()
     app.include_router(router)
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import HTTPException
-from starlette.datastructures import State
 
 from graph.api.common.errors import explain
+from graph.runtime.context import Runtime
 from graph.serve import ray_internals
 from graph.storage import video_store
-from graph.storage.service import Storage
 from graph.storage.video_store import Record
 from stages.errors import StageLost, Unavailable
-from stages.tasks.video import resolve_request
+from stages.outputs import Output
+from stages.tasks.video import VideoGeneration
 
 MAX_TRIES = 4
 LONE_AFTER = 2  # tries. Then a job runs alone, so that one that kills its server takes no other down with it
@@ -33,9 +33,8 @@ class Attempt:
 
 
 class VideoJobs:
-    def __init__(self, state: State) -> None:
-        self.state, self.lease_s = state, state.config.job_lease_s
-        self.storage: Storage = state.storage
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.storage, self.lease_s = runtime, runtime.storage, runtime.config.job_lease_s
         self._running: dict[str, Attempt] = {}  # by lease
         self._news = asyncio.Event()
 
@@ -70,7 +69,7 @@ class VideoJobs:
     async def _claim(self) -> None:
         """One a turn, so that replicas share a burst, and no lease waits long for its renewal."""
         jobs = [attempt.job for attempt in self._running.values()]
-        if len(jobs) >= self.state.config.max_running_jobs or any(job.tries > LONE_AFTER for job in jobs):
+        if len(jobs) >= self.runtime.config.max_running_jobs or any(job.tries > LONE_AFTER for job in jobs):
             return
         names = [job.id for job in jobs]
         if job := await self.storage.use_jobs(lambda store: store.claim(self.lease_s, names, LONE_AFTER)):
@@ -102,13 +101,16 @@ class VideoJobs:
             if (source := await self.storage.use(lambda store: store.result(job.file))) is None:
                 raise HTTPException(500, "the job's source is not in results_store, which all replicas must share")
             given[given.pop("source")] = source
-        order = await resolve_request(self.state, given)
-        order.record = dict(attempt.record)
-        async with contextlib.aclosing(order.run(admit=False)) as news:
-            async for _ in news:
-                attempt.record = dict(order.record)
-                self.wake()
-        return order.record, order.video.data
+        generation: VideoGeneration = await self.runtime.context(id=job.id, admitted=True).resolve("video", given)
+        generation.record, generation.is_job, video = dict(attempt.record), True, b""
+        async with contextlib.aclosing(generation.events()) as events:
+            async for event in events:
+                if isinstance(event.item, Output):
+                    video = event.item.file
+                else:
+                    attempt.record = dict(generation.record)
+                    self.wake()
+        return generation.record | {"file_name": f"{job.id}.mp4"}, video
 
     async def _end(self, job: Any, record: Record, video: bytes | None) -> None:
         """Waits for a store that is down or full, for as long as the job is not deleted."""

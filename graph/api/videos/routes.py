@@ -2,10 +2,8 @@
 
 import asyncio
 import io
-import json
 import logging
 from typing import Any, Literal
-from urllib.parse import quote
 
 import numpy as np
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -14,16 +12,15 @@ from PIL import Image
 from pydantic import Field
 
 from graph.api.common.body import read_fields
+from graph.api.common.context import request_context
+from graph.api.common.replies import respond
 from graph.api.images.results import download
-from graph.api.middleware.auth import API_KEY
-from graph.media.uploads import Uploads
-from graph.runtime.driver import DEADLINE
-from graph.storage.video_store import ID, LIFETIME_S, Record
+from graph.storage.video_store import ID, LIFETIME_S, Record, new_id
 from stages.errors import BadRequest
 from stages.requests.fields import Fields
 from stages.requests.video import ClipLimits
 from stages.sizes import Size
-from stages.tasks.video import resolve_request
+from stages.tasks.video import VideoGeneration
 from stages.tasks.video_fields import SOURCES
 
 router = APIRouter(prefix="/v1/videos")
@@ -69,23 +66,15 @@ async def extend() -> Response:
 
 @router.post("/sync")
 async def sync(http: Request) -> Response:
-    order = await resolve_request(http.app.state, await read_fields(http), admit=True)
-    async for _ in order.run():
-        pass
-    record = order.record
-    headers = {
-        "x-model": quote(record["model"], safe="/:@+ ").strip(),
-        "x-stage-durations": json.dumps(record["stage_durations"]),
-        **{f"x-{name}".replace("_", "-"): str(record[name]) for name in ("seed", "inference_time_s", "peak_memory_mb")},
-    }
-    return Response(order.video.data, media_type="video/mp4", headers=headers | order.headers)
+    generation = await request_context(http).resolve("video", await read_fields(http))
+    return await respond(generation, await generation.reply())
 
 
 @router.get("")
 async def listing(http: Request) -> dict[str, Any]:
     page = Page.checked(_query(http))
-    found = await http.app.state.videos.page(
-        API_KEY.get(), page.after, page.limit + 1, newest_first=page.order == "desc"
+    found = await http.app.state.runtime.videos.page(
+        http.scope.get("api_key"), page.after, page.limit + 1, newest_first=page.order == "desc"
     )
     data = found[: page.limit]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
@@ -100,15 +89,15 @@ async def retrieve(http: Request, name: str) -> Response:
 
 @router.get("/{name}/content")
 async def content(http: Request, name: str) -> Response:
-    variant, store = Content.checked(_query(http)).variant, http.app.state.videos
+    variant, store = Content.checked(_query(http)).variant, http.app.state.runtime.videos
     record = await _completed(http, name)
-    if (data := await store.read(API_KEY.get(), name)) is None:
+    if (data := await store.read(http.scope.get("api_key"), name)) is None:
         raise HTTPException(404, "the video's file is no longer in results_store")
     if variant == "video":
         return download(http, data, "video/mp4", record["file_name"])
     count, kind = STILLS[variant]
     limits = ClipLimits(np.inf, lambda frames, _: np.linspace(0, frames - 1, count, dtype=int).tolist(), Size._make)
-    uploads, still = Uploads(http.app.state.config, http.app.state.decode_budget, DEADLINE.get()), io.BytesIO()
+    uploads, still = request_context(http).uploads, io.BytesIO()
     clip = await uploads.add_clip(data, limits)
     await uploads.decode()
     await asyncio.to_thread(lambda: Image.fromarray(np.hstack(list(clip.value.frames))).save(still, kind, quality=90))
@@ -119,26 +108,27 @@ async def content(http: Request, name: str) -> Response:
 @router.delete("/{name}")
 async def delete(http: Request, name: str) -> dict[str, Any]:
     await _job(http, name)
-    await http.app.state.videos.delete(API_KEY.get(), name)
+    await http.app.state.runtime.videos.delete(http.scope.get("api_key"), name)
     http.app.state.video_jobs.wake()
     return {"id": name, "deleted": True, "object": "video.deleted"}
 
 
 async def _start(http: Request, fields: dict[str, Any]) -> Response:
+    context = request_context(http, admitted=True)  # a job waits in the store, so the present load does not matter
+    videos = context.runtime.videos
     if not fields.keys().isdisjoint({*SOURCES, "extra_body"}):  # before a source is decoded
-        await http.app.state.videos.check_backlog(API_KEY.get())
-    order = await resolve_request(http.app.state, fields)
-    order.uploads.release()  # the source was decoded to check it, and the job keeps its file
-    await http.app.state.videos.add(
-        API_KEY.get(), order.settled(), order.record, order.source.data if order.source else None
-    )
-    log.info("Accepted as job %s", order.record["id"])
+        await videos.check_backlog(context.key)
+    generation: VideoGeneration = await context.resolve("video", fields)
+    generation.context.uploads.release()  # the source was decoded to check it, and the job keeps its file
+    record, source = {"id": new_id(), **generation.record}, generation.source
+    await videos.add(context.key, generation.resolved_fields(), record, source.data if source else None)
+    log.info("Accepted as job %s", record["id"])
     http.app.state.video_jobs.wake()
-    return JSONResponse(order.record, headers=POLLING | order.headers)
+    return JSONResponse(record, headers=POLLING | generation.headers)
 
 
 async def _job(http: Request, name: str) -> Record:
-    record: Record | None = await http.app.state.videos.get(API_KEY.get(), name)
+    record: Record | None = await http.app.state.runtime.videos.get(http.scope.get("api_key"), name)
     if record is None:
         raise HTTPException(404, f"no such video; one lasts {LIFETIME_S // 3600} hours")
     return record

@@ -4,12 +4,13 @@ import dataclasses
 from pathlib import Path
 
 from stages.checkpoint import HUB_ID, Checkpoint
-from stages.contract import ImageTask, Model, StageSpec, TextTask, VideoTask
+from stages.contract import ImageTask, Model, StageSpec, TextTask
 from stages.errors import BadSetup
 from stages.models.lance import flow, sizes
 from stages.models.lance.options import DenoiseOptions, TextOptions
 from stages.mot import SETTINGS, check_layout
 from stages.requests.video import VideoLimits, VisionLimits
+from stages.tasks.video import VideoTask
 
 NAME = "Lance"
 RELEASED, OUTLINE = "bytedance-research/Lance", Path(__file__).parent / "outline"

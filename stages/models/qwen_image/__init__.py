@@ -4,11 +4,12 @@ import functools
 from pathlib import Path
 
 from stages.checkpoint import Checkpoint
-from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, ImageTask, Model, RolloutTask, StageSpec
+from stages.contract import DECODER_SETTINGS, DENOISER_SETTINGS, ImageTask, Model, StageSpec
 from stages.errors import BadSetup
 from stages.models.qwen_image.flow import make_picture, roll_out
 from stages.models.qwen_image.limits import OPTIONS, check_picture, check_rollout, unused_fields
 from stages.models.qwen_image.model_info import PIPELINES, SIZES, ModelInfo
+from stages.tasks.rollouts import RolloutTask
 
 NAME = "Qwen-Image"
 OUTLINES = {"Qwen/Qwen-Image": Path(__file__).parent / "outline"}

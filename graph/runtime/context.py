@@ -1,0 +1,146 @@
+"""What the requests of one ingress or `Pipeline` share, and the context through which each of them reaches it."""
+
+import asyncio
+import contextlib
+import copy
+import uuid
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from graph.config.api_keys import ApiKey
+from graph.config.schema import Config
+from graph.media.memory_budget import MemoryBudget
+from graph.media.uploads import Uploads
+from graph.runtime.admission import Admission
+from graph.runtime.catalog import Catalog
+from graph.runtime.driver import Driver, StageHandle
+from graph.runtime.served_models import ServedModels
+from graph.runtime.weight_versions import WeightVersionManager
+from graph.storage.service import Storage
+from graph.storage.video_store import VideoStore
+from graph.storage.voice_store import VoiceStore
+from stages.contract import StageOptions, StageSpec
+from stages.errors import BadRequest
+from stages.outputs import Event, OutputKind
+from stages.requests.context import Flow, RequestContext
+from stages.requests.fields import model_names
+from stages.requests.speech import Reference
+
+
+class PlannedStage(Protocol):
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def spec(self) -> StageSpec: ...
+
+    @property
+    def options(self) -> StageOptions: ...
+
+
+class Runtime:
+    """`instance` is a name that only the replicas of this server have."""
+
+    def __init__(
+        self,
+        served: ServedModels,
+        links: Mapping[str, StageHandle],
+        config: Config,
+        plans: Sequence[PlannedStage] = (),
+        instance: str | None = None,
+    ) -> None:
+        self.config, self.catalog = config, Catalog(served, links, config)
+        self.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
+        job_models = {name: model.checkpoint for name, model in served.models.items() if "video" in model.tasks}
+        self.storage = Storage(config, job_models, instance)
+        self.videos, self.voices = VideoStore(self.storage), VoiceStore(config.voices_dir, config.api_keys)
+        self.version_managers = {
+            plan.model: WeightVersionManager(self.catalog.named(plan.model)[0], plan.spec.name, plan.options)
+            for plan in plans
+            if plan.spec.trainable
+        }
+
+    def context(
+        self,
+        *,
+        id: str | None = None,
+        key: ApiKey | None = None,
+        deadline: float | None = None,
+        trace: str | None = None,
+        admitted: bool = False,
+    ) -> "Context":
+        """For a new request. With `admitted`, no overload refuses it."""
+        return Context(self, id or str(uuid.uuid4()), key, deadline, trace, AdmissionState(admitted))
+
+
+@dataclass
+class AdmissionState:
+    """Shared by all the contexts of one request."""
+
+    admitted: bool = False
+
+
+class Context(RequestContext):
+    """A request begins with one that has no model. Each task that it calls gets a copy with its own."""
+
+    driver: Driver
+    task_name: str
+    uploads: Uploads
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        id: str,
+        key: ApiKey | None,
+        deadline: float | None,
+        trace: str | None,
+        state: AdmissionState,
+    ) -> None:
+        self.runtime, self.id, self.key, self.deadline, self.trace = runtime, id, key, deadline, trace
+        self.key_name, self.missing, self._state = key.name if key else None, runtime.catalog.missing, state
+        self.uploads = Uploads(runtime.config, runtime.decode_budget, deadline)
+
+    async def resolve(self, task: str, given: Mapping[str, Any]) -> Any:
+        driver, *others = (self.runtime.catalog.find(name, task) for name in model_names(given) or [None])
+        if any(other is not driver for other in others):
+            raise BadRequest("model", "must be given once, at the top level")
+        return await driver.model.tasks[task].resolve(given, self.bound_to(driver, task))
+
+    def bound_to(self, driver: Driver, task: str) -> Self:
+        """The context that this task of this model gets."""
+        bound, runtime, model = copy.copy(self), self.runtime, driver.model
+        bound.driver, bound.task_name, bound.model_name, bound.tasks = driver, task, driver.name, model.tasks
+        bound.stage_names = driver.stages
+        bound.main_stage = max(model.stages, key=lambda spec: spec.weight).name if model.stages else ""
+        bound.weights = runtime.version_managers.get(driver.name)
+        bound.uploads = Uploads(runtime.config, runtime.decode_budget, self.deadline)
+        return bound
+
+    def renewed(self) -> Self:
+        renewed = copy.copy(self)
+        renewed._state = AdmissionState()
+        return renewed
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[None]:
+        with self._admit_once().holding(0):
+            yield
+
+    def run(
+        self, flow: Flow, samples: Sequence[Any], view: OutputKind = OutputKind.DELTA, name: str | None = None
+    ) -> AsyncGenerator[Event, None]:
+        return self.driver.run(flow, samples, view, name, context=self, admission=self._admit_once())
+
+    async def find_voice(self, name: str, rate: int) -> Reference | None:
+        return await asyncio.to_thread(self.runtime.voices.get, self.key, name, rate)
+
+    async def find_video(self, name: str) -> bytes | None:
+        return await self.runtime.videos.read(self.key, name)
+
+    def _admit_once(self) -> Admission:
+        admission = self.driver.admission(self.task_name)
+        if not self._state.admitted:
+            admission.check()
+            self._state.admitted = True
+        return admission
