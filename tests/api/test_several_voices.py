@@ -1,9 +1,11 @@
 """A chat model and two voices on one server, with defaults and a limit on requests."""
 
 import base64
+import threading
 
 import pytest
 
+from stages.models.piper.talker import TalkerStage
 from tests.support.api_client import CHAT
 from tests.support.models.tiny_lm import save_lm
 from tests.support.servers.in_process import serve_in_process
@@ -59,13 +61,16 @@ def test_the_socket_speaks_with_the_model_that_it_names_and_its_defaults(api):
         assert ws.utter()[0].get("param") == "model"
 
 
-def test_too_much_work_is_refused_on_each_route_and_the_socket_goes_on(api):
+def test_too_much_work_is_refused_on_each_route_and_the_socket_goes_on(api, monkeypatch):
+    began, release, step = threading.Event(), threading.Event(), TalkerStage.step
+    monkeypatch.setattr(TalkerStage, "step", lambda *args: (began.set(), release.wait(30), step(*args)))
     with SpeechSocket(api, split_granularity="sentence") as holder, SpeechSocket(api, seed=1) as ws:
         holder.send("input.text", text="Hello. And")
-        holder.until("audio.done")
+        assert began.wait(30)
         for delivery in (None, "audio", "sse"):
             reply = api.post(SPEECH, json={"input": "Hello.", "stream_format": delivery})
             assert (reply.status_code, "retry-after" in reply.headers) == (429, True)
         assert ws.utter("Hello.")[0]["code"] == 429
+        release.set()
         holder.utter()
         assert ws.utter("Hello.")[-1]["total_sentences"] == 1

@@ -205,7 +205,7 @@ def test_a_listener_who_leaves_frees_the_cache(folders):
     voice = {"reference": Reference(golden.recording())}
 
     async def listen():
-        async with contextlib.aclosing(loop.submit(speaker.passage(max_tokens=4096, **voice))) as outputs:
+        async with contextlib.aclosing(loop.submit(speaker.passage(max_tokens=4087, **voice))) as outputs:
             while not isinstance(await anext(outputs), Chunk):
                 pass
         return [output async for output in loop.submit(speaker.passage(max_tokens=2, **voice))]  # needs that room
