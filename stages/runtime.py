@@ -1,15 +1,40 @@
 """The base class of every stage that runs on torch."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from stages.contract import J, Stage, StageOptions
+from stages.core.commands import Adopt, Describe, Sleep, Wake
+from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
+from stages.messages import Command, Weights
+
+
+class Updater(Protocol):
+    """What a trainable stage needs of `stages.weights.updater.WeightUpdater`."""
+
+    @property
+    def shapes(self) -> Mapping[str, Sequence[int]]: ...
+
+    def adopt(self, weights: Weights) -> None: ...
+
+    def catch_up(self) -> None: ...
+
+    def unload_loras(self) -> None: ...
 
 
 class TorchStage(Stage[J]):
+    """A stage whose `runtime` loads its modules and manages their device.
+
+    Every such stage can sleep and wake. One whose `StageSpec` is `trainable` also sets `updater` in its `__init__`,
+    and calls `use_weights` before it runs the model for a job.
+    """
+
+    updater: Updater | None = None
+
     def __init__(self, options: StageOptions) -> None:
         self.runtime = Runtime(options)
         self.device_name = self.runtime.device.type
@@ -18,8 +43,12 @@ class TorchStage(Stage[J]):
         """Runs each code path that a request can take."""
 
     def warm_up(self) -> None:
+        if self.runtime.options.loras and self.updater is None:
+            raise BadSetup(f"loras: {type(self).__name__} is declared trainable, but sets no `updater`")
         self.runtime.weights.move_to_device()
         self.rehearse()
+        if self.updater:
+            self.updater.catch_up()
         self.runtime.may_compile = False  # so that no request waits for the compiler
         self.recover()
         self.rest()
@@ -29,6 +58,30 @@ class TorchStage(Stage[J]):
 
     def rest(self) -> None:
         self.runtime.weights.offload()
+
+    def use_weights(self, weights: Weights | None) -> None:
+        """Switches a trainable stage to the weight version and LoRA that a request names. Free if it has them."""
+        if self.updater is None:
+            return
+        if weights is None:
+            raise TypeError(f"{type(self).__name__} is trainable, so `open` must give each job its request's `weights`")
+        self.updater.adopt(weights)
+
+    def handle_command(self, command: Command) -> Any:
+        match command:
+            case Describe() if self.updater:
+                return self.updater.shapes
+            case Adopt(weights) if self.updater:
+                if not self.runtime.weights.asleep:  # the command is sent again after `Wake`
+                    self.updater.adopt(weights)
+            case Sleep():
+                if self.updater:
+                    self.updater.unload_loras()
+                self.runtime.weights.sleep()
+            case Wake():
+                self.runtime.weights.wake()
+            case _:
+                raise NotImplementedError(f"{type(self).__name__} sets no `updater`, or does not know {command!r}")
 
     def run_alone(self, message: Any) -> list[Any]:
         """One message's outputs, with no step loop."""

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from stages.contract import StageOptions
 from stages.execution.offload import DeviceBuffer, DeviceLock, LayerPrefetcher, PinnedWeights
 
 
-def _tensors(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
+def _tensors(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
     return {id(each): each for module in modules for each in itertools.chain(module.parameters(), module.buffers())}
 
 
@@ -29,11 +30,20 @@ class OffloadManager:
         self._prefetcher: LayerPrefetcher | None = None
         self._device_lock: DeviceLock | None = None
         self._sleep_buffer: DeviceBuffer | None = None
+        self._modules = weakref.WeakSet[nn.Module]()  # weak, since a stage may keep only a part of what it loads
         self.asleep = False
         if options.enable_cpu_offload:
             self._device_lock = DeviceLock(
                 str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
             )
+
+    def add(self, module: nn.Module) -> None:
+        """Takes charge of a module that has just been loaded."""
+        self._modules.update(module.modules())
+        if self.deferred:
+            self.pending.append(module)
+        else:
+            module.to(self.device)
 
     def move_to_device(self, blocks: Sequence[nn.Module] = ()) -> None:
         """Moves what has been loaded, once it is fused and quantised. `blocks` may come one at a time."""
@@ -102,14 +112,15 @@ class OffloadManager:
         self._empty_cache()
         self._device_lock.release()
 
-    def sleep(self, *modules: nn.Module) -> None:
+    def sleep(self) -> None:
         """Takes all weights off the card, until `wake`."""
         self.asleep = True
         self.offload()
         if self._prefetcher:
             self._prefetcher.keep_only([])
         if self.device.type == "cuda":
-            self._sleep_buffer = self._sleep_buffer or DeviceBuffer(_tensors(modules).values())
+            if self._sleep_buffer is None:
+                self._sleep_buffer = DeviceBuffer(each for each in _tensors(self._modules).values() if each.is_cuda)
             self._sleep_buffer.offload()
         self._empty_cache()
 

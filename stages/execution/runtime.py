@@ -101,10 +101,7 @@ class Runtime:
         return self._place(module)
 
     def _place(self, module: nn.Module) -> nn.Module:
-        if self.weights.deferred:
-            self.weights.pending.append(module)
-        else:
-            module.to(self.device)
+        self.weights.add(module)
         return module.eval().requires_grad_(False)
 
     def quantize(self, parent: nn.Module, *names: str, quantize_inputs: bool = False) -> None:

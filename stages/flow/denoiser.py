@@ -13,7 +13,7 @@ from stages.contract import Job, StageOptions
 from stages.flow.blocks import Lane, RunBlocks
 from stages.flow.mesh import Mesh
 from stages.flow.sde import SdeSampler
-from stages.messages import Latents
+from stages.messages import Latents, Weights
 from stages.runtime import TorchStage
 
 
@@ -22,6 +22,7 @@ class FlowJob(Job):
     previews: int
     branches: int
     lossless: bool
+    weights: Weights | None = None  # the request's; a trainable denoiser must set it
     latents: Tensor = field(init=False)  # float32
     sigmas: Tensor = field(init=False)  # (total + 1,) on the CPU, ending in 0
     lanes: Sequence[Lane] = ()  # this rank's branches
@@ -56,6 +57,10 @@ class Denoiser(TorchStage[F]):
     def velocities(self, jobs: Sequence[F]) -> Sequence[Tensor]:
         return [self.velocity(job) for job in jobs]
 
+    def joins(self, batch: Sequence[F], job: F) -> bool:
+        """A batch runs on one weight version and LoRA. A subclass that adds conditions must keep this one."""
+        return job.weights == batch[0].weights
+
     def through_blocks(self, job: F, states: list[Tensor], run: RunBlocks, count: int) -> list[Tensor]:
         """The states of the job's lanes after all `count` blocks, less any that the cache can stand in for."""
         if self.cache_config is None or job.lossless:
@@ -72,6 +77,7 @@ class Denoiser(TorchStage[F]):
         return noise.to(self.runtime.device, torch.float32)
 
     def step(self, jobs: Sequence[F]) -> None:
+        self.use_weights(jobs[0].weights)
         for job, velocity in zip(jobs, self.velocities(jobs), strict=True):
             sigma, after = job.sigmas[job.done : job.done + 2]
             if job.sde_sampler and job.done in job.sde_sampler.window:

@@ -21,12 +21,28 @@ DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I
 INCOMPLETE = Entry("", "", ())  # what a weight holds while it is being written
 
 
+def weight_names(model: nn.Module) -> Names:
+    return Names({name: tuple(weight.shape) for name, weight in model.named_parameters()})
+
+
 class WeightUpdater:
-    """`compiled` names the layers that run in compiled code, each with the checkpoint's layers that it computes."""
+    """Applies committed weight updates and LoRAs to `model`, which was loaded from the checkpoint's folder `part`.
+
+    A model that has been fused or quantised must give the `names` that its weights had before that. `compiled` lists
+    the layers that run in compiled code, each with the checkpoint's layers that were fused into it. Such code takes
+    its LoRA matrices from `pairs`; all other layers get theirs through forward hooks.
+    """
 
     def __init__(
-        self, model: nn.Module, names: Names, compiled: Mapping[str, Sequence[str]], part: str, runtime: Runtime
+        self,
+        model: nn.Module,
+        part: str,
+        runtime: Runtime,
+        *,
+        names: Names | None = None,
+        compiled: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
+        names, compiled = names or weight_names(model), compiled or {}
         self.model, self.names, self.compiled, self.part, self.runtime = model, names, compiled, part, runtime
         self.store = Store(runtime.options.store or "")
         self.registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
@@ -39,6 +55,10 @@ class WeightUpdater:
         self.lora_layers: LoraLayers | None = None
         self._manifest: Manifest | None = Manifest()
         self._replaced: dict[str, Entry] = {}  # the weights that are not the checkpoint's
+
+    @property
+    def shapes(self) -> Mapping[str, Sequence[int]]:
+        return self.names.shapes
 
     @property
     def pairs(self) -> Mapping[str, LoraPair]:
@@ -54,7 +74,7 @@ class WeightUpdater:
     def adopt(self, weights: Weights) -> None:
         if weights == self.weights:
             return
-        self.set_loras([])
+        self.unload_loras()
         if self._manifest is None or self._manifest.name != weights.manifest:
             manifest, self._manifest = self.store.read(weights.manifest), None
             names = manifest.weights.keys() | self._replaced.keys()
@@ -71,12 +91,16 @@ class WeightUpdater:
         self.weights = weights
 
     def set_loras(self, parts: Sequence[tuple[Adapter, float]]) -> None:
-        if self.lora_layers:
-            self.lora_layers.detach()
-        self.weights = self.lora_layers = None
+        """Puts these adapters, each with its scale, in place of the current ones."""
+        self.unload_loras()
         if parts:
             self.lora_layers = LoraLayers(parts, self.compiled, self.names, self.runtime)
             self.lora_layers.attach(self.model)
+
+    def unload_loras(self) -> None:
+        if self.lora_layers:
+            self.lora_layers.detach()
+        self.weights = self.lora_layers = None
 
     def _replace(self, manifest: Manifest, name: str) -> None:
         entry = manifest.weights.get(name)

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from stages.arrays import to_tensor
 from stages.contract import StageOptions
-from stages.core.commands import Adopt, Describe, Sleep, Wake
 from stages.errors import BadRequest
 from stages.flow.denoiser import Denoiser, FlowJob
 from stages.flow.sde import SdeSampler
-from stages.messages import Command, ImageRequest, Sampling
+from stages.messages import ImageRequest, Sampling
 from stages.models.qwen_image.flow import DenoiseRequest
 from stages.models.qwen_image.model_info import PATCH
 from stages.models.qwen_image.transformer import DitLane, Transformer
 from stages.sizes import Frame, Size
+from stages.weights.updater import WeightUpdater
 
 SMALL_TOKENS = 4500  # a larger job fills a GPU, and company would only make it late
 BATCH_TOKENS = 18_000
@@ -44,7 +44,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.max_batch = 1 if options.deterministic else options.max_num_seqs
         self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
         self.dit = Transformer(self.runtime.load(QwenImageTransformer2DModel, "transformer"), self.runtime)
-        self.updater = self.dit.updater
+        self.updater: WeightUpdater = self.dit.updater
 
     def open(self, message: DenoiseRequest) -> DenoiseJob:
         request = message.request
@@ -56,18 +56,19 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             step_cost=message.tokens,
             previews=request.previews,
             branches=len(message.texts),
+            weights=request.weights,
             lossless=request.lossless or self.cache_config is None,
         )
 
     def joins(self, batch: Sequence[DenoiseJob], job: DenoiseJob) -> bool:
         """A job with a step cache runs its own choice of blocks, and so alone."""
-        alike = job.message.request.weights == batch[0].message.request.weights and job.lossless and batch[0].lossless
+        alike = super().joins(batch, job) and job.lossless and batch[0].lossless
         tokens, steps = [each.step_cost for each in (*batch, job)], sum(each.total for each in (*batch, job))
         return alike and max(tokens) <= SMALL_TOKENS and sum(tokens) <= BATCH_TOKENS and steps <= BATCH_STEPS
 
     def start(self, job: DenoiseJob) -> None:
         message, runtime = job.message, self.runtime
-        self.updater.adopt(message.request.weights)
+        self.use_weights(job.weights)
         columns, rows = (side // PATCH for side in message.request.frame.canvas)
         generator = torch.Generator(message.generator_device).manual_seed(message.request.seed)
         if message.latents is None:
@@ -90,7 +91,6 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return self.velocities([job])[0]
 
     def velocities(self, jobs: Sequence[DenoiseJob]) -> list[Tensor]:
-        self.updater.adopt(jobs[0].message.request.weights)
         dit, rows = self.dit, [(jobs[0], -1), *((job, job.done) for job in jobs)]
         times, modulations = (torch.stack([job.times[kind][step] for job, step in rows]) for kind in range(2))
         job_rows = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
@@ -121,18 +121,6 @@ class DenoiseStage(Denoiser[DenoiseJob]):
     def release(self, job: DenoiseJob) -> None:
         job.lanes, job.times, job.cache, job.sde_sampler = (), (), None, None
 
-    def handle_command(self, command: Command) -> Any:
-        match command:
-            case Describe():
-                return self.updater.names.shapes
-            case Adopt(weights) if not self.runtime.weights.asleep:
-                self.updater.adopt(weights)
-            case Sleep():
-                self.updater.set_loras([])
-                self.runtime.weights.sleep(self.dit.model)
-            case Wake():
-                self.runtime.weights.wake()
-
     def rehearse(self) -> None:
         # The first shape seen is the one that kernels are tuned for, so on a GPU it is the usual one.
         side, options = 1024 if self.runtime.gpu else 64, self.runtime.options
@@ -148,8 +136,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             self.updater.set_loras([(adapter, 1.0)])
             self.updater.weights = request.weights
             self.run_alone(DenoiseRequest(request, texts))
-            self.updater.set_loras([])
-        self.updater.catch_up()
+            self.updater.unload_loras()
 
 
 def apply_cfg(velocities: Tensor, scale: float) -> Tensor:

@@ -13,10 +13,9 @@ from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration, Qwen
 from stages.ar.prompt_tokens import PromptTokenizer, Template
 from stages.arrays import to_array, to_tensor
 from stages.contract import Job, StageOptions
-from stages.core.commands import Sleep
 from stages.errors import BadRequest
 from stages.execution.sdpa import one_off_attention
-from stages.messages import Command, Usage
+from stages.messages import Usage
 from stages.models.qwen_image.flow import Embedding, EncodeRequest
 from stages.models.qwen_image.limits import MAX_TOKENS, check_length
 from stages.models.qwen_image.model_info import ModelInfo
@@ -88,9 +87,6 @@ class EncoderStage(TorchStage[PromptJob]):
             job.done += 1
             if job.done == job.total:
                 job.outputs.append(job.embeddings)
-
-    def handle_command(self, command: Command) -> None:
-        self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.wake()
 
     def rehearse(self) -> None:
         self.run_alone(EncodeRequest([("prompt", "a")], [np.zeros((64, 64, 3), np.uint8)] * self.info.edits, None))

@@ -21,8 +21,7 @@ from stages.execution.sdpa import repeated_attention
 from stages.flow.blocks import Lane, linear_gelu
 from stages.flow.mesh import Mesh
 from stages.weights.lora import LoraPair, linear_with_lora
-from stages.weights.names import Names
-from stages.weights.updater import WeightUpdater
+from stages.weights.updater import WeightUpdater, weight_names
 
 # For patches and for text: the layers to fuse, the attention's output, the feed-forward, the norms and the modulation.
 STREAMS = (
@@ -116,7 +115,7 @@ def _attentions(
 class Transformer:
     def __init__(self, model: Any, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
-        names = Names({name: tuple(weight.shape) for name, weight in model.named_parameters()})
+        names = weight_names(model)
         compiled: dict[str, list[str]] = {}
         self.blocks: list[list[StreamLayers]] = [[] for _ in model.transformer_blocks]
         for index, streams in enumerate(self.blocks):
@@ -131,7 +130,7 @@ class Transformer:
                     StreamLayers(model, layers, [*(f"{block}.attn.{n}" for n in norms), f"{block}.{modulation}"])
                 )
         runtime.weights.move_to_device(model.transformer_blocks)
-        self.updater = WeightUpdater(model, names, compiled, "transformer", runtime)
+        self.updater = WeightUpdater(model, "transformer", runtime, names=names, compiled=compiled)
         self._before = runtime.compile(before_attention, rows=3)
         use_triton = runtime.optimized and runtime.gpu and model.config.attention_head_dim.bit_count() == 1
         self._norm_rope_scatter = (

@@ -10,9 +10,8 @@ from diffusers import AutoencoderKLQwenImage
 from torch import Tensor, nn
 
 from stages.contract import Job, StageOptions
-from stages.core.commands import Sleep
 from stages.flow.decoder import PictureDecoder
-from stages.messages import Command, DecodeRequest, Pixels
+from stages.messages import DecodeRequest, Pixels
 from stages.models.qwen_image.model_info import ModelInfo
 
 TILE, TILE_STRIDE = 512, 384  # pixels
@@ -71,9 +70,6 @@ class VaeStage(PictureDecoder):
         model, latents = self.model, (latents * self.deviation + self.mean)[:, :, None]
         picture: Tensor = model.decode(latents).sample if self.tiled else model.decoder(model.post_quant_conv(latents))
         return picture[:, :, 0]
-
-    def handle_command(self, command: Command) -> None:
-        self.runtime.weights.sleep(self.model) if isinstance(command, Sleep) else self.runtime.weights.wake()
 
     def rehearse(self) -> None:
         side = 1024 if self.runtime.gpu else 64
