@@ -61,10 +61,10 @@ def test_offloading_changes_nothing(checkpoint, whole, layerwise, quantization):
     assert not any(each.untyped_storage().nbytes() for each in plain.ar.model.model.visual.parameters())
 
 
-def test_stages_take_turns_on_a_card(monkeypatch):
+def test_stages_take_turns_on_a_gpu(monkeypatch):
     first, second = offload.DeviceLock("card"), offload.DeviceLock("card")
     assert first.try_acquire()
-    monkeypatch.setattr(offload, "TURN_S", 0)
+    monkeypatch.setattr(offload, "TIME_SLICE_S", 0)
     assert not first.should_yield()
     assert not second.try_acquire()
     assert first.should_yield()
