@@ -40,7 +40,10 @@ class TorchStage(Stage[J]):
         self.device_name = self.runtime.device.type
 
     def rehearse(self) -> None:
-        """Runs each code path that a request can take."""
+        """The warm-up hook: runs a dummy request through each code path that a real one can take.
+
+        torch.compile and CUDA graph capture happen here. A shape that is first seen later runs eagerly.
+        """
 
     def warm_up(self) -> None:
         if self.runtime.options.loras and self.updater is None:
@@ -84,7 +87,7 @@ class TorchStage(Stage[J]):
                 raise NotImplementedError(f"{type(self).__name__} sets no `updater`, or does not know {command!r}")
 
     def run_alone(self, message: Any) -> list[Any]:
-        """One message's outputs, with no step loop."""
+        """Runs one message to its end without the step loop, and returns its outputs."""
         job = self.open(message)
         self.runtime.weights.move_to_device()
         try:
@@ -96,6 +99,7 @@ class TorchStage(Stage[J]):
         return [output.result() if isinstance(output, Future) else output for output in job.outputs]
 
     def recover(self) -> None:
+        """Returns cached GPU memory to the driver, for the other stages on this GPU. Raises if the GPU is lost."""
         if self.runtime.gpu:
             torch.cuda.synchronize()  # raises if the CUDA context is lost
             torch.cuda.empty_cache()

@@ -1,1 +1,1 @@
-"""Token decoding with continuous batching, for any decoder-only model."""
+"""Autoregressive decoding with continuous batching, for any decoder-only model."""

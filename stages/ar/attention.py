@@ -1,10 +1,10 @@
-"""Triton attention for decoding. Its launch shapes do not depend on any length, so CUDA graphs hold them."""
+"""Split-KV decode attention in Triton. No launch shape depends on a sequence length, so CUDA graphs can capture it."""
 
 import triton
 import triton.language as tl
 from torch import Tensor, empty, float32
 
-SPLITS = 16  # programs that share one row's keys; fixed, so a row's sums do not depend on its batch
+SPLITS = 16  # KV splits for each sequence; fixed, so that the result is batch-invariant
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def _apply_rope(head: tl.tensor, d: tl.tensor, valid: tl.tensor, table: tl.tenso
     low = d < ROTARY // 2
     own = tl.load(head + d, mask=valid, other=0.0)
     partner = tl.load(head + tl.where(low, d + ROTARY // 2, d - ROTARY // 2), mask=valid & rotary_part, other=0.0)
-    # Two kernels store rotated keys. Left to itself, the compiler might fuse a different product in each.
+    # Two kernels store keys after RoPE. The explicit FMA makes both round in the same way.
     return tl.fma(own.to(tl.float32), cos, partner.to(tl.float32) * tl.where(low, -sin, sin)).to(own.dtype)
 
 
@@ -38,7 +38,7 @@ def _attend_split(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, SCALE: tl.constexpr,
     SPLITS: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row, one KV head with all its query heads, one share of the cached keys."""
+    """Online softmax for one sequence and one KV head with its query heads, over one split of the cached keys."""
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     start, slot = tl.load(starts + row), tl.load(slots + row)
     g, d = tl.arange(0, G), tl.arange(0, D)[None, :]
@@ -48,12 +48,12 @@ def _attend_split(
     key = _apply_rope(token + (HEADS + kv_head) * DIM, d, d < DIM, table, ROTARY)
     value = tl.load(token + (HEADS + KV_HEADS + kv_head) * DIM + d, mask=d < DIM, other=0.0)
 
-    # The last split stores the new token and begins its softmax with it. Its row never reads that slot.
+    # The last split caches the new token and starts its softmax from it. The loop below never reads that slot.
     owner = split == SPLITS - 1
     tl.store(keys + (slot * KV_HEADS + kv_head) * DIM + d, key, mask=owner & (d < DIM))
     tl.store(values + (slot * KV_HEADS + kv_head) * DIM + d, value, mask=owner & (d < DIM))
     row_max = tl.where(owner, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * SCALE, -1e30)
-    row_sum = tl.full((G,), 1.0, tl.float32)  # in the other splits, the low peak makes this weigh nothing
+    row_sum = tl.full((G,), 1.0, tl.float32)  # in the other splits, the very low row_max cancels this term
     acc = tl.zeros((G, D), tl.float32) + value.to(tl.float32)
 
     for first in range(split * BLOCK, (slot - start).to(tl.int32), SPLITS * BLOCK):
@@ -89,7 +89,7 @@ def _merge_splits(
 def decode_attention(
     qkv: Tensor, entries: Tensor, rotary: Tensor, starts: Tensor, slots: Tensor, heads: int, multi_token: bool
 ) -> Tensor:
-    """`KVCache.decode` in two launches, rotation and cache write included."""
+    """The GPU path of `KVCache.decode`: RoPE, the cache write and attention, in two kernel launches."""
     rows, (kv_heads, dim) = len(qkv), entries.shape[2:]
     group, width = (max(16, triton.next_power_of_2(size)) for size in (heads // kv_heads, dim))
     partial = empty(rows, heads, SPLITS, width, dtype=float32, device=qkv.device)

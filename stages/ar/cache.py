@@ -9,7 +9,7 @@ from torch import Tensor
 from stages.execution.runtime import Runtime
 from stages.execution.sdpa import one_off_attention
 
-PADDING_SLOTS = 2  # the first slots belong to the rows that pad a batch
+PADDING_SLOTS = 2  # the first slots are scratch space for the rows that pad a batch
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,12 @@ class KVCache:
         self.shape, self.capacity, self.slots = shape, capacity, PADDING_SLOTS + capacity
         size = (shape.layers, 2, self.slots, shape.kv_heads, shape.head_dim)
         self.entries = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
-        self.rotary = torch.zeros(self.slots, 2, shape.rotary_dim, device=runtime.device)  # each slot's cos and sin
-        self._allocated: dict[int, int] = {}  # start: length
+        # Each slot's RoPE cos and sin.
+        self.rotary = torch.zeros(self.slots, 2, shape.rotary_dim, device=runtime.device)
+        self._allocated: dict[int, int] = {}  # the length of each range, by its start
 
     def find(self, length: int) -> int | None:
-        """The first free range of this length."""
+        """Returns the start of the first free range of this length, or None."""
         start = PADDING_SLOTS
         for taken in sorted(self._allocated):
             if taken - start >= length:
@@ -54,9 +55,9 @@ class KVCache:
         return self._attend(self._store(layer, qkv, slots), layer, slots)
 
     def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor, multi_token: bool = False) -> Tensor:
-        """Stores each row's token in its slot, and attends from its start up to there.
+        """Caches each row's token in its slot, and attends over its sequence from `starts` up to that slot.
 
-        `multi_token` says that several rows belong to one sequence.
+        `multi_token` means that several rows belong to one sequence, as in speculative decoding.
         """
         if qkv.is_cuda:
             from stages.ar.attention import decode_attention
@@ -66,7 +67,7 @@ class KVCache:
         return torch.cat([self._attend(query, layer, slice(start, slot + 1)) for query, start, slot in rows])
 
     def _store(self, layer: int, qkv: Tensor, slots: slice | Tensor) -> Tensor:
-        """Rotates queries and keys, stores keys and values, and returns the queries."""
+        """Applies RoPE to queries and keys, caches keys and values, and returns the queries."""
         shape = self.shape
         qk, values = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads + shape.kv_heads, shape.kv_heads], 1)
         cos, sin = self.rotary[slots].split(1, dim=1)

@@ -12,19 +12,24 @@ from stages.ar.transcript import Transcript
 from stages.errors import BadRequest
 from stages.text_messages import FinishReason, TextDelta
 
-CHARACTERS_PER_TOKEN = 32  # far above any real text; longer prompts are refused before they hold up the step loop
-GPU_TOKENS_PER_DELTA = 4  # tokens a delta; a CPU is slow enough to send each one
+CHARACTERS_PER_TOKEN = 32  # far above real text, so that a huge prompt is refused before it is tokenised
+GPU_TOKENS_PER_DELTA = 4  # a CPU is slow enough to stream each token
 
 
 @dataclass(kw_only=True, eq=False)
 class ChatJob(TokenJob):
+    """A token job that streams its reply as text."""
+
     transcript: Transcript
     ignore_eos: bool = False
-    sent_tokens: tuple[int, ...] = ()  # the answer's first tokens, which are prefilled with the prompt
-    read: int = 0  # tokens that the transcript has been given
+    sent_tokens: tuple[int, ...] = ()  # on a retry, the tokens already sent; they are prefilled with the prompt
+    read: int = 0  # how many generated tokens have been detokenised
 
     def delta(self, generated: NDArray[np.int64], ends: Container[int | None]) -> TextDelta:
-        """Takes the new tokens one by one, since a burst may run past the answer's end."""
+        """Detokenises the new tokens.
+
+        It goes one by one, since a multi-step decode may run past EOS or a stop string.
+        """
         tokens: list[int] = []
         ended, resumed = False, () if self.read else self.sent_tokens
         for token in resumed:
@@ -45,7 +50,7 @@ class ChatJob(TokenJob):
 
 
 def answer_length(prompt: int, context: int, asked: int | None, default: int) -> int:
-    """How many tokens may follow a prompt of this many."""
+    """Returns how many tokens may be generated after a prompt of this length."""
     room = context - prompt
     if room < 1:
         raise BadRequest("messages", f"take {prompt} tokens, and with the answer must fit in {context}")
@@ -55,5 +60,5 @@ def answer_length(prompt: int, context: int, asked: int | None, default: int) ->
 
 
 def seed_after(seed: int, sent: int) -> int:
-    """With the request's own seed, an answer that is continued would reuse the noise of its first tokens."""
+    """Derives a seed for a resumed reply, which would otherwise reuse the sampling noise of its first tokens."""
     return int(np.random.default_rng([seed % 2**64, sent]).integers(2**63)) if sent else seed

@@ -1,7 +1,6 @@
-"""Decodes many sequences at once. All that a token needs stays on the device between bursts.
+"""The built-in token engine: continuous batching, with sampling on the GPU and several decode steps for each sync.
 
-A sequence gets the same tokens in any batch: its prompt is prefilled alone, and every kernel of a pass is
-batch-invariant.
+A sequence gets the same tokens in any batch: its prompt is prefilled alone, and every decode kernel is batch-invariant.
 """
 
 import functools
@@ -22,9 +21,9 @@ from stages.execution.cuda_graphs import CudaGraphCache
 from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 
-STEPS_PER_SYNC = 16  # tokens between two waits for the device; requests join and leave between bursts
+STEPS_PER_SYNC = 16  # decode steps between two syncs with the GPU, at which requests join and leave
 
-Attend = Callable[[int, Tensor], Tensor]  # a layer's index and its (tokens, q + k + v), unrotated
+Attend = Callable[[int, Tensor], Tensor]  # takes a layer's index and its fused QKV, before RoPE
 Project = Callable[[Tensor, nn.Module], Tensor]
 
 
@@ -35,20 +34,25 @@ class Decoder(Protocol):
     head: nn.Linear  # its outputs are the ids that may be sampled
 
     def rotary(self, positions: Tensor) -> Tensor:
-        """Cos and sin, (tokens, 2, rotary_dim) in float32, for positions (axes, tokens)."""
+        """Returns RoPE's cos and sin, (tokens, 2, rotary_dim) in float32, for positions (axes, tokens)."""
 
     def hidden(self, tokens: Tensor, attend: Attend, project: Project) -> Tensor:
-        """The final, normalised states of these tokens."""
+        """Returns the last hidden states, after the final norm.
+
+        Attention and linear layers go through the callbacks.
+        """
 
 
 @dataclass(kw_only=True, eq=False)
 class TokenJob(Job):
+    """One sequence to generate. `total` is the most tokens to generate, and `done` counts those so far."""
+
     prompt: NDArray[np.int64]
-    positions: NDArray[np.int64]  # (axes, prompt and all tokens to come)
+    positions: NDArray[np.int64]  # (RoPE axes, prompt length + total)
     sampling: Sampling
     seed: int
     start: int | None = None  # its first slot in the cache
-    began: float | None = None  # when its first pass did
+    began: float | None = None  # the time of its first decode step
 
     @property
     def length(self) -> int:
@@ -61,7 +65,7 @@ def project_prefill(x: Tensor, layer: nn.Module) -> Tensor:
 
 
 def project_decode(x: Tensor, layer: Any) -> Tensor:
-    """A linear layer whose result for a row does not depend on the other rows, or on their number."""
+    """Applies a linear layer batch-invariantly: a row's result does not depend on the other rows or their number."""
     if not x.is_cuda:
         return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prefill(x, layer)
     from stages.ar.gemm import matmul
@@ -73,13 +77,14 @@ class TokenEngine:
     def __init__(self, model: Decoder, runtime: Runtime, *, max_batch: int, capacity: int) -> None:
         self.model, self.runtime, self.max_batch = model, runtime, max_batch
         self.cache = KVCache(model.shape, capacity, runtime)
-        # By slot: the token there, and the key that samples the token after it.
+        # Indexed by cache slot: the token there, and the random key that samples the next token.
         self.tokens, self.keys = torch.zeros(2, self.cache.slots, dtype=torch.int64, device=runtime.device)
         self.salts = runtime.tensor(random_keys([0, 1], model.head.out_features))
         self.window = 1 + runtime.options.speculative_tokens
-        self.sizes = sorted({min(size, max_batch) for size in (1, 2, 4, *range(8, max_batch + 8, 8))})  # of the graphs
-        self.padded = runtime.gpu  # whether a batch is filled up to the next of those sizes
-        # By row. Padding rows rest on slot 0, which is also their last.
+        # The batch sizes that have a CUDA graph.
+        self.sizes = sorted({min(size, max_batch) for size in (1, 2, 4, *range(8, max_batch + 8, 8))})
+        self.padded = runtime.gpu  # whether a batch is padded to the next of those sizes
+        # Static inputs of the CUDA graphs, indexed by batch row. Padding rows stay on slot 0.
         rows = max(max_batch, self.window)
         self.starts, self.slots, self.last_slots = (self.tokens.new_zeros(rows) for _ in range(3))
         self.settings = torch.ones(rows, 3, device=runtime.device)
@@ -104,10 +109,10 @@ class TokenEngine:
             self.model.hidden(self.tokens[slots], attend, project_prefill)
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = STEPS_PER_SYNC) -> None:
-        """Runs up to `limit` passes, each adding a token or more to each job, and waits for the device once."""
+        """Runs up to `limit` decode steps with one sync. Each step adds at least one token to each job."""
         began = time.monotonic()
         self._decode(jobs, limit)
-        for job in jobs if limit > 1 else ():  # of single tokens, the step loop's own times are exact
+        for job in jobs if limit > 1 else ():  # with a limit of 1, the step loop's own timing is exact
             job.began = job.began or began
             job.token_s = (time.monotonic() - job.began) / job.done
 
@@ -136,7 +141,7 @@ class TokenEngine:
             job.start = None
 
     def capture(self) -> None:
-        """Compiles a pass, and records it as a CUDA graph, for each of a ladder of batch sizes."""
+        """Compiles the decode step and captures its CUDA graph for each batch size, largest first."""
         steps = [(self._decode_step, size) for size in self.sizes[::-1]]
         if self.window > 1:
             steps.append((self._speculate, self.window))
@@ -160,6 +165,7 @@ class TokenEngine:
         self._graphs.run(step, rows, count=count)
 
     def _prepare_batch(self, jobs: Sequence[TokenJob], rows: int) -> None:
+        """Copies the jobs' slots and sampling parameters into the static input buffers."""
         indices, settings = np.zeros((3, rows), np.int64), np.ones((rows, 3), np.float32)
         vocabulary = len(self.salts)
         for row, job in enumerate(jobs):
@@ -171,7 +177,7 @@ class TokenEngine:
             buffer[:rows].copy_(torch.from_numpy(values))
 
     def _sample_next(self, slots: Tensor, *, multi_token: bool) -> Tensor:
-        """The token after each of these slots."""
+        """Runs the model on the tokens in these slots, and samples the next token for each."""
         rows = len(slots)
         attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots, multi_token=multi_token)
         hidden = self.model.hidden(self.tokens[slots], attend, project_decode)
@@ -179,16 +185,16 @@ class TokenEngine:
         return sample(logits, self._gumbel(self.keys[slots], self.salts), *self.settings[:rows].split(1, dim=1))
 
     def _decode_step(self, rows: int) -> None:
-        """Feeds each row its newest token and writes the next one behind it."""
+        """Decodes one token for each row, and moves the row on to the next slot."""
         slots = self.slots[:rows]
         self.tokens[slots + 1] = self._sample_next(slots, multi_token=False)
         torch.minimum(slots + 1, self.last_slots[:rows], out=slots)
 
     def _speculate(self, rows: int) -> None:
-        """A Jacobi pass: feeds one job's newest token and the last pass's guesses at those after it.
+        """One step of Jacobi speculative decoding: verifies the previous step's draft tokens for a single job.
 
-        A slot's noise is fixed by its key, so a guess that the pass confirms is the very token that
-        one-by-one decoding would draw.
+        Each slot's sampling noise is fixed by its key, so an accepted draft is exactly the token that plain decoding
+        would sample.
         """
         newest, last = self.slots[:1], self.last_slots[:1]
         ahead = torch.minimum(newest + torch.arange(2 * rows, device=newest.device), last)

@@ -1,7 +1,7 @@
-"""The Triton matmul of decoding, which is bound by reading the weights. 8-bit weights are widened as they are read.
+"""The Triton matmul for decode steps, which are memory-bound. 8-bit weights are dequantised as they are read.
 
-It is batch-invariant: the order of a token's sums depends on the layer's shape alone, so a token gets the same bits
-in any batch. cuBLAS picks its kernel, and with it that order, by the number of tokens.
+It is batch-invariant: the order of the reduction depends only on the layer's shape, so a token gets the same bits in
+any batch. cuBLAS picks its kernel, and with it that order, by the number of tokens.
 """
 
 import functools
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-COLUMNS = 128  # of the weights, in one block of a program's loop
+COLUMNS = 128  # the block size along K
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -53,16 +53,16 @@ def _sum_splits(partial: tl.tensor, out: tl.tensor, count: int, SPLITS: tl.const
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int  # of the weights, in one program
-    splits: int  # programs that share those rows' columns, so that a narrow layer fills the GPU
-    max_tokens: int  # in one program
+    rows: int  # weight rows for each program
+    splits: int  # the split-K factor, so that a layer with few outputs still fills the GPU
+    max_tokens: int  # for each program
     warps: int
-    stages: int  # blocks in flight
+    stages: int  # software pipelining stages
 
 
 @functools.cache
 def _tiling(n: int, k: int, weight_bytes: int) -> Tiling:
-    """Tuned on an H200. It may not depend on the number of tokens."""
+    """Chooses a tiling, as tuned on an H200. For batch invariance it must not depend on the number of tokens."""
     tiles, most_splits = triton.cdiv(n, 64), triton.cdiv(k, 512)
     if weight_bytes == 1:
         rows, splits = (64, 1) if tiles > 128 else (32, min(4, most_splits))

@@ -1,4 +1,4 @@
-"""The steps between a decoder's products, over transformers' layers. On a GPU each is one kernel."""
+"""The norms and activations between a decoder's matmuls, on transformers' weights. On a GPU each is one kernel."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def norm(x: Tensor, layer: Any) -> Tensor:
 
 
 def add_and_norm(residual: Tensor, update: Tensor, next_norm: Any, post_norm: Any = None) -> tuple[Tensor, Tensor]:
-    """Ends one sublayer, with its closing norm if it has one, and begins the next."""
+    """Adds a sublayer's output, after any `post_norm`, to the residual. Returns the sum, and its `next_norm`."""
     if residual.is_cuda:
         from stages.ar import pointwise
 

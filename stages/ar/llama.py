@@ -1,4 +1,4 @@
-"""A Llama-style model, as the built-in engine runs it: transformers' weights in a leaner pass."""
+"""The built-in engine's forward pass for Llama-style models, on transformers' modules with fused projections."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,13 +14,13 @@ from stages.execution.runtime import Runtime
 
 
 def norm_heads(qkv: Tensor, attention: Any, shape: AttentionShape) -> Tensor:
-    """Qwen3 normalises each query and key head before it rotates them."""
+    """Applies Qwen3's QK-norm to each head, before RoPE."""
     q, k, v = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
     return torch.cat([norm(q, attention.q_norm), norm(k, attention.k_norm), v], 1).flatten(1)
 
 
 def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, quantize_inputs: bool = False) -> None:
-    """Joins the projections that share an input, in the model's tree so that they move with it."""
+    """Fuses QKV and gate/up, and quantises if asked. The fused layers are submodules, so offloading moves them."""
     for layer in layers:
         attention, mlp = layer.self_attn, layer.mlp
         attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)

@@ -1,4 +1,4 @@
-"""Triton kernels for what lies between a decoder's products."""
+"""Triton kernels for fused add and RMSNorm, and for SiLU gating."""
 
 import triton
 import triton.language as tl

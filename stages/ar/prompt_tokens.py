@@ -1,7 +1,7 @@
-"""Tokenises prompts so that only their template makes control tokens.
+"""Tokenises prompts so that only the chat template, and never a user's text, can produce control tokens.
 
-A prompt gets the ids that its tokenizer gives the whole string. Where one of those is a control token that a user's
-text helped to spell, the same characters are tokenised as ordinary text.
+A prompt gets the ids that its tokenizer gives the whole string. Where a user's text spells all or part of a control
+token, those characters are tokenised as ordinary text.
 """
 
 import functools
@@ -52,14 +52,14 @@ class PromptTokenizer:
         self._separator = secrets.token_hex(16)
 
     def encode(self, *pieces: str) -> list[int]:
-        """The ids of the pieces, joined."""
+        """Tokenises the concatenated pieces. Only those that are a `Template` may produce control tokens."""
         from_user = b"".join(bytes([not isinstance(piece, Template)]) * len(piece) for piece in pieces)
         return self._encode("".join(pieces), from_user)
 
     def encode_rendered(self, render: Callable[[Sequence[str]], str], texts: Sequence[str]) -> list[int]:
-        """The ids of `render(texts)`, for a template that may trim, edit or move the users' texts.
+        """Tokenises `render(texts)`, for a chat template that may trim, edit or move the users' texts.
 
-        Each character that could begin a control token passes through the template as a stand-in.
+        To track them, each character that could begin a control token is replaced by a surrogate while it is rendered.
         """
         initials = sorted(letter for letter in set().union(*texts) if _folded(letter) in self._initials)
         masks = dict(zip(map(ord, initials), SURROGATES, strict=False))
@@ -90,7 +90,7 @@ class PromptTokenizer:
         return [token for token in ids if token in self.controls]
 
     def _reference(self, text: str) -> tuple[list[int], list[Control]]:
-        """The tokenizer's own ids, and where the text spells the control tokens among them."""
+        """Returns the tokenizer's own ids, and the character spans of the control tokens among them."""
         fast = self.tokenizer.is_fast
         offsets = {"return_offsets_mapping": True} if fast else {}
         encoded = self.tokenizer(text, add_special_tokens=False, verbose=False, **offsets)
@@ -121,7 +121,7 @@ class PromptTokenizer:
 
     @functools.cached_property
     def _plain(self) -> Tokenizer:
-        """A copy that does not look for control tokens."""
+        """A copy of the tokenizer that treats control tokens as ordinary text."""
         config = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         for added in config["added_tokens"]:
             added["special"] = added["id"] in self.controls
@@ -132,11 +132,11 @@ class PromptTokenizer:
 
 
 def _folded(letter: str) -> str:
-    """As a tokenizer's normaliser might read it."""
+    """Normalises a letter as a tokenizer might."""
     return unicodedata.normalize("NFKC", letter).casefold()[:1]
 
 
 def _without_spaces(text: str, control: Control) -> slice:
-    """A control token may take in the white space beside it, whoever wrote that."""
+    """Returns a control token's span without the adjacent white space that some tokens absorb."""
     spelling = text[control.start : control.end]
     return slice(control.end - len(spelling.lstrip()), control.start + len(spelling.rstrip()))

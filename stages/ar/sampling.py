@@ -1,4 +1,4 @@
-"""Picks each row's next token on the device, from nothing but that row's logits, settings and key."""
+"""Samples next tokens on the GPU. A row's token depends only on its own logits, sampling parameters and key."""
 
 import numpy as np
 import torch
@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def random_keys(seed: int | list[int], count: int) -> NDArray[np.int64]:
-    """One key for each token to sample, from a generator that only this call uses."""
+    """Returns one random key for each token to sample."""
     return np.random.default_rng(seed).integers(-(2**63), 2**63, count)
 
 
 def gumbel(keys: Tensor, salts: Tensor) -> Tensor:
-    """Noise (rows, vocabulary): each key hashed with each token's salt, by SplitMix64's finaliser."""
+    """Returns Gumbel noise (rows, vocabulary) by hashing each row's key with each token's salt (SplitMix64)."""
     x = keys[:, None] ^ salts
     x = (x ^ ((x >> 30) & (2**34 - 1))) * -4658895280553007687
     x = (x ^ ((x >> 27) & (2**37 - 1))) * -7723592293110705685
@@ -21,14 +21,14 @@ def gumbel(keys: Tensor, salts: Tensor) -> Tensor:
 
 
 def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
-    """Temperature, then top-k, then top-p, as in transformers. The settings are (rows, 1).
+    """Applies temperature, then top-k, then top-p, as transformers does. Each parameter is (rows, 1).
 
-    The draw is the largest of the noisy logits. Unlike a walk along the cumulative distribution, that
-    changes under rounding only when the best two are all but tied.
+    It uses the Gumbel-max trick. Unlike inverse-CDF sampling, rounding changes its result only when the best two
+    candidates are nearly tied.
     """
     ranked = logits.sort(descending=True).values.float()
     beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
-    # In fixed point, whose sums are exact. A GPU adds floats in an order that depends on the number of rows.
+    # The cumulative sum is in fixed point, since a GPU adds floats in an order that depends on the batch size.
     probs = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-5)).exp()
     weights = (probs * 2.0**40).long().masked_fill(beyond_k, 0)
     sums = weights.cumsum(-1)

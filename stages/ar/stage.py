@@ -1,4 +1,4 @@
-"""What all token stages share, whichever engine decodes for them."""
+"""The base class of autoregressive stages, on the built-in engine or on vLLM."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -20,26 +20,26 @@ T = TypeVar("T", bound=TokenJob)
 
 
 class Engine(Protocol):
-    """Turns prompts into tokens. It knows no end token: a stage that sees one lowers the job's `total`."""
+    """Generates tokens from prompts. It ignores EOS: a stage that sees one ends the job by lowering its `total`."""
 
     def has_room(self, job: TokenJob) -> bool:
-        """Whether the job can begin now."""
+        """Whether there is capacity to start the job now."""
 
     def prefill(self, job: TokenJob) -> None:
-        """Takes the job in, with its prompt, sampling and seed."""
+        """Admits the job, and prefills or queues its prompt."""
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = ...) -> None:
         """Adds up to `limit` tokens to each job, and counts them in its `done`."""
 
     def generated(self, job: TokenJob) -> NDArray[np.int64]:
-        """The job's first `done` tokens."""
+        """Returns the `done` tokens that the job has generated."""
 
     def free(self, job: TokenJob) -> None:
         """Drops the job, finished or not."""
 
 
 class TokenStage(TorchStage[T]):
-    """A subclass calls `use_builtin` or `use_vllm` when it is built, and from then on only `engine`."""
+    """A subclass calls `use_builtin` or `use_vllm` in its `__init__`, and from then on uses only `engine`."""
 
     engine: Engine
 

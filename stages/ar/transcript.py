@@ -1,25 +1,27 @@
-"""Turns tokens into text as they come, and ends it at a stop string. Text that has been taken never changes."""
+"""Incremental detokenisation with stop strings. Text that has been returned never changes."""
 
 from collections.abc import Callable, Sequence
 
-INCOMPLETE = "\ufffd"  # what a tokenizer makes of a character whose other bytes are still to come
+INCOMPLETE = "\ufffd"  # what a tokenizer decodes for an incomplete UTF-8 sequence
 
 
 class Transcript:
+    """Unlike tokenizers' `DecodeStream`, it can flush the end of a reply that is cut off inside a character."""
+
     def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str] = ()) -> None:
         self.decode, self.stops = decode, stops
         self.stopped = False
-        # A token's spelling can depend on the one before it, as a leading space does.
+        # The previous tokens are decoded too, because they can affect a token's text, such as its leading space.
         self._context: list[int] = []
         self._unread: list[int] = []
-        self._text = ""  # read and not yet taken
+        self._text = ""  # decoded, and not yet returned by `take`
 
     def add(self, token: int) -> None:
         self._unread.append(token)
         self._read(final=False)
 
     def take(self, *, final: bool) -> str:
-        """The new text. Until the end, it leaves out a tail that may yet grow into a stop string."""
+        """Returns the new text. Unless `final`, it holds back any suffix that could begin a stop string."""
         if final:
             self._read(final=True)
         text = self._text

@@ -33,7 +33,7 @@ class VllmEngine:
     ) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        # Where Triton is installed vLLM would take its V2 model runner, which no test here can run.
+        # Where Triton is installed, vLLM defaults to its V2 model runner, which this project has not tested.
         os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
         dummy = runtime.checkpoint.dummy
         arguments = EngineArgs(
@@ -48,7 +48,7 @@ class VllmEngine:
             max_num_seqs=max_batch,
             # On a CPU, a seeded request whose prompt is split into chunks kills the engine.
             enable_chunked_prefill=None if runtime.gpu else False,
-            # With the cache's size given, this is only the share of the card that must be free at start.
+            # With the KV cache's size given, this is only the fraction of GPU memory that must be free at start.
             gpu_memory_utilization=0.01,
         )
         model = arguments.create_model_config()
@@ -62,7 +62,7 @@ class VllmEngine:
         self._counter = itertools.count()
 
     def has_room(self, job: TokenJob) -> bool:
-        """Only rows are counted. vLLM claims its cache as sequences grow, and pauses some if it runs out."""
+        """Counts only sequences. vLLM allocates KV blocks as they grow, and preempts some if it runs out."""
         return len(self._names) < self.max_batch
 
     def prefill(self, job: TokenJob) -> None:

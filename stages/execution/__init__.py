@@ -1,1 +1,1 @@
-"""How a torch stage runs: devices, CUDA graphs, quantisation, offloading and ranks."""
+"""How a torch stage runs: its device, loading, compilation, CUDA graphs, quantisation, offloading and ranks."""

@@ -5,7 +5,7 @@ from torch import nn
 
 
 def fuse(*layers: nn.Linear) -> nn.Linear:
-    """One layer that computes all of these. They keep their names, as views of its weights."""
+    """Returns one layer whose output concatenates theirs. They keep their names, and become views of its weights."""
     widths = [layer.out_features for layer in layers]
     fused = nn.Linear(layers[0].in_features, sum(widths), bias=layers[0].bias is not None, device="meta")
     for name, _ in fused.named_parameters():

@@ -1,4 +1,4 @@
-"""Weights that live in host memory and visit the device: a block at a time, or a stage at a time."""
+"""The parts of CPU offloading: weights kept in host memory, and copied to the GPU by block or by stage."""
 
 import contextlib
 import fcntl
@@ -15,11 +15,11 @@ from torch import Tensor
 
 ALIGNMENT = 512
 LOCKS = Path(tempfile.gettempdir())
-TIME_SLICE_S = 8.0  # a swap takes under a second, so swapping stays under a tenth of the time
+TIME_SLICE_S = 8.0  # swapping stages takes under a second, so it costs under a tenth of the time
 
 
 def _pin(host: Tensor, owner: object) -> None:
-    """In place: torch's pinned allocator would round the size up to a power of two."""
+    """Pins the memory in place, because torch's pinned allocator would round its size up to a power of two."""
     if len(host):
         cudart = torch.cuda.cudart()
         torch.cuda.check_error(cudart.cudaHostRegister(host.data_ptr(), len(host), 0))
@@ -27,9 +27,9 @@ def _pin(host: Tensor, owner: object) -> None:
 
 
 class PinnedWeights:
-    """Tensors moved into one buffer on the device, whose memory comes and goes.
+    """A group of weights with a pinned host copy, and one GPU buffer that is allocated and freed on demand.
 
-    They stay the same objects with the same device and layout, so compiled code and views still hold.
+    The tensors keep their identity, device and strides while offloaded, so views and compiled code stay valid.
     """
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
@@ -55,13 +55,13 @@ class PinnedWeights:
             _pin(self.host, self)
 
     def host_copy(self, tensor: Tensor) -> Tensor | None:
-        """The host's copy of a tensor, if it is one of these."""
+        """Returns the host's copy of a tensor, or None if the tensor is not in this group."""
         if tensor.untyped_storage() is not self.buffer.untyped_storage():
             return None
         return self.host.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def fetch(self, stream: torch.cuda.Stream | None = None) -> None:
-        """With a stream, the copy runs beside the work queued after this call. `wait` before using it."""
+        """Copies the weights to the GPU. With a stream the copy is asynchronous, so call `wait` before using them."""
         if self.buffer.untyped_storage().nbytes():
             return
         self.buffer.untyped_storage().resize_(len(self.host))
@@ -84,7 +84,7 @@ class PinnedWeights:
 
 
 class DeviceBuffer:
-    """Host memory for tensors that live on a GPU and may change there. It is kept, since pinning it is slow."""
+    """Saves GPU tensors in host memory while a stage sleeps. The host buffer is reused, since pinning is slow."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = {id(storage): storage for tensor in tensors if (storage := tensor.untyped_storage()).nbytes()}
@@ -100,7 +100,7 @@ class DeviceBuffer:
                 storage.resize_(0)
 
     def restore(self) -> None:
-        """If the card runs out of memory halfway, this can be called again."""
+        """Copies the tensors back. It can be called again if the GPU runs out of memory halfway."""
         for storage, host in self.pairs:
             if not storage.nbytes():
                 storage.resize_(len(host))
@@ -108,7 +108,7 @@ class DeviceBuffer:
 
 
 class LayerPrefetcher:
-    """Keeps two blocks on the device: the one that runs, and the next one on its way."""
+    """Keeps two transformer blocks on the GPU: the one that runs, and the next, which is being prefetched."""
 
     def __init__(self, blocks: Sequence[PinnedWeights]) -> None:
         self.blocks = blocks
@@ -130,9 +130,10 @@ class LayerPrefetcher:
 
 
 class DeviceLock:
-    """The right to fill one card, passed between processes by file locks, which end with their holder.
+    """Lets one offloaded stage at a time have its weights on a GPU. It uses file locks, which a crash releases.
 
-    Whoever is next holds the queue's lock, so the holder can see that somebody waits, and cannot push back in.
+    The next waiter holds a second lock, `queue`. That tells the holder that someone waits, and stops it from acquiring
+    the GPU again first.
     """
 
     def __init__(self, gpu: str) -> None:
@@ -142,13 +143,14 @@ class DeviceLock:
         self.since: float | None = None
 
     def try_acquire(self) -> bool:
-        """Never blocks. Once it has said False, keep asking, or call `release`."""
+        """Never blocks. After it returns False, keep calling it or call `release`, since `queue` may be held."""
         if self.since is None and _lock(self.queue) and _lock(self.gpu):
             fcntl.flock(self.queue, fcntl.LOCK_UN)
             self.since = time.monotonic()
         return self.since is not None
 
     def should_yield(self) -> bool:
+        """Whether the holder has used up its time slice while another stage waits."""
         if self.since is None or time.monotonic() - self.since < TIME_SLICE_S:
             return False
         nobody_waits = _lock(self.queue)

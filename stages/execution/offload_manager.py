@@ -1,4 +1,4 @@
-"""When a stage's weights are on its device: always, while it has work, or a block at a time."""
+"""Decides when a stage's weights are on its GPU: always, only while it has work, or one block at a time."""
 
 import contextlib
 import itertools
@@ -20,11 +20,11 @@ def _tensors(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
 class OffloadManager:
     def __init__(self, options: StageOptions, device: torch.device) -> None:
         self.options, self.device = options, device
-        # Loaded on the host and moved later, because the card may be too small for the model as it is stored.
+        # These modes load into host memory first, because the model as stored may not fit on the GPU.
         self.deferred = bool(options.quantization or options.enable_cpu_offload or options.enable_layerwise_offload)
         self.pending: list[nn.Module] = []
-        self.on_demand: list[nn.Module] = []  # few requests use these, so they stay in host memory
-        self.address_version = 0  # how often the weights have changed address, which outdates CUDA graphs
+        self.on_demand: list[nn.Module] = []  # rarely used modules, which stay in host memory between uses
+        self.address_version = 0  # incremented when the weights move, which invalidates CUDA graphs
         self._groups: list[PinnedWeights] = []
         self._on_demand: PinnedWeights | None = None
         self._prefetcher: LayerPrefetcher | None = None
@@ -46,10 +46,10 @@ class OffloadManager:
             module.to(self.device)
 
     def move_to_device(self, blocks: Sequence[nn.Module] = ()) -> None:
-        """Moves what has been loaded, once it is fused and quantised. `blocks` may come one at a time."""
+        """Moves the loaded modules, after any fusion and quantisation. `blocks` are those to offload layerwise."""
         modules, self.pending = self.pending, []
         if modules:
-            self._empty_cache()  # what loading used, before waiting for the card
+            self._empty_cache()  # free what loading used before waiting for the GPU
         while not self.acquire():
             time.sleep(0.05)
         if self.on_demand and self._on_demand is None:
@@ -74,7 +74,7 @@ class OffloadManager:
 
     @contextlib.contextmanager
     def using_on_demand(self) -> Iterator[None]:
-        """Has the `on_demand` modules on the device for a while."""
+        """Puts the `on_demand` modules on the GPU for the length of the block."""
         assert self._on_demand is not None
         try:
             self._on_demand.fetch()
@@ -84,13 +84,13 @@ class OffloadManager:
             self._empty_cache()
 
     def load_block(self, block: int) -> None:
-        """Call before running each of the blocks."""
+        """Call this before running each block. With layerwise offload it loads it, and prefetches the next."""
         if self._prefetcher:
             self._prefetcher.load_block(block)
 
     def acquire(self) -> bool:
-        """Whether the weights are on the device. They cannot be while another stage has the card."""
-        self.wake()  # work that reaches a sleeping stage comes from an ingress that has restarted
+        """Tries to put the weights on the GPU. Returns False while another stage holds the device lock."""
+        self.wake()  # only an ingress that has restarted sends work to a sleeping stage
         if self._device_lock is None:
             return True
         if self._device_lock.should_yield():
@@ -113,7 +113,7 @@ class OffloadManager:
         self._device_lock.release()
 
     def sleep(self) -> None:
-        """Takes all weights off the card, until `wake`."""
+        """Moves all weights to host memory until `wake`."""
         self.asleep = True
         self.offload()
         if self._prefetcher:
@@ -131,13 +131,13 @@ class OffloadManager:
         self.asleep = False
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
-        """Every place that holds this weight now, which a change must reach."""
+        """Returns every copy of a weight, on the host and the GPU. An update must be written to all of them."""
         groups = [*self._groups, *(self._prefetcher.blocks if self._prefetcher else ())]
         host_copies = [host_copy for group in groups if (host_copy := group.host_copy(tensor)) is not None]
         return host_copies + [tensor] * bool(tensor.untyped_storage().nbytes())
 
     def _empty_cache(self) -> None:
-        """Gives freed memory to the other stages on the card."""
+        """Returns freed memory to the driver, for the other stages on this GPU."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

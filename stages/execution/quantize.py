@@ -8,7 +8,7 @@ FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}  # 
 
 
 def quantize_rowwise(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Each row in 8 bits, and the float32 scale, (rows, 1), that restores it."""
+    """Returns the rows in 8 bits, and the float32 scales, (rows, 1), that dequantise them."""
     dtype, largest = FORMATS[kind]
     scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / largest
     scaled = (rows * scale.reciprocal()).clamp(-largest, largest)
@@ -16,7 +16,7 @@ def quantize_rowwise(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:
 
 
 class QuantizedLinear(nn.Module):
-    """With `quantize_inputs`, fp8 narrows the inputs too, for matrix units that are twice as fast."""
+    """Weight-only by default. With `quantize_inputs`, fp8 also quantises activations (W8A8), for faster matmuls."""
 
     def __init__(self, layer: nn.Linear, kind: str, device: torch.device, *, quantize_inputs: bool) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class QuantizedLinear(nn.Module):
         if not self.quantize_inputs:
             y = F.linear(x, self.weight.to(x.dtype)) * self.scale
         else:
-            # Scaled outside the product, where the compiler fuses it into the neighbouring kernels.
+            # The scales are applied after the matmul, where the compiler fuses them into the neighbouring kernels.
             # Each token has its own scale, so no token's rounding depends on another.
             quantized, scale = quantize_rowwise(x, "fp8")
             if x.is_cuda:

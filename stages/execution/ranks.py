@@ -1,4 +1,4 @@
-"""One stage as several processes in lockstep: rank 0 takes the requests, and the others repeat its calls."""
+"""Runs one stage on several GPUs in lockstep: rank 0 takes the requests, and broadcasts its calls to the rest."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ IDLE = timedelta(days=3650)
 
 
 def _join(options: StageOptions, rank: int, address: tuple[str, int], listener: int | None) -> tuple[Any, list[Any]]:
-    """The group that carries commands, and each rank's process id and GPU."""
+    """Joins the process group. Returns the gloo group for broadcasting calls, and each rank's process id and GPU."""
     store = dist.TCPStore(*address, options.ranks, rank == 0, LOADING, master_listen_fd=listener)
     backend = "nccl" if options.gpu and torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=options.ranks, timeout=LOADING)
@@ -30,7 +30,7 @@ def _join(options: StageOptions, rank: int, address: tuple[str, int], listener: 
 
 
 def follow(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str, int]) -> None:
-    """Runs until anything fails, here or on rank 0."""
+    """The main loop of every rank but 0. It runs until anything fails, here or on rank 0."""
     commands, _ = _join(options, rank, address, None)
     stage, jobs = load_stage(spec, options), dict[int, Job]()
     while True:

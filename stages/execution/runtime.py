@@ -19,7 +19,8 @@ from stages.execution.cuda_check import require_cuda
 from stages.execution.offload_manager import OffloadManager
 from stages.execution.quantize import QuantizedLinear
 
-Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]  # for `re.sub`, in order
+# Regular expressions and their replacements, applied in order.
+Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 
 def checkpoint_key(name: str, renames: Renames) -> str:
@@ -28,11 +29,13 @@ def checkpoint_key(name: str, renames: Renames) -> str:
 
 
 def read_weights(file: Path) -> dict[str, Tensor]:
-    """Mapped into memory, so that only the tensors that are used are read."""
+    """Memory-maps a weights file, so that only the tensors that are used are read."""
     return torch.load(file, "cpu", weights_only=True, mmap=True) if file.suffix == ".pth" else load_file(file)
 
 
 class Runtime:
+    """A stage's device and dtype, with the means to load, quantise and compile its modules as the options ask."""
+
     def __init__(self, options: StageOptions) -> None:
         self.options, self.checkpoint = options, options.checkpoint
         self.gpu = options.gpu
@@ -41,15 +44,15 @@ class Runtime:
         self.device = torch.device("cuda" if self.gpu else "cpu")
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
         self.optimized = self.gpu and not options.enforce_eager
-        self.may_compile = True  # if not, a shape that has no compiled code runs eagerly
+        self.may_compile = True  # false after warm-up, when a shape with no compiled code runs eagerly
         if options.quantization == "fp8" and self.gpu and torch.cuda.get_device_capability() < (8, 9):
             raise BadSetup(f"quantization: {torch.cuda.get_device_name()} has no fp8; use int8")
         self.weights = OffloadManager(options, self.device)
 
     def load(self, kind: Any, part: str) -> Any:
-        """A diffusers or transformers module from one folder of the checkpoint, frozen.
+        """Loads a diffusers or transformers model class from one folder of the checkpoint, frozen.
 
-        It is on the device at the latest after `weights.move_to_device`, which warm-up calls.
+        With offloading or quantisation it stays in host memory until `weights.move_to_device`, which warm-up calls.
         """
         folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
         from_transformers = issubclass(kind, PreTrainedModel)
@@ -59,22 +62,22 @@ class Runtime:
                 module = kind(config) if from_transformers else kind.from_config(config)
             self._init_random(module)
         else:
-            # Left to itself, transformers may fetch kernels from the hub and run them in place of its own layers.
+            # By default, transformers may fetch kernels from the hub and run them in place of its own layers.
             own = {"use_kernels": False} if from_transformers else {}
             module, found = kind.from_pretrained(
                 folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **own
             )
-            if missing := sorted(found["missing_keys"]):  # the libraries would fill them with noise
+            if missing := sorted(found["missing_keys"]):  # the libraries would initialise them at random
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
         return self._place(module)
 
     def load_module(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
-        """As `load`, for a module that no library loads. Its weights are those whose names follow `prefix`."""
+        """Like `load`, for a module that `build` makes. Its keys in the checkpoint begin with `prefix`."""
         folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
         return self._load_state(build, folder, lambda: sorted(folder.glob("model*.safetensors")), [("^", prefix)])
 
     def load_single_file(self, build: Callable[[], nn.Module], file: str, renames: Renames) -> Any:
-        """As `load_module`, from one file in its authors' layout. `renames` turn the module's names into the file's."""
+        """Like `load_module`, from one file in its original layout. `renames` map the module's keys to the file's."""
         return self._load_state(build, self.checkpoint.path(file), lambda: [self.checkpoint.file(file)], renames)
 
     def _load_state(
@@ -105,15 +108,15 @@ class Runtime:
         return module.eval().requires_grad_(False)
 
     def quantize(self, parent: nn.Module, *names: str, quantize_inputs: bool = False) -> None:
-        """Replaces these linear layers with 8-bit ones, if the operator asked for that."""
+        """Replaces these linear layers with 8-bit ones, if the `quantization` option is set."""
         for name in names if (kind := self.options.quantization) else ():
             layer: Any = parent.get_submodule(name)
             parent.set_submodule(name, QuantizedLinear(layer, str(kind), self.device, quantize_inputs=quantize_inputs))
             for part in getattr(layer, "parts", ()):
-                part.weight = None  # or these views would keep the wide weights alive
+                part.weight = None  # these views of a fused layer would keep the unquantised weights alive
 
     def _init_random(self, model: nn.Module) -> None:
-        """Seeded weights that keep activations near unit size, so that timings and errors are realistic."""
+        """Fills in seeded dummy weights that keep activations near unit size, so that timings are realistic."""
         generator = torch.Generator(self.device).manual_seed(0)
         for module in model.modules():
             for name, empty in module.named_parameters(recurse=False):
@@ -125,10 +128,10 @@ class Runtime:
                 setattr(module, name, nn.Parameter(values.cpu() if self.weights.deferred else values))
 
     def compile(self, function: Callable[..., Any], *, rows: int) -> Callable[..., Any]:
-        """Compiles once for any number of rows: the first axis of the first `rows` arguments."""
+        """Applies torch.compile on a GPU, with the first axis of the first `rows` arguments marked dynamic."""
         if not self.optimized:
             return function
-        # Left alone, the compiler picks among reductions by timing them, so two replicas could round differently.
+        # Inductor autotunes reductions by default, so two replicas could round differently.
         settings: Any = {"deterministic": self.options.deterministic}
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=settings)
         compiled_or_eager = torch._dynamo.run(function)  # `set_stance` would do this for the whole process

@@ -12,15 +12,15 @@ CUDNN_FIRST_BACKENDS = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
-# Not cuDNN: it plans anew for each length, and every prompt has another.
+# cuDNN builds a plan for each new sequence length, which costs more than it saves on a single call.
 NON_CUDNN_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def one_off_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Picks kernels for lengths that will not come again."""
+    """Selects backends for a sequence length that is used once, as in a prefill."""
     return sdpa_kernel(NON_CUDNN_BACKENDS) if like.is_cuda else contextlib.nullcontext()
 
 
 def repeated_attention(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Picks kernels for lengths that come again at each step, which repays cuDNN's planning."""
+    """Prefers cuDNN, for a sequence length that is used again at each denoising step."""
     return sdpa_kernel(CUDNN_FIRST_BACKENDS, set_priority=True) if like.is_cuda else contextlib.nullcontext()

@@ -1,1 +1,1 @@
-"""Flow-matching denoisers and their decoders, for any image model."""
+"""Flow-matching denoisers and their VAE decoders, for any image model."""

@@ -1,4 +1,4 @@
-"""What a family says of its transformer blocks, so that the shared code can skip them or split their tokens."""
+"""How a family exposes its transformer blocks, so that step caching and sequence parallelism work on them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from stages.flow.mesh import Mesh
 
 @dataclass(frozen=True, kw_only=True)
 class Lane:
-    """One guidance branch's tokens, its text and then its patches, as far as this rank holds them."""
+    """The token sequence of one CFG branch: `texts` text tokens, then `patches` image tokens.
+
+    With sequence parallelism, each rank holds one contiguous shard of it.
+    """
 
     branch: int
     texts: int
@@ -21,6 +24,7 @@ class Lane:
 
     @property
     def mine(self) -> slice:
+        """This rank's shard of the sequence."""
         share = self.mesh.share(self.texts + self.patches)
         return slice(share.start, share.stop)
 
@@ -30,7 +34,8 @@ class Lane:
         return min(max(self.texts - self.mine.start, 0), self.mine.stop - self.mine.start)
 
 
-# Each lane's states (tokens, width), those lanes, and the blocks to run. Either list may be empty.
+# Takes each lane's hidden states (tokens, width), the lanes, and a range of blocks, and returns the new states. The
+# lists or the range may be empty.
 RunBlocks = Callable[[Sequence[Tensor], Sequence[Any], range], list[Tensor]]
 
 
@@ -45,7 +50,7 @@ def _shape_of_linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def linear_gelu(x: Tensor, layer: nn.Module) -> Tensor:
-    """A layer and the tanh GELU. cuBLAS does both in one kernel, which the compiler would take apart."""
+    """A linear layer and tanh GELU. The custom op keeps cuBLAS's fused kernel, which the compiler would split."""
     if x.is_cuda and isinstance(layer, nn.Linear):
         return _linear_gelu(x, layer.weight, layer.bias)
     return nn.functional.gelu(layer(x), approximate="tanh")

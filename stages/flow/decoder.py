@@ -1,4 +1,4 @@
-"""The stage that turns latents into an encoded picture of exactly the size asked for."""
+"""The base class of VAE stages, which decode latents to an image file of exactly the requested size."""
 
 import io
 from abc import abstractmethod
@@ -43,11 +43,11 @@ def encode_image(image: Image.Image, request: DecodeRequest) -> Picture:
 class PictureDecoder(TorchStage[DecodeJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.encoders = ThreadPoolExecutor(2)  # so that the next picture decodes meanwhile
+        self.encoders = ThreadPoolExecutor(2)  # encodes PNG or JPEG while the GPU decodes the next image
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor:
-        """Normalised latents as a picture (1, 3, height, width) in [-1, 1]."""
+        """Decodes normalised latents to an image (1, 3, height, width) in [-1, 1]."""
 
     def open(self, message: DecodeRequest) -> DecodeJob:
         return DecodeJob(message=message, step_cost=message.latents.values.size)
@@ -63,9 +63,9 @@ class PictureDecoder(TorchStage[DecodeJob]):
             job.outputs.append(self.encoders.submit(encode_image, image, request))
             job.done = 1
             if image.width * image.height > LARGE_CANVAS:
-                self.recover()  # hands gigabytes of workspace back to the stages that share the card
+                self.recover()  # frees gigabytes of workspace for the other stages on this GPU
 
     def rehearse_picture(self, side: int, shape: Sequence[int]) -> None:
-        """Decodes a square picture from latents of this shape."""
+        """Warms up by decoding a square image from zero latents of this shape."""
         size = Size(side, side)
         self.run_alone(DecodeRequest(Latents(np.zeros(shape, np.float32)), Frame(size, size), Encoding()))

@@ -1,4 +1,4 @@
-"""The Euler loop of a flow-matching stage, with its previews, its step cache and its ranks."""
+"""The Euler sampling loop of a flow-matching stage, with previews, step caching and parallelism."""
 
 import importlib
 from abc import abstractmethod
@@ -19,28 +19,33 @@ from stages.runtime import TorchStage
 
 @dataclass(kw_only=True, eq=False)
 class FlowJob(Job):
+    """One image being denoised. `branches` counts its CFG branches, and `lossless` turns step caching off."""
+
     previews: int
     branches: int
     lossless: bool
     weights: Weights | None = None  # the request's; a trainable denoiser must set it
     latents: Tensor = field(init=False)  # float32
     sigmas: Tensor = field(init=False)  # (total + 1,) on the CPU, ending in 0
-    lanes: Sequence[Lane] = ()  # this rank's branches
+    lanes: Sequence[Lane] = ()  # the CFG branches that this rank runs
     cache: Any = None  # its StepCache, from the first step on
     skips: list[tuple[int, int]] = field(default_factory=list)  # (branch, step)
-    sde_sampler: SdeSampler | None = None  # if some steps are random
+    sde_sampler: SdeSampler | None = None  # for RL rollouts with stochastic steps
 
 
 F = TypeVar("F", bound=FlowJob)
 
 
 def preview_steps(previews: int, steps: int) -> list[int]:
-    """After which steps to show the picture so far: evenly spread, and never the last."""
+    """Returns the steps after which to send a preview: evenly spread, and never the last."""
     return sorted({steps * (index + 1) // (previews + 1) for index in range(previews)} - {0})
 
 
 class Denoiser(TorchStage[F]):
-    """Takes one job a step unless a family says otherwise: one large picture fills the GPU."""
+    """A subclass sets the job's latents and sigmas in `start`, and implements `velocity`.
+
+    The batch size is 1 unless it raises `max_batch`, since one large image already fills a GPU.
+    """
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
@@ -52,7 +57,7 @@ class Denoiser(TorchStage[F]):
 
     @abstractmethod
     def velocity(self, job: F) -> Tensor:
-        """The guided velocity at the job's current step, in float32, the same on every rank."""
+        """Returns the velocity after CFG at the job's current step, in float32. It must be the same on every rank."""
 
     def velocities(self, jobs: Sequence[F]) -> Sequence[Tensor]:
         return [self.velocity(job) for job in jobs]
@@ -62,7 +67,7 @@ class Denoiser(TorchStage[F]):
         return job.weights == batch[0].weights
 
     def through_blocks(self, job: F, states: list[Tensor], run: RunBlocks, count: int) -> list[Tensor]:
-        """The states of the job's lanes after all `count` blocks, less any that the cache can stand in for."""
+        """Runs the job's lanes through all `count` transformer blocks, but for those that the step cache skips."""
         if self.cache_config is None or job.lossless:
             return run(states, job.lanes, range(count))
         job.cache = job.cache or self.new_cache(self.cache_config, job.total, job.lanes, self.mesh)
@@ -71,7 +76,7 @@ class Denoiser(TorchStage[F]):
         return states
 
     def noise(self, seed: int | torch.Generator, shape: Sequence[int]) -> Tensor:
-        """Drawn in the model's precision, as diffusers draws it; from a seed, on the CPU."""
+        """Samples initial noise as diffusers does: in the model's dtype, and on the CPU when given a seed."""
         generator = torch.Generator("cpu").manual_seed(seed) if isinstance(seed, int) else seed
         noise = torch.randn(shape, generator=generator, dtype=self.runtime.dtype, device=generator.device)
         return noise.to(self.runtime.device, torch.float32)
@@ -92,7 +97,8 @@ class Denoiser(TorchStage[F]):
             elif job.done in (shown := preview_steps(job.previews, job.total)):
                 estimate = job.latents - after * velocity
                 job.outputs.append(Latents(estimate.cpu().numpy(), shown.index(job.done)))
-        if self.runtime.gpu:  # one step ahead keeps the GPU busy; more would be work that a cancellation cannot stop
+        # Stay one step ahead of the GPU. That keeps it busy, and queues little work that a cancellation cannot stop.
+        if self.runtime.gpu:
             self._last_step.synchronize()
             self._last_step.record()
 

@@ -1,4 +1,4 @@
-"""How one picture's work is split over ranks: by guidance branch, and within a branch by token (Ulysses)."""
+"""Splits one image's denoising over ranks, by CFG parallelism and by Ulysses sequence parallelism."""
 
 import math
 from typing import Any
@@ -14,7 +14,10 @@ KeysValues = tuple[Tensor, Tensor]  # each (tokens, heads, head_dim)
 
 
 class Mesh:
-    """This rank's place among `teams` x `degree` ranks. With one of each, nothing is exchanged."""
+    """The device mesh: `teams` CFG-parallel groups, each of `degree` sequence-parallel ranks.
+
+    This rank is number `part` in group `team`. `Mesh()` is a single device, and communicates nothing.
+    """
 
     def __init__(self, teams: int = 1, degree: int = 1) -> None:
         self.teams, self.degree = teams, degree
@@ -22,28 +25,30 @@ class Mesh:
         self.group: Any = dist.new_subgroups(degree)[0] if degree > 1 else None
 
     def branches(self, count: int) -> range:
-        """The branches that this rank works on."""
+        """Returns the CFG branches that this rank runs, out of `count`."""
         return range(self.team, count, self.teams)
 
     def share(self, length: int, part: int | None = None) -> range:
-        """A rank's tokens or heads, of `length`. Shares differ by at most one."""
+        """Returns a rank's shard of `length` tokens or heads. Shards differ in size by at most one."""
         part = self.part if part is None else part
         return range(length * part // self.degree, length * (part + 1) // self.degree)
 
     def sum_over_team(self, values: Tensor) -> Tensor:
+        """All-reduces in place over the sequence-parallel group."""
         if self.degree > 1:
             dist.all_reduce(values, group=self.group)
         return values
 
     def sum_over_all(self, values: Tensor) -> Tensor:
+        """All-reduces in place over all ranks."""
         if self.teams * self.degree > 1:
             dist.all_reduce(values)
         return values
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, length: int, context: KeysValues | None = None) -> Tensor:
-        """Attention over a branch of `length` tokens and its whole `context`, for this rank's tokens.
+        """Ulysses attention for this rank's shard of `length` tokens. `context` is extra, unsharded keys and values.
 
-        Ranks trade their tokens of all heads for all tokens of some heads, and trade back.
+        One all-to-all turns shards of tokens into shards of heads, and a second turns them back.
         """
         if self.degree == 1:
             return _attend(q, k, v, context)
@@ -57,7 +62,7 @@ class Mesh:
         return torch.cat(self._all_to_all(attn_out.split(tokens), [(len(q), n, dim) for n in heads]), 1)
 
     def _all_to_all(self, parts: tuple[Tensor, ...], shapes: list[tuple[int, ...]]) -> list[Tensor]:
-        """Sends a part to each rank of the team, and gets one of the given shape from each."""
+        """Sends one part to each rank of the group, and receives one of the given shape from each."""
         sent, sizes = torch.cat([part.flatten() for part in parts]), [math.prod(shape) for shape in shapes]
         received = sent.new_empty(sum(sizes))
         dist.all_to_all_single(received, sent, sizes, [part.numel() for part in parts], group=self.group)

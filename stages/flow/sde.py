@@ -1,4 +1,4 @@
-"""Flow-GRPO's random steps, with the log-probability of each."""
+"""Flow-GRPO's SDE sampling steps, with the log-probability of each."""
 
 import math
 
@@ -9,7 +9,7 @@ from stages.requests.rollouts import Sde, Trajectory
 
 
 def transition(sde: Sde, sigmas: list[float], index: int) -> tuple[float, float, float]:
-    """A step's mean, as the factors of the latents and of the velocity, and its standard deviation."""
+    """Returns a step's Gaussian: its mean, as factors of the latents and the velocity, and its standard deviation."""
     sigma, next_sigma, level = sigmas[index], sigmas[index + 1], sde.noise_level
     dt = next_sigma - sigma
     if sde.kind == "cps":
@@ -25,7 +25,7 @@ def transition(sde: Sde, sigmas: list[float], index: int) -> tuple[float, float,
 
 
 class SdeSampler:
-    """One row's way through its window. It draws from the generator in the order that verl-omni does."""
+    """Takes one rollout's stochastic steps, those in `window`. It uses the generator in verl-omni's order."""
 
     def __init__(self, sde: Sde, sigmas: Tensor, timesteps: Tensor, generator: torch.Generator) -> None:
         self.sde, self.sigmas, self.generator = sde, sigmas.tolist(), generator
@@ -39,7 +39,7 @@ class SdeSampler:
         self.log_probs: list[Tensor] = []
 
     def step(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
-        for _ in range(1 if self.latents else 1 + index):  # each step before the window has had its draw too
+        for _ in range(1 if self.latents else 1 + index):  # verl-omni also samples noise for the earlier steps
             noise = torch.randn(latents.shape, generator=self.generator, device=self.generator.device)
         latents_factor, velocity_factor, deviation = transition(self.sde, self.sigmas, index)
         mean = latents_factor * latents + velocity_factor * velocity

@@ -1,4 +1,4 @@
-"""Skips a denoiser's middle blocks where cache-dit says so, with a state for each request and branch."""
+"""Step caching with cache-dit's DBCache, which skips the middle blocks. Each request's CFG branch has its own state."""
 
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -14,11 +14,11 @@ from stages.flow.mesh import Mesh
 
 
 def mask_for(config: CacheConfig, steps: int) -> list[int] | None:
-    """1 for each step that must be computed. cache-dit has no mask for the other short schedules."""
+    """Returns 1 for each step that must be computed. cache-dit has no mask under 8 steps, but for 4 and 6."""
     if config.scm_steps_mask_policy is None or (steps < 8 and steps not in (4, 6)):
         return None
     mask: list[int] = steps_mask(mask_policy=config.scm_steps_mask_policy, total_steps=steps)
-    if config.scm_steps_policy == "static":  # cache-dit would let it override the limits that the operator set
+    if config.scm_steps_policy == "static":  # cache-dit lets a static mask override the operator's limits
         stated = "max_continuous_cached_steps" in config.model_fields_set
         in_a_row = config.max_continuous_cached_steps if stated else -1
         streak = skipped = 0
@@ -30,7 +30,7 @@ def mask_for(config: CacheConfig, steps: int) -> list[int] | None:
 
 class BranchCache(CachedContextManager):
     def __init__(self, config: CacheConfig, steps: int, mesh: Mesh, first: int = 0) -> None:
-        """`first` is the step at which the branch joins, so that all branches follow one mask."""
+        """`first` is the step at which the branch starts to run, so that all branches follow the same mask."""
         super().__init__()
         self.mesh, mask = mesh, mask_for(config, steps)
         own = {name for name in CacheConfig.model_fields if "taylorseer" in name or name.startswith(("scm_", "num_"))}
@@ -46,7 +46,7 @@ class BranchCache(CachedContextManager):
         )
 
     def can_skip(self, residual: Tensor) -> bool:
-        """Begins a step, given what the first blocks added to the picture's tokens."""
+        """Begins a step, and decides from the first blocks' residual on the image tokens whether to skip the rest."""
         self.set_context("branch")
         self.mark_step_begin()
         if self.can_cache(residual):
@@ -56,7 +56,7 @@ class BranchCache(CachedContextManager):
         return False
 
     def similarity(self, before: Tensor, now: Tensor, *, threshold: float, **_: Any) -> bool:
-        """cache-dit's measure, summed over only the ranks that share this branch."""
+        """Computes cache-dit's relative L1 test, reduced over only the ranks that share this branch."""
         sums = torch.stack([each.abs().sum(dtype=torch.float32) for each in (now - before, before)])
         change, size = self.mesh.sum_over_team(sums).tolist()
         return bool(threshold >= 1 or change < threshold * size)
@@ -92,7 +92,7 @@ class StepCache:
         self.caches = [BranchCache(config, steps, mesh) for _ in lanes]
 
     def run(self, run: RunBlocks, states: list[Tensor], count: int) -> tuple[list[Tensor], list[bool]]:
-        """As `cached_step`, with no pause between its calls."""
+        """Drives `cached_step` to its end with `run`."""
         step = cached_step(self.config, self.caches, self.lanes, states, count)
         call = next(step)
         while True:

@@ -1,4 +1,4 @@
-"""The mixture-of-transformers decoder of BAGEL and Lance: one stage that reads context, writes text and denoises."""
+"""The mixture-of-transformers (MoT) decoder of BAGEL and Lance: one stage that both generates text and denoises."""
 
 from stages.checkpoint import Checkpoint
 from stages.errors import BadSetup
@@ -11,13 +11,13 @@ CONFIG_SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "rms_norm_eps"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
-CELL = 16  # pixels a side of one latent token
-TABLE_SIDE = 64  # cells a side of the latent position table
-SIDES = (CELL, CELL * TABLE_SIDE)  # of a picture, least and most
+CELL = 16  # the side of one latent token, in pixels
+TABLE_SIDE = 64  # the side of the latent position table, in tokens
+SIDES = (CELL, CELL * TABLE_SIDE)  # the smallest and largest side of an image
 
 
 def check_layout(checkpoint: Checkpoint, folder: str) -> int:
-    """Catches a decoder without its sizes or its tokenizer. Returns how many blocks it has."""
+    """Checks that the decoder's folder has its config and tokenizer. Returns the number of transformer blocks."""
     config = checkpoint.read(f"{folder}/llm_config.json")
     if missing := [name for name in (*CONFIG_SIZES, "rope_theta") if name not in config]:
         raise BadSetup(f"model: {checkpoint.path(folder) / 'llm_config.json'} lacks {missing[0]}")

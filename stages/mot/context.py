@@ -1,4 +1,4 @@
-"""A context is a row of blocks, each of which sees all before it. Here they become keys and values."""
+"""Prefills a context: a sequence of text and image segments, each of which attends to all before it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,12 +21,15 @@ Positions = NDArray[np.int64]  # (rotary axes, tokens)
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Text, or a picture between two markers. A picture's tokens all see each other, so its markers can go first."""
+    """A run of text tokens, or an image with its start and end markers.
+
+    Attention within an image is bidirectional, so both markers can be stored before its tokens.
+    """
 
     ids: Sequence[int]
-    positions: Positions  # of the ids, then of the picture's tokens
-    frames: Frames | None = None  # for the vision tower
-    latents: Tensor | None = None  # or clean latents, (frames, rows, columns, values)
+    positions: Positions  # the positions of `ids`, then those of the image's tokens
+    frames: Frames | None = None  # pixels for the ViT
+    latents: Tensor | None = None  # or else clean VAE latents, (frames, rows, columns, channels)
 
     @property
     def tokens(self) -> int:
@@ -42,15 +45,15 @@ def usage_of(context: Context) -> Usage:
 
 
 class VisionEncoder(ABC):
-    """How a family's pictures enter the decoder."""
+    """A family's ViT, and its position embeddings for latent tokens."""
 
     @abstractmethod
     def encode(self, frames: Frames) -> Resumable[Tensor]:
-        """The vision tower's tokens, at the decoder's width."""
+        """Returns the ViT's tokens, projected to the decoder's hidden size."""
 
     @abstractmethod
     def position_embeddings(self, grid: Grid) -> Tensor:
-        """What is added to each latent token to say where it is."""
+        """Returns the position embedding of each latent token in the grid."""
 
 
 class ContextEncoder:
@@ -61,7 +64,7 @@ class ContextEncoder:
         self.empty = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
 
     def prefill(self, contexts: Sequence[Context]) -> Resumable[list[Tensor]]:
-        """Each context's keys and values. They advance together, and blocks that they begin with in common run once."""
+        """Returns each context's KV cache. The contexts are batched by segment, and a shared prefix runs once."""
         known: dict[Context, Tensor] = {(): self.empty}
         for depth in range(1, max(map(len, contexts)) + 1):
             wanted = list(dict.fromkeys(context[:depth] for context in contexts if len(context) >= depth))

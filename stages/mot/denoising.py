@@ -1,4 +1,4 @@
-"""One request's denoising: its schedule, its guidance and its step caches."""
+"""One request's denoising loop: its schedule, CFG and step caches."""
 
 import importlib
 from collections.abc import Sequence
@@ -20,20 +20,22 @@ from stages.mot.passes import Resumable, Span
 
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """One CFG branch: the context that it attends to, and the segment that is denoised."""
+
     context: Context
     target: Segment
 
 
 @dataclass(frozen=True)
 class DenoiseInputs:
-    """What a family makes of a `Denoise`."""
+    """What a family builds from a `Denoise` message."""
 
-    branches: Sequence[Branch]  # with everything, without the text, without the pictures; one may stand twice
-    latents: Tensor  # (frames, rows, columns, values): noise, but for a first frame that is held
+    branches: Sequence[Branch]  # conditional, without the text, and without the images; two may be the same
+    latents: Tensor  # (frames, rows, columns, channels): noise, except for a given first frame
 
 
 def apply_cfg(velocities: Sequence[Tensor], guidance: Guidance) -> Tensor:
-    """Pushes the first velocity away from each of the others in turn, and shrinks it back to its own norm."""
+    """Applies CFG against each other branch in turn, then renormalises to at most the conditional velocity's norm."""
     full = velocity = velocities[0]
     kind, last = guidance.cfg_renorm_type, len(velocities) - 2
     for index, (other, scale) in enumerate(zip(velocities[1:], guidance.scales, strict=False)):

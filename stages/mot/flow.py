@@ -1,4 +1,4 @@
-"""What the flows of both families share. Imports no torch."""
+"""What the flows of BAGEL and Lance share. Imports no torch."""
 
 from collections.abc import AsyncIterator
 
@@ -14,7 +14,7 @@ from stages.requests.video import Clip
 from stages.sizes import Size
 from stages.text_messages import ChatMessage
 
-MAX_SOURCE_PIXELS = 8192 * 8192  # of a request's pictures together, as they come
+MAX_SOURCE_PIXELS = 8192 * 8192  # the total over a request's input images, before resizing
 MAX_PROMPT_BYTES = 16_384
 
 
@@ -36,7 +36,7 @@ def grid_of(canvas: Size, frames: int = 1) -> Grid:
 
 
 def content_of(turn: ChatMessage) -> tuple[str | Pixels | Clip, ...]:
-    """Clients often put the question before its pictures, and the models were trained with it after them."""
+    """Returns a message's parts, with a leading question moved after its images, as the models were trained."""
     first, *rest = turn.parts or (turn.content,)
     if isinstance(first, str) and not any(isinstance(part, str) for part in rest):
         return (*rest, first)
@@ -44,6 +44,6 @@ def content_of(turn: ChatMessage) -> tuple[str | Pixels | Clip, ...]:
 
 
 async def pictures(stage: str, denoise: Denoise, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
-    """The previews, then the picture."""
+    """Denoises and decodes. Yields the previews, then the final image."""
     async for latents in stages.stream(stage, denoise):
         yield await stages.call("vae", DecodeRequest(latents, request.frame, request.encoding))

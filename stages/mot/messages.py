@@ -1,4 +1,4 @@
-"""What travels between a flow, the decoder's stage and the VAE's. Imports no torch."""
+"""The messages between a flow, the MoT stage and the VAE stage. Imports no torch."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Encode:
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The decoder's stage samples it, because one generator draws all of a request's noise."""
+    """The VAE's latent distribution. The MoT stage samples it, so that one generator makes all of a request's noise."""
 
     mean: NDArray[np.float32]  # (channels, frames, height, width), normalised
     deviation: NDArray[np.float32]
@@ -31,7 +31,7 @@ class Posterior:
 class Visual:
     """A picture or a video in the context."""
 
-    frames: Frames  # at the vision tower's size
+    frames: Frames  # resized for the ViT
     posterior: Posterior | None = None  # if it is to be edited
 
 
@@ -56,12 +56,12 @@ class Denoise:
     """Asks for `Latents`, as (frames, rows, columns, values of a token)."""
 
     before: tuple[Part, ...]
-    prompt: str  # what guidance pulls toward
+    prompt: str  # the text that the unconditional CFG branch leaves out
     after: str | None
     grid: Grid
     steps: int
     guidance: Guidance
     seed: int
-    first_frame: Posterior | None = None  # held clean while the others are denoised
+    first_frame: Posterior | None = None  # for image-to-video: this frame is not denoised
     previews: int = 0
     lossless: bool = False

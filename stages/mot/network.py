@@ -1,4 +1,4 @@
-"""The decoder's weights. Each of its two copies is a Qwen3 stack with Qwen2's biases, so transformers holds them."""
+"""The MoT decoder's weights: a text expert and a latent expert, each a transformers Qwen3 with Qwen2's biases."""
 
 import math
 from collections.abc import Sequence
@@ -37,10 +37,10 @@ class MotModules(nn.Module):
 
 
 class Network(LlamaDecoder):
-    """To the token engine it is the plain copy alone. Only latent tokens take the other."""
+    """The token engine sees only the text expert. VAE latent tokens go through the latent expert."""
 
     def __init__(self, runtime: Runtime, file: str, config: dict[str, Any], channels: int, words: int | None) -> None:
-        """A latent token has `channels` values. Only the first `words` ids can be written."""
+        """`channels` is the size of a latent token. Only the first `words` ids of the vocabulary can be sampled."""
         self.modules = runtime.load_single_file(lambda: MotModules(config, channels), file, RENAMES)
         super().__init__(self.modules.text, runtime, quantize_inputs=True)
         fuse_layers(self.modules.latent.layers, runtime, quantize_inputs=True)
@@ -61,7 +61,7 @@ class Network(LlamaDecoder):
         return states
 
     def time_embeddings(self, times: Tensor) -> Tensor:
-        """What is added to a latent token at each of these times, which run from 1 to 0."""
+        """Returns the timestep embeddings to add to latent tokens. Time runs from 1 to 0."""
         half = TIME_WIDTH // 2
         angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
         waves = torch.cat([angles.cos(), angles.sin()], 1)
@@ -73,6 +73,6 @@ class Network(LlamaDecoder):
         return states
 
     def project_out(self, states: Tensor) -> Tensor:
-        """The velocity of these latent tokens, in float32."""
+        """Projects latent tokens' hidden states to their velocity, in float32."""
         velocity: Tensor = self.modules.llm2vae(norm(states, self.modules.latent.norm))
         return velocity.float()

@@ -1,4 +1,4 @@
-"""Checks the options in `extra_params`, which have the authors' names. Imports no torch."""
+"""Validates the options in `extra_params`, which have the reference code's names. Imports no torch."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -17,7 +17,7 @@ class Options(BaseModel):
 
     @classmethod
     def read(cls, options: Mapping[str, Any], **defaults: Any) -> Self:
-        """`defaults` stands in for what is not given."""
+        """Validates the options, with `defaults` for those that are not given."""
         try:
             return cls.model_validate(defaults | dict(options))
         except ValidationError as error:
@@ -28,7 +28,7 @@ class Options(BaseModel):
 
 
 class Guidance(Options):
-    """With the schedule. A family narrows the fields, and gives their defaults."""
+    """CFG and schedule options. A family's subclass restricts the fields and sets their defaults."""
 
     cfg_text_scale: Scale
     cfg_interval: tuple[Share, Share] = (0.4, 1.0)
@@ -45,5 +45,5 @@ class Guidance(Options):
 
     @property
     def scales(self) -> tuple[float, ...]:
-        """One for each branch past the first."""
+        """The CFG scale of each branch after the conditional one."""
         return (self.cfg_text_scale,) if self.cfg_text_scale > 1 else ()

@@ -1,7 +1,7 @@
-"""A pass through the decoder's blocks, for several lanes at once.
+"""The MoT forward pass, batched over several sequences.
 
-All lanes' plain tokens lie in one matrix and all their latent tokens in another, from the first block to the last.
-So each product runs once, on a whole matrix, and the two copies of the weights meet only in the keys and values.
+The text expert's tokens from all sequences are packed in one matrix, and the latent expert's in another. So each matmul
+runs once for the batch, and the two experts meet only in attention.
 """
 
 import dataclasses
@@ -20,17 +20,17 @@ from stages.flow.blocks import Lane
 from stages.mot.graphs import ArenaGraphs
 from stages.mot.network import Network
 
-LARGE_TOKENS = 4096  # latent tokens from which a lane keeps a GPU busy without a graph, and repays cuDNN's planning
-WORK_PER_YIELD = 150_000  # tokens times blocks between two pauses on a GPU; a CPU pauses after each block
-BLOCKS_PER_GRAPH = 6  # blocks in one graph; the first runs while the next is recorded
+LARGE_TOKENS = 4096  # from this many latent tokens on, CUDA graphs gain nothing and cuDNN attention pays off
+WORK_PER_YIELD = 150_000  # tokens times blocks between two yields on a GPU; a CPU yields after each block
+BLOCKS_PER_GRAPH = 6  # each graph runs while the next is captured
 
 T = TypeVar("T")
-Resumable = Generator[None, None, T]  # it pauses wherever another request may have the device
+Resumable = Generator[None, None, T]  # a computation that yields wherever the stage may switch to another request
 
 
 @dataclass(frozen=True, kw_only=True)
 class Span(Lane):
-    """Tokens that attend to each other and to one context: `texts` plain ones, then `patches` latent ones."""
+    """Tokens that attend to each other and to a context: `texts` for the text expert, then `patches` latent ones."""
 
     rotary: Tensor  # (tokens, 2, head_dim)
     context: Tensor  # (blocks, earlier tokens, keys and values, KV heads, head_dim)
@@ -38,7 +38,7 @@ class Span(Lane):
 
 
 def before_attention(x: Tensor, rotary: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
-    """Queries, and keys stacked with values."""
+    """Returns the queries, and the keys stacked with the values."""
     attention = layer.self_attn
     qkv = attention.qkv_proj(norm(x, layer.input_layernorm))
     widths = [each.out_features for each in (attention.q_proj, attention.k_proj, attention.v_proj)]
@@ -60,11 +60,11 @@ def after_attention(x: Tensor, attn_out: Tensor, layer: Any) -> Tensor:
 
 
 def attend(q: Tensor, kv: Tensor, *, causal: bool, repeated: bool) -> Tensor:
-    """Causal queries are the last tokens of the memory. `repeated` says that these sizes will come again."""
+    """Causal queries are the last tokens of `kv`. `repeated` means that these shapes recur at each step."""
     mask = None
     if causal and len(kv) > len(q):  # is_causal would align to the top left
         mask = q.new_ones(len(q), len(kv), dtype=torch.bool).tril(len(kv) - len(q))
-        kv = kv.repeat_interleave(q.shape[1] // kv.shape[2], 2)  # or the kernels that take a mask refuse
+        kv = kv.repeat_interleave(q.shape[1] // kv.shape[2], 2)  # the kernels that take a mask do not support GQA
     with repeated_attention(q) if repeated and len(q) >= LARGE_TOKENS else one_off_attention(q):
         q, k, v = (each[None].transpose(1, 2) for each in (q, *kv.unbind(1)))
         attn_out = F.scaled_dot_product_attention(
@@ -74,7 +74,7 @@ def attend(q: Tensor, kv: Tensor, *, causal: bool, repeated: bool) -> Tensor:
 
 
 class ExpertTokens:
-    """The tokens that one copy of the weights works on."""
+    """The packed tokens that one expert processes."""
 
     queries: Tensor
 
@@ -85,6 +85,8 @@ class ExpertTokens:
 
 
 class Passes:
+    """Runs the transformer blocks, for a prefill or for a denoising step."""
+
     def __init__(self, network: Network) -> None:
         self.expert_layers = network.body.layers, network.modules.latent.layers
         self.blocks, runtime = range(network.shape.layers), network.runtime
@@ -93,7 +95,7 @@ class Passes:
         self._after = runtime.compile(after_attention, rows=2)
 
     def prefill(self, states: Sequence[Tensor], spans: Sequence[Span]) -> Resumable[list[Tensor]]:
-        """Each span's context with its own keys and values added."""
+        """Returns each span's KV cache, extended by its own keys and values."""
         extended = [
             span.context.new_empty(len(self.blocks), span.context.shape[1] + len(state), *span.context.shape[2:])
             for state, span in zip(states, spans, strict=True)
@@ -102,7 +104,7 @@ class Passes:
         return extended
 
     def denoise(self, states: Sequence[Tensor], spans: Sequence[Span], blocks: range) -> Resumable[list[Tensor]]:
-        """The states after these blocks."""
+        """Returns the hidden states after these blocks. Small inputs run as CUDA graphs."""
         if not spans or not blocks:
             return list(states)
         inputs = [*states, *(span.rotary for span in spans), *(span.context for span in spans)]
@@ -149,7 +151,7 @@ class Passes:
         return [torch.cat(parts) for parts in zip(*(each.x.split(each.sizes) for each in experts), strict=True)]
 
     def _project(self, block: int, expert: ExpertTokens) -> Sequence[Tensor]:
-        """Each lane's keys and values."""
+        """Computes the expert's QKV. Keeps the queries, and returns each span's keys and values."""
         expert.queries, keys_values = self._before(expert.x, expert.rotary, expert.layers[block])
         return list(keys_values.split(expert.sizes))
 

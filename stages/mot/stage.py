@@ -1,4 +1,4 @@
-"""The decoder's stage. Answers are decoded as one batch, pictures one at a time, and the two share the device."""
+"""The MoT stage. Text requests are batched, images are denoised one at a time, and the two share the GPU's time."""
 
 import collections
 import functools
@@ -31,17 +31,17 @@ from stages.mot.tokenizer import load_tokenizer
 from stages.runtime import TorchStage
 
 MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
-TOKEN_COST = 64  # of writing one token, in latent tokens that pass through the decoder
+TOKEN_COST = 64  # the cost of decoding one text token, counted in latent tokens
 MANY_TOKENS = 16_384
-HEAD_START_S = 0.5  # of answers over pictures, so that a short one is written at once
-AHEAD = 2  # pieces of a picture that a GPU may have yet to run; they hide the host's work
+HEAD_START_S = 0.5  # text runs this long before images get a turn, so a short reply never waits
+AHEAD = 2  # chunks of denoising work that may be queued on the GPU, to hide the host's overhead
 log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
 class TextJob(ChatJob):
     context: Context
-    work: Iterator[None] | None = None  # the prefill, while it lasts
+    work: Iterator[None] | None = None  # the prefill, until it has finished
 
 
 @dataclass(kw_only=True, eq=False)
@@ -55,9 +55,9 @@ def sample_posterior(posterior: Posterior, noise: Tensor) -> Tensor:
 
 
 class MotStage(TorchStage[TextJob | DenoiseJob]):
-    """A family calls `set_modules` when it is built, and says how its messages become blocks."""
+    """A family calls `set_modules` in its `__init__`, and says how its messages are laid out as segments."""
 
-    default_max_tokens: int  # of an answer
+    default_max_tokens: int
 
     def __init__(self, options: StageOptions, folder: str) -> None:
         super().__init__(options)
@@ -68,7 +68,7 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         self.start_id, self.end_id, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
         self.prompts = PromptTokenizer(self.tokenizer)
         self.ends = {self.end_id}
-        self._lead_s = -HEAD_START_S  # the answers' time on the device less the pictures', since both had work
+        self._lead_s = -HEAD_START_S  # the GPU time of text minus that of images, while both have work
         self._queued: collections.deque[Any] = collections.deque()
 
     def set_modules(self, network: Network, vision: VisionEncoder) -> None:
@@ -78,11 +78,11 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
 
     @abstractmethod
     def build_text_context(self, message: GenerateText) -> tuple[Context, Segment]:
-        """What is prefilled, and the one token that decoding starts from."""
+        """Returns the context to prefill, and the one token that decoding starts from."""
 
     @abstractmethod
     def build_denoise_inputs(self, message: Denoise) -> DenoiseInputs:
-        """Its branches and its noise."""
+        """Returns the CFG branches and the initial noise."""
 
     def tokenise(self, *pieces: str) -> list[int]:
         return self.prompts.encode(*pieces)
@@ -97,7 +97,7 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         job.work = job.denoising.run(job) if isinstance(job, DenoiseJob) else self._prefill(job, self.engine.admit(job))
 
     def step(self, jobs: Sequence[TextJob | DenoiseJob]) -> None:
-        """While there are both answers and pictures, each kind gets half of the time."""
+        """While there are both text and image jobs, each kind gets half of the time."""
         answers = [job for job in jobs if isinstance(job, TextJob)]
         pictures = [job for job in jobs if isinstance(job, DenoiseJob)]
         began, shared = time.monotonic(), bool(answers and pictures)
@@ -105,7 +105,7 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
             self._generate_text(answers, alone=len(jobs) == 1)
         else:
             self._advance(pictures[0], alone=len(jobs) == 1)
-        if self.runtime.gpu:  # or the host would queue work that a cancellation cannot take back
+        if self.runtime.gpu:  # limit the queued work, which a cancellation cannot take back
             self._queued.append(torch.cuda.current_stream().record_event())
             while len(self._queued) > (0 if answers else AHEAD):
                 self._queued.popleft().synchronize()
@@ -119,10 +119,10 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         else:
             job.denoising.caches.clear()
         if job.step_cost + job.usage.image > MANY_TOKENS:
-            self.recover()  # gigabytes of workspace go back to the stages that share the card
+            self.recover()  # frees gigabytes of workspace for the other stages on this GPU
 
     def rehearse(self) -> None:
-        # Kernels are tuned for the first shape seen: here a long prompt. The smaller picture takes the graphs' path.
+        # Kernels are autotuned for the first shape, so a long prompt goes first. The small image uses CUDA graphs.
         guidance = Guidance(cfg_text_scale=4, timestep_shift=3)
         for digits, side in ((4096, 64), (8, 32)) if self.runtime.gpu else ((2, 2),):
             self.run_alone(Denoise(("a",), "7" * digits, "b c", (1, side, side), 1, guidance, 0))

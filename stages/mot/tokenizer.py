@@ -8,7 +8,7 @@ from transformers import Qwen2Tokenizer
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """Without config.json, which transformers would parse, and which is not valid JSON in older copies of BAGEL."""
+    """Hides config.json from transformers, because it is not valid JSON in older copies of BAGEL."""
     with tempfile.TemporaryDirectory() as links:
         for file in folder.iterdir():
             if file.name != "config.json":

@@ -1,4 +1,4 @@
-"""A VAE's stage that decodes pictures, and also works on sources and videos a piece at a time."""
+"""A VAE stage that decodes images, and also encodes inputs and decodes videos in chunks."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,13 +15,13 @@ from stages.mot.messages import Frames, Posterior
 
 @dataclass(kw_only=True, eq=False)
 class ChunkedJob(Job):
-    chunks: Iterator[Any]  # one item a step; the last is the output
+    chunks: Iterator[Any]  # advanced once a step; its last item is the output
 
 
 class VaeBase(PictureDecoder):
     @abstractmethod
     def open_chunked(self, message: Any) -> ChunkedJob:
-        """The job for any message but a picture's."""
+        """Makes the job for any message other than a `DecodeRequest`."""
 
     def open(self, message: Any) -> Any:
         return super().open(message) if isinstance(message, DecodeRequest) else self.open_chunked(message)
@@ -39,10 +39,10 @@ class VaeBase(PictureDecoder):
     def release(self, job: Job) -> None:
         if isinstance(job, ChunkedJob):
             job.chunks = iter(())
-            self.recover()  # gigabytes of workspace go back to the stages that share the card
+            self.recover()  # frees gigabytes of workspace for the other stages on this GPU
 
     def normalize_frames(self, frames: Frames) -> Tensor:
-        """As (3, frames, height, width), in [-1, 1]."""
+        """Returns the frames as (3, frames, height, width), in [-1, 1]."""
         return (self.runtime.tensor(frames).permute(3, 0, 1, 2) / 255 * 2 - 1).to(self.runtime.dtype).contiguous()
 
 

@@ -1,1 +1,1 @@
-"""Weight updates and LoRAs, for any denoiser."""
+"""Weight updates and LoRAs, for any trainable stage."""

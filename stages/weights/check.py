@@ -39,7 +39,7 @@ class Comparison:
 @dataclass
 class WeightReport:
     parts: dict[str, Comparison] = field(default_factory=dict)
-    unchecked: dict[str, str] = field(default_factory=dict)  # why, by stage or file
+    unchecked: dict[str, str] = field(default_factory=dict)  # the reason, by stage or file
 
     @property
     def fits(self) -> bool:
@@ -73,14 +73,14 @@ def check_weights(checkpoint: Checkpoint, specs: list[StageSpec]) -> WeightRepor
 
 
 def _build_stage(kind: type, options: StageOptions, runtime: Runtime) -> None:
-    """Through a subclass whose `runtime` is this one, in place of the one that `TorchStage` makes."""
+    """Builds the stage as a subclass that has this `runtime` in place of the one that `TorchStage` makes."""
     replaced = property(fget=lambda stage: runtime, fset=lambda stage, own: None)
     with torch.no_grad():
         type(kind.__name__, (kind,), {"runtime": replaced})(options)
 
 
 class MetaRuntime(Runtime):
-    """Gives a stage modules that hold no values, and records how each compares with the checkpoint."""
+    """Gives a stage modules on the meta device, and records how each compares with the checkpoint."""
 
     def __init__(self, options: StageOptions, report: WeightReport) -> None:
         super().__init__(options)
@@ -147,7 +147,7 @@ def _compare(
 
 
 def _compare_transformers(kind: Any, config: Any, found: Comparison) -> nn.Module:
-    """transformers renames and ties weights as it loads them, so it is given empty ones and asked how they fitted."""
+    """transformers renames and ties weights as it loads, so this loads meta tensors and reads its loading report."""
     empty = {name: torch.empty(shape, device="meta") for name, shape in found.stored.items()}
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()

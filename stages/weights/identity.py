@@ -1,4 +1,4 @@
-"""Names for a set of weights that mean the same on any server. Imports no torch."""
+"""Ids for weight versions that mean the same on any server. Imports no torch."""
 
 import hashlib
 import re
@@ -48,7 +48,7 @@ def digest(items: Iterable[str]) -> str:
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Of a hub checkpoint's commit, or of a folder's path and the sizes and modification times of its weights."""
+    """Hashes a hub checkpoint's commit, or a folder's path with the sizes and modification times of its weights."""
     facts = [f"{checkpoint.source} {checkpoint.revision} {checkpoint.dummy}"]
     if checkpoint.revision is None:
         # Only the pipeline's own parts, since a trainer may save its steps in the same folder.

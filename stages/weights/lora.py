@@ -1,4 +1,7 @@
-"""LoRAs as products beside the weights. Merging would round a trainer's small changes away, and cannot be undone."""
+"""Unmerged LoRAs, applied as extra matmuls.
+
+Merging would round away a trainer's small changes, and cannot be undone.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,9 +17,9 @@ from stages.errors import BadRequest, BadSetup
 from stages.execution.runtime import Runtime
 from stages.weights.names import Names, Scaling, check_pairs, lora_file
 
-LoraPair = tuple[Tensor, Tensor]  # (rank, inputs) and (rank, outputs), with the scale in the second
+LoraPair = tuple[Tensor, Tensor]  # A as (rank, inputs), and B transposed and scaled, as (rank, outputs)
 Adapter = Mapping[str, LoraPair]  # by layer
-RANK_STEP = 8  # matrix units want aligned rows
+RANK_STEP = 8  # ranks are padded to a multiple of this, for the tensor cores
 
 
 def linear_with_lora(x: Tensor, layer: nn.Module, pair: LoraPair | None) -> Tensor:
@@ -25,7 +28,7 @@ def linear_with_lora(x: Tensor, layer: nn.Module, pair: LoraPair | None) -> Tens
 
 
 def build_adapter(tensors: Mapping[str, Tensor], scaling: Scaling) -> Adapter:
-    """From tensors under the names that `Names.resolve` gives."""
+    """Pairs up LoRA tensors, which have the names that `Names.resolve` returns."""
     pairs = {}
     for layer in {name.partition(":")[0] for name in tensors}:
         down, up, alpha = tensors[f"{layer}:down"], tensors[f"{layer}:up"], tensors.get(f"{layer}:alpha")
@@ -50,10 +53,10 @@ def load_adapter(name: str, path: str, names: Names) -> Adapter:
 
 
 class LoraLayers:
-    """Some adapters, each with a scale, as one on the device.
+    """The active adapters, scaled and concatenated along the rank axis on the device.
 
-    A compiled layer takes its pair from `pairs`, and has one even if no adapter touches it, so that all adapters
-    share one compilation. The other layers get theirs through hooks.
+    Compiled layers read their matrices from `pairs`. Each has a pair, of zeros if no adapter targets it, so that all
+    adapters share one compilation. Other layers get theirs through forward hooks.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""Matches the tensors that trainers send, and LoRA files, to a denoiser's weights. Imports no torch."""
+"""Maps the tensor names of trainers and of LoRA files to a model's weights.
+
+diffusers' LoRA converters need torch and whole state dicts. This works on single headers, so the ingress can use it.
+"""
 
 import json
 import math
@@ -21,9 +24,9 @@ MAX_RANK = 1024
 
 @dataclass(frozen=True)
 class Scaling:
-    """PEFT's settings that say how much an adapter counts."""
+    """The PEFT settings that determine a LoRA's scale factor."""
 
-    lora_alpha: float | None = None  # None is the rank
+    lora_alpha: float | None = None  # None means equal to the rank
     use_rslora: bool = False
 
     @classmethod
@@ -52,7 +55,7 @@ class Scaling:
 
 
 def adapter_config(file: Path) -> str | bytes | None:
-    """From the file's own metadata, where diffusers writes it, or from PEFT's file beside it."""
+    """Reads the adapter's config from the file's metadata, as diffusers saves it, or from PEFT's file beside it."""
     with safe_open(file, "numpy") as stored:
         text: str | None = (stored.metadata() or {}).get("lora_adapter_metadata")
     if text is None and (beside := file.with_name("adapter_config.json")).is_file():
@@ -71,7 +74,7 @@ class Names:
         self.layers = {spelling: layer for layer in layers for spelling in (layer, layer.replace(".", "_"))}
 
     def resolve(self, given: str, shape: Sequence[int]) -> str:
-        """A weight's name in the checkpoint; or for part of a LoRA, `layer:down`, `layer:up` or `layer:alpha`."""
+        """Checks a tensor's shape, and returns its name in the checkpoint, or `layer:down`, `:up` or `:alpha`."""
         name = PREFIX.sub("", given).replace(".base_layer.", ".")
         wanted: Sequence[int | None]
         if name in self.shapes:
@@ -91,7 +94,7 @@ class Names:
 
 
 def check_pairs(shapes: Shapes) -> None:
-    """Each adapted layer needs both of its halves, at one rank."""
+    """Checks that each adapted layer has both lora_A and lora_B, of the same rank."""
     for layer in sorted({name.partition(":")[0] for name in shapes if ":" in name}):
         down, up = (shapes.get(f"{layer}:{part}") for part in ("down", "up"))
         if down is None or up is None:

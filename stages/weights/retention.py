@@ -1,6 +1,6 @@
-"""The stores that other runs of the server have left in `weights_store`: found to resume from, removed in time.
+"""Resumes from, and cleans up, the stores that other runs of the server have left in `weights_store`.
 
-Each run has a folder of its own, and touches it while it lives. File locks would not reach across all shared disks.
+Each run has its own folder, and touches it as a heartbeat. File locks would not work on all shared disks.
 """
 
 import contextlib
@@ -25,15 +25,15 @@ log = logging.getLogger("ray.serve")
 class Retention:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.superseded: set[str] = set()  # the ids of other runs' versions that this run has gone on from
+        self.superseded: set[str] = set()  # the ids of other runs' versions that this run has continued from
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        """Sweeps now and then, for as long as this object lives."""
+        """Sweeps periodically, for as long as this object lives."""
         threading.Thread(target=_keep_sweeping, args=(weakref.ref(self),), name="weights-sweep", daemon=True).start()
 
     def take_over(self, weights_id: str) -> Manifest | None:
-        """That version, with its files in this run's store, if it is the last that some other run committed."""
+        """Copies a version into this run's store, if it is the last that another run committed. Otherwise None."""
         with self._lock:
             for other, _ in self._others():
                 with contextlib.suppress(FileNotFoundError, ValueError):  # removed meanwhile, or cut short by a crash
@@ -58,7 +58,7 @@ class Retention:
                     os.utime(other.folder, (touched, touched))
 
     def make_room(self, needed_bytes: int) -> None:
-        """A running server's update matters more than the versions of stopped ones, of which the oldest go first."""
+        """Deletes stopped runs' stores, oldest first, until the disk has room for an update."""
         with self._lock:
             for other, _ in self._others(STOPPED_AFTER_S):
                 if shutil.disk_usage(other.folder.parent).free >= needed_bytes + SPARE_BYTES:
@@ -67,7 +67,7 @@ class Retention:
                 shutil.rmtree(other.folder, ignore_errors=True)
 
     def _others(self, silent_s: float = -float("inf")) -> list[tuple[Store, float]]:
-        """Each with when it was last touched, oldest first. In a shared temporary folder, only this user's count."""
+        """Lists this user's other stores that have had no heartbeat for `silent_s`, with its time, oldest first."""
         found = []
         for folder in set(self.store.folder.parent.glob(f"{FOLDER_PREFIX}*")) - {self.store.folder}:
             with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""The server's own copy of every weight that has been replaced, from which any replica can catch up. Imports no torch.
+"""The server's copy of every updated weight, from which any replica can catch up. Imports no torch.
 
 Each tensor is a file of raw bytes, and a version is a manifest that lists them. No file changes once it is written.
 """
@@ -25,7 +25,7 @@ from stages.weights.names import Names, Scaling
 FOLDER_PREFIX = "stagegraph-weights-run-"
 THREADS = 8
 PIECE = 2**21  # bytes: small enough to be checked while it is in the processor's cache
-# By format: the integer of its width, and the bits of infinity, above which lie the NaNs.
+# For each dtype: the unsigned integer of its width, and the bit pattern of infinity. NaNs are above that.
 FORMATS = {"BF16": (np.uint16, 0x7F80), "F16": (np.uint16, 0x7C00), "F32": (np.uint32, 0x7F800000)}
 
 
@@ -50,7 +50,7 @@ class Manifest(BaseModel):
 
 
 def fresh_folder(parent: Path | None) -> str:
-    """For one run of a server. It is made on first use, and outlives the server, so that the next can resume it."""
+    """Names the folder of one server run. It is made on first use, and outlives the run so that it can be resumed."""
     return str((parent or Path(tempfile.gettempdir())).expanduser().resolve() / f"{FOLDER_PREFIX}{uuid.uuid4().hex}")
 
 
@@ -77,13 +77,13 @@ class Store:
         return manifest
 
     def make_current(self, manifest: Manifest) -> None:
-        """The one step that commits."""
+        """Commits a version, with one atomic rename."""
         (path := self.new_path()).write_text(manifest.model_dump_json())
         path.replace(self.folder / "current")
 
     @property
     def asleep(self) -> bool:
-        """Whether a trainer has been lent the model's GPUs. It is kept here for processes that start meanwhile."""
+        """Whether the model has freed its GPUs for a trainer. It is on disk so that new processes see it too."""
         return (self.folder / "asleep").exists()
 
     def set_asleep(self, asleep: bool) -> None:
@@ -97,7 +97,7 @@ class Store:
             list(pool.map(lambda file: (self.folder / file).unlink(missing_ok=True), files))
 
     def copy_from(self, other: "Store", manifest: Manifest) -> Manifest:
-        """The same version with its tensors in this store, as hard links where the disk allows. All or nothing."""
+        """Copies a version's tensors into this store, as hard links where possible. A failure leaves nothing behind."""
         moved = {entry.file: self.new_path().name for entry in (*manifest.weights.values(), *manifest.lora.values())}
         try:
             for old, new in moved.items():
@@ -115,7 +115,7 @@ class Store:
         return manifest.model_copy(update={"name": None, "weights": weights, "lora": lora})
 
     def take_in(self, path: Path, names: Names, field: str) -> dict[str, Entry]:
-        """Checks a safetensors file and copies its tensors, so that its owner may overwrite it. All or nothing."""
+        """Validates a safetensors file and copies its tensors, so its owner may reuse it. A failure leaves nothing."""
         with path.open("rb") as file:
             before = os.fstat(file.fileno())
             try:

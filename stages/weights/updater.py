@@ -1,4 +1,4 @@
-"""Brings a denoiser to the weights that a request names, by copying in place: nothing moves, so nothing recompiles."""
+"""Switches a model to the weights that a request names. It copies in place, so nothing is recompiled."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from stages.weights.names import Names
 from stages.weights.store import THREADS, Entry, Manifest, Store
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I64": torch.int64}
-INCOMPLETE = Entry("", "", ())  # what a weight holds while it is being written
+INCOMPLETE = Entry("", "", ())  # marks a weight while it is being written, in case that fails
 
 
 def weight_names(model: nn.Module) -> Names:
@@ -46,15 +46,15 @@ class WeightUpdater:
         self.model, self.names, self.compiled, self.part, self.runtime = model, names, compiled, part, runtime
         self.store = Store(runtime.options.store or "")
         self.registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
-        self.fused_rows: dict[str, tuple[str, slice]] = {}  # by the checkpoint's layer: where its rows are now
+        self.fused_rows: dict[str, tuple[str, slice]] = {}  # a checkpoint layer's fused layer, and its rows there
         for fused, layers in compiled.items():
             row = 0
             for layer in layers:
                 self.fused_rows[layer] = fused, slice(row, row := row + names.shapes[f"{layer}.weight"][0])
-        self.weights: Weights | None = Weights()  # None while it holds no whole version
+        self.weights: Weights | None = Weights()  # None while no complete version is loaded
         self.lora_layers: LoraLayers | None = None
         self._manifest: Manifest | None = Manifest()
-        self._replaced: dict[str, Entry] = {}  # the weights that are not the checkpoint's
+        self._replaced: dict[str, Entry] = {}  # the weights that differ from the checkpoint
 
     @property
     def shapes(self) -> Mapping[str, Sequence[int]]:
@@ -65,13 +65,14 @@ class WeightUpdater:
         return self.lora_layers.pairs if self.lora_layers else {}
 
     def catch_up(self) -> None:
-        """If a commit takes the files away meanwhile, the first request will name its version."""
+        """Loads the current version at start. If a commit deletes its files meanwhile, the first request loads one."""
         if self.runtime.options.store:
             with contextlib.suppress(FileNotFoundError):
                 current = self.store.current()
                 self.adopt(Weights(current.version, current.name))
 
     def adopt(self, weights: Weights) -> None:
+        """Loads this version and LoRA, copying only the weights that differ from those it has."""
         if weights == self.weights:
             return
         self.unload_loras()
@@ -80,7 +81,7 @@ class WeightUpdater:
             names = manifest.weights.keys() | self._replaced.keys()
             changed = [name for name in names if self._replaced.get(name) != manifest.weights.get(name)]
             if self.runtime.gpu:
-                torch.cuda.synchronize()  # a block may be on its way from the host
+                torch.cuda.synchronize()  # layerwise offload may be prefetching a block
             _in_parallel(functools.partial(self._replace, manifest), changed)
             self._manifest = manifest
         parts = [(self.registered[weights.lora], weights.lora_scale)] if weights.lora else []
@@ -128,7 +129,7 @@ class WeightUpdater:
         return values.to(self.runtime.device)
 
     def _original(self, name: str) -> Tensor:
-        """For going back from a commit that another replica could not make."""
+        """Reads a weight from the checkpoint, to roll back a commit that failed on another replica."""
         for file in self.runtime.checkpoint.path(self.part).glob("*.safetensors"):
             with safe_open(file, "pt") as stored:
                 if name in stored.keys():  # noqa: SIM118
