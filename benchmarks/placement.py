@@ -28,10 +28,9 @@ from graph.config.schema import load_config
 from graph.deploy.builder import stage_deployment
 from graph.deploy.gpus import find_gpus
 from graph.deploy.plan import Plan, plan_stages
-from graph.runtime.driver import ReplicaState
 from graph.runtime.served_models import ServedModels
 from graph.serve.handle import ServeStageHandle
-from stages.messages import ImageRequest, Sampling
+from stages.messages import ImageRequest, ReplicaState, Sampling
 from stages.sizes import Size
 from tests.support.servers import sleeping_stages
 from tests.support.servers.ray_serve import Process, local_cluster
@@ -91,7 +90,7 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
     targets = []
     for name, each in plans.items():
         deployment = stage_deployment(each).options(graceful_shutdown_timeout_s=0, health_check_period_s=0.5)
-        targets.append(serve.RunTarget(deployment.bind(each.spec, each.options, None), name, route_prefix=None))
+        targets.append(serve.RunTarget(deployment.bind(name, each.spec, each.options, None), name, route_prefix=None))
 
     async def check(step: str, dead: Sequence[int] = ()) -> dict[str, list[ReplicaState]]:
         deadline, replicas = time.monotonic() + STEP_TIMEOUT_S, dict[str, list[ReplicaState]]()

@@ -1,16 +1,17 @@
 """What a stage, a job and a model are. Imports no torch."""
 
+import collections
 import resource
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from stages.cache_config import CacheConfig
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, Conflict
-from stages.messages import Command, Encoding, ImageRequest, Pixels, Usage
+from stages.messages import CallContext, Command, Encoding, ImageRequest, Pixels, Usage
 from stages.requests.context import RequestContext, Upload
 from stages.requests.fields import sampling_of, seed_of
 from stages.requests.image_fields import (
@@ -41,10 +42,21 @@ class Job:
     skipped: list[list[int]] = field(default_factory=list)  # by guidance branch, the steps that a cache stood in for
     token_s: float = 0.0  # the engine's own time per token, if it has measured one
     relayed: Any = None  # what names and rebuilds the job on a stage's other ranks
+    call_context: CallContext = field(default_factory=CallContext)  # set by the step loop, after `open`
+    # What the flow has sent to the running job. The step loop appends to it between steps, and the stage pops from it.
+    # A retry sends the same inputs at another pace, so the outputs must not depend on when they came.
+    input_queue: collections.deque[Any] = field(default_factory=collections.deque)
+    input_ended: bool = True  # no more input will be appended
+    needs_input: bool = False  # while this is set, the job is stepped only if it has input or its input has ended
+    failure: Exception | None = None
 
     @property
     def remaining(self) -> float:
         return (self.total - self.done) * self.step_cost
+
+    def fail(self, error: Exception) -> None:
+        """Ends this job's call with the error once the step returns. The rest of its batch goes on."""
+        self.failure, self.done = error, self.total
 
 
 J = TypeVar("J", bound=Job)
@@ -169,6 +181,12 @@ class StageSpec:
     trainable: bool = False  # it takes weight updates and LoRAs, and all of its model's stages can sleep
     realtime: bool = False  # a listener waits for each of its many small messages; it sends no Progress
     defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # its own, for fields of StageOptions
+    retry: bool = True  # False if a call must never be made twice, or if its inputs are too long to keep for a replay
+
+
+def address(model: str, stage: str) -> str:
+    """What a stage is called on a server, and in its log."""
+    return f"{model}/{stage}"
 
 
 class Stages(Protocol):
@@ -176,10 +194,10 @@ class Stages(Protocol):
 
     context: RequestContext  # through which the flow can call a task of any served model
 
-    def stream(self, stage: str, message: Any) -> AsyncIterator[Any]:
-        """The stage's outputs for this message, as they are made."""
+    def stream(self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None) -> AsyncIterator[Any]:
+        """The stage's outputs for this message, as they are made. Each of `inputs` goes to the running job."""
 
-    async def call(self, stage: str, message: Any) -> Any:
+    async def call(self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None) -> Any:
         """The stage's last output for this message."""
 
 

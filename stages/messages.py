@@ -30,8 +30,18 @@ class Weights:
     lora_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class CallContext:
+    """What a stage is told of the request that a call belongs to."""
+
+    request_id: str | None = None
+    key_name: str | None = None  # of the request's API key, and never its secret
+    deadline: float | None = None  # in Unix time, since a monotonic clock means nothing on another node
+    trace: str | None = None  # a W3C traceparent
+
+
 class Command:
-    """A message for every replica of a stage, which passes the jobs in line."""
+    """A message for every replica of a stage, which is handled ahead of the queued jobs."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,10 @@ class Progress:
     total: int
 
 
+class Queued(Progress):
+    """A call's first progress, if others are ahead of it."""
+
+
 @dataclass(frozen=True)
 class Usage:
     """Tokens that a token stage read and wrote."""
@@ -113,3 +127,15 @@ class Backlog:
 
     work: tuple[float, ...]  # by job
     unit_s: float  # how long a unit of work has lately taken
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    pid: int
+    node: str
+    device: str
+    running: int
+    queued: int
+    backlog: Backlog
+    rank_pids: Sequence[int] = ()
+    gpus: Sequence[str] = ()  # the id that Ray gave each rank, on its node

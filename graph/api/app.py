@@ -22,8 +22,8 @@ from graph.config.schema import Config
 from graph.deploy.plan import Plan
 from graph.media import audio_files
 from graph.runtime.context import Runtime
-from graph.runtime.driver import StageHandle
 from graph.runtime.served_models import ServedModels
+from graph.runtime.stage_table import StageHandle
 from graph.storage import service
 from graph.storage.health import StoreHealth
 

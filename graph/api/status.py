@@ -7,8 +7,9 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import JSONResponse
 
-from graph.runtime.driver import Driver, ReplicaState
+from graph.runtime.driver import Driver
 from stages.errors import BadRequest
+from stages.messages import ReplicaState
 
 router = APIRouter()
 STARTED = int(time.time())
@@ -28,12 +29,12 @@ async def _survey(drivers: list[Driver]) -> list[tuple[str, str, list[ReplicaSta
 
 
 async def _can_serve(http: Request, driver: Driver, stage: str) -> bool:
-    link: Any = driver.links[stage]
-    if await link.replicas():
+    handle = driver.links[stage]
+    if await handle.replicas():
         return True
     plans = (each for each in http.app.state.plans if (each.model, each.spec.name) == (driver.name, stage))
     scaling = next((each.config.autoscaling_config for each in plans), None)
-    return bool(scaling and not scaling.min_replicas and hasattr(link, "can_wake") and await link.can_wake())
+    return bool(scaling and not scaling.min_replicas and await handle.can_wake())
 
 
 @router.get("/health")

@@ -45,7 +45,9 @@ class Ingress:
         links = {}
         for each in plans:
             moves = each.config.most_replicas > 1 and not _held_for(each, served, plans)
-            links[each.name] = ServeStageHandle(handles[each.name], direct=each.spec.realtime, moves=moves)
+            links[each.name] = ServeStageHandle(
+                handles[each.name], grpc=each.spec.realtime, rebalance=moves and each.spec.retry
+            )
         application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
         self.api = create_app(served, links, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
         self.api.state.traffic.proxied = True
@@ -77,7 +79,10 @@ def build(config: Config, served: ServedModels | None = None, *, local: bool = F
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
         fed = _held_for(each, served, plans)
-        stages = {each.name: stage_deployment(each).bind(each.spec, each.options, fed and stages[fed]), **stages}
+        stages = {
+            each.name: stage_deployment(each).bind(each.name, each.spec, each.options, fed and stages[fed]),
+            **stages,
+        }
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     # On one event loop, the ingress accepts requests no faster than it reads them, which its router counts on.

@@ -1,22 +1,30 @@
-"""Links to stages that run in this process, each on a thread of its own."""
+"""Handles to stages that run in this process, each on a thread of its own."""
 
 import contextlib
 import functools
 import os
-import socket
 from collections.abc import Iterator, Sequence
 
+from prometheus_client import Metric
+
 from graph.deploy.plan import Plan
-from graph.runtime.driver import ReplicaState
-from stages.core.step_loop import StepLoop, load_stage
+from stages.core.host import StageHost
+from stages.core.step_loop import load_stage
 from stages.errors import BadSetup
+from stages.messages import ReplicaState
 
 
-class LocalStageHandle(StepLoop):
+class LocalStageHandle(StageHost):
+    """The `StageHandle` of a stage whose one replica is this host."""
+
     async def replicas(self) -> list[ReplicaState]:
-        if self.stopped.done():
-            return []
-        return [ReplicaState(os.getpid(), socket.gethostname(), self.stage.device_name, *self.load(), self.backlog())]
+        return [self.state()] if self.ready.done() and not self.loop.stopped.done() else []
+
+    async def metrics(self) -> list[tuple[str, list[Metric]]]:
+        return [(str(os.getpid()), self.collect_metrics()) for _ in await self.replicas()]
+
+    async def can_wake(self) -> bool:
+        return False
 
 
 @contextlib.contextmanager
@@ -25,10 +33,11 @@ def local_handles(plans: Sequence[Plan]) -> Iterator[dict[str, LocalStageHandle]
     for each in plans:
         if each.options.ranks > 1:
             raise BadSetup(f"stages.{each.spec.name}: several ranks need a server; use stagegraph serve")
-    links = {}
+    handles: dict[str, LocalStageHandle] = {}
     with contextlib.ExitStack() as stack:
         for each in plans:  # one at a time, since loading a model changes torch's defaults for a moment
-            link = LocalStageHandle(functools.partial(load_stage, each.spec, each.options), each.options.step_timeout_s)
-            link.ready.result()
-            links[each.name] = stack.enter_context(contextlib.closing(link))
-        yield links
+            build = functools.partial(load_stage, each.spec, each.options)
+            handle = LocalStageHandle(each.name, each.spec, build, each.options.step_timeout_s)
+            handle.ready.result()
+            handles[each.name] = stack.enter_context(contextlib.closing(handle))
+        yield handles

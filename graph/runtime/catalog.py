@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from graph.config.schema import Config
-from graph.runtime.driver import Driver, StageHandle
+from graph.runtime.driver import Driver
 from graph.runtime.served_models import ServedModels
 from graph.runtime.stage_client import Retries
+from graph.runtime.stage_table import StageHandle
 from stages.errors import BadRequest
 
 STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image", "sora-", "tts-1", "gpt-4o-mini-tts", "gpt-audio")
@@ -24,7 +25,7 @@ class Catalog:
         limits = config.max_requests, config.max_wait_s
         for name, model in served.models.items():
             own = {spec.name: links[served.deployment(name, spec.name)] for spec in model.stages}
-            self.drivers.append(Driver(name, model, own, {}, Retries(config.max_retries), *limits))
+            self.drivers.append(Driver(name, model, own, {}, Retries.of(model, config.max_retries), *limits))
         self.missing = served.missing
 
     def named(self, name: Any) -> list[Driver]:

@@ -14,8 +14,9 @@ from graph.media.memory_budget import MemoryBudget
 from graph.media.uploads import Uploads
 from graph.runtime.admission import Admission
 from graph.runtime.catalog import Catalog
-from graph.runtime.driver import Driver, StageHandle
+from graph.runtime.driver import Driver
 from graph.runtime.served_models import ServedModels
+from graph.runtime.stage_table import StageHandle
 from graph.runtime.weight_versions import WeightVersionManager
 from graph.storage.service import Storage
 from graph.storage.video_store import VideoStore

@@ -8,41 +8,19 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from graph.runtime.admission import Admission
 from graph.runtime.stage_client import Retries, StageClient
+from graph.runtime.stage_table import StageHandle
 from stages.contract import Model
 from stages.errors import PastDeadline
-from stages.messages import Backlog, Command
+from stages.messages import ReplicaState
 from stages.outputs import Event, Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.streams import closing
 
 DEADLINE = ContextVar[float | None]("deadline", default=None)  # by the event loop's clock
-
-
-@dataclass(frozen=True)
-class ReplicaState:
-    pid: int
-    node: str
-    device: str
-    running: int
-    queued: int
-    backlog: Backlog
-    rank_pids: Sequence[int] = ()
-    gpus: Sequence[str] = ()  # the id that Ray gave each rank, on its node
-
-
-class StageHandle(Protocol):
-    def submit(self, message: Any) -> AsyncGenerator[Any, None]:
-        """As `StepLoop.submit`, on one of the stage's replicas."""
-
-    async def command(self, command: Command) -> list[Any]:
-        """The answer of each replica that lived to give one."""
-
-    async def replicas(self) -> list[ReplicaState]:
-        """Those that can serve now."""
 
 
 class Run:
@@ -92,10 +70,9 @@ class Run:
 
     async def _run(self, flow: Flow, sample: int, request: Any) -> None:
         calls, folds = (
-            StageClient(self.driver.links, sample, self.events.put_nowait, self.driver.retries),
+            StageClient(self.driver.links, sample, self.events.put_nowait, self.driver.retries, self.context),
             self.folds[sample],
         )
-        calls.context = self.context
         async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
             async for output in outputs:
                 if isinstance(output, Event):  # the progress or a report of a task that the flow has called

@@ -1,6 +1,9 @@
 """What a stream has already passed on, against which each later try of its call is compared."""
 
 import dataclasses
+import hashlib
+import pickle
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,33 +16,44 @@ class Diverged(Exception):
 
 
 class SentOutputs:
-    """Text is compared token by token, since the borders of its deltas depend on the batch."""
+    """Keeps the outputs' count and one digest of them all, and none of the outputs themselves.
+
+    Text is the exception. Its tokens are kept, since a lost answer is continued from them, and it is compared token by
+    token, since the borders of its deltas depend on the batch.
+    """
 
     def __init__(self) -> None:
-        self._items: list[Any] = []
+        self._count, self._digest = 0, b""
         self._tokens: list[int] = []
         self._text, self._finished = "", False
         self.begin_try()
 
     def begin_try(self) -> None:
         self._items_seen = self._tokens_seen = self._characters_seen = 0
+        self._hasher = hashlib.sha256()
+
+    def end_try(self) -> None:
+        """For a try that has run to its end."""
+        if self._items_seen < self._count:
+            raise Diverged
 
     def unsent(self, item: Any) -> list[Any]:
         """The part of this try's next output that is new, if any."""
         if isinstance(item, TextDelta):
             return [] if self._finished else self._unsent_text(item)
-        index, self._items_seen = self._items_seen, self._items_seen + 1
-        if index == len(self._items):
-            self._items.append(item)
+        self._items_seen += 1
+        _hash(item, self._hasher.update)
+        if self._items_seen > self._count:
+            self._count, self._digest = self._items_seen, self._hasher.digest()
             return [item]
-        if not _same(item, self._items[index]):
+        if self._items_seen == self._count and self._hasher.digest() != self._digest:
             raise Diverged
         return []
 
     def continuation(self, message: Any) -> Any | None:
-        """A message whose answer begins with the tokens that were sent, unless this one was that or cannot be."""
+        """A message whose answer begins with the sent tokens. None if this is that message, or there can be none."""
         tokens = tuple(self._tokens)
-        if self._items or getattr(message, "sent_tokens", tokens) == tokens:
+        if self._count or getattr(message, "sent_tokens", tokens) == tokens:
             return None
         return dataclasses.replace(message, sent_tokens=tokens)
 
@@ -58,11 +72,24 @@ class SentOutputs:
         return [new] if new.tokens or new.text or new.finish_reason else []
 
 
-def _same(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    if dataclasses.is_dataclass(one):
-        return all(_same(getattr(one, part.name), getattr(other, part.name)) for part in dataclasses.fields(one))
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+def _hash(value: Any, update: Callable[[Any], None]) -> None:
+    """Equal values give equal bytes, in whatever process they were made."""
+    update(type(value).__qualname__.encode())
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, part.name) for part in dataclasses.fields(value)]
+    elif isinstance(value, Mapping):
+        value = list(value.items())
+    elif isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    if isinstance(value, list | tuple):
+        update(b"%d:" % len(value))
+        for part in value:
+            _hash(part, update)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        update(f"{value.dtype}{value.shape}".encode())
+        update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+    else:
+        try:
+            update(pickle.dumps(value))
+        except (pickle.PicklingError, TypeError, AttributeError):  # it can come only from a stage in this process
+            update(repr(value).encode())

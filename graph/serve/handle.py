@@ -1,4 +1,4 @@
-"""The driver's end of a call to a stage on Ray Serve."""
+"""The caller's end of a call to a stage on Ray Serve."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import contextvars
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterable
 from typing import Any
 
 from prometheus_client import Metric
@@ -15,40 +15,53 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
 
-from graph.runtime.driver import ReplicaState
 from graph.serve import ray_internals
+from graph.serve.inputs import send_inputs
 from stages.core.commands import Sleep, Wake
 from stages.errors import TOLD, StageLost
-from stages.messages import Command, Progress
+from stages.messages import CallContext, Command, Queued, ReplicaState, Report
+from stages.streams import merge
 
 STATUS_TIMEOUT_S = 3.0
-MOVE_PERIOD_S = 1.0
+REBALANCE_PERIOD_S = 1.0
 LOG_PERIOD_S = 60.0  # between two lines about one kind of failure, since probes repeat it
 log = logging.getLogger("ray.serve")
 
 
-class Queued(Progress):
-    """A call's first progress, if others are ahead of it."""
-
-
 class ServeStageHandle:
-    """A `direct` link uses gRPC, and not Ray's object store. With `moves`, queued calls go over to idle replicas."""
+    """With `grpc`, calls bypass Ray's object store. With `rebalance`, queued calls are moved to idle replicas."""
 
-    def __init__(self, handle: DeploymentHandle, *, direct: bool = False, moves: bool = False) -> None:
-        self.handle, self.name, self.direct, self.moves = handle, handle.deployment_name, direct, moves
-        self.streaming = ray_internals.with_transport(handle.options(stream=True, method_name="submit"), grpc=direct)
+    def __init__(self, handle: DeploymentHandle, *, grpc: bool = False, rebalance: bool = False) -> None:
+        self.handle, self.name, self.grpc, self.rebalance = handle, handle.deployment_name, grpc, rebalance
+        self.streaming = ray_internals.with_transport(handle.options(stream=True, method_name="submit"), grpc=grpc)
         self._queued: list[asyncio.Timeout] = []  # oldest first; ending one sends its call again
-        self._mover: asyncio.Task[None] | None = None
+        self._rebalancer: asyncio.Task[None] | None = None
         self._logged_at: dict[tuple[str, type], float] = {}
 
-    async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
+    def submit(
+        self, message: Any, context: CallContext | None = None, inputs: AsyncIterable[Any] | None = None
+    ) -> AsyncGenerator[Any, None]:
+        return self._call(message, context, False) if inputs is None else self._call_with(message, context, inputs)
+
+    async def _call_with(
+        self, message: Any, context: CallContext | None, inputs: AsyncIterable[Any]
+    ) -> AsyncGenerator[Any, None]:
+        async with contextlib.aclosing(self._call(message, context, True)) as outputs:
+            sending = send_inputs(await anext(outputs), inputs)
+            async with contextlib.aclosing(merge(outputs, sending)) as items:
+                async for item in items:
+                    yield item
+                    if isinstance(item, Report):  # the job may finish before its inputs do
+                        return
+
+    async def _call(self, message: Any, context: CallContext | None, takes_input: bool) -> AsyncGenerator[Any, None]:
         while True:
-            response: Any = self.streaming.remote(message)
+            response: Any = self.streaming.remote(message, context, takes_input)
             try:
                 item = await anext(response)
-                if self.moves and isinstance(item, Queued):
+                if self.rebalance and isinstance(item, Queued):
                     yield item
-                    if (item := await self._turn(response)) is None:
+                    if (item := await self._wait_in_queue(response)) is None:
                         response.cancel()
                         continue
                 while not isinstance(item, TOLD):
@@ -60,7 +73,7 @@ class ServeStageHandle:
             except (asyncio.CancelledError, RequestCancelledError, GeneratorExit) as error:
                 response.cancel()
                 task = asyncio.current_task()
-                if not self.direct or isinstance(error, GeneratorExit) or (task and task.cancelling()):
+                if not self.grpc or isinstance(error, GeneratorExit) or (task and task.cancelling()):
                     raise
                 await asyncio.sleep(0.1)  # if Serve ended the call because its client left, this task is next
                 raise StageLost(self.name) from None  # the router has hung up on a dead replica
@@ -70,7 +83,7 @@ class ServeStageHandle:
                 raise StageLost(self.name) from error
 
     async def command(self, command: Command) -> list[Any]:
-        """With no replica, it waits for one, unless it only moves weights on or off a card."""
+        """With no replica, it waits for one, unless it only moves weights on or off a GPU."""
         try:
             answers = await self.handle.broadcast("command", command).results_async(return_exceptions=True)
         except DeploymentUnavailableError:
@@ -130,10 +143,12 @@ class ServeStageHandle:
             "Could not ask %s of stage %s: %s", question, self.name, cause, exc_info=None if expected else error
         )
 
-    async def _turn(self, response: Any) -> Any:
+    async def _wait_in_queue(self, response: Any) -> Any:
         """What the call's first step gives, or None if the call should go elsewhere."""
-        if self._mover is None or self._mover.done():
-            self._mover = asyncio.create_task(self._move(), context=contextvars.Context())  # it outlives this request
+        if self._rebalancer is None or self._rebalancer.done():
+            self._rebalancer = asyncio.create_task(
+                self._rebalance(), context=contextvars.Context()
+            )  # it outlives this request
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as place:
                 self._queued.append(place)
@@ -143,17 +158,17 @@ class ServeStageHandle:
                     self._queued.remove(place)
         return None
 
-    async def _move(self) -> None:
+    async def _rebalance(self) -> None:
         """Without this, a replica that was added for a backlog would get none of it."""
         states: list[ReplicaState] = []
         while self._queued:
             before = set(self._queued)
-            await asyncio.sleep(MOVE_PERIOD_S * max(1, len(states) / 50))
+            await asyncio.sleep(REBALANCE_PERIOD_S * max(1, len(states) / 50))
             if before.isdisjoint(self._queued):
                 continue
             states = await self.replicas()
             idle = sum(not (state.running or state.queued) for state in states)
-            # The newest are last in their lines, and so are the ones that have not begun.
+            # The newest are last in their queues, and so are the ones that have not begun.
             waiting = min(len(self._queued), sum(state.queued for state in states))
             if count := idle and math.ceil(waiting * idle / len(states)):
                 for place in self._queued[-count:]:

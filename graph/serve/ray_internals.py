@@ -54,6 +54,7 @@ _require("ray.serve.request_router:RunningReplica.__init__", "_channel")
 _require("ray.serve.request_router:RequestRouter", "_event_loop")
 _set_request_context = _require("ray.serve.context:_set_request_context", "request_id")
 _delete = _require("ray.serve:delete", "_blocking")
+REPLICA_NAMESPACE: str = _require("ray.serve._private.constants:SERVE_NAMESPACE")
 HEAD_NODE_RESOURCE: str = _require("ray._common.constants:HEAD_NODE_RESOURCE_NAME")
 
 

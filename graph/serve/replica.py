@@ -18,16 +18,14 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from graph.runtime.driver import ReplicaState
-from graph.runtime.stage_metrics import StageMetrics
 from graph.serve import ray_internals
-from graph.serve.autoscaling import Load
-from graph.serve.handle import Queued, ServeStageHandle
+from graph.serve.handle import ServeStageHandle
+from graph.serve.inputs import InputAddress, InputReceiver
 from stages.contract import Stage, StageOptions, StageSpec
-from stages.core.pacing import Pacer
-from stages.core.step_loop import StepLoop, load_stage
+from stages.core.host import StageHost
+from stages.core.step_loop import load_stage
 from stages.errors import TOLD, StageLost
-from stages.messages import Backlog, Command, Progress, Report
+from stages.messages import CallContext, Command, ReplicaState
 
 log = logging.getLogger("ray.serve")
 
@@ -64,101 +62,86 @@ def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[[], S
 
 
 class StageReplica:
-    async def __init__(self, spec: StageSpec, options: StageOptions, fed: DeploymentHandle | None) -> None:  # type: ignore[misc]
+    """Wraps a `StageHost` in what only Ray needs: ranks, Serve's hooks, and errors that can cross to the caller."""
+
+    async def __init__(  # type: ignore[misc]
+        self, address: str, spec: StageSpec, options: StageOptions, next_stage: DeploymentHandle | None
+    ) -> None:
+        """`next_stage` is given if this stage holds new work while that one has a backlog."""
         ray_internals.keep_replica_on_loopback()
         _set_threads(options)
-        logging.getLogger("stages").handlers = log.handlers  # which name the replica and the request
-        logging.getLogger("stages").propagate = False
+        stage_log = logging.getLogger("stages")
+        stage_log.handlers, stage_log.propagate = log.handlers, False  # these name the replica and the request
+        stage_log.setLevel(log.getEffectiveLevel())
         build, ranks = _start_ranks(spec, options) if options.ranks > 1 else (lambda: load_stage(spec, options), [])
-        self.spec, self.loop = spec, StepLoop(build, options.step_timeout_s)
+        runtime = ray.get_runtime_context()
+        self.actor_name = runtime.get_actor_name() or ""
+        self.host = StageHost(
+            address,
+            spec,
+            build,
+            options.step_timeout_s,
+            next_stage=next_stage and ServeStageHandle(next_stage).replicas,
+            node=runtime.get_node_id(),
+            gpus=[str(each) for each in ray.get_gpu_ids()],
+        )
+        self.inputs = InputReceiver()
         self.watchers = [asyncio.create_task(self._watch(rank)) for rank in ranks]
-        await asyncio.wrap_future(self.loop.ready)
-        self.fed = fed and ServeStageHandle(fed)
-        self.pacer = Pacer(self._backlogs, self.loop.stage.max_batch)
-        self.device = self.loop.stage.device_name
-        self.gpus = self.loop.stage.rank_gpus or [str(each) for each in ray.get_gpu_ids()]
-        if self.device != "cpu":
-            self.device += ":" + ",".join(map(str, ray.get_gpu_ids()))
-        self.load, self.gauges = Load(self.loop.stage.max_batch), StageMetrics(self.device)
-        self.loop.on_step = self._stepped
-        self.loop.stopped.add_done_callback(self._die)
+        await asyncio.wrap_future(self.host.ready)
+        self.host.loop.stopped.add_done_callback(self._exit)
         gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
-        log.info("Stage %s is ready on %s", spec.name, self.device)
 
-    async def submit(self, message: Any) -> AsyncGenerator[Any, None]:
-        feeds, steps = self.spec.feeds, 0
+    async def submit(self, message: Any, context: CallContext | None, takes_input: bool) -> AsyncGenerator[Any, None]:
         try:
-            with self.pacer.hold(feeds.cost(message)) if self.fed and feeds else contextlib.nullcontext() as go:
-                async with contextlib.aclosing(self.loop.submit(message, go)) as items:
-                    async for item in items:
-                        if isinstance(item, Progress):
-                            if not steps and sum(self.loop.load()) > self.loop.stage.max_batch:
-                                item = Queued(item.done, item.total)
-                            steps = item.total
-                        elif isinstance(item, Report):
-                            self._finished(item, steps)
-                        if not (self.spec.realtime and isinstance(item, Progress)):
-                            yield item
+            async with contextlib.AsyncExitStack() as stack:
+                inputs = None
+                if takes_input:
+                    call_id, inputs = stack.enter_context(self.inputs.open())
+                    yield InputAddress(self.actor_name, call_id)
+                items = self.host.submit(message, context, inputs)
+                async for item in await stack.enter_async_context(contextlib.aclosing(items)):
+                    yield item
         except TOLD as refusal:  # sent as a value, since Serve would log it as a fault
             yield refusal
         except Exception as error:
-            self.gauges.failures.inc()
             raise self._plain(error) from error
 
     async def command(self, command: Command) -> Any:
         try:
-            return (await self.loop.command(command))[0]
+            return (await self.host.command(command))[0]
         except StageLost as loss:
             return loss
         except Exception as error:
             raise self._plain(error) from error
 
     async def state(self) -> ReplicaState:
-        loop, node = self.loop, ray.get_runtime_context().get_node_id()
-        loop.check_health()
-        ranks = loop.stage.rank_pids, self.gpus
-        return ReplicaState(os.getpid(), node, self.device, *loop.load(), loop.backlog(), *ranks)
+        return self.host.state()
 
     async def metrics(self) -> tuple[str, list[Metric]]:
-        name = serve.get_replica_context().replica_id.unique_id
-        return name, self.gauges.collect(self.loop.backlog(), self.loop.stage.peak_memory_mb())
+        return serve.get_replica_context().replica_id.unique_id, self.host.collect_metrics()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return self.load.for_scaling(self.loop.backlog(), sum(self.loop.load()))
+        return self.host.scaling_stats()
 
     async def record_routing_stats(self) -> dict[str, float]:
-        return self.load.for_routing(self.loop.backlog(), sum(self.loop.load()))
+        return self.host.routing_stats()
 
     async def check_health(self) -> None:
-        self.loop.check_health()
+        self.host.loop.check_health()
 
-    def _stepped(self, batch: int, seconds: float) -> None:
-        self.load.stepped(batch, seconds)
-        self.gauges.stepped(batch, seconds)
-
-    def _finished(self, report: Report, steps: int) -> None:
-        self.pacer.lead_s = report.run_s
-        self.load.finished(report.run_s)
-        self.gauges.finished(report, steps)
-        if not self.spec.realtime:
-            log.info("Stage %s ran for %.3f s, after %.3f s in line", self.spec.name, report.run_s, report.queued_s)
-
-    def _die(self, stopped: "Future[BaseException]") -> None:
+    def _exit(self, stopped: "Future[BaseException]") -> None:
         """Until a replica is dead, Serve keeps sending it calls, and among them the retries of its own."""
-        log.error("Stage %s can no longer serve: %r", self.spec.name, stopped.result())
+        log.error("Stage %s can no longer serve: %r", self.host.address, stopped.result())
         os._exit(1)
 
     def _plain(self, error: Exception) -> RuntimeError:
-        """The error's own class might import torch where it lands."""
-        return RuntimeError(f"stage {self.spec.name} failed: {type(error).__name__}")
-
-    async def _backlogs(self) -> list[Backlog]:
-        return [state.backlog for state in await self.fed.replicas()] if self.fed else []
+        """The error's own class might import torch in the caller's process."""
+        return RuntimeError(f"stage {self.host.address} failed: {type(error).__name__}")
 
     async def _watch(self, rank: Any) -> None:
         """A rank that ends fails the replica, which Serve then replaces with all its ranks."""
         try:
             await rank
         except RayError as error:
-            log.error("A rank of stage %s has stopped: %s", self.spec.name, error)
-        self.loop.fail(StageLost(self.spec.name))
+            log.error("A rank of stage %s has stopped: %s", self.host.address, error)
+        self.host.loop.fail(StageLost(self.host.spec.name))

@@ -1,1 +1,1 @@
-"""The step loop that runs every stage. Imports no torch."""
+"""Runs a stage: its step loop, and the host that adds metrics, pacing and logs. Imports neither torch nor Ray."""

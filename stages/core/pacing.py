@@ -1,6 +1,6 @@
 """Holds a stage's new work while the next stage has a backlog, so that it runs as one batch.
 
-A token stage reads all its weights for each token, however many requests share the read. On a card
+A token stage reads all its weights for each token, however many requests share the read. On a GPU
 that it shares with a denoiser, every request that it runs alone takes that whole time from the denoiser.
 """
 
@@ -11,16 +11,16 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from stages.core.step_loop import PASSING_RATIO
+from stages.core.step_loop import OVERTAKE_RATIO
 from stages.messages import Backlog
 
 POLL_S = 0.25
-HANDOVER_S = 2.0  # in which the output of a call here reaches the next stage
+HANDOVER_S = 2.0  # the time allowed for a call's output to reach the next stage
 
 
 def wait_s(backlogs: Sequence[Backlog], cost: float) -> float:
     """How long a job of this cost would wait on the next stage's freest replica."""
-    waits = (each.unit_s * sum(work for work in each.work if work <= PASSING_RATIO * cost) for each in backlogs)
+    waits = (each.unit_s * sum(work for work in each.work if work <= OVERTAKE_RATIO * cost) for each in backlogs)
     return min(waits, default=0.0)
 
 
@@ -41,22 +41,22 @@ class Pacer:
     @contextlib.contextmanager
     def hold(self, cost: float) -> Iterator[threading.Event]:
         """An event that is set when work of this cost to the next stage should begin here."""
-        go = threading.Event()
-        self._held[go] = cost
+        may_start = threading.Event()
+        self._held[may_start] = cost
         self._calls += 1
         self._release_if_due()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch(), context=contextvars.Context())  # it outlives this call
         try:
-            yield go
+            yield may_start
         finally:
-            self._held.pop(go, None)
+            self._held.pop(may_start, None)
             self._calls, self._last_call_at = self._calls - 1, time.monotonic()
 
     def _release_if_due(self) -> None:
         lead_s = self.lead_s + time.monotonic() - self._surveyed_at  # the next stage has worked on since then
         due = any(wait_s(self._backlogs, cost) <= lead_s for cost in self._held.values())
-        if due or len(self._held) >= self.max_batch:  # once one goes, the rest join its batch at little cost
+        if due or len(self._held) >= self.max_batch:  # once one starts, the rest join its batch at little cost
             while self._held:
                 self._held.popitem()[0].set()
 

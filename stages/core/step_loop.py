@@ -1,61 +1,77 @@
-"""The step loop that all stages share: queueing, batching, progress and cancellation."""
+"""The step loop that all stages share: queueing, continuous batching, inputs, progress and cancellation."""
 
 import asyncio
+import collections
 import contextlib
 import contextvars
 import dataclasses
 import logging
 import math
 import pkgutil
-import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass, field
 from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.errors import BadRequest, BatchOOMError, OutOfMemory, StageLost, is_out_of_memory
-from stages.messages import Backlog, Command, Progress, Report, Usage
+from stages.messages import Backlog, CallContext, Command, Progress, Report, Usage
 from stages.metering import Meter
 from stages.weights.store import Store
 
 PROGRESS_PERIOD_S = 0.25
-PASSING_RATIO = 2
-RETRY_S = 0.005  # while there is work that may not run yet
+OVERTAKE_RATIO = 2
+POLL_S = 0.005  # between two looks at jobs that the pacer holds, or that wait for the device
 WAKE_POLL_S = 0.2
-SHRUNK_S = 300  # for which batches stay small after memory has run out
+OOM_LIMIT_S = 300  # how long batches stay small after memory has run out
+END_OF_INPUT = object()
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Ticket:
-    """A call's place in the loop."""
+class Call:
+    """One call's state in the loop."""
 
     message: Any
-    send: Callable[[Any], None]
-    go: threading.Event | None = None  # if given, the job does not start until it is set
+    send: Callable[[Any], None]  # to the caller, from any thread
+    context: CallContext = field(default_factory=CallContext)
+    may_start: threading.Event | None = None  # if given, the job does not start until it is set
+    # The inputs that have not yet been given to the job. None if the call takes none.
+    inputs: collections.deque[Any] | None = None
     job: Job = field(default_factory=Job)
     meter: Meter = field(default_factory=lambda: Meter(time.monotonic()))
     started: float | None = None
     reported: float = 0.0
-    patience: float = 0.0  # how much later work may still pass this job
-    abandoned: bool = False
-    context: contextvars.Context = field(default_factory=contextvars.copy_context)  # has the request's id, for logs
+    overtake_budget: float = 0.0  # how much more work may still go ahead of this job
+    cancelled: bool = False
+    log_context: contextvars.Context = field(default_factory=contextvars.copy_context)  # has the request's id
+
+    def deliver_inputs(self) -> None:
+        """Runs between steps, so that a job's input never changes while the stage reads it."""
+        while self.inputs:
+            if (item := self.inputs.popleft()) is END_OF_INPUT:
+                self.job.input_ended = True
+            else:
+                self.job.input_queue.append(item)
+
+    @property
+    def awaits_input(self) -> bool:
+        return self.job.needs_input and not (self.job.input_queue or self.job.input_ended)
 
 
-def enqueue(line: list[Ticket], ticket: Ticket) -> None:
-    """First come, first served, except that a job passes those with over twice its work left.
+def enqueue(queue: list[Call], call: Call) -> None:
+    """First come, first served, except that a job overtakes those with over twice its work left.
 
-    No job is passed by more work in total than its own, so none starves.
+    No job is overtaken by more work in total than its own, so none starves.
     """
-    cost = ticket.patience = ticket.job.remaining
-    place = len(line)
-    while place and line[place - 1].job.remaining > PASSING_RATIO * cost and line[place - 1].patience >= cost:
+    cost = call.overtake_budget = call.job.remaining
+    place = len(queue)
+    while place and (ahead := queue[place - 1]).job.remaining > OVERTAKE_RATIO * cost and ahead.overtake_budget >= cost:
         place -= 1
-        line[place].patience -= cost
-    line.insert(place, ticket)
+        ahead.overtake_budget -= cost
+    queue.insert(place, call)
 
 
 def load_stage(spec: StageSpec, options: StageOptions) -> Stage[Any]:
@@ -69,48 +85,66 @@ def load_stage(spec: StageSpec, options: StageOptions) -> Stage[Any]:
 
 
 class StepLoop:
-    """Builds a stage and runs it on a thread of its own. Calls join and leave between steps."""
+    """Builds a stage and runs it on a thread of its own. Calls join and leave the batch between steps."""
 
     stage: Stage[Any]
 
-    def __init__(self, build: Callable[[], Stage[Any]], step_timeout_s: float | None = None) -> None:
+    def __init__(
+        self,
+        build: Callable[[], Stage[Any]],
+        step_timeout_s: float | None = None,
+        on_step: Callable[[int, float], None] | None = None,
+    ) -> None:
         self.ready: Future[None] = Future()
         self.stopped: Future[BaseException] = Future()  # why it can serve no more
-        self.on_step: Callable[[int, float], None] | None = None  # told each step's batch size and seconds
+        self.on_step = on_step  # told each step's batch size and seconds
         self._busy_since = math.inf
-        self._fitting, self._shrunk_at = math.inf, 0.0  # the most jobs to step at once, since memory ran out
-        self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
-        self._line: list[Ticket] = []
+        self._batch_limit, self._out_of_memory_at = math.inf, 0.0
+        self._arrivals = collections.deque[Call]()
+        self._queue: list[Call] = []  # the opened calls, whether running or not
+        self._wakeup = threading.Event()
+        self._closed = False
         self._fault: BaseException | None = None
-        self._spent_s = self._work_done = 0.0  # both fade with each step
+        self._spent_s = self._work_done = 0.0  # both decay with each step
         self._thread = threading.Thread(target=self._run, args=(build,), name="step-loop", daemon=True)
         self._thread.start()
         if step_timeout_s:
             threading.Thread(target=self._watch, args=(step_timeout_s,), name="watchdog", daemon=True).start()
 
-    async def submit(self, message: Any, go: threading.Event | None = None) -> AsyncGenerator[Any, None]:
+    async def submit(
+        self,
+        message: Any,
+        context: CallContext | None = None,
+        inputs: AsyncIterable[Any] | None = None,
+        may_start: threading.Event | None = None,
+    ) -> AsyncGenerator[Any, None]:
         """Yields Progress and the stage's outputs, then a Report. Closing it stops the work."""
-        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        loop, results = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
         def send(item: Any) -> None:
             with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
-                loop.call_soon_threadsafe(inbox.put_nowait, item)
+                loop.call_soon_threadsafe(results.put_nowait, item)
 
-        ticket = Ticket(message, send, go)
-        self._arrivals.put(ticket)
-        self.check_health()  # after the put: a dying loop either sees the ticket or is seen here
-        aside_s = 0.0
+        call = Call(message, send, context or CallContext(), may_start, None if inputs is None else collections.deque())
+        self._arrivals.append(call)
+        self._wakeup.set()
+        self.check_health()  # after the append: a dying loop either sees the call or is seen here
+        reader = None if inputs is None else asyncio.create_task(self._read_inputs(call, inputs))
+        off_thread_s = 0.0
         try:
-            while not isinstance(item := await inbox.get(), Report):
+            while not isinstance(item := await results.get(), Report):
                 if isinstance(item, BaseException):
                     raise item
                 if isinstance(item, Future):  # the stage finishes this output on another thread
                     began, item = time.monotonic(), await asyncio.wrap_future(item)
-                    aside_s += time.monotonic() - began
+                    off_thread_s += time.monotonic() - began
                 yield item
-            yield dataclasses.replace(item, run_s=item.run_s + aside_s)
+            yield dataclasses.replace(item, run_s=item.run_s + off_thread_s)
         finally:
-            ticket.abandoned = True
+            call.cancelled = True
+            self._wakeup.set()
+            if reader:
+                reader.cancel()
 
     async def command(self, command: Command) -> list[Any]:
         """The stage's answer, in a list as from a stage with one replica."""
@@ -118,12 +152,12 @@ class StepLoop:
 
     def load(self) -> tuple[int, int]:
         """How many calls are running, and how many are queued."""
-        line = list(self._line)
-        running = sum(ticket.started is not None for ticket in line)
-        return running, len(line) - running + self._arrivals.qsize()
+        queue = list(self._queue)
+        running = sum(call.started is not None for call in queue)
+        return running, len(queue) - running + len(self._arrivals)
 
     def backlog(self) -> Backlog:
-        work = tuple(ticket.job.remaining for ticket in list(self._line))
+        work = tuple(call.job.remaining for call in list(self._queue))
         return Backlog(work, self._spent_s / (self._work_done or 1))
 
     def check_health(self) -> None:
@@ -139,23 +173,38 @@ class StepLoop:
             self.ready.set_exception(fault)
         with contextlib.suppress(InvalidStateError):
             self.stopped.set_result(fault)
-        for ticket in self._line + [ticket for ticket in self._waiting(0) if ticket]:
-            ticket.send(fault)
+        for call in [*self._queue, *self._take_arrivals()]:
+            call.send(fault)
 
     def close(self) -> None:
-        self._arrivals.put(None)
+        self._closed = True
+        self._wakeup.set()
         self._thread.join()
         if self.ready.exception() is None:
             self.stage.close()
+
+    async def _read_inputs(self, call: Call, inputs: AsyncIterable[Any]) -> None:
+        assert call.inputs is not None
+        try:
+            async for item in inputs:
+                call.inputs.append(item)
+                self._wakeup.set()
+            call.inputs.append(END_OF_INPUT)
+            self._wakeup.set()
+        except Exception as error:
+            call.send(error)
 
     def _run(self, build: Callable[[], Stage[Any]]) -> None:
         try:
             self.stage = build()
             self.ready.set_result(None)
-            patience_s: float | None = None
-            while self._admit(patience_s):
-                patience_s = 0 if self._step() else RETRY_S if self._line else None
-            self.fail(RuntimeError("the stage was closed"))
+            while True:
+                self._wakeup.clear()
+                if self._closed:
+                    raise RuntimeError("the stage was closed")
+                self._open_arrivals()
+                if not self._step():
+                    self._wakeup.wait(None if all(call.awaits_input for call in self._queue) else POLL_S)
         except BaseException as error:
             self.fail(error)
 
@@ -165,103 +214,111 @@ class StepLoop:
                 log.error("%s is stuck: a step has taken over %g s", type(self.stage).__name__, timeout_s)
                 self.fail(StageLost(type(self.stage).__name__))
 
-    def _waiting(self, timeout_s: float | None) -> Iterator[Ticket | None]:
-        with contextlib.suppress(queue.Empty):
-            yield self._arrivals.get(timeout=timeout_s)
-            for _ in range(self._arrivals.qsize()):
-                yield self._arrivals.get_nowait()
+    def _take_arrivals(self) -> Iterator[Call]:
+        with contextlib.suppress(IndexError):  # `fail` has taken the rest, on another thread
+            for _ in range(len(self._arrivals)):
+                yield self._arrivals.popleft()
 
-    def _admit(self, timeout_s: float | None) -> bool:
-        """Opens the calls that have arrived. False once the loop is closed."""
-        for ticket in self._waiting(timeout_s):
-            if ticket is None:
-                return False
-            with self._failing([ticket]):
-                if isinstance(ticket.message, Command):
-                    ticket.send(self.stage.handle_command(ticket.message))
-                    ticket.send(Report(0, 0, Usage(), 0))
+    def _open_arrivals(self) -> None:
+        for call in self._take_arrivals():
+            with self._failing([call]):
+                if isinstance(call.message, Command):
+                    call.send(self.stage.handle_command(call.message))
+                    call.send(Report(0, 0, Usage(), 0))
                     continue
-                ticket.job = self.stage.open(ticket.message)
-                enqueue(self._line, ticket)
-                ticket.send(Progress(0, ticket.job.total))
-        return True
+                call.job = self.stage.open(call.message)
+                call.job.call_context, call.job.input_ended = call.context, call.inputs is None
+                enqueue(self._queue, call)
+                call.send(Progress(0, call.job.total))
 
     def _step(self) -> bool:
         """Runs one step, if any job can take one."""
-        for ticket in [ticket for ticket in self._line if ticket.abandoned]:
-            self._remove(ticket)
-        ready = [ticket for ticket in self._line if ticket.go is None or ticket.go.is_set()]
+        for call in list(self._queue):
+            if call.cancelled:
+                self._remove(call)
+            else:
+                call.deliver_inputs()
+        ready = [
+            call for call in self._queue if not call.awaits_input and (not call.may_start or call.may_start.is_set())
+        ]
         if not ready:
             self.stage.rest()
-        batch: list[Ticket] = []
+        batch: list[Call] = []
         with self._failing(ready):
             batch = self._fill_batch(ready) if ready and self.stage.wake() else []
         if batch:
             with self._failing(batch):
-                jobs = [ticket.job for ticket in batch]
+                jobs = [call.job for call in batch]
                 began, before = time.monotonic(), sum(job.remaining for job in jobs)
                 self.stage.step(jobs)
+                for failure in (job.failure for job in jobs if job.failure and is_out_of_memory(job.failure)):
+                    raise failure  # the whole batch is its cause
                 if self.on_step:
                     self.on_step(len(jobs), time.monotonic() - began)
                 self._spent_s = 0.95 * self._spent_s + time.monotonic() - began
                 self._work_done = 0.95 * self._work_done + before - sum(job.remaining for job in jobs)
-                self._deliver(batch)
+                for call in batch:
+                    self._send_results(call)
         return bool(batch)
 
-    def _fill_batch(self, ready: Sequence[Ticket]) -> list[Ticket]:
-        if time.monotonic() - self._shrunk_at > SHRUNK_S:
-            self._fitting = math.inf
-        batch: list[Ticket] = []
+    def _fill_batch(self, ready: Sequence[Call]) -> list[Call]:
+        if time.monotonic() - self._out_of_memory_at > OOM_LIMIT_S:
+            self._batch_limit = math.inf
+        batch: list[Call] = []
         has_room = True  # once one job must wait for room, later ones may not take it
-        for ticket in ready:
-            if len(batch) >= min(self.stage.max_batch, self._fitting):
+        for call in ready:
+            if len(batch) >= min(self.stage.max_batch, self._batch_limit):
                 break
-            if batch and not self.stage.joins([each.job for each in batch], ticket.job):
+            if batch and not self.stage.joins([each.job for each in batch], call.job):
                 break
-            if ticket.started is not None:
-                batch.append(ticket)
-            elif not ticket.abandoned and (has_room := has_room and self.stage.has_room(ticket.job)):
-                ticket.started = time.monotonic()
-                with self._failing([ticket]):
-                    self.stage.start(ticket.job)
-                    batch.append(ticket)
+            if call.started is not None:
+                batch.append(call)
+            elif not call.cancelled and (has_room := has_room and self.stage.has_room(call.job)):
+                call.started = time.monotonic()
+                with self._failing([call]):
+                    self.stage.start(call.job)
+                    if call.job.failure:
+                        raise call.job.failure
+                    if not call.awaits_input:
+                        batch.append(call)
         return batch
 
-    def _deliver(self, batch: Sequence[Ticket]) -> None:
-        now = time.monotonic()
-        for ticket in batch:
-            job, finished = ticket.job, ticket.job.done >= ticket.job.total
-            ticket.meter.note(job.usage.output, now)
-            if finished or now - ticket.reported >= PROGRESS_PERIOD_S:
-                ticket.reported = now
-                ticket.send(Progress(job.done, job.total))
-            for output in job.outputs:
-                ticket.send(output)
-            job.outputs.clear()
-            if finished:
-                started = ticket.started or now
-                self._remove(ticket)
-                memory, timing = self.stage.peak_memory_mb(), ticket.meter.timing(job.token_s)
-                queued_s = started - ticket.meter.arrived
-                ticket.send(Report(queued_s, now - started, job.usage, memory, job.skipped, timing))
+    def _send_results(self, call: Call) -> None:
+        job, now = call.job, time.monotonic()
+        finished = job.done >= job.total
+        call.meter.note(job.usage.output, now)
+        if not job.failure and (finished or now - call.reported >= PROGRESS_PERIOD_S):
+            call.reported = now
+            call.send(Progress(job.done, job.total))
+        for output in job.outputs:
+            call.send(output)
+        job.outputs.clear()
+        if job.failure:
+            with self._failing([call]):
+                raise job.failure
+        elif finished:
+            started = call.started or now
+            self._remove(call)
+            memory, timing = self.stage.peak_memory_mb(), call.meter.timing(job.token_s)
+            call.send(Report(started - call.meter.arrived, now - started, job.usage, memory, job.skipped, timing))
 
-    def _remove(self, ticket: Ticket) -> None:
-        if ticket in self._line:
-            self._line.remove(ticket)
-            if ticket.started is not None:
-                self.stage.release(ticket.job)
-        ticket.job, ticket.message = Job(), None  # its tensors go now, not when the last reference does
+    def _remove(self, call: Call) -> None:
+        if call in self._queue:
+            self._queue.remove(call)
+            if call.started is not None:
+                self.stage.release(call.job)
+        call.job, call.message = Job(), None  # its tensors are freed now, not when the last reference goes
 
     @contextlib.contextmanager
-    def _failing(self, tickets: Sequence[Ticket]) -> Iterator[None]:
-        """An error inside ends these calls and no others. If memory ran out in company, they may be sent again."""
+    def _failing(self, calls: Sequence[Call]) -> Iterator[None]:
+        """An error inside ends these calls and no others. If a batch ran out of memory, they may be sent again."""
         self._busy_since, failure = time.monotonic(), None
         try:
             yield
         except Exception as error:
             if not isinstance(error, BadRequest):
-                context = tickets[0].context if tickets else contextvars.copy_context()
-                context.run(log.exception, "%s failed on %d request(s)", type(self.stage).__name__, len(tickets))
+                context = calls[0].log_context if calls else contextvars.copy_context()
+                context.run(log.exception, "%s failed on %d request(s)", type(self.stage).__name__, len(calls))
             error.__cause__ = error.__context__ = None
             failure = error.with_traceback(None)
         finally:
@@ -269,11 +326,12 @@ class StepLoop:
         if failure is None:
             return
         if is_out_of_memory(failure):
-            started = sum(ticket.started is not None for ticket in self._line)
-            self._fitting, self._shrunk_at = max(1, min(started, self._fitting) // 2), time.monotonic()
+            started = sum(call.started is not None for call in self._queue)
+            self._batch_limit = max(1, min(started, self._batch_limit) // 2)
+            self._out_of_memory_at = time.monotonic()
             failure = BatchOOMError() if started > 1 else OutOfMemory()
-        for ticket in tickets:
-            self._remove(ticket)
+        for call in calls:
+            self._remove(call)
         try:
             if not isinstance(failure, BadRequest):
                 self.stage.recover()
@@ -281,5 +339,5 @@ class StepLoop:
             failure = StageLost(type(self.stage).__name__)
             raise
         finally:
-            for ticket in tickets:
-                ticket.send(failure)
+            for call in calls:
+                call.send(failure)

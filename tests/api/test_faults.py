@@ -47,10 +47,10 @@ def calls(api, monkeypatch):
     counts.losses, counts.spoil = collections.defaultdict(list), False
     for name, link in api.links.items():
 
-        async def submit(message, name=name, real=link.submit):
+        async def submit(message, *rest, name=name, real=link.submit):
             counts[name] += 1
             left = counts.losses[name].pop(0) if counts.losses[name] else -1
-            async for item in real(message):
+            async for item in real(message, *rest):
                 if left == 0:
                     raise StageLost(name)
                 left -= not isinstance(item, Progress)
@@ -100,7 +100,7 @@ def test_a_poisonous_request_takes_no_other_with_it():
 
         deaths = 0
 
-        async def submit(self, message):
+        async def submit(self, message, *_):
             born = self.deaths
             await asyncio.sleep(0.01 if message == "poison" else 0.05)
             self.deaths += message == "poison"

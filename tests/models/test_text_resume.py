@@ -36,7 +36,7 @@ class Replicas:
     def __init__(self, stage, *tries):
         self.stage, self.tries, self.messages = stage, list(tries), []
 
-    async def submit(self, message):
+    async def submit(self, message, *_):
         size, lost_after, shift = self.tries.pop(0)
         self.messages.append(message)
         deltas = self.stage.run_alone(dataclasses.replace(message, seed=message.seed + shift))

@@ -14,9 +14,10 @@ from ray.serve.schema import ServeDeploySchema
 from deploy import generate
 from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
-from graph.runtime.stage_metrics import StageMetrics
-from graph.serve.autoscaling import BacklogAutoscalingPolicy, Load
+from graph.serve.autoscaling import BacklogAutoscalingPolicy
 from graph.serve.router import waits
+from stages.core.load import Load
+from stages.core.metrics import StageMetrics
 from stages.errors import BadSetup
 from stages.messages import Backlog, Report, Usage
 from tests.support.capacity import STAGE_S, best_replicas

@@ -7,9 +7,8 @@ from unittest import mock
 import pytest
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from graph.runtime.driver import ReplicaState
 from graph.serve import handle as link
-from stages.messages import Backlog
+from stages.messages import Backlog, ReplicaState
 
 STATE = ReplicaState(1, "node", "cpu", 0, 0, Backlog((), 0))
 

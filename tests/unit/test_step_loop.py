@@ -11,7 +11,7 @@ import pytest
 from graph.runtime.driver import Driver
 from stages.contract import Job, Stage
 from stages.core import pacing
-from stages.core.step_loop import StepLoop, Ticket, enqueue
+from stages.core.step_loop import Call, StepLoop, enqueue
 from stages.errors import BadRequest
 from stages.messages import Backlog, Report
 
@@ -56,7 +56,7 @@ def test_short_jobs_pass_long_ones_and_none_starves():
     for _ in range(50):
         line, order = [], []
         for _ in range(40):
-            order.append(Ticket(None, print, job=Job(total=rng.choice([1, 3, 10, 100]))))
+            order.append(Call(None, print, job=Job(total=rng.choice([1, 3, 10, 100]))))
             enqueue(line, order[-1])
         for place, ticket in enumerate(line):
             passers = [other.job.total for other in line[:place] if order.index(other) > order.index(ticket)]
@@ -158,7 +158,7 @@ def test_work_is_held_for_a_backlog_and_then_runs_as_one_batch(monkeypatch):
 
         async def call(steps, cost):
             with pacer.hold(cost) as go:
-                return await drain(loop.submit(steps, go))
+                return await drain(loop.submit(steps, may_start=go))
 
         loop, pacer = StepLoop(lambda: stage), pacing.Pacer(survey, stage.max_batch)
         pacer.lead_s = 12

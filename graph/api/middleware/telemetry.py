@@ -14,7 +14,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graph.runtime.driver import Driver
-from graph.runtime.stage_metrics import SECONDS
+from stages.core.metrics import SECONDS
 
 HEADER = "x-request-id"
 POLLED = ("/health", "/metrics", "/v1/stages")
@@ -91,9 +91,8 @@ class Page:
 
 
 async def _of_stage(driver: Driver, stage: str) -> list[tuple[dict[str, str], Iterable[Metric]]]:
-    link, labels = driver.links[stage], {"model": driver.name, "stage": stage}
-    asked = link.metrics() if hasattr(link, "metrics") else asyncio.sleep(0, [])
-    states, replicas = await asyncio.gather(link.replicas(), asked)
+    handle, labels = driver.links[stage], {"model": driver.name, "stage": stage}
+    states, replicas = await asyncio.gather(handle.replicas(), handle.metrics())
     counts = [
         GaugeMetricFamily("stagegraph_replicas", "Replicas that can serve", len(states)),
         GaugeMetricFamily("stagegraph_running_calls", "Calls that have begun", sum(each.running for each in states)),

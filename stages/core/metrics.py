@@ -1,4 +1,4 @@
-"""One replica's Prometheus metrics. The ingress gathers them, and says whose they are."""
+"""One replica's Prometheus metrics. The ingress gathers them, and adds the labels of model, stage and replica."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
@@ -19,10 +19,12 @@ class StageMetrics:
         self.first_token = times("first_token", "From a call's arrival to its first token")
         sizes = [2**power for power in range(10)]
         self.batch = Histogram("stagegraph_batch_size", "Calls in a step", buckets=sizes, registry=own)
-        self.tokens = Counter("stagegraph_output_tokens", "Tokens written", registry=own)
+        self.tokens = Counter("stagegraph_output_tokens", "Tokens generated", registry=own)
         self.failures = Counter("stagegraph_failed_calls", "Calls that the stage failed", registry=own)
-        self.hits = Counter("stagegraph_cache_hits", "Branch steps that the step cache stood in for", registry=own)
-        self.lookups = Counter("stagegraph_cache_lookups", "Branch steps of calls with a step cache", registry=own)
+        self.hits = Counter("stagegraph_cache_hits", "Steps of a CFG branch that the step cache skipped", registry=own)
+        self.lookups = Counter(
+            "stagegraph_cache_lookups", "Steps of a CFG branch in calls with a step cache", registry=own
+        )
         self.backlog = Gauge("stagegraph_backlog_seconds", "Unfinished work, at the recent pace", registry=own)
         about = "The most memory reserved on the GPU, or resident on a CPU"
         self.memory = Gauge("stagegraph_peak_memory_bytes", about, ["device"], registry=own).labels(device)

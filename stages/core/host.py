@@ -1,0 +1,113 @@
+"""Hosts one stage in this process. A Serve replica and an in-process handle are both thin wrappers of this."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
+from typing import Any
+
+from prometheus_client import Metric
+
+from stages.contract import Stage, StageSpec
+from stages.core.load import Load
+from stages.core.metrics import StageMetrics
+from stages.core.pacing import Pacer
+from stages.core.step_loop import StepLoop
+from stages.errors import TOLD
+from stages.messages import Backlog, CallContext, Command, Progress, Queued, ReplicaState, Report
+
+log = logging.getLogger(__name__)
+
+
+class StageHost:
+    """A stage's step loop, with its metrics, its pacing and its log lines. It can be used once `ready` is done.
+
+    `next_stage` gives the replicas of the stage in `spec.feeds`. With it, new work is held while they have a backlog.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        spec: StageSpec,
+        build: Callable[[], Stage[Any]],
+        step_timeout_s: float | None = None,
+        *,
+        next_stage: Callable[[], Awaitable[Sequence[ReplicaState]]] | None = None,
+        node: str | None = None,
+        gpus: Sequence[str] = (),
+    ) -> None:
+        self.address, self.spec, self.node, self.gpus = address, spec, node or socket.gethostname(), gpus
+        self._next_stage = next_stage
+        self.loop = StepLoop(lambda: self._set_up(build()), step_timeout_s, on_step=self._record_step)
+        self.ready = self.loop.ready
+
+    async def submit(
+        self, message: Any, context: CallContext | None = None, inputs: AsyncIterable[Any] | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """As `StepLoop.submit`."""
+        feeds, steps = self._next_stage and self.spec.feeds, 0
+        try:
+            with self._pacer.hold(feeds.cost(message)) if feeds else contextlib.nullcontext() as may_start:
+                async with contextlib.aclosing(self.loop.submit(message, context, inputs, may_start)) as items:
+                    async for item in items:
+                        if isinstance(item, Progress):
+                            if not steps and sum(self.load()) > self.stage.max_batch:
+                                item = Queued(item.done, item.total)
+                            steps = item.total
+                        elif isinstance(item, Report):
+                            self._record_call(item, steps)
+                        if not (self.spec.realtime and isinstance(item, Progress)):
+                            yield item
+        except Exception as error:
+            if not isinstance(error, TOLD):
+                self._metrics.failures.inc()
+            raise
+
+    async def command(self, command: Command) -> list[Any]:
+        return await self.loop.command(command)
+
+    def load(self) -> tuple[int, int]:
+        """How many calls are running, and how many are queued."""
+        return self.loop.load()
+
+    def state(self) -> ReplicaState:
+        """Raises if the stage can no longer serve."""
+        self.loop.check_health()
+        ranks = self.stage.rank_pids, self.stage.rank_gpus or self.gpus
+        return ReplicaState(os.getpid(), self.node, self.device, *self.load(), self.loop.backlog(), *ranks)
+
+    def collect_metrics(self) -> list[Metric]:
+        return self._metrics.collect(self.loop.backlog(), self.stage.peak_memory_mb())
+
+    def routing_stats(self) -> dict[str, float]:
+        return self._load.for_routing(self.loop.backlog(), sum(self.load()))
+
+    def scaling_stats(self) -> dict[str, float]:
+        return self._load.for_scaling(self.loop.backlog(), sum(self.load()))
+
+    def close(self) -> None:
+        self.loop.close()
+
+    def _set_up(self, stage: Stage[Any]) -> Stage[Any]:
+        self.stage, self.device = stage, stage.device_name
+        if self.device != "cpu" and self.gpus:
+            self.device += ":" + ",".join(self.gpus)
+        self._pacer = Pacer(self._next_backlogs, stage.max_batch)
+        self._load, self._metrics = Load(stage.max_batch), StageMetrics(self.device)
+        log.info("Stage %s is ready on %s", self.address, self.device)
+        return stage
+
+    async def _next_backlogs(self) -> list[Backlog]:
+        return [state.backlog for state in await self._next_stage()] if self._next_stage else []
+
+    def _record_step(self, batch_size: int, seconds: float) -> None:
+        self._load.stepped(batch_size, seconds)
+        self._metrics.stepped(batch_size, seconds)
+
+    def _record_call(self, report: Report, steps: int) -> None:
+        self._pacer.lead_s = report.run_s
+        self._load.finished(report.run_s)
+        self._metrics.finished(report, steps)
+        if not self.spec.realtime:
+            log.info("Stage %s ran for %.3f s, after %.3f s in the queue", self.address, report.run_s, report.queued_s)
