@@ -315,10 +315,10 @@ class ImageTask(Task):
             negative_prompt=values.get("negative_prompt"),
         )
         self.check(request)
-        if not self.sources[0] <= len(sources) <= self.sources[1]:
-            raise BadRequest(
-                "image", "this model takes from {} to {} images, got {}".format(*self.sources, len(sources))
-            )
+        if len(sources) > self.sources[1]:
+            raise BadRequest("image", f"this model takes at most {self.sources[1]} to edit, got {len(sources)}")
+        if len(sources) < self.sources[0]:
+            raise BadRequest("image", f"this model needs at least {self.sources[0]} to edit, got {len(sources)}")
         return request
 
 

@@ -51,6 +51,7 @@ class Ingress:
         application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
         self.api = create_app(served, links, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
         self.api.state.traffic.proxied = True
+        self.api.state.video_jobs.set_request_id = ray_internals.set_request_id
         self.api.state.listen_host, _ = ray_internals.http_address()
         gc.freeze()
 

@@ -103,17 +103,18 @@ class Context(RequestContext):
         self.uploads = Uploads(runtime.config, runtime.decode_budget, deadline)
 
     async def resolve(self, task: str, given: Mapping[str, Any]) -> Any:
-        driver, *others = (self.runtime.catalog.find(name, task) for name in model_names(given) or [None])
-        if any(other is not driver for other in others):
+        bound, *others = (self.bind(task, model=name) for name in model_names(given) or [None])
+        if any(other.driver is not bound.driver for other in others):
             raise BadRequest("model", "must be given once, at the top level")
-        return await driver.model.tasks[task].resolve(given, self.bound_to(driver, task))
+        return await bound.tasks[task].resolve(given, bound)
 
-    def bound_to(self, driver: Driver, task: str) -> Self:
-        """The context that this task of this model gets."""
-        bound, runtime, model = copy.copy(self), self.runtime, driver.model
-        bound.driver, bound.task_name, bound.model_name, bound.tasks = driver, task, driver.name, model.tasks
+    def bind(self, *tasks: str, model: Any = None) -> Self:
+        driver = self.runtime.catalog.find(model, *tasks)
+        task = next(task for task in tasks if task in driver.model.tasks)
+        bound, runtime, specs = copy.copy(self), self.runtime, driver.model.stages
+        bound.driver, bound.task_name, bound.model_name, bound.tasks = driver, task, driver.name, driver.model.tasks
         bound.stage_names = driver.stages
-        bound.main_stage = max(model.stages, key=lambda spec: spec.weight).name if model.stages else ""
+        bound.main_stage = max(specs, key=lambda spec: spec.weight).name if specs else ""
         bound.weights = runtime.version_managers.get(driver.name)
         bound.uploads = Uploads(runtime.config, runtime.decode_budget, self.deadline)
         return bound

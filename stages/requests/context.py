@@ -83,6 +83,10 @@ class RequestContext(ABC):
         """The `Generation` for these fields, from that task of the served model that their `model` names."""
 
     @abstractmethod
+    def bind(self, *tasks: str, model: Any = None) -> Self:
+        """The context that `resolve` would give to the first of these tasks that the named model has."""
+
+    @abstractmethod
     def admit(self) -> AbstractContextManager[None]:
         """Counts costly work before a run, such as decoding, as load.
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from graph.api.playground import routes as playground
 from graph.runtime.served_models import ServedModels
 from stages.families import open_model
 from tests.support.api_client import encode_image, generate_image, pixel_distance, stage_status, wait_until
@@ -84,8 +83,8 @@ def run_curl(page, folder, shell="sh", status=0, **environment):
     return command, done.stdout + done.stderr
 
 
-def test_each_model_is_asked_how_many_pictures_it_edits(qwen):
-    found = [playground._images(open_model(str(each)).images)["sources"] for each in (qwen.folder, LANCE, BAGEL)]
+def test_each_model_declares_how_many_images_it_edits(qwen):
+    found = [open_model(str(each)).tasks["images"].abilities()["sources"] for each in (qwen.folder, LANCE, BAGEL)]
     assert found == [[0, 0], [0, 1], [0, 4]]
 
 

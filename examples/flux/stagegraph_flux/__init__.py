@@ -26,7 +26,8 @@ def describe(checkpoint: Checkpoint) -> Model:
         checkpoint.check_weights(part)
     steps = 28 if checkpoint.read("transformer/config.json").get("guidance_embeds") else 4  # dev, or schnell
     defaults = {"num_inference_steps": steps, "guidance_scale": 3.5}
-    return Model(checkpoint, STAGES, ImageTask(flow, check, SIZES, defaults, guidance_fields=("guidance_scale",)))
+    images = ImageTask(flow, check, SIZES, defaults, guidance_fields=("guidance_scale",), sources=(0, 0))
+    return Model(checkpoint, STAGES, images)
 
 
 def check(request: ImageRequest) -> None:

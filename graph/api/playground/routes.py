@@ -1,7 +1,6 @@
 """The page at `/`, its files, and `/v1/playground`, which tells it what each model can do."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,9 @@ from graph.api.chat.messages import MAX_VIDEOS
 from graph.api.chat.protocol import TextFields
 from graph.media.uploads import MAX_SOURCES
 from graph.runtime.driver import Driver
-from stages.contract import ImageTask, SpeechTask, TextTask
+from stages.contract import SpeechTask, TextTask
 from stages.errors import BadRequest
-from stages.messages import ImageRequest, Sampling
-from stages.requests.image_fields import ImageFields
 from stages.requests.speech import Reference, SpeechParams
-from stages.sizes import Sizes
-from stages.tasks.video import VideoTask
-from stages.tasks.video_fields import VideoFields
 
 FOLDER = Path(__file__).with_name("page")
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -60,34 +54,11 @@ def _model(driver: Driver) -> dict[str, Any]:
     model = driver.model
     return {
         **{"id": driver.name, "about": model.about, "stages": driver.stages},
-        "images": model.images and _images(model.images),
-        "video": model.video and _video(model.video),
+        "images": model.images and model.images.abilities(),
+        "video": model.video and model.video.abilities(),
         "speech": model.speech and _speech(model.speech) | {"word_times": model.align is not None},
         "text": model.text and _text(model.text),
     }
-
-
-def _images(task: ImageTask) -> dict[str, Any]:
-    frame, (width, height) = task.sizes.frame(task.sizes.default), task.sizes.for_source(task.sizes.default)
-    request = ImageRequest("a", frame, task.defaults["num_inference_steps"], 1, 0, Sampling(0))
-    source = np.broadcast_to(np.uint8(0), (height, width, 3))
-    counts = [n for n in range(MAX_SOURCES + 1) if _takes(task.check, replace(request, sources=(source,) * n))]
-    return {
-        **_sizes(task.sizes),
-        "defaults": {"n": 1, **task.defaults},
-        "edit_defaults": task.edit_defaults,
-        "limits": _limits(ImageFields, "n", "num_inference_steps", "guidance_scale"),
-        "sources": [min(counts, default=0), max(counts, default=0)],
-        "edit_notice": task.edit_notice,
-        "guidance_field": task.guidance_fields[0],
-        "negative_prompt": "negative_prompt" in task.takes,
-    }
-
-
-def _video(task: VideoTask) -> dict[str, Any]:
-    limits = _limits(VideoFields, "fps", "num_inference_steps", "guidance_scale")
-    limits["num_frames"] = [1, task.limits.frames]
-    return {**_sizes(task.limits.sizes), "defaults": task.defaults, "limits": limits}
 
 
 def _speech(task: SpeechTask) -> dict[str, Any]:
@@ -109,10 +80,6 @@ def _text(task: TextTask) -> dict[str, Any]:
         "pictures": MAX_SOURCES if task.sight else 0,
         "videos": MAX_VIDEOS if task.sight and task.sight.clips else 0,
     }
-
-
-def _sizes(sizes: Sizes) -> dict[str, Any]:
-    return {"size": sizes.default, "sides": sizes.sides, "grid": sizes.grid, "trained_sizes": sizes.trained}
 
 
 def _limits(fields: type[BaseModel], *names: str) -> dict[str, list[float | None]]:

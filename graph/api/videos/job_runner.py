@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,6 @@ from fastapi import HTTPException
 
 from graph.api.common.errors import explain
 from graph.runtime.context import Runtime
-from graph.serve import ray_internals
 from graph.storage import video_store
 from graph.storage.video_store import Record
 from stages.errors import StageLost, Unavailable
@@ -35,6 +35,7 @@ class Attempt:
 class VideoJobs:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.storage, self.lease_s = runtime, runtime.storage, runtime.config.job_lease_s
+        self.set_request_id: Callable[[str], None] = lambda _: None  # names a job in the log lines of its task
         self._running: dict[str, Attempt] = {}  # by lease
         self._news = asyncio.Event()
 
@@ -81,7 +82,7 @@ class VideoJobs:
 
     async def _run(self, attempt: Attempt) -> None:
         job = attempt.job
-        ray_internals.set_request_id(job.id)  # for the lines that the ingress and the stages log
+        self.set_request_id(job.id)
         try:
             if job.tries > MAX_TRIES:
                 raise HTTPException(500, f"the server stopped in all {MAX_TRIES} tries of this job, which may be why")

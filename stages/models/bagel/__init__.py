@@ -30,6 +30,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         options=frozenset(DenoiseOptions.model_fields),
         takes=frozenset({"flow_shift"}),
         unused=flow.unused_fields,
+        sources=(0, flow.MAX_SOURCES),
     )
     text = TextTask(flow.answer, greedy, VisionLimits(SIZES), flow.check_answer, frozenset(TextOptions.model_fields))
     stages = (

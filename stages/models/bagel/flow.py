@@ -91,8 +91,6 @@ def denoise_options(request: ImageRequest) -> DenoiseOptions:
 def check_picture(request: ImageRequest) -> None:
     if request.steps < 2 and "num_timesteps" not in request.options:
         raise BadRequest("num_inference_steps", "must be at least 2, as BAGEL counts the ends of its schedule")
-    if len(request.sources) > MAX_SOURCES:
-        raise BadRequest("image", f"this model takes at most {MAX_SOURCES} pictures, got {len(request.sources)}")
     check_prompt(request.prompt)
     denoise_options(request)
 

@@ -50,7 +50,13 @@ def describe(checkpoint: Checkpoint) -> Model:
     defaults = {"num_inference_steps": 30, "guidance_scale": 4.0}
     options = frozenset({*DenoiseOptions.model_fields, *flow.SCRIPT_NAMES})
     images = ImageTask(
-        flows.make_picture, flow.check_picture, sizes.PICTURES, defaults, options, takes=frozenset({"flow_shift"})
+        flows.make_picture,
+        flow.check_picture,
+        sizes.PICTURES,
+        defaults,
+        options,
+        takes=frozenset({"flow_shift"}),
+        sources=(0, 1),
     )
     sight = VisionLimits(sizes.PICTURES, sizes.WATCHED if is_video else None)
     greedy = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}

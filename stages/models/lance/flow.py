@@ -149,8 +149,6 @@ def denoise_options(request: ImageRequest | VideoRequest) -> DenoiseOptions:
 
 
 def check_picture(request: ImageRequest) -> None:
-    if len(request.sources) > 1:
-        raise BadRequest("image", f"this model edits 1 picture at a time, got {len(request.sources)}")
     if not request.sources:
         sizes.VIDEOS.frame(request.frame.size)  # which has no exception for the widest bucket
     check_prompt(request.prompt)

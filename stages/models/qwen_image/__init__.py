@@ -9,6 +9,7 @@ from stages.errors import BadSetup
 from stages.models.qwen_image.flow import make_picture, roll_out
 from stages.models.qwen_image.limits import OPTIONS, check_picture, check_rollout, unused_fields
 from stages.models.qwen_image.model_info import PIPELINES, SIZES, ModelInfo
+from stages.requests.image_fields import MAX_SOURCES
 from stages.tasks.rollouts import RolloutTask
 
 NAME = "Qwen-Image"
@@ -40,6 +41,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         guidance_fields=("true_cfg_scale",),  # diffusers keeps guidance_scale for distilled models
         blank_negative_prompt=" ",  # as in the authors' examples
         unused=functools.partial(unused_fields, info),
+        sources={"base": (0, 0), "edit": (1, 1)}.get(info.variant, (1, MAX_SOURCES)),
     )
     settings = (*(name for name in DENOISER_SETTINGS if name != "vae_use_tiling"), "max_num_seqs")
     blocks = dit.get("num_layers", 60)
