@@ -12,11 +12,11 @@ PROCESSORS = "vllm_omni.model_executor.stage_input_processors."
 
 @dataclass(frozen=True)
 class Role:
-    """One stage of theirs."""
+    """One vLLM-Omni stage, and the stages here that do its work."""
 
-    stages: tuple[str, ...]  # ours, which get its replicas
-    helpers: tuple[str, ...] = ()  # ours too, which get only its settings
-    tasks: tuple[str, ...] = ()  # whose defaults its sampling parameters are
+    stages: tuple[str, ...]  # our stages that get its replica count and settings
+    helpers: tuple[str, ...] = ()  # our stages that get only its settings
+    tasks: tuple[str, ...] = ()  # the tasks that take its sampling parameters as defaults
     derived: tuple[str, ...] = ()  # parameters that follow from each request here
     one_request: int = 1  # the max_num_seqs at which it runs one request at a time
     checkpoint_key: str | None = None  # our key for its model, if it has one of its own
@@ -25,7 +25,7 @@ class Role:
 @dataclass(frozen=True)
 class Counterpart:
     family: ModuleType
-    architecture: str  # is in the name of each of their classes for it
+    architecture: str  # a substring of vLLM-Omni's class names for this family
     pipelines: dict[str, tuple[Role, ...]]  # by stage id; the first is the usual one
     functions: tuple[str, ...] = ()  # under PROCESSORS; the family's flow does what they do
     implied: dict[str, dict[str, Any]] = field(default_factory=dict)  # picture options, by pipeline or function
@@ -36,7 +36,7 @@ def _whole(*helpers: str) -> tuple[Role]:
 
 
 _IMAGE_ROLE, _THINK = Role(("mot",), ("vae",), ("images",)), {"think": True}
-_TEXT_ROLE = Role(("mot",), (), ("text", "images"), one_request=3)  # a request and its two guidance prompts
+_TEXT_ROLE = Role(("mot",), (), ("text", "images"), one_request=3)  # a request and its two CFG prompts
 COUNTERPARTS = (
     Counterpart(
         glm_image,
@@ -73,7 +73,7 @@ COUNTERPARTS = (
         ),
     ),
 )
-# Their blocks of sampling parameters, each with what goes before our names for those.
+# vLLM-Omni's blocks of sampling parameters, each with the prefix that those parameters have here.
 SAMPLING_BLOCKS = {"default_sampling_params": "", "subtalker_sampling_params": "subtalker_"}
 OPTION_NAMES = {"subtalker_do_sample": "subtalker_dosample"}
 

@@ -1,4 +1,4 @@
-"""A request's way through BAGEL's stages."""
+"""BAGEL's flows: how a request goes through its stages."""
 
 import dataclasses
 from collections.abc import AsyncIterator
@@ -40,7 +40,7 @@ async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[P
         plan = GenerateText((*before, request.prompt), request.seed, options.sampling(request.sampling), tokens)
         try:
             thought = "".join([delta.text async for delta in stages.stream("mot", plan)])
-        except BadRequest as error:  # which names chat's fields
+        except BadRequest as error:  # its message names the chat API's fields
             raise BadRequest("extra_params.think", f"the prompt and its plan do not fit ({error})") from None
     denoise = Denoise(
         before=tuple(before),
@@ -58,7 +58,7 @@ async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[P
 
 
 async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
-    """BAGEL has no names for roles: each text is a block of its own."""
+    """BAGEL has no role tokens, so each text is a segment of its own."""
     options = TextOptions.read(request.options)
     parts: list[Part] = [REASON] if options.think else []
     for part in (part for message in request.messages for part in content_of(message)):
@@ -76,7 +76,7 @@ async def answer(request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
 
 
 def views(source: Pixels, options: TextOptions) -> tuple[Pixels, Pixels]:
-    """What the VAE and the vision tower get. Both are made from a first fit to the VAE's limits."""
+    """Resizes an input image for the VAE and for the ViT. Both start from a first resize to the VAE's limits."""
     first = resized(source, options.vae_transform.fit(size_of(source)))
     for_vae, for_vit = (each.fit(size_of(first)) for each in (options.vae_transform, options.vit_transform))
     return resized(first, for_vae), resized(first, for_vit)
@@ -96,7 +96,7 @@ def check_picture(request: ImageRequest) -> None:
 
 
 def unused_fields(request: ImageRequest) -> list[str]:
-    """As in the authors' code, the image scale needs a text scale over 1, and only a plan is sampled."""
+    """As in the reference code, image CFG needs a text scale over 1, and sampling options need `think`."""
     options = denoise_options(request)
     guidance = ["cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min"]
     thinking = ["max_think_token_n", "do_sample", "text_temperature", "temperature", "top_p", "top_k"]

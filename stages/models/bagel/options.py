@@ -13,7 +13,7 @@ from stages.mot.flow import MAX_SOURCE_PIXELS
 from stages.mot.options import MAX_STEPS, Guidance, Options, Scale
 from stages.sizes import Size, Sizes
 
-PATCH, PATCHES_A_SIDE = 14, 70  # of the vision tower
+PATCH, PATCHES_A_SIDE = 14, 70  # of the ViT
 MAX_PIXELS = 1344 * 1344
 EDITING = {"cfg_img_scale": 2.0, "cfg_interval": (0.0, 1.0), "cfg_renorm_type": "text_channel"}
 
@@ -24,14 +24,14 @@ class Transform(Options):
     image_stride: int
 
     def fit(self, size: Size) -> Size:
-        """The authors' rule, which rounds after each of its three scalings."""
+        """Follows the reference code, which rounds after each of its three scalings."""
 
         def scaled(size: Size, scale: float) -> Size:
             return Size(*(max(1, round(round(side * scale) / self.image_stride)) * self.image_stride for side in size))
 
         size = scaled(size, max(min(self.max_image_size / max(size), 1), self.min_image_size / min(size)))
         if size.width * size.height > MAX_PIXELS:
-            size = scaled(size, MAX_PIXELS / (size.width * size.height))  # theirs takes no root either
+            size = scaled(size, MAX_PIXELS / (size.width * size.height))  # the reference code omits the square root too
         return scaled(size, self.max_image_size / max(size)) if max(size) > self.max_image_size else size
 
 
@@ -64,7 +64,7 @@ class TextOptions(Options):
 class DenoiseOptions(TextOptions, Guidance):
     cfg_img_scale: Scale = 1.5
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
-    num_timesteps: int = Field(ge=2, le=MAX_STEPS)  # one more than the steps between them
+    num_timesteps: int = Field(ge=2, le=MAX_STEPS)  # counts both ends of the schedule, so it is steps + 1
 
     @property
     def scales(self) -> tuple[float, ...]:

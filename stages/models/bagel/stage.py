@@ -1,4 +1,4 @@
-"""BAGEL's blocks: each text between a start and an end token, and each picture at a single position."""
+"""BAGEL's sequence layout: a text lies between a start and an end token, and an image's tokens share one position."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ TOKEN_VALUES = 64  # 2 x 2 latents of 16 channels
 
 
 def packed(latents: Tensor) -> Tensor:
-    """(channels, 1, height, width) as (1, rows, columns, values of a token)."""
+    """Patchifies (channels, 1, height, width) to (1, rows, columns, token channels)."""
     return latents.unflatten(2, (-1, 2)).unflatten(4, (-1, 2)).permute(1, 2, 4, 3, 5, 0).flatten(3)
 
 
@@ -35,7 +35,7 @@ class BagelStage(MotStage):
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options, ROOT)
-        self.ends.add(self.start_id)  # the authors cut their text there too
+        self.ends.add(self.start_id)  # the reference code also ends its text at this token
         network = Network(self.runtime, WEIGHTS, self.config, TOKEN_VALUES, None)
         self.set_modules(network, BagelVisionEncoder(self.runtime, self.config["hidden_size"]))
 

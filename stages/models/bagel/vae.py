@@ -15,7 +15,7 @@ from stages.mot import CELL
 from stages.mot.messages import Encode, Posterior
 from stages.mot.vae import ChunkedJob, VaeBase, posterior
 
-# The authors' code fixes these. Some copies of config.json state them too.
+# The reference code hard-codes these. Some copies of config.json state them too.
 RELEASED = {"ch": 128, "ch_mult": (1, 2, 4, 4), "num_res_blocks": 2, "scale_factor": 0.3611, "shift_factor": 0.1159}
 CHANNELS, LEVELS, TILE = 16, 4, 512
 RENAMES: Renames = (
@@ -59,7 +59,7 @@ class VaeStage(VaeBase):
         spread = latents.unflatten(3, (2, 2, CHANNELS)).permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
         with one_off_attention(latents):
             picture: Tensor = self.model.decode(spread / self.scale + self.shift).sample
-        return picture.float() - 1 / 255  # half a grey level: the authors round down
+        return picture.float() - 1 / 255  # half a grey level, since the reference code truncates where we round
 
     def rehearse(self) -> None:
         for side in (1024, 512) if self.runtime.gpu else (32,):

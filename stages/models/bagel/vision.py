@@ -1,4 +1,4 @@
-"""BAGEL's SigLIP tower, which takes any size, and its two stored position tables."""
+"""BAGEL's SigLIP ViT, which takes any resolution, and the position embedding tables stored with it."""
 
 from typing import Any
 

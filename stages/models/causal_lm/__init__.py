@@ -14,7 +14,7 @@ from stages.text_messages import TextRequest
 
 NAME = "causal LM"
 OUTLINES: dict[str, Path] = {}
-# An answer's whole length is reserved at its start. This holds a full batch with 2,048 tokens and prompts of 512.
+# The KV cache is reserved for a reply's full length. This fits 32 replies of 2,048 tokens with prompts of 512.
 OPTIONS = {"kv_cache_tokens": 32 * (2048 + 512)}
 STAGE = StageSpec("lm", "stages.models.causal_lm.stage:ChatStage", 1, TOKEN_SETTINGS, defaults=OPTIONS)
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}  # OpenAI's values, unless the checkpoint has its own
@@ -36,7 +36,7 @@ def describe(checkpoint: Checkpoint) -> Model:
 
 
 def _gigabytes(config: dict[str, Any]) -> float:
-    """Of a dense decoder's weights in bfloat16, roughly. Placement compares it with the stages of other models."""
+    """Estimates a dense decoder's size in bfloat16. Placement compares it with the stages of other models."""
     config = config.get("text_config") or config
     width, layers, words = (config.get(key) or 0 for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
     return max(1.0, 2e-9 * width * (12 * width * layers + words))

@@ -1,4 +1,4 @@
-"""The language stage: a conversation in, the answer out as it is written."""
+"""The language model stage: takes a conversation, and streams the reply."""
 
 import functools
 from collections.abc import Sequence

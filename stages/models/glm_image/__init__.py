@@ -72,7 +72,7 @@ def _check_layout(checkpoint: Checkpoint) -> None:
 
 
 def _source_sides(checkpoint: Checkpoint) -> tuple[int, int]:
-    """The image processor's limits, which it states as areas, under two spellings, in one of two files."""
+    """Reads the image processor's size limits. They are areas, under either of two names in either of two files."""
     processor = checkpoint.read("processor/processor_config.json", required=False)
     config = processor.get("image_processor") or checkpoint.read("processor/preprocessor_config.json")
     size = config.get("size") or {}

@@ -1,4 +1,4 @@
-"""The AR stage: a prompt and any sources in, prior tokens out."""
+"""The AR stage: generates prior tokens from a prompt and any input images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ class PriorStage(TokenStage[PriorJob]):
         self.run_alone(ImageRequest("a", Frame(size, size), 1, 1.0, 0, Sampling(1.0), (source,)))
 
     def _lay_out(self, request: ImageRequest) -> tuple[Ids, list[int | Grid], list[Grid]]:
-        """The prompt's ids, its runs of text and source grids, and the grids to generate, in order."""
+        """Returns the prompt's ids, its text lengths and input image grids in order, and the grids to generate."""
         prompt, grids = self._tokenise(request)
         placeholders = np.flatnonzero(prompt == self.model.config.image_token_id)
         items: list[int | Grid] = []
@@ -101,11 +101,11 @@ class PriorStage(TokenStage[PriorJob]):
             first = int(placeholders[placeholders >= at][0])
             items += [first - at, (rows, columns)]
             at = first + rows * columns
-        # The prompt names the target first, but the model draws the preview first.
+        # The prompt names the target grid first, but the model generates the preview grid first.
         return prompt, [*items, len(prompt) - at], grids[len(request.sources) :][::-1]
 
     def _tokenise(self, request: ImageRequest) -> tuple[Ids, list[Grid]]:
-        """The processor would read control tokens in the prompt, so it lays out only the pictures and the sizes."""
+        """Uses the processor only for the image and size tokens, since it would parse control tokens in the prompt."""
 
         def render(texts: Sequence[str]) -> str:
             content = [*({"type": "image"} for _ in request.sources), {"type": "text", "text": texts[0]}]
@@ -129,7 +129,10 @@ class PriorStage(TokenStage[PriorJob]):
         return np.concatenate([ids.repeat(repeats), layout[size_starts[sources - len(grids)] :]]), grids
 
     def _encode(self, source: Pixels) -> Ids:
-        """A source's codes. Calls the towers themselves, whose wrappers differ between transformers releases."""
+        """Returns an input image's VQ codes.
+
+        It calls the modules directly, as transformers' wrappers vary by release.
+        """
         inputs = self.processor.image_processor(halved(source), do_resize=False, return_tensors="pt")
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
         towers = self.model.base_model
@@ -141,5 +144,5 @@ class PriorStage(TokenStage[PriorJob]):
 
 
 def halved(source: Pixels) -> Image.Image:
-    """The image processor's own resize, less its rounding, which could differ from the denoiser's."""
+    """Resizes as the image processor does, but without its rounding, which could disagree with the denoiser's."""
     return Image.fromarray(source).resize((source.shape[1] // 2, source.shape[0] // 2), Image.Resampling.BICUBIC)

@@ -1,4 +1,4 @@
-"""The DiT stage: prior tokens, quoted text and any sources in, latents out."""
+"""The DiT stage: denoises latents, conditioned on prior tokens, quoted text and any input images."""
 
 import functools
 import itertools
@@ -85,7 +85,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return unconditional + job.message.request.guidance * (conditional - unconditional)
 
     def schedule(self, steps: int, patches: int) -> tuple[Tensor, Tensor]:
-        """Timesteps, which are not shifted, and sigmas, which are."""
+        """Returns the timesteps, which are not shifted, and the sigmas, which are."""
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self.scheduler_config)
         config = scheduler.config
         timesteps = np.linspace(config.num_train_timesteps, 1.0, steps + 1)[:-1].astype(np.int64).astype(np.float32)
@@ -94,8 +94,8 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return scheduler.timesteps, scheduler.sigmas
 
     def encode_glyphs(self, texts: Sequence[str]) -> Tensor:
-        """Each text's states, joined in order. Texts of equal length share a pass, so none is padded."""
-        lead = [self.tokenizer.pad_token_id] * (len(texts) % 2 == 0)  # the reference does so, and attends to it
+        """Encodes the quoted texts and concatenates the results. Only equal lengths are batched, to avoid padding."""
+        lead = [self.tokenizer.pad_token_id] * (len(texts) % 2 == 0)  # diffusers pads so, and attends to the padding
         ids = [[*lead, *self.prompts.encode(text), self.tokenizer.eos_token_id] for text in texts]
         states: dict[int, Tensor] = {}
         order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
@@ -106,7 +106,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return torch.cat([states[index] for index in range(len(ids))])
 
     def encode_sources(self, sources: Sequence[Pixels], priors: Sequence[Ids]) -> list[KeysValues]:
-        """Each block's keys and values for the sources, which are run apart, clean and without text."""
+        """Returns each block's keys and values for the input images. Each runs alone, with no noise or text."""
         context: list[KeysValues] = []
         for source, prior in zip(sources, priors, strict=True):
             latents = self.vae.encode(source)
@@ -123,10 +123,10 @@ class DenoiseStage(Denoiser[DenoiseJob]):
     def release(self, job: DenoiseJob) -> None:
         job.lanes, job.cache = (), None
         if job.message.request.sources:
-            self.recover()  # the sources' gigabytes go back to the stages that share the card
+            self.recover()  # frees the input images' gigabytes of KV for the other stages on this GPU
 
     def rehearse(self) -> None:
-        # The first shape seen is the one that kernels are tuned for, so on a GPU it is the usual one.
+        # Kernels are autotuned for the first shape that they see, so on a GPU it is the default size.
         side = 1024 if self.runtime.gpu else 64
         frame, prior = Frame(Size(side, side), Size(side, side)), np.zeros((side // 16) ** 2, np.int64)
         request = ImageRequest("", frame, 1, 1.5, 0, Sampling(0))

@@ -1,4 +1,4 @@
-"""A request's way through GLM-Image's stages, and the messages between them."""
+"""GLM-Image's flow, and the messages between its stages."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from stages.errors import BadRequest
 from stages.messages import DecodeRequest, ImageRequest, Picture
 from stages.models.glm_image.grids import CELL, Ids, upsample
 
-# The denoiser was trained on quotations gathered in this order of marks, not in the prompt's order.
+# The denoiser was trained on quotations grouped by quotation mark in this order, not in the prompt's order.
 QUOTES = [re.compile(f"{left}([^{left}{right}]*){right}") for left, right in ("''", "“”", '""', "「」")]
 MAX_QUOTATION_BYTES = 2047  # the glyph encoder takes 2048 tokens, with its end token
 MAX_GLYPH_BYTES = 8192
@@ -38,7 +38,7 @@ async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[P
 
 
 def ar2diffusion(tokens: PriorTokens, request: ImageRequest) -> DenoiseRequest:
-    """Drops the preview and gives each of the target's tokens to the 2x2 patches under it."""
+    """Drops the preview grid, and upsamples the target grid's tokens to the denoiser's 2x2 patches."""
     columns, rows = (side // CELL for side in request.frame.canvas)
     target = tokens.generated[-rows * columns :].reshape(rows, columns)
     return DenoiseRequest(request, upsample(target), tuple(map(upsample, tokens.sources)), quotations(request.prompt))
@@ -49,12 +49,12 @@ def branches(request: ImageRequest) -> int:
 
 
 def denoising_cost(request: ImageRequest) -> float:
-    """Patches that go through the denoiser, over all steps."""
+    """Counts the patches that go through the denoiser, over all steps and CFG branches."""
     return request.steps * branches(request) * math.prod(request.frame.canvas) / (CELL // 2) ** 2
 
 
 def quotations(prompt: str) -> tuple[str, ...]:
-    """The text to write in the picture. The denoiser sees nothing else of the prompt."""
+    """Returns the quoted text to render in the image. The denoiser sees nothing else of the prompt."""
     return tuple(text for marks in QUOTES for text in marks.findall(prompt))
 
 

@@ -1,18 +1,18 @@
-"""The geometry of prior tokens: how many there are, where they sit, and what the denoiser gets."""
+"""The grids of prior tokens: their positions, and their upsampling for the denoiser."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-CELL = 32  # pixels a side under one prior token
+CELL = 32  # the side of one prior token, in pixels
 
 Grid = tuple[int, int]  # rows, columns
 Ids = NDArray[np.int64]
 
 
 def positions(items: Sequence[int | Grid]) -> Ids:
-    """Rotary positions (3, tokens) of a sequence of text runs (lengths) and grids."""
+    """Returns M-RoPE positions (3, tokens) for a sequence of text lengths and image grids."""
     parts, base = [], 0
     for item in items:
         if isinstance(item, int):
@@ -25,5 +25,5 @@ def positions(items: Sequence[int | Grid]) -> Ids:
 
 
 def upsample(codes: Ids) -> Ids:
-    """A (rows, columns) grid of codes as one id for each denoiser patch, row by row."""
+    """Turns a (rows, columns) grid of codes into one id for each denoiser patch, in row-major order."""
     return codes.repeat(2, axis=0).repeat(2, axis=1).ravel()

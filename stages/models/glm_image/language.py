@@ -1,4 +1,4 @@
-"""The AR's language model, as the token engine runs it: transformers' weights in a leaner pass."""
+"""The built-in engine's forward pass for GLM-Image's AR model, on transformers' modules with fused QKV."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class LanguageModel:
         weight = model.lm_head.weight[:codes]
         self.head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         self.head.weight = nn.Parameter(weight, requires_grad=False)
-        model.codes_head = self.head  # in the model's tree, as all weights must be to move with it
+        model.codes_head = self.head  # a submodule, so that offloading moves it with the model
         for layer in layers:
             attention = layer.self_attn
             attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)

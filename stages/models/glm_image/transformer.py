@@ -1,7 +1,7 @@
-"""The DiT's forward pass over diffusers' weights, as ranges of blocks over chosen branches.
+"""The DiT's forward pass on diffusers' modules, which can run any range of blocks for any CFG branches.
 
-The branches' tokens lie end to end in one (tokens, width) matrix, so each product runs once for all of
-them. Attention alone looks across tokens, and it runs within each branch: no padding, and so no mask.
+The branches' tokens are packed in one (tokens, width) matrix, so each matmul runs once for all of them. Attention runs
+for each branch separately, so it needs no padding or mask.
 """
 
 from collections.abc import Sequence
@@ -19,20 +19,20 @@ from stages.flow.mesh import KeysValues, Mesh
 
 @dataclass(frozen=True)
 class Condition:
-    """What one guidance branch is conditioned on, already projected to the model's width."""
+    """The conditioning of one CFG branch, already projected to the model's hidden size."""
 
     glyphs: Tensor  # (text tokens, width)
     prior: Tensor  # (patches, width), or one row for all
-    context: Sequence[KeysValues] = ()  # by block: the sources' keys and values
+    context: Sequence[KeysValues] = ()  # the input images' keys and values, for each block
 
 
 @dataclass(frozen=True, kw_only=True)
 class DitLane(Lane):
-    """A lane with its tables, which stay on the device from step to step."""
+    """A CFG branch with its conditioning and RoPE table, which stay on the device between steps."""
 
     condition: Condition
     is_text: Tensor  # (tokens, 1)
-    rotary: Tensor  # (tokens, 2, head_dim): cos and signed sin, which leave text as it is
+    rotary: Tensor  # (tokens, 2, head_dim): cos and signed sin; the identity for text tokens
 
 
 def modulate(x: Tensor, norm: Any, shift: Tensor, scale: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def modulate(x: Tensor, norm: Any, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 def select_by_modality(is_text: Tensor, pairs: Tensor) -> list[Tensor]:
-    """Each token's own half of each (image, text) pair."""
+    """From each (image, text) pair of modulation vectors, selects the one that applies to each token."""
     return [torch.where(is_text, text, image) for image, text in pairs]
 
 
@@ -76,7 +76,7 @@ class Transformer:
         self._after = runtime.compile(after_attention, rows=3)
 
     def condition(self, glyphs: Tensor, prior: Tensor | None, context: Sequence[KeysValues] = ()) -> Condition:
-        """With no prior ids, the dropped prior: zeros, which the projector's biases still act on."""
+        """`prior=None` gives the unconditional branch: zero embeddings, which still go through the projector."""
         table = self.model.prior_token_embedding
         embedded = table.weight.new_zeros(1, table.embedding_dim) if prior is None else table(prior)
         return Condition(self.model.glyph_projector(glyphs), self.model.prior_projector(embedded), context)
@@ -93,7 +93,7 @@ class Transformer:
         return DitLane(**vars(lane), condition=condition, is_text=is_text[lane.mine], rotary=rotary[lane.mine])
 
     def time_embeddings(self, timesteps: Tensor, size: Sequence[int], crop: Sequence[int] = (0, 0)) -> Tensor:
-        """The conditioning of each timestep, (steps, time width). `size` is height, width."""
+        """Returns each timestep's embedding, (steps, width). `size` is (height, width)."""
         target, corner = (self.runtime.tensor([pair] * len(timesteps)) for pair in (size, crop))
         times: Tensor = self.model.time_condition_embed(timesteps.to(target.device), target, corner, self.runtime.dtype)
         return times
@@ -130,13 +130,13 @@ class Transformer:
         return list(x.split(sizes))
 
     def project_out(self, states: Sequence[Tensor], lanes: Sequence[DitLane], time: Tensor, into: Tensor) -> None:
-        """Writes this rank's share of the velocities, as (branches, patches, values of a patch)."""
+        """Writes this rank's shard of the velocities to `into`, which is (branches, patches, patch channels)."""
         for state, lane in zip(states, lanes, strict=True):
             out = self.model.proj_out(self.model.norm_out(state[None, lane.text :], time[None]))[0]
             into[lane.branch, max(lane.mine.start - lane.texts, 0) :][: len(out)] = out
 
     def unpatch(self, patches: Tensor, latents: Tensor) -> Tensor:
-        """What `project_out` wrote, in the latents' own layout."""
+        """Rearranges patches into the latents' layout."""
         side = self.model.config.patch_size
         grid = patches.view(len(patches), latents.shape[2] // side, latents.shape[3] // side, -1, side, side)
         return grid.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)

@@ -14,7 +14,7 @@ TILE = 512  # pixels a side
 
 
 class Autoencoder:
-    """One half of the VAE, working on latents that are normalised by channel."""
+    """The VAE's encoder or its decoder, with the per-channel normalisation of the latents."""
 
     def __init__(self, runtime: Runtime, *, keep: Literal["encoder", "decoder"]) -> None:
         self.runtime = runtime

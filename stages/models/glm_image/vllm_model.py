@@ -1,8 +1,8 @@
-"""GLM-Image's AR as a vLLM model, built from vLLM's layers. It reads text and codes; the stage encodes sources.
+"""GLM-Image's AR as a vLLM model, built from vLLM's layers. It takes token ids only; the stage encodes input images.
 
-vLLM asks a model for its prompt's positions, but after the prompt it only counts upward, from an offset
-that the model chooses. A drawn token needs its cell in a grid. So the offset is FLAG + row * STEPS, where
-the row of `layouts` holds the request's grids, and `_cells` turns the count back into a position.
+vLLM asks a model for its prompt's M-RoPE positions, but after the prompt it only counts upward from an offset that the
+model chooses. A generated token needs its cell in a grid. So the offset is FLAG + row * STEPS, where that row of
+`layouts` holds the request's grids, and `_cells` turns the count back into a position.
 """
 
 import itertools
@@ -96,7 +96,7 @@ class PriorModel(nn.Module, SupportsMRoPE):
         self._rows = itertools.cycle(range(ROWS))  # a ring, since vLLM does not say when a request ends
 
     def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
-        """Called when a request begins, and perhaps again after a pause, with its drawn tokens appended."""
+        """vLLM calls this when a request begins, and after a preemption with the generated tokens appended."""
         items, generated = self.marks.read(input_tokens)
         positions = grids.positions([*items, *generated])
         offset = 0
@@ -126,7 +126,7 @@ class PriorModel(nn.Module, SupportsMRoPE):
         return self.norm(residual)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Only codes may be drawn, but vLLM's sampler needs rows as wide as the vocabulary."""
+        """Only image codes may be sampled, but vLLM's sampler needs logits as wide as the vocabulary."""
         codes = self.scores(self.lm_head, hidden_states)[:, : self.marks.codes]
         return F.pad(codes, (0, self.vocabulary - codes.shape[1]), value=-torch.inf)
 
@@ -134,7 +134,7 @@ class PriorModel(nn.Module, SupportsMRoPE):
         return set(AutoWeightsLoader(self).load_weights(weights, mapper=NAMES))
 
     def _cells(self, positions: Tensor) -> Tensor:
-        """Positions (3, tokens) with each flagged count replaced by its cell. No branches, so CUDA graphs hold it."""
+        """Replaces each flagged count in (3, tokens) by its grid position. It has no branches, for CUDA graphs."""
         count = (positions[0] - FLAG).clamp(min=0)
         base, size, columns, second_base, second_columns = self.layouts[count // STEPS].unbind(1)
         step = count % STEPS

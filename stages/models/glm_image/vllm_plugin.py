@@ -1,9 +1,9 @@
-"""Makes GLM-Image's AR known to vLLM, and tells it a job's grids.
+"""Registers GLM-Image's AR with vLLM, and encodes a job's grid sizes in its prompt.
 
-vLLM shows a model nothing but token ids, and no id says how large a grid is. So each start marker is
-replaced by an id above the vocabulary that names the grid after it, and the model embeds that id as the
-marker. Text to image draws two grids after its last marker; the token before it names the second.
-Prompts that differ only in their grids thereby differ in vLLM's prefix cache too.
+vLLM gives a model only token ids, and no id says how large a grid is. So each start marker is replaced by an id above
+the vocabulary that encodes the next grid's size, and the model embeds that id as the marker. Text-to-image generates
+two grids after its last marker; the token before the marker encodes the second. This also keeps prompts with different
+grids apart in vLLM's prefix cache.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def register() -> None:
 
 @dataclass(frozen=True)
 class GridMarkers:
-    """The ids that stage and model agree on. It reaches the model inside its config."""
+    """The token ids that the stage and the vLLM model agree on. The model gets them through its config."""
 
     words: int  # the checkpoint's vocabulary; then GRIDS ids for `start`, then GRIDS for `size_end`
     start: int
@@ -51,7 +51,7 @@ class GridMarkers:
         return marked
 
     def read(self, tokens: Sequence[int]) -> tuple[list[int | Grid], list[Grid]]:
-        """The prompt's runs of text and source grids, and the grids to draw. Drawn tokens may follow the prompt."""
+        """Returns the prompt's text lengths and input grids, and the grids to generate. Output tokens may follow."""
         starts = [at for at, token in enumerate(tokens) if 0 <= token - self.words < GRIDS]
         if not starts:  # vLLM's own warm-up
             return [len(tokens)], []

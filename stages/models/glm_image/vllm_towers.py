@@ -1,4 +1,4 @@
-"""What the AR stage keeps of its checkpoint when vLLM holds the language model: the towers that encode sources."""
+"""The vision encoder and VQ-VAE alone, which the AR stage loads when vLLM runs the language model."""
 
 from typing import Any
 

@@ -21,7 +21,7 @@ DECODERS = {IMAGE: ("mot", "ImageStage", 15), VIDEO: ("mot_video", "VideoStage",
 
 
 def find(name: str, *, dummy: bool, revision: str | None = None) -> Checkpoint | None:
-    """If the name is that of the image or the video weights alone: the checkpoint around them."""
+    """If the name is the subfolder of the image or video weights, returns the checkpoint that contains it."""
     path = Path(name).expanduser()
     if not path.is_dir() and not HUB_ID.fullmatch(path.parent.as_posix()):
         return None
@@ -70,6 +70,6 @@ def describe(checkpoint: Checkpoint) -> Model:
 
 
 def _folders(checkpoint: Checkpoint) -> list[str]:
-    """The weights to serve: those that were picked, or else all that are there."""
+    """Returns the weight folders to serve: the one that was named, or else all that are present."""
     present = [folder for folder in DECODERS if checkpoint.path(f"{folder}/llm_config.json").is_file()]
     return [folder for folder in present if not checkpoint.files or f"{folder}/model.safetensors" in checkpoint.files]

@@ -1,4 +1,4 @@
-"""A request's way through Lance's stages, with the authors' chat template."""
+"""Lance's flows, with the reference code's chat template."""
 
 import asyncio
 import dataclasses
@@ -50,7 +50,7 @@ class DecodeVideo:
 
 @dataclass(frozen=True)
 class Flows:
-    """By the names of the stages for pictures and for videos, which are the same if one set of weights is served."""
+    """Holds the names of the image and video stages, which are the same if only one set of weights is served."""
 
     image_stage: str
     video_stage: str
@@ -65,7 +65,7 @@ class Flows:
 
     async def make_video(self, request: VideoRequest, stages: Stages) -> AsyncIterator[Video]:
         options, source = denoise_options(request), request.source.frames if request.source else None
-        least = 1 if request.first_frame is None else 2  # a first frame is not denoised, and something must be
+        least = 1 if request.first_frame is None else 2  # a given first frame is not denoised, so one more is needed
         denoise = await _denoise_message(request, "video", source, max(request.frames, least), stages)
         if request.first_frame is not None:
             first = await resize_off_loop(
@@ -82,7 +82,7 @@ class Flows:
         parts = await resize_off_loop(map(_frames_of, shown), _conversation, request.messages, options, is_video)
         tokens = options.max_length or request.max_tokens
         generate = GenerateText(parts, request.seed, request.sampling, tokens, request.stop, request.ignore_eos)
-        said = held = ""  # the authors strip their answers, so white space waits for what follows it
+        said = held = ""  # replies are stripped, so white space is held until text follows it
         async for delta in stages.stream(self.video_stage if is_video else self.image_stage, generate):
             text = held + delta.text if said else delta.text.lstrip()
             new = text.rstrip()
@@ -150,7 +150,7 @@ def denoise_options(request: ImageRequest | VideoRequest) -> DenoiseOptions:
 
 def check_picture(request: ImageRequest) -> None:
     if not request.sources:
-        sizes.VIDEOS.frame(request.frame.size)  # which has no exception for the widest bucket
+        sizes.VIDEOS.frame(request.frame.size)  # unlike `PICTURES`, this refuses the widest bucket
     check_prompt(request.prompt)
     denoise_options(request)
 

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from stages.mot.options import MAX_STEPS, Guidance, Options
 
-# The side of a square with the area that a source is given: for the VAE, and for the vision tower.
+# Input images are resized to the area of a square with this side: one for the VAE, and one for the ViT.
 RESOLUTIONS = {
     **{"image_256res": (256, 224), "image_512res": (512, 448), "image_768res": (768, 672)},
     **{"video_192p": (256, 224), "video_360p": (480, 476), "video_480p": (640, 616)},
@@ -15,7 +15,7 @@ RESOLUTIONS = {
 
 class SourceOptions(Options):
     resolution: str | None = None
-    # These two are not the authors' options. Their code does what "crop" and "reference" do.
+    # The reference code has no such options. It behaves as "crop" and "reference" do.
     resize_mode: Literal["fit", "crop"] = "fit"
     frame_sampling: Literal["uniform", "reference"] = "uniform"
 

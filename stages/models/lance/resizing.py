@@ -1,4 +1,4 @@
-"""Resizes Lance's sources for its VAE and its vision tower: whole by default, or cropped as by its authors."""
+"""Resizes Lance's inputs for its VAE and its ViT: whole by default, or cropped as in the reference code."""
 
 import math
 from typing import Literal
@@ -13,7 +13,7 @@ from stages.sizes import Frame, Size
 
 
 def for_vae(frames: Frames, frame: Frame, options: SourceOptions) -> Frames:
-    """At the canvas's size. The whole source lies in the part that the client gets, between black bars if it must."""
+    """Resizes to the canvas. The whole input lies in the part that is returned, letterboxed if necessary."""
     if options.resize_mode == "crop":
         return centre_cropped(frames, frame.canvas)
     inner = _scaled(frames, inner_size(size_of(frames), frame.size))
@@ -24,14 +24,14 @@ def for_vit(frames: Frames, options: SourceOptions, *, is_video: bool) -> Frames
     side = options.sides(is_video=is_video)[1]
     if options.resize_mode != "crop":
         return _scaled(frames, tower_size(size_of(frames), side))
-    # The authors round this bucket to the VAE's cells too, and then trim it to the tower's.
+    # The reference code rounds this bucket to the VAE's token size too, and then trims it to the ViT's.
     width, height = size = bucket(size_of(frames), side)
     across, down = width % TOWER_CELL, height % TOWER_CELL
     return centre_cropped(frames, size)[:, down // 2 : height - down // 2, across // 2 : width - across // 2]
 
 
 def centre_cropped(frames: Frames, size: Size) -> Frames:
-    """The largest centre of that shape, at that size. It is rounded as torchvision's RandomResizedCrop rounds."""
+    """Crops the centre to the size's aspect ratio and resizes it, rounding as torchvision's RandomResizedCrop does."""
     (width, height), aspect = size_of(frames), size.width / size.height
     kept = Size(round(math.sqrt(width * height * aspect)), round(math.sqrt(width * height / aspect)))
     if kept.width > width or kept.height > height:

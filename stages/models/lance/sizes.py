@@ -1,4 +1,4 @@
-"""The sizes at which Lance reads and generates, and which frames of a video it takes. Imports no torch."""
+"""Lance's input and output sizes, and its sampling of video frames. Imports no torch."""
 
 import dataclasses
 import math
@@ -15,15 +15,15 @@ from stages.requests.video import ClipLimits
 from stages.sizes import Frame, Size, Sizes
 
 ASPECTS = (21 / 9, 16 / 9, 4 / 3, 1, 3 / 4, 9 / 16)
-TOWER_CELL = 28  # pixels a side of one of the vision tower's tokens
-STRIDE, FPS, MAX_FRAMES = 4, 12, 121  # a latent frame stands for STRIDE frames, but the first for one
+TOWER_CELL = 28  # the side of one ViT token, in pixels
+STRIDE, FPS, MAX_FRAMES = 4, 12, 121  # a latent frame covers STRIDE frames, except the first, which covers one
 MAX_SOURCE_FRAMES = 69  # the most that the authors give the model of one video
-MAX_STRETCH = 1.02  # by which a source's aspect may change, to fit a size that is nearly its shape
+MAX_STRETCH = 1.02  # the factor by which an input's aspect ratio may change to fit a bucket
 CROPPED_CLIP_PIXELS = 1920 * 1088  # of a frame that is read to be cropped; larger ones are scaled down first
 
 
 def buckets(side: int) -> list[Size]:
-    """For each aspect, the better of two roundings to about side x side pixels: width first, or height first."""
+    """Returns one size of about side x side pixels for each aspect ratio, rounding width or height first."""
 
     def snapped(length: float) -> int:
         return round(length / CELL) * CELL
@@ -41,7 +41,7 @@ def bucket(source: Size, side: int) -> Size:
 
 
 def result_size(source: Size, side: int) -> Size:
-    """The source's shape at about side x side pixels: one of the buckets if it has that shape, or else on the grid."""
+    """Returns the input's aspect ratio at about side x side pixels: a bucket if one matches, or else a custom size."""
     if _same_shape(source, nearest := bucket(source, side)):
         return nearest
     aspect = max(source) / min(source)
@@ -52,14 +52,14 @@ def result_size(source: Size, side: int) -> Size:
 
 
 def inner_size(source: Size, outer: Size) -> Size:
-    """The largest size of the source's shape that lies within `outer`."""
+    """Returns the largest size with the input's aspect ratio that fits in `outer`."""
     scale = min(outer.width / source.width, outer.height / source.height)
     inner = Size(*(max(1, round(side * scale)) for side in source))
     return outer if _same_shape(source, outer) or sum(outer) - sum(inner) <= 2 else inner
 
 
 def tower_size(source: Size, side: int) -> Size:
-    """The source's shape in whole tokens of the vision tower, at about side x side pixels. Such a size is kept."""
+    """Returns the input's aspect ratio in whole ViT tokens, at about side x side pixels. Such a size maps to itself."""
     tokens, aspect = (side // TOWER_CELL) ** 2, max(source) / min(source)
     ideal = math.sqrt(tokens / aspect)  # tokens along the short side
     if not any(each % TOWER_CELL for each in source) and -1.25 <= min(source) // TOWER_CELL - ideal <= 0.25:
@@ -69,7 +69,7 @@ def tower_size(source: Size, side: int) -> Size:
 
 
 def pick(count: int, fps: float) -> list[int]:
-    """12 frames a second, spread from the first frame to the last."""
+    """Samples 12 frames a second, evenly from the first frame to the last."""
     wanted = min(max(round(count / fps * FPS), min(count, 2)), MAX_SOURCE_FRAMES)
     return list(np.linspace(0, count - 1, wanted).round().astype(int).tolist())
 
@@ -81,7 +81,7 @@ def pick_as_reference(count: int, fps: float) -> list[int]:
 
 
 def latent_frames(frames: int) -> int:
-    """The fewest that decode to at least this many frames."""
+    """Returns the fewest latent frames that decode to at least this many frames."""
     return math.ceil((frames - 1) / STRIDE) + 1
 
 
@@ -111,7 +111,7 @@ class LanceSizes(Sizes):
         return bucket(source, side) if self.source_options.resize_mode == "crop" else result_size(source, side)
 
     def frame(self, size: Size) -> Frame:
-        """The authors' widest bucket is past the position table. Only an edit may have it."""
+        """The reference code's widest bucket exceeds the position table, so only an edit may use it."""
         return Frame(size, size) if size == WIDEST and not self.is_video else super().frame(size)
 
 
@@ -121,7 +121,7 @@ class LanceClips(ClipLimits):
         side = chosen.sides(is_video=True)[1]
 
         def fit(source: Size) -> Size:
-            """No more pixels than the larger of the vision tower and the VAE will get."""
+            """Decodes no more pixels than the ViT or the VAE will need."""
             if chosen.resize_mode == "crop":
                 return _within(source, CROPPED_CLIP_PIXELS)
             if result is None:

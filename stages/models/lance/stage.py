@@ -1,4 +1,4 @@
-"""Lance's blocks, whose tokens have a position in time, down and across."""
+"""Lance's sequence layout, with M-RoPE positions in time, height and width."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from stages.mot.network import Network
 from stages.mot.stage import MotStage, sample_posterior
 
 CHANNELS = 48
-SEEN_SOURCE_TIME = 1000  # where an edit puts the vision tower's view of its source
+SEEN_SOURCE_TIME = 1000  # the temporal position of the ViT tokens of an edit's input
 
 
 def text_segment(ids: Sequence[int], start: int) -> Segment:
@@ -27,7 +27,7 @@ def text_segment(ids: Sequence[int], start: int) -> Segment:
 
 
 def joined(*texts: Segment) -> Segment:
-    """One block, so that one pass reads them."""
+    """Concatenates text segments, so that one forward pass prefills them."""
     return Segment([token for text in texts for token in text.ids], np.hstack([text.positions for text in texts]))
 
 
@@ -39,7 +39,8 @@ class ImageStage(MotStage):
         super().__init__(options, self.folder)
         self.frame_time = self.config.get("vision_config", {}).get("tokens_per_second", 2)
         file = f"{self.folder}/model.safetensors"
-        words = None if options.checkpoint.dummy else len(self.tokenizer)  # an outline's tokenizer is not whole
+        # The dummy checkpoint's tokenizer is incomplete.
+        words = None if options.checkpoint.dummy else len(self.tokenizer)
         network = Network(self.runtime, file, self.config, CHANNELS, words)
         self.set_modules(network, LanceVisionEncoder(self.runtime, file, self.config["hidden_size"]))
 
@@ -62,7 +63,7 @@ class ImageStage(MotStage):
         if message.first_frame:
             noise[:1] = sample_posterior(message.first_frame, source_noise).permute(1, 2, 3, 0)
         prompt = text_segment(self.tokenise(message.prompt), at)
-        # Without the prompt, the text after it keeps its positions, and only the target moves up.
+        # In the unconditional branch, the text after the prompt keeps its positions, and only the target's shift.
         after = text_segment(self.tokenise(message.after or ""), at + prompt.tokens)
         branches = []
         for texts in ([prompt, after], [after]):
@@ -74,21 +75,21 @@ class ImageStage(MotStage):
         return DenoiseInputs(branches, noise)
 
     def noise(self, message: Denoise, source: Posterior | None) -> tuple[Tensor, Tensor]:
-        """The target's, and the source posterior's, for which the authors take no seed."""
+        """Returns noise for the target, and for the input's posterior, which the reference code does not seed."""
         generator, segments = (
             torch.Generator().manual_seed(message.seed),
             2 if source and not message.first_frame else 1,
         )
         rows = torch.randn(
             segments * math.prod(message.grid), CHANNELS, generator=generator
-        )  # an edit's source has some
+        )  # the reference code also samples noise for an edit's input
         target = rows.view(segments, *message.grid, CHANNELS)[-1]
         return target, torch.randn(source.mean.shape if source else (), generator=generator)
 
     def _placed(self, parts: Sequence[Part]) -> tuple[list[Segment], int]:
-        """Their blocks from position 0 on, and the next position."""
+        """Returns the parts' segments, starting at position 0, and the next free position."""
         segments, at = [], 0
-        # Texts that follow each other are tokenised as one, as a template and the words in it are.
+        # Adjacent texts are tokenised together, as a rendered template would be.
         for visual, run in itertools.groupby(filter(None, parts), lambda part: None if isinstance(part, str) else part):
             if isinstance(visual, Visual):
                 segments.append(self._image_segment(tower_grid(visual.frames), at, frames=visual.frames))

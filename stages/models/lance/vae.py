@@ -1,4 +1,4 @@
-"""Lance's VAE stage. Videos go through it a latent frame a step, each with a frame cache of its own."""
+"""Lance's VAE stage. A video is processed one latent frame a step, with its own cache for the causal convolutions."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,7 +29,7 @@ class VaeStage(VaeBase):
         super().__init__(options)
         self.model = load_vae(self.runtime)
         self.mean, self.deviation = self.runtime.tensor([MEAN, DEVIATION])[..., None, None, None]
-        self.writer = ThreadPoolExecutor(1)  # so that the next piece decodes meanwhile
+        self.writer = ThreadPoolExecutor(1)  # encodes the MP4 while the GPU decodes the next chunk
 
     def open_chunked(self, message: Encode | DecodeVideo) -> ChunkedJob:
         if isinstance(message, Encode):
@@ -42,7 +42,7 @@ class VaeStage(VaeBase):
         return next(self.decode_chunks(latents))
 
     def decode_chunks(self, latents: Tensor) -> Iterator[Tensor]:
-        """For each latent frame, its frames as (frames, 3, height, width)."""
+        """Yields the frames of each latent frame, as (frames, 3, height, width)."""
         cache = frame_cache(self.model.decoder)
         spread = (latents.permute(3, 0, 1, 2) * self.deviation + self.mean).to(self.runtime.dtype).contiguous()
         for index, chunk in enumerate(self.model.post_quant_conv(spread[None]).split(1, 2)):

@@ -1,4 +1,4 @@
-"""Lance's Qwen2.5-VL tower, and its table of latent positions."""
+"""Lance's Qwen2.5-VL ViT, and its sinusoidal position embeddings for latent tokens."""
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ BUNDLED = "vit_model."
 
 
 def tower_grid(frames: Frames) -> Grid:
-    """The tower takes frames in pairs. A last one alone stands twice."""
+    """Returns the ViT's token grid. It takes frames in pairs, and an odd last frame is repeated."""
     return (len(frames) + 1) // 2, frames.shape[1] // TOWER_CELL, frames.shape[2] // TOWER_CELL
 
 
@@ -35,7 +35,7 @@ class LanceVisionEncoder(VisionEncoder):
         self.runtime, checkpoint = runtime, runtime.checkpoint
         stated = checkpoint.read(f"{TOWER}/config.json")
         config = Qwen2_5_VLVisionConfig.from_dict(stated.get("vision_config", stated), attn_implementation="sdpa")
-        # The authors load the decoder's file last, so a tower that is bundled in it wins.
+        # The reference code loads the decoder's file last, so a ViT bundled in that file takes precedence.
         bundled = not checkpoint.dummy and any(name.startswith(BUNDLED) for name in checkpoint.shapes(file))
         file, prefix = (file, BUNDLED) if bundled else (f"{TOWER}/vit.safetensors", "")
         self.tower = runtime.load_single_file(
@@ -48,7 +48,7 @@ class LanceVisionEncoder(VisionEncoder):
         ]
 
     def encode(self, frames: Frames) -> Resumable[Tensor]:
-        """No attention in the tower crosses from one pair of frames to the next, so it can pause between them."""
+        """The ViT never attends across pairs of frames, so this encodes one pair at a time and yields between them."""
         (pairs, rows, columns), tokens = tower_grid(frames), []
         grid = self.runtime.tensor([[1, 2 * rows, 2 * columns]])
         for first in range(0, 2 * pairs, 2):
@@ -61,7 +61,7 @@ class LanceVisionEncoder(VisionEncoder):
         return torch.cat(tokens)
 
     def position_embeddings(self, grid: Grid) -> Tensor:
-        """The authors look up a flat index, so in their widest bucket a row runs on into the next."""
+        """The reference code uses a flat index, so in its widest bucket a row wraps into the next one."""
         frame, row, column = self.runtime.tensor(np.indices(grid).reshape(3, -1))
         indices = frame, row + column // TABLE_SIDE, column % TABLE_SIDE
         return torch.cat([table[index] for table, index in zip(self.tables, indices, strict=True)], 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from stages.execution.runtime import Renames, Runtime, read_weights
 from stages.models.lance import VAE
 
-# Of the latents, by channel. The file does not hold them.
+# The latents' per-channel mean and standard deviation, which the weights file does not hold.
 MEAN = (
     -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891,
     0.1570, -0.0098, 0.0375, -0.1825, -0.2246, -0.1207, -0.0698, 0.5109, 0.2665, -0.2108, -0.2158, 0.2502,
@@ -40,7 +40,7 @@ RENAMES: Renames = (
 
 
 class SingleFrameAwareConv(WanCausalConv3d):
-    """Before a first frame there are only zeros, so a picture needs one of the kernel's three slices."""
+    """Runs a 2-D convolution for a single image, since the kernel's other two time slices would see only padding."""
 
     def forward(self, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
         if cache_x is None and x.shape[2] == 1:
@@ -50,7 +50,7 @@ class SingleFrameAwareConv(WanCausalConv3d):
 
 
 def load_vae(runtime: Runtime) -> Any:
-    """No config states its widths, so they are read from the weights, if there are any."""
+    """No config states the VAE's widths, so they are read from the weights if those are present."""
     checkpoint, widths = runtime.checkpoint, {"base_dim": 160, "decoder_base_dim": 256}
     if (file := checkpoint.path(VAE) if checkpoint.dummy else checkpoint.file(VAE)).is_file():
         stored = read_weights(file)

@@ -1,4 +1,4 @@
-"""The code2wav stage: a window of latent frames in, its samples out in chunks."""
+"""The code2wav stage: decodes a window of latent frames, and streams its samples in chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from stages.models.piper.messages import Window, with_context
 from stages.models.piper.session import OnnxStage, Session
 from stages.requests.speech import Samples
 
-FIRST_CHUNK, CHUNK = 32, 128  # frames; each chunk's context is decoded too, so long ones cost less
+FIRST_CHUNK, CHUNK = 32, 128  # in frames; a chunk's context is decoded too, so long chunks are more efficient
 
 
 class Vocoder:

@@ -1,4 +1,4 @@
-"""How English words sound in a sentence, as near as may be to what espeak gave the voices in their training."""
+"""Pronounces English words in context, approximating the espeak output that the voices were trained on."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ VOWEL_FIRST = re.compile(f"[ˈˌ]?[{VOWELS}]")
 LETTER = re.compile(r"[A-Z](?:'s)?")
 LONGEST_ACRONYM = 5
 
-# Where the lexicon has no entry, or one made for a place that the word seldom has.
+# Overrides for words that the lexicon lacks, or has only in an unusual context.
 SOUNDS = {
     **{"i": "aɪ", "had": "hæd", "live": "lˈɪv", "use": "jˈuːz", "uses": "jˈuːzᵻz", "down": "dˈaʊn"},
     **{"miz": "mˈɪz", "covid": "kˈoʊvɪd", "emoji": "ɪmˈoʊdʒi", "json": "dʒˈeɪsən", "ai": "ˌeɪˈaɪ"},

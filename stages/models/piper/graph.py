@@ -1,7 +1,7 @@
-"""Cuts a voice's ONNX graph in three: encoder, flow and decoder.
+"""Splits a voice's ONNX graph into its encoder, its flow and its decoder.
 
-What lies between the first two, repeating each phoneme for its duration and adding noise, is left to the talker.
-That is how a voice comes to take a seed, to slow down exactly, and to tell its durations.
+The talker does the work between the first two in NumPy: it repeats each phoneme for its duration, and adds noise. That
+lets a voice take a seed, change its speed exactly, and report its durations.
 """
 
 import math
@@ -17,7 +17,7 @@ from stages.errors import BadSetup
 
 @dataclass(frozen=True)
 class Subgraph:
-    """The tensors at its edges. It may also read the inputs of the whole graph."""
+    """Names the tensors at a subgraph's boundary. It may also read the inputs of the whole graph."""
 
     inputs: dict[str, str]  # by our name for each
     outputs: tuple[str, ...]
@@ -46,7 +46,7 @@ class Graph:
         self.decoder = Subgraph({"latents": latents}, (self.model.graph.output[0].name,))
 
     def extract(self, part: Subgraph) -> bytes:
-        """The part as a model of its own."""
+        """Serialises the subgraph as an ONNX model."""
         graph, nodes = self.model.graph, self._nodes(part)
         read = {name for node in nodes for name in node.input}
         inputs, outputs = (
@@ -60,7 +60,7 @@ class Graph:
         return model.SerializeToString()
 
     def receptive_field(self, part: Subgraph) -> tuple[int, int]:
-        """How many frames on each side bear on one frame of the part's output, and how many values that frame has."""
+        """Returns the subgraph's receptive field in frames on each side, and its output values for each frame."""
         fields = dict.fromkeys(part.inputs.values(), (0.0, 1))
         for node in self._nodes(part):
             if known := [fields[name] for name in node.input if name in fields]:

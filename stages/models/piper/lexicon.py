@@ -1,4 +1,4 @@
-"""How single English words sound, in espeak's American phonemes, from the data files of gruut-lang-en."""
+"""Pronounces single English words in espeak's American phonemes, from the data files of gruut-lang-en."""
 
 import base64
 import contextlib
@@ -8,7 +8,7 @@ import gruut_lang_en
 import pycrfsuite
 
 SHORTEST_STEM, LONGEST_COMPOUND = 4, 30
-NEIGHBOURS = 3  # letters on each side that the guesser was trained to see
+NEIGHBOURS = 3  # the G2P model's context, in letters on each side
 
 
 class Lexicon:
@@ -21,7 +21,7 @@ class Lexicon:
         self.g2p.open(str(folder / "g2p" / "model.crf"))
 
     def __getitem__(self, word: str) -> str:
-        """Any word of lower-case letters and apostrophes."""
+        """Pronounces any word of lower-case letters and apostrophes."""
         if word not in self.known and word.endswith("'s"):
             return with_s(self[word[:-2]])
         return self.look_up(word) or self._compound(word) or self._predict(word.replace("'", ""))
@@ -49,7 +49,7 @@ class Lexicon:
 
 
 def _standing_alone(word: str, sounds: str) -> str:
-    """Some entries end as they would before the next word in the list, such as "can" with the sound of "ng"."""
+    """Undoes assimilation: some entries end as they would before the list's next word, such as "can" with "ng"."""
     if sounds.endswith("ŋ") and word.endswith(("n", "ne")):
         return sounds[:-1] + "n"
     if sounds.endswith("ɾ"):
@@ -60,5 +60,5 @@ def _standing_alone(word: str, sounds: str) -> str:
 
 
 def with_s(sounds: str) -> str:
-    """The plural or possessive."""
+    """Adds the plural or possessive ending."""
     return sounds + ("ᵻz" if sounds.endswith(tuple("szʃʒ")) else "s" if sounds.endswith(tuple("ptkfθ")) else "z")

@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Some frames of a passage, with all that it takes to decode them."""
+    """Some latent frames of a passage, with the context that the decoder needs around them."""
 
     voice: str
     latents: NDArray[np.float32]  # (channels, frames)
     frames: range  # those to decode; the others are their context
-    first: bool = False  # of its passage, so that the listener may be waiting
+    first: bool = False  # whether it begins its passage, when latency matters most
     silence: int = 0  # samples to add after it
     times: NDArray[np.int32] | None = None  # with the first: (words, 2), each one's start and end in the passage, in ms
 
 
 def with_context(frames: range, context: int, length: int) -> tuple[slice, range]:
-    """The frames with their context, out of `length` in all, and where they lie within that."""
+    """Returns the frames widened by `context` within `length`, and their range inside that slice."""
     start = max(frames.start - context, 0)
     return slice(start, min(frames.stop + context, length)), range(frames.start - start, frames.stop - start)

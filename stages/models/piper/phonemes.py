@@ -1,4 +1,4 @@
-"""Turns a passage's words into the ids that a voice reads."""
+"""Turns a passage's words into a voice's phoneme ids."""
 
 import functools
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Phonemiser:
         self.lexicon = Lexicon()
 
     def script(self, words: Sequence[Word], voice: Voice) -> PhonemeIds:
-        """In languages other than English the spans are of espeak's words, which may join or part those given."""
+        """Outside English, the spans are those of espeak's words, which may merge or split the input's."""
         if voice.english:
             sounds = pronounce(words, self.lexicon, british=voice.espeak not in ("en-us", "en-us-nyc"))
             sounds = [sound + word.pause for sound, word in zip(sounds, words, strict=True)]

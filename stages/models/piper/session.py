@@ -1,4 +1,4 @@
-"""Runs the parts of a voice in ONNX Runtime."""
+"""Runs a voice's subgraphs in ONNX Runtime."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from stages.models.piper.voices import read_voices
 class Session:
     def __init__(self, graph: Graph, part: Subgraph) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # ten times real time already, and with no pool no thread spins
+        options.intra_op_num_threads = 1  # one thread runs at ten times real time, and a pool would spin while idle
         options.enable_mem_pattern = False  # it would keep a plan for each length of input
         self.session = onnxruntime.InferenceSession(graph.extract(part), options, providers=["CPUExecutionProvider"])
         self.names = part.inputs
@@ -36,6 +36,6 @@ class OnnxStage(Stage[J]):
         self.voices = read_voices(self.checkpoint)
 
     def graphs(self) -> Iterator[tuple[str, Graph]]:
-        """By file, and one at a time, since each holds a whole voice."""
+        """Yields each file's graph, one at a time, since each holds a whole voice's weights."""
         for file in dict.fromkeys(voice.file for voice in self.voices.values()):
             yield file, Graph(self.checkpoint.path(file))

@@ -17,7 +17,7 @@ from stages.models.piper.session import OnnxStage, Session
 from stages.requests.speech import Passage, SpeechParams, Truncated, Word
 
 FIRST_WINDOW, WINDOW = 96, 256  # frames, of 12 ms in most voices
-FRAMES_PER_ID = 2.5  # roughly; it orders the queue until the durations are known
+FRAMES_PER_ID = 2.5  # an estimate, which orders the queue until the durations are known
 
 
 class AcousticModel:
@@ -27,7 +27,7 @@ class AcousticModel:
         self.decoder_context, self.hop = graph.receptive_field(graph.decoder)
 
     def latents(self, prior: NDArray[np.float32], places: NDArray[Any], speaker: int) -> NDArray[np.float32]:
-        """The flow's output at these rising places, which may lie between frames."""
+        """Returns the flow's output at these increasing positions, interpolated where they lie between frames."""
         around, _ = with_context(range(int(places[0]), int(places[-1]) + 2), self.flow_context, prior.shape[1])
         (frames,) = self.flow(speaker, prior=prior[:, around], mask=np.ones_like(prior[:1, around]))
         known = np.arange(around.start, around.stop)
@@ -46,12 +46,12 @@ class TalkJob(Job):
 
     @property
     def stride(self) -> float:
-        """Frames of the prior for each frame that leaves."""
+        """How many frames of the prior make one output frame."""
         return max(self.passage.params.speed, 1)
 
     @property
     def length(self) -> int:
-        """In frames, before any limit."""
+        """The number of output frames, before any `max_tokens` limit."""
         return int((self.prior.shape[1] - 1) / self.stride) + 1
 
 
@@ -75,7 +75,7 @@ class TalkerStage(OnnxStage[TalkJob]):
         durations, statistics = model.encoder(
             voice.speaker, input=ids, input_lengths=np.int64(len(ids)), scales=scales, noise=noise
         )
-        # Slow speech holds each phoneme longer. Fast speech skims the flow's output instead, because
+        # Slow speech holds each phoneme longer. Fast speech resamples the flow's output instead, because.
         # most phonemes last a frame or two, and shortening them loses words.
         edges = np.ceil(np.append(0, durations.cumsum()) / min(params.speed, 1)).astype(np.int64)
         mean, log_spread = np.split(statistics.repeat(np.diff(edges), axis=1), 2)
@@ -115,7 +115,7 @@ def _option(params: SpeechParams, name: str, default: float) -> float:
 
 
 def _silence_s(passage: Passage) -> float:
-    """Less after a clause than after a sentence, and none where a long sentence was cut."""
+    """Returns the pause after a passage: less after a clause than a sentence, and none where a sentence was split."""
     pause = passage.words[-1].pause
     share = 1.0 if pause in (".", "!", "?") else 0.5 if pause else 0.0
     return share * _option(passage.params, "sentence_silence", SENTENCE_SILENCE_S) / passage.params.speed

@@ -20,7 +20,7 @@ from stages.runtime import TorchStage
 @dataclass(kw_only=True, eq=False)
 class AlignJob(Job):
     wave: Wave
-    parts: list[list[str]]  # by word: what the model times one by one, such as Chinese characters
+    parts: list[list[str]]  # each word's units that the model times separately, such as Chinese characters
 
 
 class AlignerStage(TorchStage[AlignJob]):
@@ -43,7 +43,7 @@ class AlignerStage(TorchStage[AlignJob]):
             found = self._time(job.wave, [part for parts in job.parts for part in parts])
             spans, first = np.zeros((len(job.parts), 2), np.int32), 0
             for span, parts in zip(spans, job.parts, strict=True):
-                if parts:  # or else it takes no time, at the end of the word before it
+                if parts:  # a word with none gets an empty span at the end of the previous word
                     span[:] = found[first, 0], found[first + len(parts) - 1, 1]
                 first += len(parts)
             ordered = np.maximum.accumulate(spans.ravel()).clip(max=len(job.wave) * 1000 // RATE)

@@ -1,4 +1,4 @@
-"""How the talker's frames are cut into messages that code2wav can decode one by one. Imports no torch."""
+"""Splits the talker's codec frames into chunks that code2wav can decode independently. Imports no torch."""
 
 import math
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ LONGEST_CHUNK = 16  # frames; each chunk is twice as long as the last, up to thi
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    codes: Codes  # the new frames, after all earlier ones that can affect their sound
+    codes: Codes  # the new frames, preceded by the earlier ones in their receptive field
     new: int
 
 
 def conv_receptive_field(decoder: dict[str, Any]) -> int:
-    """How many earlier frames of the transformer's output can affect a frame's samples."""
+    """Returns the receptive field of the codec's convolutional decoder, in past frames."""
     context_frames, rate = 0.0, 1  # the rate is in steps a frame; a convolution of 7 taps looks 6 steps back
     for ratio in decoder["upsampling_ratios"]:
         rate *= ratio
@@ -32,12 +32,12 @@ def conv_receptive_field(decoder: dict[str, Any]) -> int:
 
 
 def receptive_field(decoder: dict[str, Any]) -> int:
-    """How many earlier frames of codes can: through a convolution of 3 taps, each layer's window, and the above."""
+    """Adds the first convolution and each layer's attention window to `conv_receptive_field`."""
     return 2 + decoder["num_hidden_layers"] * (decoder["sliding_window"] - 1) + conv_receptive_field(decoder)
 
 
 class Chunker:
-    """Its cuts depend on nothing but the number of frames, so neither does the rounding of the audio."""
+    """Chunk boundaries depend only on the frame count, so the audio has the same bits under any load."""
 
     def __init__(self, first: int, context_frames: int) -> None:
         self.size, self.context_frames = min(first or LONGEST_CHUNK, LONGEST_CHUNK), context_frames

@@ -1,4 +1,4 @@
-"""Turns a recording into what the talker needs to clone its voice: a speaker embedding, and its frames of codes."""
+"""Encodes reference audio for voice cloning, as a speaker embedding and as codec frames."""
 
 import hashlib
 from collections import OrderedDict
@@ -25,7 +25,7 @@ from stages.requests.speech import Reference, Wave
 
 CACHE_ENTRIES = 512  # encodings, each of 24 kB at most
 MELS, FFT, MEL_HOP = 128, 1024, 256
-SPEAKER_NET = {  # what the released configs leave unsaid
+SPEAKER_NET = {  # defaults that the released configs omit
     "mel_dim": MELS,
     "enc_dim": 1024,
     "enc_channels": [512, 512, 512, 512, 1536],
@@ -42,7 +42,7 @@ def speaker_net(info: ModelInfo) -> nn.Module:
 
 
 class CodecEncoder(nn.Module):
-    """Mimi's encoding half, in parts, since transformers' releases arrange the whole under different names."""
+    """Mimi's encoder, built from its parts, since transformers' releases name the whole model's weights differently."""
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__()

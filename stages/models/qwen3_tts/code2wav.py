@@ -1,4 +1,4 @@
-"""The code2wav stage: a chunk of codes in, its samples out. It keeps nothing between chunks."""
+"""The code2wav stage: decodes a chunk of codec frames to samples. It keeps no state between chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from stages.requests.speech import Samples
 from stages.runtime import TorchStage
 
 ROWS = (1, 2, 4, 8)
-LENGTHS = (4, 16, 128)  # in frames; with the longest that a chunk can have, these are the shapes of the graphs
+LENGTHS = (4, 16, 128)  # in frames; these and the longest possible chunk each get CUDA graphs
 
 
 @dataclass(kw_only=True, eq=False)
@@ -26,19 +26,20 @@ class ChunkJob(Job):
 
 
 class Code2WavStage(TorchStage[ChunkJob]):
-    """The transformer is cheap and reads all of a chunk. The convolutions get only the end that they need."""
+    """The codec's transformer is cheap, and runs on the whole chunk. The convolutions run only on its end."""
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.info = info = ModelInfo.read(options.checkpoint)
         self.codec: CodecDecoder = self.runtime.load_module(lambda: CodecDecoder(info.decoder), CODEC, "decoder.")
         self.vectors = self.codec.vectors()
-        self.books = self.runtime.tensor(range(info.groups)) * info.decoder["codebook_size"]  # where each begins
+        # Each codebook's offset in `vectors`.
+        self.books = self.runtime.tensor(range(info.groups)) * info.decoder["codebook_size"]
         self.context_frames, longest = conv_receptive_field(info.decoder), receptive_field(info.decoder) + LONGEST_CHUNK
         self.lengths = sorted({min(length, longest) for length in (*LENGTHS, longest)})
         self.padded, self.max_batch = self.runtime.gpu, ROWS[-1] if self.runtime.gpu else 1
         self._streams = [torch.cuda.Stream() for _ in range(ROWS[-1])] if self.runtime.gpu else []
-        # By row. Padding follows a row's frames, where it cannot affect them.
+        # Static buffers for the CUDA graphs. Padding comes after a row's frames, so the causal codec ignores it.
         self.codes = self.books.new_zeros(ROWS[-1], longest, info.groups)
         self.firsts = self.books.new_zeros(ROWS[-1])  # the frame at which the convolutions begin
         self.waves = torch.zeros(ROWS[-1], self._span(longest) * info.hop, device=self.runtime.device)
@@ -50,7 +51,7 @@ class Code2WavStage(TorchStage[ChunkJob]):
         return ChunkJob(chunk=message, length=length, step_cost=self._span(length))
 
     def step(self, jobs: Sequence[ChunkJob]) -> None:
-        """Decodes the first job and those of its shape, so that a short first chunk never pays for long ones."""
+        """Decodes the first job and those of its padded length, so a short first chunk never waits for long ones."""
         length, hop = jobs[0].length, self.info.hop
         jobs = [job for job in jobs if job.length == length]
         rows = min(rows for rows in ROWS if rows >= len(jobs))
@@ -68,7 +69,7 @@ class Code2WavStage(TorchStage[ChunkJob]):
             job.done = 1
 
     def rehearse(self) -> None:
-        for rows in ROWS[::-1] if self.runtime.gpu else ():  # with no graphs, this still has cuDNN plan each shape
+        for rows in ROWS[::-1] if self.runtime.gpu else ():  # in eager mode, this still builds cuDNN's plans
             for length in self.lengths[::-1]:
                 self._graphs.capture(self._decode, rows, length)
         self.run_alone(Chunk(np.zeros((1, self.info.groups), np.int16), 1))

@@ -1,4 +1,4 @@
-"""The codec's decoder, under its released names, from the parts that it shares with Qwen3-Omni. All of it is causal."""
+"""The codec's causal decoder, built from Qwen3-Omni's modules under the released checkpoint's weight names."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class Codebooks(nn.Module):
         self.output_proj = nn.Conv1d(width // 2, width, 1, bias=False)
 
     def vectors(self) -> Tensor:
-        """What each code of each book adds to its frame, (codes, width)."""
+        """Returns the projected embedding of every code in every codebook, (codes, width)."""
         books = [book for book in self.modules() if isinstance(book, Codebook)]
         means = [book.embedding_sum.float() / book.cluster_usage.float().clamp(min=1e-5)[:, None] for book in books]
         return (torch.cat(means) @ self.output_proj.weight[..., 0].float().T).to(self.output_proj.weight.dtype)
@@ -58,7 +58,7 @@ class CodecDecoder(nn.Module):
             self.upsample.append(nn.Sequential(stretch, omni.Qwen3OmniMoeConvNeXtBlock(latent)))
         blocks = [omni.Qwen3OmniMoeCode2WavDecoderBlock(config, index) for index in range(len(config.upsample_rates))]
         for block in blocks:
-            block.block[1].left_pad = 0  # Qwen3-Omni trims both ends after it stretches; this codec, only the right
+            block.block[1].left_pad = 0  # Qwen3-Omni trims both ends after upsampling; this codec trims only the right
         channels = config.decoder_dim >> len(blocks)
         self.decoder = nn.Sequential(
             omni.Qwen3OmniMoeCausalConvNet(latent, config.decoder_dim, 7),
@@ -68,11 +68,11 @@ class CodecDecoder(nn.Module):
         )
 
     def vectors(self) -> Tensor:
-        """The codebooks as one table, book after book."""
+        """Returns all codebooks' embeddings as one table."""
         return torch.cat([books.vectors() for books in self.modules() if isinstance(books, Codebooks)])
 
     def latents(self, frames: Tensor) -> Tensor:
-        """From the sums of frames' vectors. Both are (rows, frames, channels)."""
+        """Runs the transformer on the frames' summed embeddings. Input and output are (rows, frames, channels)."""
         transformer, places = self.pre_transformer, torch.arange(frames.shape[1], device=frames.device)
         age = places[:, None] - places
         mask = ((age >= 0) & (age < self.window))[None, None]

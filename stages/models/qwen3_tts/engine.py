@@ -1,4 +1,4 @@
-"""The token engine, for a model that reads embeddings and writes a frame of several codes at a time."""
+"""The token engine for the talker, which takes embeddings and generates a frame of several codes at each step."""
 
 import functools
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ from stages.messages import Sampling
 from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.network import Talker
 
-PROMPT_ROWS = (16, 32, 64, 128, 256)  # a prompt is read in pieces of these sizes, so that it too runs as a graph
+PROMPT_ROWS = (16, 32, 64, 128, 256)  # chunk sizes for prefill, which also runs as CUDA graphs
 MIN_FRAMES = 2
 
 
 @dataclass(kw_only=True, eq=False)
 class FrameJob(TokenJob):
-    """Its `sampling` is for each frame's first code, as is the penalty."""
+    """`sampling` and the repetition `penalty` apply to each frame's first code, and `rest_sampling` to the others."""
 
     rest_sampling: Sampling
     penalty: float
@@ -40,15 +40,15 @@ class FrameEngine(TokenEngine):
         groups, (vocabulary, codebook) = len(self.tables), self.vocabularies[:2]
         self.banned = runtime.tensor([code >= codebook and code != end for code in range(vocabulary)])
         self.is_end = runtime.tensor([code == end for code in range(vocabulary)])
-        # By slot. A job's text is there from the start, and each frame adds its codes.
+        # Input embeddings by cache slot. The text's are written at prefill, and each frame's codes are added to them.
         self.inputs = self.logits.new_empty(self.cache.slots, talker.config.hidden_size)
         self.inputs[:PADDING_SLOTS] = 0
-        # By row.
+        # Static buffers for the CUDA graphs, indexed by batch row.
         self.frames = self.tokens.new_zeros(max_batch, groups)
         self.penalties = self.settings.new_ones(max_batch, vocabulary)
         self.rest_settings = self.settings.new_ones(max_batch, 4)  # the last is whether it is too early to end
         self.prompt_starts, self.prompt_slots = (self.tokens.new_zeros(PROMPT_ROWS[-1]) for _ in range(2))
-        # The predictor's sequence is one frame long, so each row has a fixed range of its cache.
+        # The code predictor's sequence is one frame long, so each row has a fixed range of its KV cache.
         self.predictor = LlamaDecoder(talker.code_predictor, runtime)
         self.frame_cache = KVCache(self.predictor.shape, max_batch * groups, runtime)
         indices = torch.arange(max_batch * groups, device=runtime.device)
@@ -56,7 +56,7 @@ class FrameEngine(TokenEngine):
         self.frame_slots = [PADDING_SLOTS + indices[group::groups] for group in range(groups)]
 
     def prefill_embeddings(self, job: FrameJob, inputs: Tensor) -> None:
-        """`prefill`, from the embeddings of the prompt and of the text that goes with each frame to come."""
+        """Admits and prefills a job. `inputs` embeds the prompt, then the text that goes with each future frame."""
         prompt = self._allocate(job, job.seed)
         start, last = prompt.start, prompt.stop
         self.inputs[start : start + job.length] = inputs
@@ -70,7 +70,7 @@ class FrameEngine(TokenEngine):
             self._graphs.run(self._prefill_chunk, rows)
 
     def next_frames(self, jobs: Sequence[FrameJob]) -> Codes:
-        """One for each job. A frame whose first code is `end` holds no sound."""
+        """Generates one frame for each job. A frame whose first code is `end` holds no audio."""
         self.decode(jobs, 1)
         frames = self.frames[: len(jobs)].cpu().numpy().astype(np.int16)
         for job, frame in zip(jobs, frames, strict=True):
@@ -100,7 +100,7 @@ class FrameEngine(TokenEngine):
         self.model.hidden(self.inputs[slots], attend, project_prefill)
 
     def _decode_step(self, rows: int) -> None:
-        """Draws each row's next frame, code by code, and adds it to the input of the next slot."""
+        """Samples each row's next frame, code by code, and adds its embedding to the next slot's input."""
         slots = self.slots[:rows]
         attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots)
         state = self.model.hidden(self.inputs[slots], attend, project_decode)
@@ -123,7 +123,7 @@ class FrameEngine(TokenEngine):
         return logits.masked_fill(self.banned | (self.is_end & (too_early > 0)), -torch.inf)
 
     def _predict(self, inputs: list[Tensor], group: int) -> Tensor:
-        """The logits of a frame's code, from the inputs that the predictor has not read yet."""
+        """Runs the code predictor on its new inputs, and returns the logits of the frame's code number `group`."""
         rows, multi_token = len(inputs[0]), len(inputs) > 1
         x, starts, slots = inputs[-1], self.frame_slots[0][:rows], self.frame_slots[group][:rows]
         if multi_token:

@@ -14,7 +14,7 @@ QWEN3_KEYS = (
 
 
 def _qwen3(config: dict[str, Any]) -> Any:
-    """It is given embeddings, not ids. The talker's three rotary axes always agree, so they are one here."""
+    """Builds a Qwen3 that takes embeddings. The talker's three M-RoPE axes are always equal, so plain RoPE is used."""
     rotary = {"rope_type": "default", "rope_theta": float(config["rope_theta"])}
     body = Qwen3Model(Qwen3Config(**{key: config[key] for key in QWEN3_KEYS}, vocab_size=1, rope_parameters=rotary))
     body.embed_tokens = nn.Identity()
@@ -50,7 +50,7 @@ class Talker(nn.Module):
 
     @property
     def code_tables(self) -> list[nn.Embedding]:
-        """One for each code of a frame. The first also holds the control codes, speakers and languages."""
+        """The embedding table of each code in a frame. The first also holds control codes, speakers and languages."""
         return [self.model.codec_embedding, *self.code_predictor.model.codec_embedding]
 
     def embed_text(self, ids: Tensor) -> Tensor:

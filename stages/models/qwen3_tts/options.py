@@ -19,7 +19,7 @@ SAMPLING = {  # the authors' values, unless the checkpoint has its own
 }
 SWITCHES = ("do_sample", "subtalker_dosample", "non_streaming_mode", "x_vector_only_mode")
 MAX_FRAMES = 4096  # of one passage, 12.5 a second
-RANGES = {  # each with the type of its least value
+RANGES = {  # (minimum, maximum); the minimum's type is the option's
     "temperature": (0.0, 2),
     "top_p": (0.0, 1),
     "top_k": (-1, 2**31),
@@ -36,7 +36,7 @@ def defaults(info: ModelInfo, generation: dict[str, Any]) -> dict[str, Any]:
 
 
 def samplers(options: dict[str, Any]) -> tuple[Sampling, Sampling]:
-    """For a frame's first code, and for the others."""
+    """Returns the sampling parameters for a frame's first code, and for its other codes."""
 
     def sampler(prefix: str, do_sample: bool) -> Sampling:
         temperature, top_p, top_k = (options[prefix + name] for name in SAMPLER)

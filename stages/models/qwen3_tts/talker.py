@@ -1,4 +1,4 @@
-"""The talker stage: a passage in, chunks of codes out as they are drawn."""
+"""The talker stage: takes a passage, and streams chunks of codec frames as they are generated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The DiT stage: embeddings and any sources' latents in, latents out."""
+"""The DiT stage: denoises latents, conditioned on text embeddings and the latents of any input images."""
 
 import functools
 import itertools
@@ -24,23 +24,23 @@ from stages.models.qwen_image.transformer import DitLane, Transformer
 from stages.sizes import Frame, Size
 from stages.weights.updater import WeightUpdater
 
-SMALL_TOKENS = 4500  # a larger job fills a GPU, and company would only make it late
+SMALL_TOKENS = 4500  # a larger job fills a GPU, so batching would only delay it
 BATCH_TOKENS = 18_000
-BATCH_STEPS = 400  # each holds 4.4 MB of modulations
+BATCH_STEPS = 400  # the total over a batch; each step holds 4.4 MB of precomputed modulations
 
 
 @dataclass(kw_only=True, eq=False)
 class DenoiseJob(FlowJob):
     message: DenoiseRequest
     lanes: Sequence[DitLane] = ()  # branch 0 is the conditional one
-    times: Sequence[Tensor] = ()  # as the transformer gives them
+    times: Sequence[Tensor] = ()  # the result of `Transformer.time_embeddings`
     sources: list[Tensor] = field(default_factory=list)
 
 
 class DenoiseStage(Denoiser[DenoiseJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        # cuBLAS rounds differently for each number of tokens, so a shared step would change a seed's picture.
+        # cuBLAS rounds differently for each number of tokens, so batching would change a seed's image.
         self.max_batch = 1 if options.deterministic else options.max_num_seqs
         self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
         self.dit = Transformer(self.runtime.load(QwenImageTransformer2DModel, "transformer"), self.runtime)
@@ -61,7 +61,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         )
 
     def joins(self, batch: Sequence[DenoiseJob], job: DenoiseJob) -> bool:
-        """A job with a step cache runs its own choice of blocks, and so alone."""
+        """Only small jobs are batched. One with a step cache chooses its own blocks, so it runs alone."""
         alike = super().joins(batch, job) and job.lossless and batch[0].lossless
         tokens, steps = [each.step_cost for each in (*batch, job)], sum(each.total for each in (*batch, job))
         return alike and max(tokens) <= SMALL_TOKENS and sum(tokens) <= BATCH_TOKENS and steps <= BATCH_STEPS
@@ -95,7 +95,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         times, modulations = (torch.stack([job.times[kind][step] for job, step in rows]) for kind in range(2))
         job_rows = {id(lane): row for row, job in enumerate(jobs, 1) for lane in job.lanes}
         entered = [(job.lanes, dit.embed_inputs(torch.cat([job.latents[0], *job.sources]), job.lanes)) for job in jobs]
-        # By branch, so that the rows of one prompt lie side by side and share their attention's call.
+        # Sorted by CFG branch, so that the samples of one prompt are adjacent and share an attention call.
         both = sorted((pair for each in entered for pair in zip(*each, strict=True)), key=lambda pair: pair[0].branch)
         lanes, states = [lane for lane, _ in both], [state for _, state in both]
         run, count = functools.partial(dit.run, modulations=modulations, job_rows=job_rows), len(dit.blocks)
@@ -107,7 +107,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         return list(map(apply_cfg, map(self.mesh.sum_over_all, found), scales))
 
     def schedule(self, given: Sequence[float] | None, steps: int, patches: int) -> tuple[Tensor, Tensor]:
-        """Timesteps and sigmas, shifted by the picture's size."""
+        """Returns the timesteps and sigmas, shifted for the image's size."""
         sigmas: Any = np.linspace(1, 1 / steps, steps) if given is None else given
         ending = {"shift_terminal": None} if sigmas[-1] == 1 else {}  # stretching one step would divide by zero
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self.scheduler_config | ending)
@@ -122,13 +122,13 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         job.lanes, job.times, job.cache, job.sde_sampler = (), (), None, None
 
     def rehearse(self) -> None:
-        # The first shape seen is the one that kernels are tuned for, so on a GPU it is the usual one.
+        # Kernels are autotuned for the first shape that they see, so on a GPU it is the default size.
         side, options = 1024 if self.runtime.gpu else 64, self.runtime.options
         request = ImageRequest("", Frame(Size(side, side), Size(side, side)), 1, 4.0, 0, Sampling(0))
         texts = [np.ones((count, self.dit.model.config.joint_attention_dim), np.float32) for count in (21, 6)]
         self.run_alone(DenoiseRequest(request, texts))
         if self.runtime.optimized and (options.store or options.loras):
-            # At unequal ranks, or the compiler would take it that they always agree.
+            # Compile the LoRA path too. The ranks differ, or the compiler would specialise on their being equal.
             shapes, ranks = self.updater.names.shapes, itertools.count(8, 8)
             layers = [self.updater.compiled[layer][0] for layer in self.dit.blocks[0][0].layers]
             sizes = {layer: (next(ranks), *shapes[f"{layer}.weight"]) for layer in layers}
@@ -140,7 +140,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
 
 
 def apply_cfg(velocities: Tensor, scale: float) -> Tensor:
-    """Each patch's guided velocity, at the length of its conditional one."""
+    """Applies CFG, and rescales each patch's velocity to the norm of its conditional one."""
     if len(velocities) == 1:
         return velocities
     conditional, unconditional = velocities.split(1)

@@ -1,4 +1,4 @@
-"""The text encoder stage: prompts and any pictures in, embeddings out. It generates no tokens."""
+"""The text encoder stage: embeds prompts, with any input images. It generates no tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from stages.models.qwen_image.model_info import ModelInfo
 from stages.requests.rollouts import Prompt
 from stages.runtime import TorchStage
 
-# The model was trained behind these very words.
+# The model was trained with exactly these system prompts.
 GENERATE = (
     "Describe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of the "
     "objects and background:"
@@ -42,12 +42,12 @@ PICTURE = f"<|vision_start|>{PLACEHOLDER}<|vision_end|>"
 class PromptJob(Job):
     message: EncodeRequest
     prompts: list[NDArray[Any]]  # ids, or embeddings
-    vision_inputs: dict[str, Tensor]  # what the image processor made
+    vision_inputs: dict[str, Tensor]  # the image processor's output
     embeddings: list[Embedding] = field(default_factory=list)
 
 
 class EncoderStage(TorchStage[PromptJob]):
-    """Reads one prompt a step, so none is padded and none depends on its company."""
+    """Encodes one prompt a step, so there is no padding, and no result depends on a batch."""
 
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
@@ -92,7 +92,7 @@ class EncoderStage(TorchStage[PromptJob]):
         self.run_alone(EncodeRequest([("prompt", "a")], [np.zeros((64, 64, 3), np.uint8)] * self.info.edits, None))
 
     def _ids(self, name: str, prompt: Prompt, counts: Sequence[int]) -> NDArray[Any]:
-        """With the template, and with a placeholder for each of the pictures' tokens."""
+        """Returns the prompt's ids with the template applied, and with one placeholder for each image token."""
         if isinstance(prompt, str):
             lead = "Picture {}: " if self.info.variant == "plus" else ""
             pictures = "".join(lead.format(index + 1) + PICTURE for index in range(len(counts)))
@@ -115,7 +115,7 @@ class EncoderStage(TorchStage[PromptJob]):
         inputs = {name: values.to(ids.device) for name, values in job.vision_inputs.items()}
         if (
             job.vision_inputs and job.message.grid_positions
-        ):  # diffusers leaves these out, so its pictures' tokens form a line
+        ):  # diffusers omits these, and so gives image tokens 1-D positions
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
         with one_off_attention(ids):
             states: Tensor = self.model(input_ids=ids, use_cache=False, **inputs).last_hidden_state

@@ -1,4 +1,4 @@
-"""A request's way through Qwen-Image's stages, and the messages between them."""
+"""Qwen-Image's flows, and the messages between its stages."""
 
 import asyncio
 import contextlib
@@ -24,9 +24,9 @@ from stages.streams import merge
 
 @dataclass(frozen=True, eq=False)
 class EncodeRequest:
-    prompts: Sequence[tuple[str, Prompt]]  # each after the name of its field
+    prompts: Sequence[tuple[str, Prompt]]  # pairs of a field's name and its prompt
     pictures: Sequence[Pixels]
-    length: int | None  # at which to cut; with None, a prompt that is too long is refused
+    length: int | None  # the length to truncate to; with None, a prompt that is too long is refused
     grid_positions: bool = True  # 2-D positions for the pictures' tokens, as the encoder was trained with
 
 
@@ -38,8 +38,8 @@ class Embedding:
 
 @dataclass(frozen=True, eq=False)
 class DenoiseRequest:
-    request: ImageRequest  # less its prompts and sources
-    texts: Sequence[NDArray[Any]]  # the prompt's embedding, then the negative one's if there is guidance
+    request: ImageRequest  # without its prompts and input images
+    texts: Sequence[NDArray[Any]]  # the prompt's embedding, then the negative prompt's if CFG is on
     sources: Sequence[Floats] = ()  # each (rows, columns, channels of a patch)
     latents: Floats | None = None
     sigmas: Sequence[float] | None = None
@@ -48,7 +48,7 @@ class DenoiseRequest:
 
     @property
     def tokens(self) -> int:
-        """That go through the denoiser at each step."""
+        """How many tokens go through the denoiser at each step."""
         patches = math.prod(self.request.frame.canvas) // PATCH**2 + sum(each[..., 0].size for each in self.sources)
         return sum(len(text) + patches for text in self.texts)
 
@@ -111,7 +111,7 @@ def _stacked_rows(
 
 
 def unpack(latents: Latents, request: ImageRequest) -> Latents:
-    """From a row of channels for each 2x2 patch, to the VAE's layout."""
+    """Unpacks latents from one row for each 2x2 patch to the VAE's layout."""
     columns, rows = (side // PATCH for side in request.frame.canvas)
     grid = latents.values.reshape(rows, columns, -1, 2, 2).transpose(2, 0, 3, 1, 4)
     return Latents(grid.reshape(1, -1, 2 * rows, 2 * columns), latents.preview)
@@ -120,7 +120,7 @@ def unpack(latents: Latents, request: ImageRequest) -> Latents:
 async def _encode_inputs(
     info: ModelInfo, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
 ) -> tuple[list[Embedding], list[Embedding], list[Floats]]:
-    """The prompts' embeddings, those of the negative ones if they are used, and the sources' latents."""
+    """Returns the prompts' embeddings, the negative prompts' if CFG is on, and the input images' latents."""
     large = await _resized(request.sources, SOURCE_AREA)
     vision_inputs = await _resized(request.sources, PLUS_VISION_AREA) if info.variant == "plus" else large
     named = [("prompt", each) for each in prompts]

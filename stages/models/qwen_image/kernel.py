@@ -1,4 +1,4 @@
-"""`norm_rope_scatter` as one Triton kernel. The compiler makes three of it, which take over four times as long."""
+"""QK-norm, RoPE and scatter in one Triton kernel. torch.compile makes three, which take over four times as long."""
 
 import math
 

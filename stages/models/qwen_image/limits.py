@@ -1,4 +1,4 @@
-"""What Qwen-Image refuses, before any stage works."""
+"""Qwen-Image's checks of a request, which run before any stage does."""
 
 import math
 
@@ -8,8 +8,8 @@ from stages.models.qwen_image.model_info import PATCH, SOURCE_AREA, ModelInfo
 from stages.requests.rollouts import Prompt, RolloutRequest
 
 OPTIONS = frozenset({"max_sequence_length", "mm_token_type_ids"})
-MAX_LENGTH = 1024  # tokens of a prompt to generate from, past the template's first
-ROLLOUT_LENGTH = 512  # at which verl-omni cuts a prompt
+MAX_LENGTH = 1024  # of a text-to-image prompt in tokens, without the template's prefix
+ROLLOUT_LENGTH = 512  # verl-omni truncates prompts to this length
 MAX_TOKENS = 3900  # of an edit's prompt with its pictures: the denoiser's rotary table ends soon after
 MAX_REPLY_MB = 2000
 
@@ -36,7 +36,7 @@ def check_length(field: str, tokens: int) -> None:
 
 
 def unused_fields(info: ModelInfo, request: ImageRequest) -> list[str]:
-    """An edit's prompt is never cut, and a generation's has no pictures."""
+    """An edit's prompt is never truncated, and a text-to-image prompt has no image tokens."""
     return [
         "max_sequence_length" if info.edits else "mm_token_type_ids",
         *["negative_prompt"] * (request.guidance <= 1),

@@ -54,5 +54,5 @@ class ModelInfo:
 
     @property
     def preamble(self) -> int:
-        """How many of a prompt's first tokens are the template's, whose states are dropped."""
+        """The length of the template's prefix in tokens. Its hidden states are dropped."""
         return 64 if self.edits else 34

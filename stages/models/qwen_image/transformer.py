@@ -1,7 +1,7 @@
-"""The DiT's forward pass over diffusers' weights, as ranges of blocks over any requests' branches.
+"""The DiT's forward pass on diffusers' modules, which can run any range of blocks for a batch of CFG branches.
 
-A block has one set of weights for text and one for patches. All lanes' text lies in one matrix and all their patches
-in another, so each product runs once. Attention runs within each lane: no padding, and so no mask.
+Each block is dual-stream, with one set of weights for text and one for image patches. Each stream's tokens are packed
+in one matrix, so each matmul runs once. Attention runs for each branch separately, so it needs no padding or mask.
 """
 
 import functools
@@ -23,7 +23,7 @@ from stages.flow.mesh import Mesh
 from stages.weights.lora import LoraPair, linear_with_lora
 from stages.weights.updater import WeightUpdater, weight_names
 
-# For patches and for text: the layers to fuse, the attention's output, the feed-forward, the norms and the modulation.
+# For the image stream and the text stream: the QKV layers, attention output, MLP, QK-norms and modulation.
 STREAMS = (
     (("to_q", "to_k", "to_v"), "to_out.0", "img_mlp", ("norm_q", "norm_k"), "img_mod"),
     (("add_q_proj", "add_k_proj", "add_v_proj"), "to_add_out", "txt_mlp", ("norm_added_q", "norm_added_k"), "txt_mod"),
@@ -33,11 +33,11 @@ EPS = 1e-6
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DitLane(Lane):
-    """Its patches are the picture's, then those of the sources."""
+    """One CFG branch. Its patches are the target image's, then those of the input images."""
 
     embedding: Tensor
     rotary: Tensor  # (this rank's tokens, 2, head_dim)
-    is_noisy: Tensor  # for this rank's tokens: False for those that are modulated as at time 0
+    is_noisy: Tensor  # for this rank's tokens: False for those modulated with timestep 0
 
 
 class StreamLayers(nn.Module):
@@ -57,14 +57,14 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 def before_attention(x: Tensor, times: Tensor, modulation: Tensor, stream: Any, pair: LoraPair | None) -> Tensor:
-    """`times` picks each token's row of the modulation."""
+    """Returns the fused QKV. `times` holds each token's row in `modulation`."""
     return linear_with_lora(modulate(x, modulation[times, 0], modulation[times, 1]), stream.qkv, pair)
 
 
 def norm_rope_scatter(
     qkv: Tensor, indices: Tensor, rotary: Tensor, norm_weights: list[Tensor], into: list[Tensor], eps: float
 ) -> None:
-    """Normalises and turns one side's queries and keys, and writes them and its values among the other side's."""
+    """Applies QK-norm and RoPE to one stream, and scatters its Q, K and V into the joint sequence."""
     *qk, into[2][indices] = qkv.unflatten(1, (3, *into[0].shape[1:])).unbind(1)
     cos, sin = rotary.split(1, dim=1)
     for y, norm_weight, target in zip(qk, norm_weights, into, strict=False):
@@ -89,7 +89,7 @@ def after_attention(
 def _attentions(
     lanes: Sequence[DitLane], qkv: Sequence[Tensor], attn_out: Sequence[Tensor]
 ) -> list[Callable[[], None]]:
-    """Calls that fill each side's `attn_out`: one for each run of lanes that have the same lengths."""
+    """Returns calls that fill each stream's `attn_out`, one for each run of lanes with equal lengths."""
 
     def attend(lane: DitLane, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
         if lane.mesh.degree > 1:
@@ -141,7 +141,7 @@ class Transformer:
         self._after = runtime.compile(after_attention, rows=4)
 
     def lane(self, branch: int, embedding: Tensor, grids: Sequence[Sequence[int]], mesh: Mesh) -> DitLane:
-        """`grids` has the rows and columns of the picture, then of each source."""
+        """`grids` has the rows and columns of the target image, then of each input image."""
         shapes, device = [[(1, *grid) for grid in grids]], embedding.device
         patches, texts = self.model.pos_embed(shapes, max_txt_seq_len=len(embedding), device=device)
         lane = Lane(branch=branch, texts=len(texts), patches=len(patches), mesh=mesh)
@@ -153,9 +153,9 @@ class Transformer:
         return DitLane(**vars(lane), embedding=embedding, rotary=torch.stack([cos, sin], 1), is_noisy=is_noisy)
 
     def time_embeddings(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
-        """For each step, and last for time 0: its conditioning, and its modulations (blocks, sides, 6, width).
+        """Returns the embedding and the modulations (blocks, streams, 6, width) of each step, then of timestep 0.
 
-        A third of the weights make the modulations, so they are read once for all steps.
+        The modulation layers hold a third of the weights, so they are run once for all steps.
         """
         given = F.pad(fractions, (0, 1)).to(self.runtime.device, self.runtime.dtype)
         times = self.model.time_text_embed(given, given)
@@ -212,6 +212,6 @@ class Transformer:
         return list(joined.split(sizes))
 
     def project_out(self, state: Tensor, lane: DitLane, time: Tensor, into: Tensor) -> None:
-        """Writes this rank's share of the picture's velocities, (patches, channels)."""
+        """Writes this rank's shard of the target image's velocities to `into`, which is (patches, channels)."""
         mine = into[max(lane.mine.start - lane.texts, 0) :][: len(state) - lane.text]
         mine.copy_(self.model.proj_out(self.model.norm_out(state[None, lane.text :][:, : len(mine)], time[None]))[0])

@@ -1,4 +1,4 @@
-"""The VAE stage: an edit's sources to latents, and latents to pictures."""
+"""The VAE stage: encodes an edit's input images, and decodes latents."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ TILE, TILE_STRIDE = 512, 384  # pixels
 
 
 class SingleFrameConv(nn.Module):
-    """A causal 3-D convolution for a still. The earlier frames are zeros, so a third of the kernel is enough."""
+    """A causal 3-D convolution on one frame.
+
+    The earlier frames are padding, so one time slice of the kernel is enough.
+    """
 
     def __init__(self, conv: nn.Conv3d) -> None:
         super().__init__()
@@ -38,7 +41,7 @@ class VaeStage(PictureDecoder):
         super().__init__(options)
         self.edits, self.tiled = ModelInfo.read(options.checkpoint).edits, options.vae_use_tiling
         self.model = model = self.runtime.load(AutoencoderKLQwenImage, "vae")
-        if self.tiled:  # the library's tiling counts on its own layers
+        if self.tiled:  # diffusers' tiling needs its own convolution layers
             model.enable_tiling(TILE, TILE, TILE_STRIDE, TILE_STRIDE)
         else:
             for name, conv in [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Conv3d)]:

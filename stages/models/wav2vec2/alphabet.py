@@ -1,4 +1,4 @@
-"""The letters that a checkpoint hears, and words spelled in them."""
+"""A CTC checkpoint's character vocabulary, and the spelling of words in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Alphabet:
                 raise BadRequest("word_timestamps", f"the aligner's alphabet cannot spell {word.written!r}")
 
     def spell(self, word: Word) -> list[int]:
-        """Never empty, so that every word has a place in the path."""
+        """Returns the word's token ids. There is always at least one, so that every word is aligned."""
         letters = self._letters(word).replace(" ", SPACE)
         return [self.ids[letter] for letter in letters if letter in self.ids] or [self.ids[SPACE]]
 

@@ -16,7 +16,7 @@ from stages.models.wav2vec2.viterbi import token_spans
 from stages.requests.speech import AlignRequest, Wave, Word
 from stages.runtime import TorchStage
 
-WINDOW, CONTEXT = 1000, 50  # frames of 20 ms; a long clip is heard in windows, which bounds memory
+WINDOW, CONTEXT = 1000, 50  # in frames of 20 ms; a long clip runs in windows, which bounds memory
 TAIL_MS = 60  # CTC marks a word's last letter about this long before its sound ends
 
 

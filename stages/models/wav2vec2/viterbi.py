@@ -1,4 +1,4 @@
-"""The likeliest way for a CTC model's frames to spell given tokens."""
+"""CTC forced alignment by the Viterbi algorithm."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 def frames_needed(tokens: Sequence[int]) -> int:
-    """One for each token, and a blank between two that are the same."""
+    """Counts one frame for each token, and one for the blank between two equal tokens."""
     return len(tokens) + sum(a == b for a, b in itertools.pairwise(tokens))
 
 
@@ -34,7 +34,7 @@ def best_path(scores: NDArray[np.float32], tokens: Sequence[int], blank: int) ->
 
 
 def token_spans(scores: NDArray[np.float32], tokens: Sequence[int], blank: int) -> NDArray[np.float64]:
-    """(tokens, 2): where each starts and ends, in frames. If those are too few, tokens share them."""
+    """Returns each token's start and end in frames, (tokens, 2). If there are too few frames, tokens share them."""
     shares = -(-frames_needed(tokens) // len(scores))
     path = best_path(scores.repeat(shares, axis=0), tokens, blank)
     return np.searchsorted(path, np.arange(1, 2 * len(tokens) + 1)).reshape(-1, 2) / shares
