@@ -28,6 +28,8 @@ WAKE_POLL_S = 0.2
 OOM_LIMIT_S = 300  # how long batches stay small after memory has run out
 END_OF_INPUT = object()
 log = logging.getLogger(__name__)
+# The libraries patch torch for the whole process while they build a model. Overlapping patches are never undone.
+_constructing = threading.Lock()
 
 
 @dataclass(eq=False)
@@ -79,7 +81,8 @@ def load_stage(spec: StageSpec, options: StageOptions) -> Stage[Any]:
         log.info("Stage %s will load once its model is woken, since a trainer may be using the GPU", spec.name)
         while store.asleep:
             time.sleep(WAKE_POLL_S)
-    stage: Stage[Any] = pkgutil.resolve_name(spec.target)(options)
+    with _constructing:
+        stage: Stage[Any] = pkgutil.resolve_name(spec.target)(options)
     stage.warm_up()
     return stage
 
