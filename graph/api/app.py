@@ -36,7 +36,7 @@ def create_app(
     instance: str | None = None,
 ) -> FastAPI:
     """`instance` is a name that only the replicas of this server have."""
-    app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_living)
+    app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_lifespan, responses=openapi.ERRORS)
     app.state.runtime = runtime = Runtime(served, links, config, plans, instance)
     app.state.catalog, app.state.config, app.state.plans = runtime.catalog, config, plans
     app.state.voices, app.state.decode_budget = runtime.voices, runtime.decode_budget
@@ -64,7 +64,7 @@ def create_app(
 
 
 @contextlib.asynccontextmanager
-async def _living(app: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     service.report_orphans("voices", await asyncio.to_thread(app.state.voices.orphans))
     app.state.drain.job_workers = [asyncio.create_task(app.state.video_jobs.work())]
     tasks = [*app.state.drain.job_workers, asyncio.create_task(app.state.storage.sweep_forever())]

@@ -37,7 +37,7 @@ async def _can_serve(http: Request, driver: Driver, stage: str) -> bool:
     return bool(scaling and not scaling.min_replicas and await handle.can_wake())
 
 
-@router.get("/health")
+@router.get("/health", responses={503: {"description": "Some stage cannot serve", "content": {"application/json": {}}}})
 async def health(http: Request, model: str | None = None) -> JSONResponse:
     asleep = [name for name, versions in http.app.state.version_managers.items() if versions.asleep]
     stages = [(driver, stage) for driver in _drivers(http, model) for stage in driver.stages]

@@ -13,6 +13,7 @@ from graph.api.audio.generation import Speaker, hire, words_of
 from graph.api.audio.protocol import VoiceFields, Words
 from graph.api.common import sse
 from graph.api.common.body import read_fields
+from graph.api.common.describe import EVENTS, FILE, describe
 from graph.media import audio_files
 from stages.errors import BadRequest
 from stages.outputs import Modality, Output, OutputKind
@@ -37,7 +38,7 @@ class SpeechEvents(sse.EventStream):
         return sse.data({"type": "speech.audio.error", "error": error}, named=True)
 
 
-@router.post("/v1/audio/speech")
+@router.post("/v1/audio/speech", **describe(SpeechFields, more={"ref_audio": FILE}, replies=["audio/*", EVENTS]))
 async def speech(http: Request) -> Response:
     speaker = await hire(http.app.state, SpeechFields, await read_fields(http))
     fields, splitter = speaker.fields, speaker.request.splitter()

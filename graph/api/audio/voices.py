@@ -10,6 +10,7 @@ from pydantic import Field
 from graph.api.audio.generation import blank_reference, read_reference
 from graph.api.audio.protocol import Embedding, Words
 from graph.api.common.body import read_fields
+from graph.api.common.describe import FILE, describe
 from graph.api.middleware.auth import API_KEY
 from stages.contract import SpeechTask
 from stages.errors import BadRequest
@@ -46,14 +47,14 @@ async def models(http: Request) -> dict[str, Any]:
     return {"models": [{"id": driver.name, "name": driver.name} for driver in catalog.drivers if driver.model.speech]}
 
 
-@router.get("/v1/audio/voices")
+@router.get("/v1/audio/voices", **describe(query=Query))
 async def voices(http: Request) -> dict[str, Any]:
     task = _task(http)
     cards = await asyncio.to_thread(http.app.state.voices.describe_all, API_KEY.get()) if task.reference_rate else []
     return {"voices": [*task.voices, *(card["name"] for card in cards)], "uploaded_voices": cards}
 
 
-@router.post("/v1/audio/voices")
+@router.post("/v1/audio/voices", **describe(Upload, more={"audio_sample": FILE}, query=Query))
 async def upload(http: Request) -> dict[str, Any]:
     """The reply has both vLLM-Omni's shape and OpenAI's."""
     task, fields = _task(http), Upload.checked(await read_fields(http))

@@ -9,18 +9,24 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from graph.api.chat import text
+from graph.api.chat.messages import ROLES
+from graph.api.chat.protocol import TextFields
 from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
+from graph.api.common.describe import EVENTS, JSON, LINK, TEXT, describe, list_of, object_of
 from graph.api.common.replies import json_reply
 from graph.runtime.driver import Driver
 from stages.contract import Model
 from stages.errors import BadRequest
 from stages.messages import Progress
 from stages.requests.fields import Fields, without_nulls
-from stages.requests.image_fields import refuse_sources
+from stages.requests.image_fields import ImageFields, refuse_sources
 from stages.requests.image_generation import ImageGeneration
 
+PART = object_of(type={"enum": ["text", "image_url", "video_url"]}, text=TEXT, image_url=LINK, video_url=LINK)
+MESSAGE = object_of("role", "content", role={"enum": list(ROLES)}, content={"anyOf": [TEXT, list_of(PART)]})
+MORE = {"messages": list_of(MESSAGE), "modalities": list_of({"enum": ["text", "audio", "image"]})}
 router = APIRouter()
 PICTURE_FIELDS = {
     *("size", "width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale", "cfg_scale", "flow_shift"),
@@ -33,7 +39,10 @@ class Abort(Fields):
     index: int | None = None
 
 
-@router.post("/v1/chat/completions")
+@router.post(
+    "/v1/chat/completions",
+    **describe(ImageFields, TextFields, without=["prompt", "response_format"], more=MORE, replies=[JSON, EVENTS]),
+)
 async def completions(http: Request) -> Response:
     fields = await read_fields(http)
     driver: Driver = http.app.state.catalog.find(fields.get("model"), "text", "images")
@@ -42,7 +51,7 @@ async def completions(http: Request) -> Response:
     return await _draw(http, fields)
 
 
-@router.post("/v1/chat/completions/{name}/abort")
+@router.post("/v1/chat/completions/{name}/abort", **describe(Abort))
 async def abort(http: Request, name: str) -> dict[str, Any]:
     """Ends the choice `index` of an answer in words that is being streamed, or else all of them."""
     index = Abort.checked(await read_fields(http)).index

@@ -5,6 +5,8 @@ import secrets
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from graph.api.common.describe import describe
+
 LIFETIME_S = 3600
 NAME = re.compile(r"[\w-]{32}\.(png|jpeg|webp|gif)", re.ASCII)
 router = APIRouter()
@@ -17,7 +19,7 @@ async def keep(http: Request, picture: bytes, extension: str) -> str:
     return str(http.url_for("result", name=name))
 
 
-@router.get("/v1/images/content/{name}")
+@router.get("/v1/images/content/{name}", **describe(replies=["image/*"]))
 async def result(http: Request, name: str) -> Response:
     if not (named := NAME.fullmatch(name)) or not (data := await http.app.state.storage.use(lambda s: s.result(name))):
         raise HTTPException(404, "no such picture; a URL lasts an hour")

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from pydantic import ConfigDict, Field
 
 from graph.api.common.body import read_fields
+from graph.api.common.describe import describe
 from graph.api.middleware.auth import bearer
 from graph.api.middleware.body_limits import chunks
 from graph.api.rl.weight_uploads import Update, Updates, needing_room
@@ -18,6 +19,8 @@ from stages.requests.fields import Fields
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import Manifest
 
+BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+BUCKET = {"required": True, "description": "A safetensors file", "content": BINARY}
 router = APIRouter()
 
 
@@ -90,7 +93,7 @@ async def state(versions: Kept) -> dict[str, Any]:
     return _described(versions, versions.current)
 
 
-@router.post("/v1/weights")
+@router.post("/v1/weights", **describe(FromFiles))
 async def from_files(http: Request, versions: Kept) -> dict[str, Any]:
     fields, update = FromFiles.checked(await read_fields(http)), Update(versions)
     scaling = fields.scaling()
@@ -105,7 +108,7 @@ async def from_files(http: Request, versions: Kept) -> dict[str, Any]:
     return _described(versions, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
 
 
-@router.post("/v1/weights/resume")
+@router.post("/v1/weights/resume", **describe(Resume))
 async def resume(http: Request, versions: Kept) -> dict[str, Any]:
     fields = Resume.checked(await read_fields(http))
     with needing_room():
@@ -117,14 +120,14 @@ async def begin(http: Request, versions: Kept) -> dict[str, Any]:
     return {"id": http.app.state.updates.begin(versions)}
 
 
-@router.put("/v1/weights/updates/{name}/buckets/{index}")
+@router.put("/v1/weights/updates/{name}/buckets/{index}", openapi_extra={"requestBody": BUCKET})
 async def bucket(http: Request, update: Open, index: str) -> dict[str, Any]:
     if not (index.isascii() and index.isdigit() and len(index) < 7):
         raise BadRequest("index", "must be a whole number from 0 to 999999")
     return {"tensors": await update.receive(int(index), chunks(http))}
 
 
-@router.post("/v1/weights/updates/{name}/commit")
+@router.post("/v1/weights/updates/{name}/commit", **describe(FromBuckets))
 async def commit(http: Request, update: Open) -> dict[str, Any]:
     fields = FromBuckets.checked(await read_fields(http))
     work = update.commit(fields.buckets, fields.scaling(), remove_lora=fields.remove_lora, base_id=fields.weights_id)

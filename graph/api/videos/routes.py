@@ -13,6 +13,7 @@ from pydantic import Field
 
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
+from graph.api.common.describe import IMAGE, LINK, TEXT, describe, object_of
 from graph.api.common.replies import respond
 from graph.api.images.results import download
 from graph.storage.video_store import ID, LIFETIME_S, Record, new_id
@@ -21,11 +22,12 @@ from stages.requests.fields import Fields
 from stages.requests.video import ClipLimits
 from stages.sizes import Size
 from stages.tasks.video import VideoGeneration
-from stages.tasks.video_fields import SOURCES
+from stages.tasks.video_fields import SOURCES, VideoFields
 
 router = APIRouter(prefix="/v1/videos")
 POLLING = {"openai-poll-after-ms": "500"}
 STILLS = {"thumbnail": (1, "webp"), "spritesheet": (10, "jpeg")}  # how many frames, side by side
+SOURCE = {"anyOf": [*IMAGE["anyOf"], object_of("video_url", video_url=LINK), object_of("id", id=TEXT)]}
 log = logging.getLogger("ray.serve")
 
 
@@ -39,19 +41,19 @@ class Content(Fields):
     variant: Literal["video", "thumbnail", "spritesheet"] = "video"
 
 
-@router.post("")
+@router.post("", **describe(VideoFields, more=dict.fromkeys(SOURCES, SOURCE)))
 async def create(http: Request) -> Response:
     return await _start(http, await read_fields(http))
 
 
-@router.post("/edits")
+@router.post("/edits", **describe(VideoFields, required=["prompt", "video"], more={"video": SOURCE}))
 async def edit(http: Request) -> Response:
     if not (fields := await read_fields(http)).get("video"):
         raise BadRequest("video", "an edit needs a video, or the id of a completed one")
     return await _start(http, fields)
 
 
-@router.post("/{name}/remix")
+@router.post("/{name}/remix", **describe(VideoFields))
 async def remix(http: Request, name: str) -> Response:
     if "video" in (fields := await read_fields(http)):
         raise BadRequest("video", "a remix is made from the video in its path")
@@ -64,13 +66,13 @@ async def extend() -> Response:
     raise BadRequest("video", "cannot be extended; send its last frame to /v1/videos as input_reference")
 
 
-@router.post("/sync")
+@router.post("/sync", **describe(VideoFields, more=dict.fromkeys(SOURCES, SOURCE), replies=["video/mp4"]))
 async def sync(http: Request) -> Response:
     generation = await request_context(http).resolve("video", await read_fields(http))
     return await respond(generation, await generation.reply())
 
 
-@router.get("")
+@router.get("", **describe(query=Page))
 async def listing(http: Request) -> dict[str, Any]:
     page = Page.checked(_query(http))
     found = await http.app.state.runtime.videos.page(
@@ -87,7 +89,7 @@ async def retrieve(http: Request, name: str) -> Response:
     return JSONResponse(await _job(http, name), headers=POLLING)
 
 
-@router.get("/{name}/content")
+@router.get("/{name}/content", **describe(query=Content, replies=["video/mp4", "image/*"]))
 async def content(http: Request, name: str) -> Response:
     variant, store = Content.checked(_query(http)).variant, http.app.state.runtime.videos
     record = await _completed(http, name)
