@@ -79,10 +79,8 @@ def _merge_splits(
     head, d = tl.program_id(0), tl.arange(0, D)
     splits = head * SPLITS + tl.arange(0, SPLITS)
     split_lse = tl.load(lse + splits)
-    split_weights = tl.exp(split_lse - tl.max(split_lse, 0))
-    acc = tl.sum(tl.load(partial + splits[:, None] * D + d[None, :]) * split_weights[:, None], 0) / tl.sum(
-        split_weights, 0
-    )
+    weights = tl.exp(split_lse - tl.max(split_lse, 0))
+    acc = tl.sum(tl.load(partial + splits[:, None] * D + d[None, :]) * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + head * DIM + d, acc, mask=d < DIM)
 
 

@@ -9,16 +9,10 @@ from torch import Tensor
 
 @triton.jit
 def _norm_rope(
-    y: tl.tensor,
-    norm_weight: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    EPS: tl.constexpr,
-    H: tl.constexpr,
-    D: tl.constexpr,
+    y: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, EPS: tl.constexpr, H: tl.constexpr, D: tl.constexpr
 ) -> tl.tensor:
     y = y.to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1) / D + EPS)[:, None] * tl.load(norm_weight + tl.arange(0, D))[None, :]
+    y *= tl.rsqrt(tl.sum(y * y, 1) / D + EPS)[:, None] * tl.load(weight + tl.arange(0, D))[None, :]
     even, odd = tl.split(tl.reshape(y, (H, D // 2, 2)))
     return y * cos + tl.reshape(tl.join(odd, even), (H, D)) * sin
 
@@ -38,10 +32,8 @@ def _norm_rope_scatter(
 
 
 def norm_rope_scatter(
-    qkv: Tensor, indices: Tensor, rotary: Tensor, norm_weights: list[Tensor], into: list[Tensor], eps: float
+    qkv: Tensor, indices: Tensor, rotary: Tensor, weights: list[Tensor], into: list[Tensor], eps: float
 ) -> None:
     heads, width = into[0].shape[1:]
-    together = math.gcd(heads, 8)
-    _norm_rope_scatter[(len(qkv), heads // together)](
-        qkv, indices, rotary, *norm_weights, *into, eps, heads, together, width
-    )
+    group = math.gcd(heads, 8)
+    _norm_rope_scatter[(len(qkv), heads // group)](qkv, indices, rotary, *weights, *into, eps, heads, group, width)
