@@ -10,23 +10,25 @@ from stages.errors import Overloaded
 
 ALWAYS_ADMITTED = 8  # so that a few long requests, or slow listeners, do not shut others out
 STALLED_S = 1.0  # of waiting for its client, after which a request no longer counts
-FADE = 0.98  # by finished sample
+DECAY = 0.98  # of the measured pace, for each sample that finishes
 
 
 class Admission:
-    """For one kind of request. The wait is the samples in flight, times the pace at which samples have lately ended.
+    """Admission control for one task of one model.
 
-    So it needs no word from the stages, and follows their replicas as they come and go.
+    The expected wait is the number of samples in flight times the recent seconds per finished sample. That needs no
+    report from the stages, and follows their replicas as they come and go.
     """
 
     def __init__(self, max_requests: float, max_wait_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.max_requests, self.max_wait_s, self.clock = max_requests, max_wait_s, clock
         self.requests = self.samples = 0
         self._busy_s = self._finished = 0.0
-        self._counted = clock()
+        self._updated_at = clock()
 
     def check(self) -> None:
-        self._count()
+        """Raises `Overloaded` if one more request would be too many, or would wait too long."""
+        self._update_busy_time()
         pace_s = self._busy_s / max(self._finished, 1)
         excess_s = self.samples * pace_s - self.max_wait_s
         if self.requests >= self.max_requests or (excess_s > 0 and self.requests >= ALWAYS_ADMITTED):
@@ -34,6 +36,7 @@ class Admission:
 
     @contextlib.contextmanager
     def holding(self, samples: int) -> Iterator[None]:
+        """Counts a request as load until the end of the block."""
         self._add(1, samples)
         try:
             yield
@@ -42,15 +45,15 @@ class Admission:
 
     @contextlib.contextmanager
     def waiting_for_client(self, samples: int) -> Iterator[None]:
-        """Within `holding`. A request whose client does not read gives the stages no work, and so shuts no one out."""
+        """Used within `holding`. A request whose client has stopped reading gives the stages no work, so is no load."""
         stalled = False
 
-        def set_aside() -> None:
+        def stop_counting() -> None:
             nonlocal stalled
             stalled = True
             self._add(-1, -samples)
 
-        timer = asyncio.get_running_loop().call_later(STALLED_S, set_aside)
+        timer = asyncio.get_running_loop().call_later(STALLED_S, stop_counting)
         try:
             yield
         finally:
@@ -60,13 +63,15 @@ class Admission:
 
     def finish(self) -> None:
         """One sample has run to its end."""
-        self._count()
-        self._busy_s, self._finished = FADE * self._busy_s, FADE * (self._finished + 1)
+        self._update_busy_time()
+        self._busy_s, self._finished = DECAY * self._busy_s, DECAY * (self._finished + 1)
 
     def _add(self, requests: int, samples: int) -> None:
-        self._count()
+        self._update_busy_time()
         self.requests, self.samples = self.requests + requests, self.samples + samples
 
-    def _count(self) -> None:
+    def _update_busy_time(self) -> None:
         now = self.clock()
-        self._busy_s, self._counted = self._busy_s + (now - self._counted) * bool(self.requests), now
+        if self.requests:
+            self._busy_s += now - self._updated_at
+        self._updated_at = now
