@@ -94,6 +94,8 @@ class TorchStage(Stage[J]):
             self.start(job)
             while job.done < job.total:
                 self.step([job])
+            if job.failure:
+                raise job.failure
         finally:
             self.release(job)
         return [output.result() if isinstance(output, Future) else output for output in job.outputs]

@@ -41,8 +41,10 @@ def follow(spec: StageSpec, options: StageOptions, rank: int, address: tuple[str
                 stage.wake()
                 jobs[key] = stage.open(message)
                 stage.start(jobs[key])
-            case "step", keys:
-                stage.step([jobs[key] for key in keys])
+            case "step", inputs:
+                for key, (queue, ended) in inputs.items():
+                    jobs[key].input_queue, jobs[key].input_ended = queue, ended
+                stage.step([jobs[key] for key in inputs])
             case "handle_command", order:
                 stage.handle_command(order)
             case "release", key:
@@ -83,8 +85,10 @@ class Leader(Stage[Job]):
             self.stage.start(job)
 
     def step(self, jobs: Sequence[Job]) -> None:
-        with self._together("step", [job.relayed[0] for job in jobs]):
+        with self._together("step", {job.relayed[0]: (job.input_queue, job.input_ended) for job in jobs}):
             self.stage.step(jobs)
+            for failure in (job.failure for job in jobs if job.failure):
+                raise failure  # the other ranks may be waiting for this job's tensors
 
     def release(self, job: Job) -> None:
         if not self.broken:

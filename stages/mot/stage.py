@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import logging
 import math
 import time
 from abc import abstractmethod
@@ -19,7 +18,7 @@ from stages.ar.engine import TokenEngine
 from stages.ar.prompt_tokens import PromptTokenizer
 from stages.ar.transcript import Transcript
 from stages.contract import Job, StageOptions
-from stages.errors import BadRequest, is_out_of_memory
+from stages.errors import BadRequest
 from stages.messages import Sampling
 from stages.mot.context import Context, ContextEncoder, Segment, VisionEncoder, usage_of
 from stages.mot.denoising import DenoiseInputs, Denoising
@@ -35,7 +34,6 @@ TOKEN_COST = 64  # the cost of decoding one text token, counted in latent tokens
 MANY_TOKENS = 16_384
 HEAD_START_S = 0.5  # text runs this long before images get a turn, so a short reply never waits
 AHEAD = 2  # chunks of denoising work that may be queued on the GPU, to hide the host's overhead
-log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -102,9 +100,9 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         pictures = [job for job in jobs if isinstance(job, DenoiseJob)]
         began, shared = time.monotonic(), bool(answers and pictures)
         if text_turn := bool(answers) and (not pictures or self._lead_s <= 0):
-            self._generate_text(answers, alone=len(jobs) == 1)
+            self._generate_text(answers)
         else:
-            self._advance(pictures[0], alone=len(jobs) == 1)
+            self._advance(pictures[0])
         if self.runtime.gpu:  # limit the queued work, which a cancellation cannot take back
             self._queued.append(torch.cuda.current_stream().record_event())
             while len(self._queued) > (0 if answers else AHEAD):
@@ -171,25 +169,19 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         (context,) = yield from self.context_encoder.prefill([job.context])
         self.engine.cache.entries[:, :, slots] = context.transpose(1, 2)
 
-    def _generate_text(self, jobs: Sequence[TextJob], *, alone: bool) -> None:
+    def _generate_text(self, jobs: Sequence[TextJob]) -> None:
         if prefilling := [job for job in jobs if job.work]:
-            self._advance(min(prefilling, key=lambda job: len(job.prompt)), alone=alone)
+            self._advance(min(prefilling, key=lambda job: len(job.prompt)))
         if ready := [job for job in jobs if not job.work and job.done < job.total]:
             self.engine.decode(ready, GPU_TOKENS_PER_DELTA if self.runtime.gpu else 1)
             for job in ready:
                 job.outputs.append(job.delta(self.engine.generated(job), self.ends))
 
-    def _advance(self, job: TextJob | DenoiseJob, *, alone: bool) -> None:
-        """Runs the job's work up to its next pause. In company a failure is sent, as raising would end the batch."""
+    def _advance(self, job: TextJob | DenoiseJob) -> None:
+        """Runs the job's work up to its next pause."""
         assert job.work is not None
         try:
             if next(job.work, False) is False:
                 job.work = None
         except Exception as error:
-            if alone or is_out_of_memory(error):  # which the step loop answers with a smaller batch
-                raise
-            log.exception("%s failed on one request", type(self).__name__)
-            error.__cause__ = error.__context__ = None
-            job.outputs.append(error.with_traceback(None))
-            job.done, job.work = job.total, None
-            self.recover()
+            job.fail(error)
