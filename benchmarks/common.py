@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graph.config.schema import load_config
-from graph.deploy.plan import plan
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import ServedModels
 from stages.core.step_loop import load_stage
 from stages.families import open_model
 
@@ -16,9 +17,8 @@ RELEASED = "zai-org/GLM-Image"
 def load_stages(settings: Sequence[str], *names: str) -> list[Any]:
     """These stages in this process, as the server would build them from the same KEY=VALUE arguments."""
     config = load_config(dict(setting.split("=", 1) for setting in settings))
-    plans = {
-        each.spec.name: each for each in plan(config, open_model(config.model, dummy=config.load_format == "dummy"))
-    }
+    model = open_model(config.model, dummy=config.load_format == "dummy")
+    plans = {each.spec.name: each for each in plan_stages(config, ServedModels({"model": model}))}
     return [load_stage(plans[name].spec, plans[name].options) for name in names]
 
 

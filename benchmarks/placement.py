@@ -38,6 +38,7 @@ from tests.support.servers.ray_serve import Process, local_cluster
 WEIGHTS = {"glm": (23, 16, 6), "qwen": (16, 41, 4), "tts": (10, 2, 3)}  # of those families' three stages
 SCALING = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 3600, "target_backlog_s": 0.01}
 STEP_TIMEOUT_S = 150
+DIT = "0/dit"  # the models are served under their indices
 RESULT = "RESULT "
 
 
@@ -59,7 +60,7 @@ def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
         plans = plan_stages(load_config({"models": sections}), served(names), find_gpus(None))
         if plans[1].config.most_replicas == denoisers:
             break
-    return {each.name: each for each in plans}
+    return {each.address: each for each in plans}
 
 
 def faults(plans: Mapping[str, Plan], replicas: Mapping[str, Sequence[ReplicaState]], gpus: int) -> Iterator[str]:
@@ -90,7 +91,9 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
     targets = []
     for name, each in plans.items():
         deployment = stage_deployment(each).options(graceful_shutdown_timeout_s=0, health_check_period_s=0.5)
-        targets.append(serve.RunTarget(deployment.bind(name, each.spec, each.options, None), name, route_prefix=None))
+        targets.append(
+            serve.RunTarget(deployment.bind(name, each.spec, each.options, None), each.deployment, route_prefix=None)
+        )
 
     async def check(step: str, dead: Sequence[int] = ()) -> dict[str, list[ReplicaState]]:
         deadline, replicas = time.monotonic() + STEP_TIMEOUT_S, dict[str, list[ReplicaState]]()
@@ -108,19 +111,19 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
         handles = serve.run_many(targets, wait_for_applications_running=False)
         links = {name: ServeStageHandle(handle) for name, handle in zip(plans, handles, strict=True)}
         replicas = await check("start")
-        if counts["dit"] < denoisers:
-            counts["dit"] = denoisers
-            with backlog(links["dit"], denoisers):
+        if counts[DIT] < denoisers:
+            counts[DIT] = denoisers
+            with backlog(links[DIT], denoisers):
                 replicas = await check("scale-up")
-        others = [name for name in plans if name != "dit"]
-        victims = [replicas["dit"][gpus % denoisers].pid, replicas[others[denoisers % len(others)]][0].pid]
+        others = [name for name in plans if name != DIT]
+        victims = [replicas[DIT][gpus % denoisers].pid, replicas[others[denoisers % len(others)]][0].pid]
         for pid in victims:
             os.kill(pid, signal.SIGKILL)
         await check("kill", victims)
     except TimeoutError as error:
         result["faults"].append(str(error))
     finally:
-        await asyncio.gather(*(asyncio.to_thread(serve.delete, name) for name in plans))
+        await asyncio.gather(*(asyncio.to_thread(serve.delete, each.deployment) for each in plans.values()))
     return result
 
 

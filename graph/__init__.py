@@ -20,11 +20,10 @@ def app(args: dict[str, str]) -> "Application":
 def application(args: dict[str, str], *, local: bool = False) -> "Application":
     """`local` says that the caller will start a Ray on this machine for it."""
     try:
+        # Imported here, since each replica imports this package and would wait seconds for these.
         from graph.config.schema import load_config
-        from graph.deploy.builder import build
-        from graph.serve import (
-            local_ray,  # here, since each replica imports this package and would wait seconds for these
-        )
+        from graph.ingress import build
+        from graph.serve import local_ray
         from graph.storage import service
 
         service.check(config := load_config(args))

@@ -1,21 +1,17 @@
-"""Builds the Serve application: one deployment for each stage, and the ingress with the driver."""
+"""Turns plans into Serve deployments, one for each stage, and gives the ingress its options."""
 
-import gc
 import logging
-import uuid
+from collections.abc import Sequence
 from typing import Any
 
-import ray
-from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from graph.api.app import create_app
 from graph.config.schema import Config
 from graph.deploy.gpus import find_gpus
-from graph.deploy.plan import Plan, plan_stages
-from graph.runtime.served_models import ServedModels, open_served_models
+from graph.deploy.plan import INGRESS, Plan, plan_stages
+from graph.runtime.served_models import ServedModels
 from graph.serve import local_ray, ray_internals
 from graph.serve.autoscaling import BacklogAutoscalingPolicy
 from graph.serve.handle import ServeStageHandle
@@ -36,39 +32,8 @@ DRAIN_S = 3600
 log = logging.getLogger("ray.serve")
 
 
-@serve.ingress()
-class Ingress:
-    def __init__(
-        self, config: Config, served: ServedModels, plans: list[Plan], handles: dict[str, DeploymentHandle]
-    ) -> None:
-        ray_internals.keep_replica_on_loopback()
-        links = {}
-        for each in plans:
-            moves = each.config.most_replicas > 1 and not _held_for(each, served, plans)
-            links[each.name] = ServeStageHandle(
-                handles[each.name], grpc=each.spec.realtime, rebalance=moves and each.spec.retry
-            )
-        application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
-        self.api = create_app(served, links, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
-        self.api.state.traffic.proxied = True
-        self.api.state.video_jobs.set_request_id = ray_internals.set_request_id
-        self.api.state.listen_host, _ = ray_internals.http_address()
-        gc.freeze()
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self.api
-
-    async def start_draining(self) -> float:
-        """Gives the seconds that open requests have to finish."""
-        self.api.state.drain.start()
-        return float(self.api.state.drain.timeout_s)
-
-    async def wait_until_drained(self) -> None:
-        await self.api.state.drain.wait()
-
-
-def build(config: Config, served: ServedModels | None = None, *, local: bool = False) -> serve.Application:
-    served = served or open_served_models(config)
+def plan_deployments(config: Config, served: ServedModels, *, local: bool = False) -> list[Plan]:
+    """Plans the stages on the GPUs that Ray has or will have, and logs where they go."""
     local_ray.join_for_serve_run()
     gpus = find_gpus(config.stated_gpus, config.devices, local=local or local_ray.serve_run_will_start())
     plans = plan_stages(config, served, gpus)
@@ -76,32 +41,37 @@ def build(config: Config, served: ServedModels | None = None, *, local: bool = F
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in served.missing.items():
         log.info("No %s: %s", "speech" if task == "speech" else "word times", why)
-    log.info("Placement: %s", "; ".join(f"{each.name} on {each.placement.where}" for each in plans))
+    log.info("Placement: %s", "; ".join(f"{each.address} on {each.placement.where}" for each in plans))
+    return plans
+
+
+def bind_stages(plans: Sequence[Plan]) -> dict[str, serve.Application]:
+    """By address."""
     stages: dict[str, serve.Application] = {}
     for each in reversed(plans):  # a stage that holds work needs a handle to a later one
-        fed = _held_for(each, served, plans)
+        next_stage = stages[each.holds_for] if each.holds_for else None
         stages = {
-            each.name: stage_deployment(each).bind(each.name, each.spec, each.options, fed and stages[fed]),
+            each.address: stage_deployment(each).bind(each.address, each.spec, each.options, next_stage),
             **stages,
         }
+    return stages
+
+
+def stage_handle(stage: Plan, handle: DeploymentHandle) -> ServeStageHandle:
+    """A queued call that is moved may just have begun, so those of a stage that allows no retry stay where they are."""
+    rebalance = stage.config.most_replicas > 1 and stage.spec.retry and not stage.holds_for
+    return ServeStageHandle(handle, grpc=stage.spec.realtime, rebalance=rebalance)
+
+
+def ingress_deployment(config: Config, ingress: type) -> serve.Deployment:
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     # On one event loop, the ingress accepts requests no faster than it reads them, which its router counts on.
     options: dict[str, Any] = {"ray_actor_options": _actor(0, {}, realtime=True) | {"resources": node}}
     options["request_router_config"] = RequestRouterConfig(request_router_class=IngressRouter)  # type: ignore[arg-type]
-    ingress = serve.deployment(name="ingress", num_replicas=config.ingress_replicas, **options, **COMMON)
-    return (
-        ingress(Ingress).options(graceful_shutdown_timeout_s=config.drain_timeout_s).bind(config, served, plans, stages)
-    )
-
-
-def _held_for(stage: Plan, served: ServedModels, plans: list[Plan]) -> str | None:
-    """The deployment for whose backlog this stage holds new work. That would mislead an autoscaler of either."""
-    if not (stage.holds and stage.spec.feeds):
-        return None
-    fed = served.deployment(stage.model, stage.spec.feeds.stage)
-    scales = any(each.config.autoscaling_config for each in plans if each.name in (stage.name, fed))
-    return None if scales and not stage.config.hold_for_backlog else fed
+    options |= {"num_replicas": config.ingress_replicas, "graceful_shutdown_timeout_s": config.drain_timeout_s}
+    deployment: serve.Deployment = serve.deployment(name=INGRESS, **options, **COMMON)(ingress)
+    return deployment
 
 
 def _actor(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any]:
@@ -136,5 +106,5 @@ def stage_deployment(stage: Plan) -> serve.Deployment:
     if stage.options.ranks > 1:
         bundle = {"GPU": stage.share} if stage.share else {"CPU": 0.01}  # a bundle may not be empty
         options["placement_group_bundles"] = [bundle] * stage.options.ranks
-    deployment: serve.Deployment = serve.deployment(name=stage.name, **options)(StageReplica)
+    deployment: serve.Deployment = serve.deployment(name=stage.deployment, **options)(StageReplica)
     return deployment

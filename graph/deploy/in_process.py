@@ -29,15 +29,22 @@ class LocalStageHandle(StageHost):
 
 @contextlib.contextmanager
 def local_handles(plans: Sequence[Plan]) -> Iterator[dict[str, LocalStageHandle]]:
-    """One copy of each stage, whatever its number of replicas."""
+    """By address. There is one copy of each stage, whatever its number of replicas."""
     for each in plans:
         if each.options.ranks > 1:
             raise BadSetup(f"stages.{each.spec.name}: several ranks need a server; use stagegraph serve")
     handles: dict[str, LocalStageHandle] = {}
+
+    async def replicas_of(address: str) -> list[ReplicaState]:
+        return await handles[address].replicas()
+
     with contextlib.ExitStack() as stack:
         for each in plans:  # one at a time, since loading a model changes torch's defaults for a moment
             build = functools.partial(load_stage, each.spec, each.options)
-            handle = LocalStageHandle(each.name, each.spec, build, each.options.step_timeout_s)
+            next_stage = functools.partial(replicas_of, each.holds_for) if each.holds_for else None
+            handle = LocalStageHandle(
+                each.address, each.spec, build, each.options.step_timeout_s, next_stage=next_stage
+            )
             handle.ready.result()
-            handles[each.name] = stack.enter_context(contextlib.closing(handle))
+            handles[each.address] = stack.enter_context(contextlib.closing(handle))
         yield handles

@@ -17,13 +17,18 @@ SLOT = 0.02  # the share of a replica on a reserved GPU; more than SPARE, so tha
 class Demand:
     """What one stage needs."""
 
-    name: str
+    name: str  # its address
     weight: float  # of each replica's memory, relative to the other stages
     min_replicas: int = 1
     initial_replicas: int = 1
     max_replicas: int = 1
     ranks: int = 1
     share: float | None = None  # if the config states `num_gpus`
+
+    @property
+    def config_key(self) -> str:
+        """Where its model's config has its settings."""
+        return f"stages.{self.name.rpartition('/')[2]}"
 
     @property
     def processes(self) -> int:

@@ -41,7 +41,7 @@ def _as_stated(stage: Demand, stages: Sequence[Demand]) -> Placement:
         return own_gpus(stage)
     if ranks and share <= 0.5:
         raise BadSetup(
-            f"stages.{stage.name}.num_gpus: its {stage.ranks} ranks need a GPU each, and with {share:g} Ray "
+            f"{stage.config_key}.num_gpus: its {stage.ranks} ranks need a GPU each, and with {share:g} Ray "
             "would put two on one; state over 0.5, or leave it out"
         )
     neighbours = frozenset(other.name for other in stages if other.share is None or 0 < other.share + share <= 1)
@@ -63,7 +63,7 @@ def _within_limit(stated: list[Demand], held: list[Demand], limit: int | None, *
         stated = fewer
     if needed > limit:
         largest = max(stated, key=lambda stage: (stage.share or 0) * stage.processes)
-        raise BadSetup(f"stages.{largest.name}.num_gpus: the stated shares need {needed} GPU(s), and there are {limit}")
+        raise BadSetup(f"{largest.config_key}.num_gpus: the stated shares need {needed} GPU(s), and there are {limit}")
     return stated
 
 
@@ -111,11 +111,11 @@ def _place_beside(stages: Sequence[Demand], fixed: Sequence[Demand], gpus: Gpus)
             return found
     if ranked := [stage for stage in stages if stage.ranks > 1]:
         ranks = sum(stage.initial_replicas * stage.ranks for stage in ranked)
-        raise BadSetup(f"stages.{ranked[0].name}: its {ranks} ranks need a GPU each, and {max(left, 0)} are free")
+        raise BadSetup(f"{ranked[0].config_key}: its {ranks} ranks need a GPU each, and {max(left, 0)} are free")
     if left > 0:
-        raise BadSetup(f"stages.{stages[0].name}: there are too many replicas for {left} GPU(s)")
+        raise BadSetup(f"{stages[0].config_key}: there are too many replicas for {left} GPU(s)")
     raise BadSetup(
-        f"stages.{stages[0].name}.num_gpus: the other stages take all {gpus.count} GPU(s); state this one too"
+        f"{stages[0].config_key}.num_gpus: the other stages take all {gpus.count} GPU(s); state this one too"
     )
 
 

@@ -1,6 +1,8 @@
 """Turns the configuration into one checked plan for each stage, before anything is deployed."""
 
+import hashlib
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,11 +15,12 @@ from graph.deploy.layouts import Demand, Placement
 from graph.deploy.placement import Gpus, place
 from graph.runtime.served_models import ServedModels
 from stages.ar.engine_support import check_options
-from stages.contract import Model, StageOptions, StageSpec
+from stages.contract import Model, StageOptions, StageSpec, address
 from stages.errors import BadSetup
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import fresh_folder
 
+INGRESS = "ingress"  # the name of its deployment
 log = logging.getLogger("ray.serve")
 
 
@@ -27,10 +30,14 @@ class Plan:
     options: StageOptions
     replicas: int
     placement: Placement
-    holds: bool  # new work, while the stage that it feeds has a backlog
-    name: str  # of its deployment
+    holds_for: str | None  # the address of the stage during whose backlog this one holds new work
     model: str  # as it is served
+    deployment: str  # its name in Ray Serve
     config: StageConfig = field(compare=False)
+
+    @property
+    def address(self) -> str:
+        return address(self.model, self.spec.name)
 
     @property
     def share(self) -> float:
@@ -46,9 +53,7 @@ def plan_stages(
     config: Config, served: ServedModels, gpus: Gpus | None = None, running: Sequence[Plan] = ()
 ) -> list[Plan]:
     """`gpus` default to those of the config, or else of this machine. Stages in `running` keep their placement."""
-    owners = {
-        served.deployment(name, spec.name): (name, spec) for name, m in served.models.items() for spec in m.stages
-    }
+    owners = {address(name, spec.name): (name, spec) for name, m in served.models.items() for spec in m.stages}
     _refuse_unused(config, [spec for _, spec in owners.values()], ("weights_dir", "weights_store"))
     configs, tunings = dict[str, StageConfig](), dict[str, dict[str, Any]]()
     for index, section in enumerate(config.sections):
@@ -61,8 +66,8 @@ def plan_stages(
             tunings[trained] = tuning
     demands = [_demand(key, spec, configs[key]) for key, (_, spec) in owners.items()]
     gpus = gpus or Gpus(count_gpus() if config.stated_gpus is None else config.stated_gpus)
-    placements = place(demands, gpus, {each.name: each.placement for each in running})
-    plans = []
+    placements = place(demands, gpus, {each.address: each.placement for each in running})
+    plans, deployments = [], _deployment_names(served, running)
     for key, (name, spec) in owners.items():
         placement, checkpoint = placements[key], spec.checkpoint or served.models[name].checkpoint
         stage = configs[key].limited_to(placement.max_replicas)
@@ -72,8 +77,11 @@ def plan_stages(
                 *(key, stage.most_replicas, configs[key].most_replicas, gpus.count),
             )
         given = spec.defaults | stage.given()
-        shared = spec.feeds is not None and served.deployment(name, spec.feeds.stage) in placement.neighbours
-        holds = given.pop("hold_for_backlog", shared)
+        holds_for = spec.feeds and address(name, spec.feeds.stage)
+        # Held work would mislead the autoscaler of either stage, so then it is held only if the config asks for that.
+        scales = stage.autoscaling_config or (holds_for and configs[holds_for].autoscaling_config)
+        if not given.pop("hold_for_backlog", holds_for in placement.neighbours and not scales):
+            holds_for = None
         if given.get("quantization") == "none":
             del given["quantization"]
         if stage.engine == "vllm" and given.setdefault("deterministic", False):
@@ -84,8 +92,24 @@ def plan_stages(
             cause = "engine is vllm" if options.engine == "vllm" else "deterministic is false"
             log.warning("Stage %s may give another result for the same seed, as its %s", key, cause)
         spec = replace(spec, checkpoint=checkpoint)
-        plans.append(Plan(spec, options, stage.num_replicas, placement, holds, key, name, stage))
+        plans.append(Plan(spec, options, stage.num_replicas, placement, holds_for, name, deployments[key], stage))
     return plans
+
+
+def _deployment_names(served: ServedModels, running: Sequence[Plan]) -> dict[str, str]:
+    """By address. They are the stages' own names, with the model's name in front if any of those is taken.
+
+    Serve's config files refer to deployments by name, and Serve puts the name in the names of log files.
+    """
+    names = {each.address: each.deployment for each in running}
+    for name, model in served.models.items():
+        stages = [spec.name for spec in model.stages if address(name, spec.name) not in names]
+        short = re.sub(r"[^A-Za-z0-9.-]+", "-", name)[-48:].strip(".-")
+        for prefix in ("", f"{short}_", f"{short}-{hashlib.sha256(name.encode()).hexdigest()[:8]}_"):
+            if {INGRESS, *names.values()}.isdisjoint(prefix + stage for stage in stages):
+                break
+        names |= {address(name, stage): prefix + stage for stage in stages}
+    return names
 
 
 def _demand(name: str, spec: StageSpec, stage: StageConfig) -> Demand:
@@ -135,12 +159,12 @@ def _stage_configs(config: Config, section: ModelConfig, specs: Mapping[str, Sta
         for key in sorted(stage.given().keys() - keys[name]):
             raise BadSetup(f"stages.{name}.{key}: this stage has no such setting")
     configs = {}
-    for deployment, spec in specs.items():
+    for key, spec in specs.items():
         stage = section.stages.get(spec.name, StageConfig())
         if spec.cpu_only and stage.num_gpus:
             raise BadSetup(f"stages.{spec.name}.num_gpus: this stage runs only on the CPU")
-        values = {key: general[key] for key in keys[spec.name] & general.keys()} | stage.given()
-        configs[deployment] = stage.model_copy(update=values | ({"num_gpus": 0} if spec.cpu_only else {}))
+        values = {setting: general[setting] for setting in keys[spec.name] & general.keys()} | stage.given()
+        configs[key] = stage.model_copy(update=values | ({"num_gpus": 0} if spec.cpu_only else {}))
     return configs
 
 

@@ -7,7 +7,7 @@ from graph.config.schema import Config
 from graph.runtime.driver import Driver
 from graph.runtime.served_models import ServedModels
 from graph.runtime.stage_client import Retries
-from graph.runtime.stage_table import StageHandle
+from graph.runtime.stage_table import ModelStages, StageHandle
 from stages.errors import BadRequest
 
 STOCK_NAMES = ("default", "dall-e-", "gpt-image", "chatgpt-image", "sora-", "tts-1", "gpt-4o-mini-tts", "gpt-audio")
@@ -24,7 +24,7 @@ class Catalog:
         config, self.drivers = config or Config(), list[Driver]()
         limits = config.max_requests, config.max_wait_s
         for name, model in served.models.items():
-            own = {spec.name: links[served.deployment(name, spec.name)] for spec in model.stages}
+            own = ModelStages(links, name)
             self.drivers.append(Driver(name, model, own, {}, Retries.of(model, config.max_retries), *limits))
         self.missing = served.missing
 

@@ -18,10 +18,6 @@ class ServedModels:
     missing: dict[str, str] = field(default_factory=dict)  # why a task of `Model`, such as speech, is not served
     sections: dict[str, int] = field(default_factory=dict)  # each model's place in `Config.sections`, if not the first
 
-    def deployment(self, model: str, stage: str) -> str:
-        """A name for the stage that no other on the server has."""
-        return f"model{self.sections[model] + 1}_{stage}" if self.sections.get(model) else stage
-
 
 def open_served_models(config: Config) -> ServedModels:
     if config.sections[0] is not config:

@@ -1,8 +1,10 @@
 """Several models in one server."""
 
 import json
+import logging
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from graph.config.schema import load_config
 from graph.deploy.plan import plan_stages
@@ -16,7 +18,7 @@ from tests.support.speech_client import refused_param
 
 def planned(**args):
     config = load_config(args)
-    return {each.name: each for each in plan_stages(config, open_served_models(config))}
+    return {each.deployment: each for each in plan_stages(config, open_served_models(config))}
 
 
 def test_the_name_picks_the_model(checkpoint, reference, qwen):
@@ -37,12 +39,37 @@ def test_the_name_picks_the_model(checkpoint, reference, qwen):
         assert rows == [("g", "ar"), ("g", "dit"), ("g", "vae"), ("q", "text_encoder"), ("q", "dit"), ("q", "vae")]
 
 
+def test_two_models_of_one_family_are_served_together(checkpoint, caplog):
+    models = [{"model": str(checkpoint), "served_model_name": name} for name in ("painter", "org/sketcher")]
+    with caplog.at_level(logging.INFO, "stages"), serve_in_process(models=json.dumps(models)) as api:
+        first = generate_image(api, model="painter")
+        assert ("Stage painter/dit ran" in caplog.text, "sketcher/dit ran" in caplog.text) == (True, False)
+        assert pixel_distance(generate_image(api, model="org/sketcher"), first) == 0
+        assert "Stage org/sketcher/dit ran" in caplog.text
+        rows = [(row["model"], row["name"]) for row in api.get("/v1/stages").json()["data"]]
+        assert rows == [(name, stage) for name in ("painter", "org/sketcher") for stage in ("ar", "dit", "vae")]
+        families = text_string_to_metric_families(api.get("/metrics").text)
+        runs = [each for family in families for each in family.samples if each.name == "stagegraph_run_seconds_count"]
+        assert [(each.labels["model"], each.labels["stage"], each.value) for each in runs] == [(*r, 1) for r in rows]
+
+
+def test_deployments_have_their_stages_names_and_no_two_have_the_same():
+    names = ("a", "org/b", "org b", "/" + "long/" * 60)
+    plans = planned(num_gpus=1, models=[{"model": "stagegraph-demo", "served_model_name": name} for name in names])
+    assert list(plans)[:6] == ["ar", "dit", "vae", "org-b_ar", "org-b_dit", "org-b_vae"]
+    assert [each.address for each in plans.values()] == [
+        f"{m}/{stage}" for m in names for stage in ("ar", "dit", "vae")
+    ]
+    assert all(len(name) < 80 and "/" not in name for name in plans)
+    assert plans["org-b_ar"].holds_for == "org/b/dit"
+
+
 def test_each_has_its_own_stages_and_settings():
     second = {"model": "Qwen/Qwen-Image", "quantization": "none", "stages": {"dit": {"num_replicas": 3}}}
     plans = planned(config="glm_image_dummy", quantization="fp8", num_gpus=8, models=[second])
     assert [(name, each.replicas, each.options.quantization) for name, each in plans.items() if "dit" in name] == [
         ("dit", 1, "fp8"),
-        ("model2_dit", 3, None),
+        ("Qwen-Qwen-Image_dit", 3, None),
     ]
     assert [each.share for each in plans.values()] == [1] * 5 + [0.99]
 

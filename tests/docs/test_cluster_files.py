@@ -19,7 +19,7 @@ from ray.scripts.scripts import start as ray_start
 from ray.serve._private.constants import PROXY_MIN_DRAINING_PERIOD_S
 
 from graph.config.schema import load_config
-from graph.deploy.builder import build
+from graph.ingress import build
 from stagegraph.__main__ import parse
 from tests.support.paths import ROOT
 from tests.support.servers import sleeping_stages

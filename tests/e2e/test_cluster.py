@@ -118,7 +118,7 @@ def test_a_backlog_adds_denoisers_that_take_a_share_of_it_and_then_go(nodes):
     assert len({reply.result().json()["data"][0]["b64_json"] for reply in replies}) == 1
     assert {name: max(each[name] for each in seen) for name in STAGES} == {"ar": 1, "dit": 2, "vae": 1}
     wait_until(lambda: counts(nodes)["dit"] == 1, 30)
-    ran = set(re.findall(r"default_dit (\w+) (\S+) -- Stage dit ran for [1-9]", nodes.log.read_text()))
+    ran = set(re.findall(r"default_dit (\w+) (\S+) -- Stage sleepy/dit ran for [1-9]", nodes.log.read_text()))
     assert len(ran) == 12
     assert len({replica for replica, _ in ran}) == 2  # though all were sent before the second began
 

@@ -89,6 +89,6 @@ def test_a_server_on_real_ray_runs_its_replicas_where_its_log_says():
         ]
         assert all(f"cuda:{gpu}" == device for device, names in on_gpu.items() for _, gpu in names)
         assert (
-            "dit on 2 GPU(s) of its own for 2 replica(s), and the GPU shared by ar, vae and dit"
-            in server.log.read_text()
+            "sleepy/dit on 2 GPU(s) of its own for 2 replica(s), "
+            "and the GPU shared by sleepy/ar, sleepy/vae and sleepy/dit" in server.log.read_text()
         )

@@ -45,7 +45,7 @@ def saved(tmp_path):
 
 def planned(**args):
     config = load_config({"num_gpus": 0, "speech_model": "none", **args})
-    return {each.name: each for each in plan_stages(config, open_served_models(config))}
+    return {each.deployment: each for each in plan_stages(config, open_served_models(config))}
 
 
 def test_a_legacy_file_gives_its_defaults_and_none_of_its_limits(saved, checkpoint, reference):

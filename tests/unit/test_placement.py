@@ -24,7 +24,7 @@ TTS = {"talker": 10, "code2wav": 2, "aligner": 3}
 def demands(first, second=None, **keys):
     """`keys` has the fields of `Demand` for stages of the first model."""
     stages = [Demand(name, weight, **keys.get(name, {})) for name, weight in first.items()]
-    return stages + [Demand(f"model2_{name}", weight) for name, weight in (second or {}).items()]
+    return stages + [Demand(f"tts/{name}", weight) for name, weight in (second or {}).items()]
 
 
 def replicas(most, least=None):
@@ -87,7 +87,7 @@ def test_that_holds_where_every_stage_scales():
         (demands(QWEN, dit=replicas(4)), 4, "dit | dit | dit | dit text_encoder vae"),
         (demands(QWEN, dit=replicas(8)), 8, "dit | " * 7 + "dit text_encoder vae"),
         (demands(QWEN, dit=replicas(4)), 2, "dit dit | dit dit text_encoder vae"),
-        (demands(GLM, TTS), 3, "ar | dit | model2_aligner model2_code2wav model2_talker vae"),
+        (demands(GLM, TTS), 3, "ar | dit | tts/aligner tts/code2wav tts/talker vae"),
         (demands(GLM, vae={"share": 0.25}), 2, "ar | dit vae"),
         (demands(GLM, dit=replicas(3), vae={"share": 0.25}), 4, "ar | dit | dit | dit vae"),
         (demands(GLM, ar={"share": 1}), 2, "ar | dit vae"),
@@ -122,14 +122,14 @@ def test_a_model_that_is_added_later_finds_room_and_moves_no_other():
         for used in map(replicas_of, Raylets(after).outcomes(after_kills(outcomes), counts)):
             assert all(used) or max(map(len, used)) == 1
             assert all(
-                other in after[name].neighbours or "model2" in other
+                other in after[name].neighbours or "tts/" in other
                 for names in used
                 for name, other in itertools.permutations(names, 2)
             )
 
 
 def planned(available, **args):
-    return {each.name: each for each in plan_stages(load_config(args), sleeping_stages.served(), available)}
+    return {each.deployment: each for each in plan_stages(load_config(args), sleeping_stages.served(), available)}
 
 
 def test_a_scaling_limit_that_the_gpus_cannot_hold_is_lowered():

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import graph
 from graph.config.schema import SHIPPED, load_config
-from graph.deploy.plan import plan
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import ServedModels
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.sizes import Size
@@ -22,7 +23,7 @@ from tests.support.paths import ROOT
 
 
 def planned(**args):
-    return {each.spec.name: each for each in plan(load_config(args), open_model(None))}
+    return {each.spec.name: each for each in plan_stages(load_config(args), ServedModels({"m": open_model(None)}))}
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def planned(**args):
 def test_placement(args, shares):
     plans = planned(**args)
     assert [each.share for each in plans.values()] == shares
-    assert plans["ar"].holds == (0 < shares[0] < 1 and shares[1] < 1)
+    assert plans["ar"].holds_for == ("m/dit" if 0 < shares[0] < 1 and shares[1] < 1 else None)
 
 
 def test_a_key_reaches_the_stages_that_have_it_and_a_stages_own_wins(tmp_path):
@@ -94,8 +95,8 @@ def test_seeds_repeat_unless_the_start_says_otherwise(caplog, monkeypatch):
         assert all(each.options.deterministic for each in planned(**args).values())
     assert "same seed" not in caplog.text
     planned(engine="vllm", stages={"dit": {"deterministic": False}})
-    assert "Stage ar may give another result for the same seed, as its engine is vllm" in caplog.text
-    assert "Stage dit may give another result for the same seed, as its deterministic is false" in caplog.text
+    assert "Stage m/ar may give another result for the same seed, as its engine is vllm" in caplog.text
+    assert "Stage m/dit may give another result for the same seed, as its deterministic is false" in caplog.text
 
 
 def test_damaged_weights_are_refused(checkpoint, tmp_path):

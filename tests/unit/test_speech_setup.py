@@ -9,7 +9,7 @@ import pytest
 
 import graph
 from graph.config.schema import load_config
-from graph.deploy.plan import plan
+from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from tests.support.models.tiny_speech import save_qwen3_aligner
 from tests.support.paths import ROOT
@@ -30,7 +30,7 @@ with serve_in_process() as api:
 
 def shares(**args):
     config = load_config(args)
-    return {each.spec.name: each.share for each in plan(config, *open_served_models(config).models.values())}
+    return {each.spec.name: each.share for each in plan_stages(config, open_served_models(config))}
 
 
 def test_the_stages_that_each_start_gets():

@@ -26,7 +26,7 @@ def serve_in_process(**args):
         thread.start()
         wait_until(lambda: server.started)
         with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
-            client.links = links
+            client.links = {each.deployment: links[each.address] for each in plans}
             try:
                 yield client
             finally:

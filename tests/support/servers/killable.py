@@ -62,7 +62,8 @@ def serve(listener, folder, settings):
     sources = settings.pop("checkpoints", {settings.pop("name", "stand-in"): "stand-in"})  # by served name
     models = {name: dataclasses.replace(model, checkpoint=Checkpoint(source)) for name, source in sources.items()}
     served = ServedModels(models, {"speech": "none"})
-    links = {spec.name: LocalStageHandle(spec.name, spec, lambda: CountingStage(None)) for spec in model.stages}
+    specs = {f"{name}/{spec.name}": spec for name in models for spec in model.stages}
+    links = {key: LocalStageHandle(key, spec, lambda: CountingStage(None)) for key, spec in specs.items()}
     app = create_app(served, links, load_config({"job_lease_s": 0.5, **settings}))
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 

@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve import Application
 
 from graph.config.schema import load_config
-from graph.deploy.builder import build
+from graph.ingress import build
 from graph.runtime.served_models import open_served_models
 from stages.contract import StageOptions
 

@@ -17,7 +17,7 @@ from PIL import Image
 from ray.serve import Application
 
 from graph.config.schema import load_config
-from graph.deploy.builder import build
+from graph.ingress import build
 from graph.runtime.served_models import ServedModels
 from graph.serve import local_ray
 from stages.checkpoint import Checkpoint

@@ -1,0 +1,49 @@
+"""Joins the HTTP API to Ray Serve: the ingress deployment, and the application of which it is the entry."""
+
+import gc
+import uuid
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from graph.api.app import create_app
+from graph.config.schema import Config
+from graph.deploy import builder
+from graph.deploy.plan import Plan
+from graph.runtime.served_models import ServedModels, open_served_models
+from graph.serve import ray_internals
+
+
+@serve.ingress()
+class Ingress:
+    def __init__(
+        self, config: Config, served: ServedModels, plans: list[Plan], handles: dict[str, DeploymentHandle]
+    ) -> None:
+        ray_internals.keep_replica_on_loopback()
+        table = {each.address: builder.stage_handle(each, handles[each.address]) for each in plans}
+        application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
+        self.api = create_app(served, table, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
+        self.api.state.traffic.proxied = True
+        self.api.state.video_jobs.set_request_id = ray_internals.set_request_id
+        self.api.state.listen_host, _ = ray_internals.http_address()
+        gc.freeze()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self.api
+
+    async def start_draining(self) -> float:
+        """Gives the seconds that open requests have to finish."""
+        self.api.state.drain.start()
+        return float(self.api.state.drain.timeout_s)
+
+    async def wait_until_drained(self) -> None:
+        await self.api.state.drain.wait()
+
+
+def build(config: Config, served: ServedModels | None = None, *, local: bool = False) -> serve.Application:
+    """`local` says that the caller will start a Ray on this machine for it."""
+    served = served or open_served_models(config)
+    plans = builder.plan_deployments(config, served, local=local)
+    return builder.ingress_deployment(config, Ingress).bind(config, served, plans, builder.bind_stages(plans))
