@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 ANY_ORIGIN = "*"
 DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -37,7 +37,11 @@ def parse_origin(text: str) -> Origin | None:
 class NetworkKeys(BaseModel):
     """At the top level."""
 
-    allowed_origins: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = Field(
+        default=(),
+        description="The origins whose web pages may call the server (CORS), such as `https://app.example`. `*` "
+        "allows every page.",
+    )
 
     @field_validator("allowed_origins", mode="before")
     @classmethod

@@ -10,14 +10,26 @@ Seconds = Annotated[float, Field(ge=0)]
 class Autoscaling(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    min_replicas: int = Field(default=1, ge=0)
-    max_replicas: int = Field(ge=1)
-    initial_replicas: int | None = Field(default=None, ge=0)
-    target_backlog_s: float = Field(default=30, gt=0)  # of unfinished work, for each replica
-    look_back_period_s: float = Field(default=30, ge=1)
-    upscale_delay_s: Seconds = 10
-    downscale_delay_s: Seconds = 300
-    downscale_to_zero_delay_s: Seconds | None = None
+    min_replicas: int = Field(
+        default=1, ge=0, description="The fewest replicas. At 0, the next call starts a replica and waits for it."
+    )
+    max_replicas: int = Field(ge=1, description="The most replicas.")
+    initial_replicas: int | None = Field(
+        default=None, ge=0, description="The replicas to start with. The default is `min_replicas`."
+    )
+    target_backlog_s: float = Field(
+        default=30, gt=0, description="The seconds of unfinished work that each replica should have."
+    )
+    look_back_period_s: float = Field(default=30, ge=1, description="The period over which the load is averaged.")
+    upscale_delay_s: Seconds = Field(
+        default=10, description="How long more replicas must be needed before they are added."
+    )
+    downscale_delay_s: Seconds = Field(
+        default=300, description="How long fewer replicas must be enough before any is removed."
+    )
+    downscale_to_zero_delay_s: Seconds | None = Field(
+        default=None, description="The same delay for the last replica. The default is `downscale_delay_s`."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -40,9 +52,15 @@ class ScalingKeys(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    num_replicas: int = Field(default=1, ge=1)
-    autoscaling_config: Autoscaling | None = None
-    graceful_shutdown_timeout_s: Seconds | None = None  # None is an hour if the stage scales, and else Serve's
+    num_replicas: int = Field(default=1, ge=1, description="A fixed number of replicas.")
+    autoscaling_config: Autoscaling | None = Field(
+        default=None, description="Scales the stage with its load, in place of `num_replicas`."
+    )
+    graceful_shutdown_timeout_s: Seconds | None = Field(
+        default=None,
+        description="The time that a stopping replica has to finish its calls. The default is an hour for a stage "
+        "that autoscales, and otherwise Ray Serve's.",
+    )
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -72,5 +90,9 @@ class ScalingKeys(BaseModel):
 class ClusterKeys(BaseModel):
     """At the top level."""
 
-    ingress_replicas: int = Field(default=1, ge=1)
-    ingress_resource: str | None = Field(default=None, min_length=1)  # each takes 1 of it; None is the head node
+    ingress_replicas: int = Field(default=1, ge=1, description="The number of replicas of the HTTP ingress.")
+    ingress_resource: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A Ray resource of which each ingress replica takes 1. Without it, they run on the head node.",
+    )

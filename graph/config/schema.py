@@ -47,30 +47,89 @@ class Strict(BaseModel):
 class Settings(Strict):
     """Keys for one stage or, at the top level, for every stage that has them. None is not given."""
 
-    enforce_eager: bool | None = None
-    step_timeout_s: float | None = Field(default=None, gt=0)
-    engine: Literal["builtin", "vllm"] | None = None
-    max_num_seqs: int | None = Field(default=None, ge=1, le=512)
-    kv_cache_tokens: int | None = Field(default=None, ge=1)
-    hold_for_backlog: bool | None = None
-    speculative_tokens: int | None = Field(default=None, ge=0, le=31)
-    deterministic: bool | None = None
-    quantization: Literal["none", "fp8", "int8"] | None = None
-    cache_backend: Literal["none", "cache_dit"] | None = None
-    cache_config: Annotated[CacheConfig | None, BeforeValidator(_from_json)] = None
-    enable_cpu_offload: bool | None = None
-    enable_layerwise_offload: bool | None = None
-    vae_use_tiling: bool | None = None
-    cfg_parallel_size: int | None = Field(default=None, ge=1, le=4)
-    ulysses_degree: int | None = Field(default=None, ge=1, le=16)
+    enforce_eager: bool | None = Field(
+        default=None, description="Turns off torch.compile and CUDA graphs. Every stage takes it."
+    )
+    step_timeout_s: float | None = Field(
+        default=None, gt=0, description="A replica ends itself if one step takes longer than this. The default is 1800."
+    )
+    engine: Literal["builtin", "vllm"] | None = Field(
+        default=None, description="The engine that decodes tokens in an `ar` or `lm` stage. The default is `builtin`."
+    )
+    max_num_seqs: int | None = Field(
+        default=None, ge=1, le=512, description="The largest batch of a stage that decodes tokens. The default is 32."
+    )
+    kv_cache_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The size of a token stage's KV cache. The default is 49152, or 81920 for a chat model. In "
+        "GLM-Image a token takes 40 KiB, and a 1024x1024 image takes 1,280 tokens plus its prompt.",
+    )
+    hold_for_backlog: bool | None = Field(
+        default=None,
+        description="Makes `ar` collect new requests into one batch while the denoiser has a backlog. It is on by "
+        "default when the two share a GPU and neither autoscales.",
+    )
+    speculative_tokens: int | None = Field(
+        default=None,
+        ge=0,
+        le=31,
+        description="The draft tokens for each pass of speculative decoding in `ar`, for a request that runs alone. "
+        "The sampled tokens stay the same. The default is 0.",
+    )
+    deterministic: bool | None = Field(
+        default=None,
+        description="Uses batch-invariant kernels, so that a seed gives the same bytes in any batch. The default is "
+        "true.",
+    )
+    quantization: Literal["none", "fp8", "int8"] | None = Field(
+        default=None,
+        description="Quantises the blocks of a token stage or a denoiser to 8 bits. The default is `none`.",
+    )
+    cache_backend: Literal["none", "cache_dit"] | None = Field(
+        default=None, description="`cache_dit` turns on step caching in a denoiser. The default is `none`."
+    )
+    cache_config: Annotated[CacheConfig | None, BeforeValidator(_from_json)] = Field(
+        default=None, description="The settings of step caching."
+    )
+    enable_cpu_offload: bool | None = Field(
+        default=None, description="Keeps a stage's weights in host memory while the stage is idle."
+    )
+    enable_layerwise_offload: bool | None = Field(
+        default=None, description="Keeps only two of a denoiser's blocks on the GPU at a time."
+    )
+    vae_use_tiling: bool | None = Field(
+        default=None,
+        description="Runs the VAE in tiles of 512 pixels, which saves memory and changes larger images slightly.",
+    )
+    cfg_parallel_size: int | None = Field(
+        default=None,
+        ge=1,
+        le=4,
+        description="The number of GPUs over which a denoiser splits its CFG branches. The default is 1.",
+    )
+    ulysses_degree: int | None = Field(
+        default=None,
+        ge=1,
+        le=16,
+        description="The number of GPUs over which a denoiser splits the tokens of one CFG branch (Ulysses sequence "
+        "parallelism). The default is 1.",
+    )
 
     def given(self) -> dict[str, Any]:
         return {name: value for name in Settings.model_fields if (value := getattr(self, name)) is not None}
 
 
 class StageConfig(Settings, ScalingKeys):
-    num_gpus: float | None = Field(default=None, ge=0, le=1)  # for each replica and rank; None is the placement's
-    env: dict[Name, Annotated[str, BeforeValidator(str)]] = {}  # of its processes
+    num_gpus: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The fraction of a GPU that Ray gives each replica and rank. By default, placement chooses it.",
+    )
+    env: dict[Name, Annotated[str, BeforeValidator(str)]] = Field(
+        default={}, description="Environment variables for the stage's processes."
+    )
 
     @property
     def ranks(self) -> int:
@@ -80,35 +139,109 @@ class StageConfig(Settings, ScalingKeys):
 class ModelConfig(Settings):
     """One model, with any voice beside it."""
 
-    model: Name | None = None
-    revision: Revision | None = None  # of a hub id: a branch, tag or commit; None is its default branch
-    served_model_name: Name | None = None
-    speech_model: Name | None = None  # None is the default voice if no model is named; "none" is none
-    speech_model_revision: Revision | None = None
-    aligner: Name | None = None  # None is the speech model's usual one; "none" is none
-    aligner_revision: Revision | None = None
-    load_format: Literal["auto", "dummy"] = "auto"
-    loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = {}
-    defaults: Annotated[Defaults, BeforeValidator(_from_json)] = Defaults()
-    stages: Annotated[dict[str, StageConfig], BeforeValidator(_from_json)] = {}
+    model: Name | None = Field(
+        default=None, description="A folder or a hub id, with safetensors weights. The default is the demo model."
+    )
+    revision: Revision | None = Field(default=None, description="A branch, tag or commit of `model` on the hub.")
+    served_model_name: Name | None = Field(
+        default=None, description="The name that clients use. The default is `model`."
+    )
+    speech_model: Name | None = Field(
+        default=None,
+        description="A text-to-speech model to serve beside `model`, or `none`. The default is `piper` if `model` is "
+        "not given.",
+    )
+    speech_model_revision: Revision | None = Field(
+        default=None, description="A branch, tag or commit of `speech_model`."
+    )
+    aligner: Name | None = Field(
+        default=None,
+        description="The forced aligner that gives word timestamps, or `none`. The default depends on the speech "
+        "model.",
+    )
+    aligner_revision: Revision | None = Field(default=None, description="A branch, tag or commit of `aligner`.")
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto",
+        description="`dummy` makes random weights from the model's configs alone. Piper always loads its own weights.",
+    )
+    loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = Field(
+        default={}, description="The LoRAs that a request may name, as a mapping from name to path."
+    )
+    defaults: Annotated[Defaults, BeforeValidator(_from_json)] = Field(
+        default=Defaults(), description="Values for the fields that a request leaves out."
+    )
+    stages: Annotated[dict[str, StageConfig], BeforeValidator(_from_json)] = Field(
+        default={}, description="The keys of single stages, by stage name."
+    )
 
 
 class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
-    models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = ()  # beside `model`, or in its place
-    voices_dir: Path | None = None  # for uploaded voices; None is the user's data folder
-    num_gpus: int | None = Field(default=None, ge=0)  # to place the stages on; None counts them
-    devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()  # this machine's GPUs to use
-    allowed_media_hosts: Names = ()
-    max_body_mb: int = Field(default=64, ge=1)
-    max_decode_mb: int = Field(default=2048, ge=1)  # on one ingress, for uploads that are decoded or wait for a stage
-    max_wait_s: float = Field(default=600, gt=0)  # of work ahead, past which a request is refused
-    max_requests: int = Field(default=1024, ge=1)  # of one model on one ingress, running or waiting
-    deadline_s: float | None = Field(default=None, gt=0)
-    drain_timeout_s: float = Field(default=600, ge=0, le=86_400)  # for open requests to finish at a shutdown
-    max_retries: int = Field(default=2, ge=0, le=10)
-    admin_key: SecretStr | None = None  # with none, weights cannot be updated
-    weights_dir: Path | None = None  # from which an update may name files
-    weights_store: Path | None = None  # in which the server keeps its copy of updates; None is the temporary folder
+    models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = Field(
+        default=(),
+        description="Further models, beside `model` or in its place. Each entry takes the model keys and the stage "
+        "keys.",
+    )
+    voices_dir: Path | None = Field(
+        default=None, description="The folder for uploaded voices. The default is `voices` in the data folder."
+    )
+    num_gpus: int | None = Field(
+        default=None,
+        ge=0,
+        description="The number of GPUs to place the stages on, where 0 means the CPU. By default, those of the "
+        "machine or the cluster are counted at deployment.",
+    )
+    devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = Field(
+        default=(),
+        description="Which of this machine's GPUs to use, such as `2,3`, counted within `CUDA_VISIBLE_DEVICES`. On a "
+        "Ray that is already running, only their number counts.",
+    )
+    allowed_media_hosts: Names = Field(
+        default=(), description="The hosts from which a request's images, videos and recordings may be fetched."
+    )
+    max_body_mb: int = Field(
+        default=64,
+        ge=1,
+        description="The largest request body, and the largest file that is fetched from a URL, in MiB.",
+    )
+    max_decode_mb: int = Field(
+        default=2048,
+        ge=1,
+        description="The memory, in MiB, that one ingress gives to uploads that are being decoded or wait for a stage.",
+    )
+    max_wait_s: float = Field(
+        default=600, gt=0, description="A request whose estimated wait is longer than this gets a 429."
+    )
+    max_requests: int = Field(
+        default=1024, ge=1, description="The most requests of one kind in flight, for each model on each ingress."
+    )
+    deadline_s: float | None = Field(
+        default=None,
+        gt=0,
+        description="After this long, a request gets a 504, or its stream an error event, and its work stops. The "
+        "header `x-request-timeout` sets an earlier deadline. Stored jobs and WebSockets have none.",
+    )
+    drain_timeout_s: float = Field(
+        default=600, ge=0, le=86_400, description="The time that open requests have to finish at a shutdown."
+    )
+    max_retries: int = Field(
+        default=2,
+        ge=0,
+        le=10,
+        description="How often a call to a stage is retried after its replica was lost. With 0, a lost replica is a "
+        "503.",
+    )
+    admin_key: SecretStr | None = Field(
+        default=None,
+        description="The key for weight updates, sleep and wake, which are off without one. The default is "
+        "`STAGEGRAPH_ADMIN_KEY`.",
+    )
+    weights_dir: Path | None = Field(
+        default=None, description="The one folder from which a weight update may name files."
+    )
+    weights_store: Path | None = Field(
+        default=None,
+        description="The folder for the server's copies of weight updates. The default is the temporary folder.",
+    )
 
     @property
     def stated_gpus(self) -> int | None:

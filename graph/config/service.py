@@ -16,11 +16,29 @@ def data_folder() -> Path:
 class ServiceKeys(BaseModel):
     """At the top level. A value is wrapped as a secret before it is checked, so that no error can quote it."""
 
-    api_keys: tuple[ApiKey, ...] = Field(default=(), validate_default=True)  # with none, anyone may call
-    database: SecretStr | None = Field(default=None, validate_default=True)  # None is SQLite in the user's data folder
-    results_store: str | None = Field(default=None, min_length=1)  # a folder or an fsspec URL
-    max_running_jobs: int = Field(default=16, ge=1)  # on one ingress
-    job_lease_s: float = Field(default=20, gt=0, le=3600)  # of an ingress's silence, before its jobs are taken over
+    api_keys: tuple[ApiKey, ...] = Field(
+        default=(),
+        validate_default=True,
+        description="A list of secrets or of `{name, key}` mappings, or secrets joined by commas. The default is "
+        "`STAGEGRAPH_API_KEYS`. With no keys, anyone who can reach the server may call it.",
+    )
+    database: SecretStr | None = Field(
+        default=None,
+        validate_default=True,
+        description="A `postgresql://` URL or the path of an SQLite file, for stored jobs. The default is "
+        "`STAGEGRAPH_DATABASE`, or else SQLite in the data folder.",
+    )
+    results_store: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A folder or an fsspec URL, for stored results. The default is a folder in the data folder.",
+    )
+    max_running_jobs: int = Field(
+        default=16, ge=1, description="The video jobs that one ingress runs at once. The rest wait in the database."
+    )
+    job_lease_s: float = Field(
+        default=20, gt=0, le=3600, description="How long an ingress may be silent before its jobs are run again."
+    )
 
     @field_validator("api_keys", mode="before")
     @classmethod
