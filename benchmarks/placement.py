@@ -58,14 +58,14 @@ def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
     for dit in ({"autoscaling_config": scaling}, {"num_replicas": denoisers}):
         sections = [{"model": name, "stages": {} if index else {"dit": dit}} for index, name in enumerate(names)]
         plans = plan_stages(load_config({"models": sections}), served(names), find_gpus(None))
-        if plans[1].config.most_replicas == denoisers:
+        if plans[1].config.max_replicas == denoisers:
             break
     return {each.address: each for each in plans}
 
 
 def faults(plans: Mapping[str, Plan], replicas: Mapping[str, Sequence[ReplicaState]], gpus: int) -> Iterator[str]:
     heaviest = max(each.spec.weight for each in plans.values())
-    complete = all(len(replicas[name]) == each.config.most_replicas for name, each in plans.items())
+    complete = all(len(replicas[name]) == each.config.max_replicas for name, each in plans.items())
     used = by_gpu(replicas)
     for names in used:
         heavy = [name for name in names if complete or 2 * plans[name].spec.weight > heaviest]

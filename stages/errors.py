@@ -67,4 +67,4 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 # A stage sends these on as they are. Of any other error, only its name leaves the replica.
-TOLD = (BadRequest, StageLost, BatchOOMError, OutOfMemory)
+FORWARDED_ERRORS = (BadRequest, StageLost, BatchOOMError, OutOfMemory)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from stages.contract import J, Stage, StageOptions
-from stages.core.commands import Adopt, Describe, Sleep, Wake
+from stages.core.commands import Describe, LoadWeights, Sleep, Wake
 from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
 from stages.messages import Command, Weights
@@ -74,7 +74,7 @@ class TorchStage(Stage[J]):
         match command:
             case Describe() if self.updater:
                 return self.updater.shapes
-            case Adopt(weights) if self.updater:
+            case LoadWeights(weights) if self.updater:
                 if not self.runtime.weights.asleep:  # the command is sent again after `Wake`
                     self.updater.adopt(weights)
             case Sleep():

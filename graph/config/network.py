@@ -34,7 +34,7 @@ def parse_origin(text: str) -> Origin | None:
     return Origin(url.scheme, url.hostname, port)
 
 
-class NetworkKeys(BaseModel):
+class NetworkSettings(BaseModel):
     """At the top level."""
 
     allowed_origins: tuple[str, ...] = Field(

@@ -47,7 +47,7 @@ class Autoscaling(BaseModel):
         return self
 
 
-class ScalingKeys(BaseModel):
+class ScalingSettings(BaseModel):
     """Under `stages.<name>`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -63,23 +63,23 @@ class ScalingKeys(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _fixed_or_autoscaled(self) -> Self:
         if self.autoscaling_config and self.num_replicas != 1:
             raise ValueError("give num_replicas or autoscaling_config, not both")
         return self
 
     @property
-    def most_replicas(self) -> int:
+    def max_replicas(self) -> int:
         return self.autoscaling_config.max_replicas if self.autoscaling_config else self.num_replicas
 
     @property
-    def least_replicas(self) -> int:
+    def min_replicas(self) -> int:
         return self.autoscaling_config.min_replicas if self.autoscaling_config else self.num_replicas
 
     @property
     def initial_replicas(self) -> int:
         first = self.autoscaling_config.initial_replicas if self.autoscaling_config else None
-        return self.least_replicas if first is None else first
+        return self.min_replicas if first is None else first
 
     def limited_to(self, replicas: int) -> Self:
         """With that `max_replicas`, if the stage scales."""
@@ -87,7 +87,7 @@ class ScalingKeys(BaseModel):
         return self.model_copy(update={"autoscaling_config": scaling})
 
 
-class ClusterKeys(BaseModel):
+class ClusterSettings(BaseModel):
     """At the top level."""
 
     ingress_replicas: int = Field(default=1, ge=1, description="The number of replicas of the HTTP ingress.")

@@ -13,9 +13,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 
 from graph.config import files
 from graph.config.defaults import Defaults
-from graph.config.network import NetworkKeys
-from graph.config.scaling import ClusterKeys, ScalingKeys
-from graph.config.service import ServiceKeys
+from graph.config.network import NetworkSettings
+from graph.config.scaling import ClusterSettings, ScalingSettings
+from graph.config.service import ServiceSettings
 from stages.cache_config import CacheConfig
 from stages.errors import BadSetup
 
@@ -120,7 +120,7 @@ class Settings(Strict):
         return {name: value for name in Settings.model_fields if (value := getattr(self, name)) is not None}
 
 
-class StageConfig(Settings, ScalingKeys):
+class StageConfig(Settings, ScalingSettings):
     num_gpus: float | None = Field(
         default=None,
         ge=0,
@@ -175,7 +175,7 @@ class ModelConfig(Settings):
     )
 
 
-class Config(ModelConfig, ClusterKeys, NetworkKeys, ServiceKeys):
+class Config(ModelConfig, ClusterSettings, NetworkSettings, ServiceSettings):
     models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = Field(
         default=(),
         description="Further models, beside `model` or in its place. Each entry takes the model keys and the stage "

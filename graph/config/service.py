@@ -13,7 +13,7 @@ def data_folder() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").expanduser() / "stagegraph"
 
 
-class ServiceKeys(BaseModel):
+class ServiceSettings(BaseModel):
     """At the top level. A value is wrapped as a secret before it is checked, so that no error can quote it."""
 
     api_keys: tuple[ApiKey, ...] = Field(

@@ -59,7 +59,7 @@ def bind_stages(plans: Sequence[Plan]) -> dict[str, serve.Application]:
 
 def stage_handle(stage: Plan, handle: DeploymentHandle) -> ServeStageHandle:
     """A queued call that is moved may just have begun, so those of a stage that allows no retry stay where they are."""
-    rebalance = stage.config.most_replicas > 1 and stage.spec.retry and not stage.holds_for
+    rebalance = stage.config.max_replicas > 1 and stage.spec.retry and not stage.holds_for
     return ServeStageHandle(handle, grpc=stage.spec.realtime, rebalance=rebalance)
 
 
@@ -80,7 +80,7 @@ def _actor(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any
 
 
 def stage_deployment(stage: Plan) -> serve.Deployment:
-    actor, most = _actor(stage.share, stage.config.env, realtime=stage.spec.realtime), stage.config.most_replicas
+    actor, most = _actor(stage.share, stage.config.env, realtime=stage.spec.realtime), stage.config.max_replicas
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, most / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(

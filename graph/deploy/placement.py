@@ -102,9 +102,9 @@ def _place_beside(stages: Sequence[Demand], fixed: Sequence[Demand], gpus: Gpus)
         elif len(partial) == 1 and _room(partial[0]) >= USABLE_ROOM:
             residents = [*dict.fromkeys(partial[0])]
             all_here = len(partial[0]) == sum(stage.processes for stage in residents)
-            if all_here and (found := _share_out(stages, left, one_node=True, residents=residents)):
+            if all_here and (found := _assign_shares(stages, left, one_node=True, residents=residents)):
                 return found
-        if left > 0 and (found := _share_out(stages, left, one_node=gpus.one_node, alone=not fixed)):
+        if left > 0 and (found := _assign_shares(stages, left, one_node=gpus.one_node, alone=not fixed)):
             return found
         hosts = {stage.name: stage for stage in counted if stage.share != 1}
         if partial and (found := in_spare_room(stages, [*hosts.values()], min(SPARE, max(map(_room, partial))))):
@@ -119,7 +119,7 @@ def _place_beside(stages: Sequence[Demand], fixed: Sequence[Demand], gpus: Gpus)
     )
 
 
-def _share_out(
+def _assign_shares(
     stages: Sequence[Demand], gpus: int, *, one_node: bool, residents: Sequence[Demand] = (), alone: bool = True
 ) -> dict[str, Placement] | None:
     """Lowers `max_replicas` where room for that many would leave a GPU idle beside a crowded one at low load."""

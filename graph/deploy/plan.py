@@ -71,10 +71,10 @@ def plan_stages(
     for key, (name, spec) in owners.items():
         placement, checkpoint = placements[key], spec.checkpoint or served.models[name].checkpoint
         stage = configs[key].limited_to(placement.max_replicas)
-        if stage.most_replicas < configs[key].most_replicas:
+        if stage.max_replicas < configs[key].max_replicas:
             log.warning(
                 "Stage %s will scale to %d replica(s) and not %d, since %d GPU(s) have no room to keep more apart",
-                *(key, stage.most_replicas, configs[key].most_replicas, gpus.count),
+                *(key, stage.max_replicas, configs[key].max_replicas, gpus.count),
             )
         given = spec.defaults | stage.given()
         holds_for = spec.feeds and address(name, spec.feeds.stage)
@@ -114,7 +114,7 @@ def _deployment_names(served: ServedModels, running: Sequence[Plan]) -> dict[str
 
 def _demand(name: str, spec: StageSpec, stage: StageConfig) -> Demand:
     """A stage that scales to zero keeps the place of one replica, or it could never wake."""
-    counts = (max(1, count) for count in (stage.least_replicas, stage.initial_replicas, stage.most_replicas))
+    counts = (max(1, count) for count in (stage.min_replicas, stage.initial_replicas, stage.max_replicas))
     least, initial, most = counts
     return Demand(name, spec.weight, least, initial, most, stage.ranks, stage.num_gpus)
 

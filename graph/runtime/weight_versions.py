@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 
 from graph.runtime.driver import Driver
 from stages.contract import StageOptions
-from stages.core.commands import Adopt, Describe, Sleep, Wake
+from stages.core.commands import Describe, LoadWeights, Sleep, Wake
 from stages.errors import Conflict, PastDeadline, StageLost, Unavailable
 from stages.messages import Weights
 from stages.weights.identity import WeightsId, digest, fingerprint
@@ -34,7 +34,7 @@ class WeightVersionManager:
         self.checkpoint = known or fingerprint(options.checkpoint)
         self.asleep = bool(options.store) and self.store.asleep
         self._names: Names | None = None
-        self._door, self._idle, self._running = asyncio.Lock(), asyncio.Event(), 0
+        self._lock, self._idle, self._running = asyncio.Lock(), asyncio.Event(), 0
         self._idle.set()
         if options.store:
             self.retention.start()
@@ -47,7 +47,7 @@ class WeightVersionManager:
     async def using(self, weights_id: str | None, deadline: float | None) -> AsyncIterator[Weights]:
         """The current weights, which must be those of `weights_id` if it is given. No commit ends the block early."""
         try:
-            async with asyncio.timeout_at(deadline), self._door:
+            async with asyncio.timeout_at(deadline), self._lock:
                 if self.asleep:
                     raise Unavailable("the model is asleep; POST /v1/wake wakes it")
                 if weights_id not in (None, self.weights_id):
@@ -114,10 +114,10 @@ class WeightVersionManager:
             await asyncio.gather(*(self.driver.links[stage].command(Sleep()) for stage in self.driver.stages))
 
     async def wake(self) -> None:
-        async with self._door:
+        async with self._lock:
             await asyncio.to_thread(self.store.set_asleep, False)
             await asyncio.gather(*(self.driver.links[stage].command(Wake()) for stage in self.driver.stages))
-            await self.driver.links[self.stage].command(Adopt(Weights(self.current.version, self.current.name)))
+            await self.driver.links[self.stage].command(LoadWeights(Weights(self.current.version, self.current.name)))
             self.asleep = False
 
     def drop(self, files: Iterable[str]) -> None:
@@ -128,7 +128,7 @@ class WeightVersionManager:
         old, new = self.current, await asyncio.to_thread(self.store.write, new)
         try:
             if not self.asleep:  # waking adopts it
-                await self.driver.links[self.stage].command(Adopt(Weights(new.version, new.name)))
+                await self.driver.links[self.stage].command(LoadWeights(Weights(new.version, new.name)))
             await asyncio.to_thread(self.store.make_current, new)
         except BaseException:
             self.drop([str(new.name)])
@@ -154,7 +154,7 @@ class WeightVersionManager:
     @contextlib.asynccontextmanager
     async def _drained(self) -> AsyncIterator[None]:
         """New requests wait, and those in flight end."""
-        async with self._door:
+        async with self._lock:
             try:
                 await asyncio.wait_for(self._idle.wait(), DRAIN_S)
             except TimeoutError:

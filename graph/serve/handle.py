@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from graph.serve import ray_internals
 from graph.serve.inputs import send_inputs
 from stages.core.commands import Sleep, Wake
-from stages.errors import TOLD, StageLost
+from stages.errors import FORWARDED_ERRORS, StageLost
 from stages.messages import CallContext, Command, Queued, ReplicaState, Report
 from stages.streams import merge
 
@@ -64,7 +64,7 @@ class ServeStageHandle:
                     if (item := await self._wait_in_queue(response)) is None:
                         response.cancel()
                         continue
-                while not isinstance(item, TOLD):
+                while not isinstance(item, FORWARDED_ERRORS):
                     yield item
                     item = await anext(response)
                 raise item

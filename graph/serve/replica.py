@@ -24,7 +24,7 @@ from graph.serve.inputs import InputAddress, InputReceiver
 from stages.contract import Stage, StageOptions, StageSpec
 from stages.core.host import StageHost
 from stages.core.step_loop import load_stage
-from stages.errors import TOLD, StageLost
+from stages.errors import FORWARDED_ERRORS, StageLost
 from stages.messages import CallContext, Command, ReplicaState
 
 log = logging.getLogger("ray.serve")
@@ -101,7 +101,7 @@ class StageReplica:
                 items = self.host.submit(message, context, inputs)
                 async for item in await stack.enter_async_context(contextlib.aclosing(items)):
                     yield item
-        except TOLD as refusal:  # sent as a value, since Serve would log it as a fault
+        except FORWARDED_ERRORS as refusal:  # sent as a value, since Serve would log it as a fault
             yield refusal
         except Exception as error:
             raise self._plain(error) from error

@@ -58,7 +58,7 @@ class LeastBacklogRouter(FIFOMixin, RequestRouter):
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         staying = {replica.replica_id for replica in replicas}
         for gone in (each for each in self.known if each.replica_id not in staying and grpc_channel(each) is not None):
-            self.watchers.add(watcher := router_loop(self).create_task(_hang_up_once_dead(gone)))
+            self.watchers.add(watcher := router_loop(self).create_task(_close_channel_once_dead(gone)))
             watcher.add_done_callback(self.watchers.discard)
         self.known = replicas
         super().update_replicas(replicas)
@@ -72,7 +72,7 @@ def _key(request: PendingRequest | None) -> PendingKey:
     return id(request), request.created_at if request else 0
 
 
-async def _hang_up_once_dead(replica: RunningReplica) -> None:
+async def _close_channel_once_dead(replica: RunningReplica) -> None:
     """A gRPC call to a node that has gone silent would wait for ever. One that only drains must be left to finish."""
     while True:
         with contextlib.suppress(RayError):

@@ -10,7 +10,7 @@ class Describe(Command):
 
 
 @dataclass(frozen=True)
-class Adopt(Command):
+class LoadWeights(Command):
     weights: Weights
 
 

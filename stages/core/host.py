@@ -14,7 +14,7 @@ from stages.core.load import Load
 from stages.core.metrics import StageMetrics
 from stages.core.pacing import Pacer
 from stages.core.step_loop import StepLoop
-from stages.errors import TOLD
+from stages.errors import FORWARDED_ERRORS
 from stages.messages import Backlog, CallContext, Command, Progress, Queued, ReplicaState, Report
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class StageHost:
                         if not (self.spec.realtime and isinstance(item, Progress)):
                             yield item
         except Exception as error:
-            if not isinstance(error, TOLD):
+            if not isinstance(error, FORWARDED_ERRORS):
                 self._metrics.failures.inc()
             raise
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
-from stages.core.commands import Adopt, Describe, Sleep, Wake
+from stages.core.commands import Describe, LoadWeights, Sleep, Wake
 from stages.errors import BadSetup
 from stages.messages import Weights
 from stages.weights.names import Names
@@ -91,11 +91,11 @@ def test_it_takes_an_update_while_asleep_and_a_new_replica_catches_up(plain, tra
     updated = Weights(1, manifest.name)
 
     stage.handle_command(Sleep())
-    stage.handle_command(Adopt(updated))
+    stage.handle_command(LoadWeights(updated))
     assert stage.runtime.weights.asleep
     assert torch.equal(stage.model.get_submodule(LAYER).weight, model.get_submodule(LAYER).weight)
     stage.handle_command(Wake())
-    stage.handle_command(Adopt(updated))
+    stage.handle_command(LoadWeights(updated))
     expected = reference(plain, tmp_path, model, change)
     assert np.abs(expected - before).max() > 0.01
     for each in (stage, load(trainable, tmp_path, store=str(store.folder))):

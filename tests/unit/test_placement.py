@@ -136,8 +136,8 @@ def test_a_scaling_limit_that_the_gpus_cannot_hold_is_lowered():
     dit = planned(Gpus(3), stages={"dit": {"autoscaling_config": {"max_replicas": 8}}})["dit"]
     assert dit.config.autoscaling_config.max_replicas == 3
     stages = {"dit": {"num_gpus": 1, "autoscaling_config": {"max_replicas": 8}}}
-    assert planned(Gpus(3, limit=3), stages=stages)["dit"].config.most_replicas == 2
-    assert planned(Gpus(3, one_node=False), stages=stages)["dit"].config.most_replicas == 8  # nodes may be added
+    assert planned(Gpus(3, limit=3), stages=stages)["dit"].config.max_replicas == 2
+    assert planned(Gpus(3, one_node=False), stages=stages)["dit"].config.max_replicas == 8  # nodes may be added
 
 
 @pytest.mark.parametrize(

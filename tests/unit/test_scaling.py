@@ -104,7 +104,7 @@ def test_both_serve_configs_fit_serves_schema_and_the_gpus_that_their_clusters_m
         config = load_config(ServeDeploySchema.model_validate(yaml.safe_load(text)).applications[0].args)
         plans = plan_stages(config.model_copy(update={"num_gpus": 0}), sleeping_stages.served())  # as built on the head
         assert [each.share for each in plans] == [1, 1, 1]
-        assert sum(each.config.most_replicas for each in plans) <= cluster["workerGroupSpecs"][1]["maxReplicas"]
+        assert sum(each.config.max_replicas for each in plans) <= cluster["workerGroupSpecs"][1]["maxReplicas"]
     assert [rule["ports"] for rule in policy["spec"]["ingress"] if "from" not in rule] == [[{"port": 8000}]]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         assert group["template"]["metadata"]["labels"] == policy["spec"]["podSelector"]["matchLabels"]

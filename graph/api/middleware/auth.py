@@ -43,7 +43,7 @@ class AuthMiddleware:
         key, offered = bearer(Headers(scope=scope)), scope.get("subprotocols") or []
         if in_protocol := next((name for name in offered if name.startswith(KEY_PROTOCOL)), None):
             key = in_protocol.removeprefix(KEY_PROTOCOL).encode()
-            send = _choosing(send, next((name for name in offered if name != in_protocol), in_protocol))
+            send = _with_subprotocol(send, next((name for name in offered if name != in_protocol), in_protocol))
         if (known := self.keys.get(hashlib.sha256(key).digest())) is None:
             return await _refuse(scope, receive, send)
         scope["api_key"] = known
@@ -54,7 +54,7 @@ class AuthMiddleware:
             API_KEY.reset(token)
 
 
-def _choosing(send: Send, protocol: str) -> Send:
+def _with_subprotocol(send: Send, protocol: str) -> Send:
     """A browser hangs up unless one of the protocols that it offered is chosen."""
     return lambda said: send({**said, "subprotocol": protocol} if said["type"] == "websocket.accept" else said)
 

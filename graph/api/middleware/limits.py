@@ -20,12 +20,12 @@ HEADER = "x-request-timeout"
 def install(app: FastAPI) -> None:
     app.add_middleware(ChunkedReplyMiddleware)
     app.add_middleware(BodyLimitMiddleware, max_body_mb=app.state.config.max_body_mb)
-    app.add_middleware(DeadlineMiddleware, most_s=app.state.config.deadline_s or math.inf)
+    app.add_middleware(DeadlineMiddleware, max_s=app.state.config.deadline_s or math.inf)
 
 
 class DeadlineMiddleware:
-    def __init__(self, app: ASGIApp, most_s: float) -> None:
-        self.app, self.most_s = app, most_s
+    def __init__(self, app: ASGIApp, max_s: float) -> None:
+        self.app, self.max_s = app, max_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -37,7 +37,7 @@ class DeadlineMiddleware:
         if not seconds > 0:
             status, body = explain(BadRequest(HEADER, "must be a number of seconds above 0"))
             return await JSONResponse(body, status)(scope, receive, send)
-        seconds = min(seconds, self.most_s)
+        seconds = min(seconds, self.max_s)
         scope["deadline"] = asyncio.get_running_loop().time() + seconds if seconds < 1e9 else None
         token = DEADLINE.set(scope["deadline"])
         try:

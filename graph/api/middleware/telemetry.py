@@ -22,7 +22,7 @@ router = APIRouter()
 log = logging.getLogger("ray.serve")
 
 
-class Traffic:
+class HttpMetrics:
     """What this ingress has answered."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Traffic:
 
 
 def install(app: FastAPI) -> None:
-    app.state.traffic = Traffic()
+    app.state.traffic = HttpMetrics()
     app.include_router(router)
     app.add_middleware(MetricsMiddleware, traffic=app.state.traffic)
 
@@ -43,7 +43,7 @@ def install(app: FastAPI) -> None:
 class MetricsMiddleware:
     """It records a route's pattern, and nothing that the client wrote but its request id."""
 
-    def __init__(self, app: ASGIApp, traffic: Traffic) -> None:
+    def __init__(self, app: ASGIApp, traffic: HttpMetrics) -> None:
         self.app, self.traffic = app, traffic
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,7 +75,7 @@ class MetricsMiddleware:
 
 
 @dataclass
-class Page:
+class MergedMetrics:
     """Families of one name are joined, as Prometheus requires."""
 
     parts: Iterable[tuple[dict[str, str], Iterable[Metric]]]  # each with the labels to add
@@ -105,5 +105,7 @@ async def _of_stage(driver: Driver, stage: str) -> list[tuple[dict[str, str], It
 async def metrics(http: Request) -> Response:
     drivers, traffic = http.app.state.catalog.drivers, http.app.state.traffic
     stages = await asyncio.gather(*(_of_stage(driver, stage) for driver in drivers for stage in driver.stages))
-    page = Page([({"ingress": traffic.name}, traffic.registry.collect()), *(part for each in stages for part in each)])
+    page = MergedMetrics(
+        [({"ingress": traffic.name}, traffic.registry.collect()), *(part for each in stages for part in each)]
+    )
     return Response(await asyncio.to_thread(generate_latest, page), media_type=CONTENT_TYPE_PLAIN_0_0_4)

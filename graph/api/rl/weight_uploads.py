@@ -40,11 +40,11 @@ class Update:
         self._committing = False
 
     async def receive(self, index: int, body: AsyncIterator[bytes]) -> int:
-        with needing_room():
+        with reporting_full_disk():
             path = self.store.new_path()
         try:
             await asyncio.to_thread(self.versions.retention.make_room, MAX_BUCKET_MB * 2**20)
-            with needing_room(), path.open("xb") as file:
+            with reporting_full_disk(), path.open("xb") as file:
                 async with BatchedWriter(file) as writer:
                     async for chunk in body:
                         if writer.size + len(chunk) > MAX_BUCKET_MB * 2**20:
@@ -56,8 +56,8 @@ class Update:
 
     async def add(self, index: int, path: Path, field: str) -> int:
         """A bucket that is sent again takes the place of the first."""
-        with needing_room():
-            bucket = await asyncio.to_thread(self._take_in, path, await self.versions.names(), field)
+        with reporting_full_disk():
+            bucket = await asyncio.to_thread(self._import_file, path, await self.versions.names(), field)
         if not self.open or self._committing:
             self.versions.drop(bucket.files)
             raise Conflict("the update was committed or dropped while this bucket was arriving")
@@ -83,7 +83,7 @@ class Update:
         scaling = scaling or self._stored_scaling()
         self._committing = True
         try:
-            with needing_room():
+            with reporting_full_disk():
                 manifest = await self.versions.commit(entries, scaling, remove_lora=remove_lora, base_id=base_id)
             self.open, self.buckets = False, {}
             return manifest
@@ -105,7 +105,7 @@ class Update:
         finally:
             self.discard()
 
-    def _take_in(self, path: Path, names: Names, field: str) -> Bucket:
+    def _import_file(self, path: Path, names: Names, field: str) -> Bucket:
         self.versions.retention.make_room(path.stat().st_size)
         entries = self.store.take_in(path, names, field)
         try:
@@ -146,7 +146,7 @@ class Updates:
 
 
 @contextlib.contextmanager
-def needing_room() -> Iterator[None]:
+def reporting_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:

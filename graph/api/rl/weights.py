@@ -12,7 +12,7 @@ from graph.api.common.body import read_fields
 from graph.api.common.describe import describe
 from graph.api.middleware.auth import bearer
 from graph.api.middleware.body_limits import chunks
-from graph.api.rl.weight_uploads import Update, Updates, needing_room
+from graph.api.rl.weight_uploads import Update, Updates, reporting_full_disk
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest
 from stages.requests.fields import Fields
@@ -29,15 +29,15 @@ def install(app: FastAPI) -> None:
     app.include_router(router)
 
 
-async def _admitted(http: Request) -> None:
+async def _require_admin_key(http: Request) -> None:
     if (key := http.app.state.config.admin_key) is None:
         raise HTTPException(404, "this route is off; start the server with STAGEGRAPH_ADMIN_KEY set")
     if not secrets.compare_digest(bearer(http.headers), key.get_secret_value().encode()):
         raise HTTPException(401, "this route needs the admin key, as Authorization: Bearer KEY")
 
 
-async def _keeper(
-    http: Request, _: Annotated[None, Depends(_admitted)], model: str | None = None
+async def _version_manager(
+    http: Request, _: Annotated[None, Depends(_require_admin_key)], model: str | None = None
 ) -> WeightVersionManager:
     version_managers: dict[str, WeightVersionManager] = http.app.state.version_managers
     for driver in http.app.state.catalog.named(model):
@@ -46,13 +46,13 @@ async def _keeper(
     raise BadRequest("model", "takes no weight updates")
 
 
-async def _update(http: Request, _: Annotated[None, Depends(_admitted)], name: str) -> Update:
+async def _update(http: Request, _: Annotated[None, Depends(_require_admin_key)], name: str) -> Update:
     update: Update = http.app.state.updates.get(name)
     return update
 
 
-Kept = Annotated[WeightVersionManager, Depends(_keeper)]
-Open = Annotated[Update, Depends(_update)]
+Versions = Annotated[WeightVersionManager, Depends(_version_manager)]
+OpenUpdate = Annotated[Update, Depends(_update)]
 
 
 class Commit(Fields):
@@ -82,22 +82,22 @@ class Resume(Fields):
     weights_id: str
 
 
-def _described(versions: WeightVersionManager, manifest: Manifest) -> dict[str, Any]:
+def _weights_reply(versions: WeightVersionManager, manifest: Manifest) -> dict[str, Any]:
     about = {"replaced": len(manifest.weights), "lora": bool(manifest.lora), "asleep": versions.asleep}
     names = {"version": manifest.version, "weights_id": manifest.id or versions.weights_id}
     return {"model": versions.driver.name, **names, **about}
 
 
 @router.get("/v1/weights")
-async def state(versions: Kept) -> dict[str, Any]:
-    return _described(versions, versions.current)
+async def state(versions: Versions) -> dict[str, Any]:
+    return _weights_reply(versions, versions.current)
 
 
 @router.post("/v1/weights", **describe(FromFiles))
-async def from_files(http: Request, versions: Kept) -> dict[str, Any]:
+async def from_files(http: Request, versions: Versions) -> dict[str, Any]:
     fields, update = FromFiles.checked(await read_fields(http)), Update(versions)
     scaling = fields.scaling()
-    files = await asyncio.to_thread(lambda: [file for name in fields.files for file in _allowed(http, name)])
+    files = await asyncio.to_thread(lambda: [file for name in fields.files for file in _allowed_files(http, name)])
 
     async def apply() -> Manifest:
         with update.discarding():
@@ -105,54 +105,54 @@ async def from_files(http: Request, versions: Kept) -> dict[str, Any]:
                 await update.add(index, file, "files")
             return await update.commit(len(files), scaling, remove_lora=fields.remove_lora, base_id=fields.weights_id)
 
-    return _described(versions, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
+    return _weights_reply(versions, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
 
 
 @router.post("/v1/weights/resume", **describe(Resume))
-async def resume(http: Request, versions: Kept) -> dict[str, Any]:
+async def resume(http: Request, versions: Versions) -> dict[str, Any]:
     fields = Resume.checked(await read_fields(http))
-    with needing_room():
-        return _described(versions, await asyncio.shield(versions.resume(fields.weights_id)))
+    with reporting_full_disk():
+        return _weights_reply(versions, await asyncio.shield(versions.resume(fields.weights_id)))
 
 
 @router.post("/v1/weights/updates")
-async def begin(http: Request, versions: Kept) -> dict[str, Any]:
+async def begin(http: Request, versions: Versions) -> dict[str, Any]:
     return {"id": http.app.state.updates.begin(versions)}
 
 
 @router.put("/v1/weights/updates/{name}/buckets/{index}", openapi_extra={"requestBody": BUCKET})
-async def bucket(http: Request, update: Open, index: str) -> dict[str, Any]:
+async def bucket(http: Request, update: OpenUpdate, index: str) -> dict[str, Any]:
     if not (index.isascii() and index.isdigit() and len(index) < 7):
         raise BadRequest("index", "must be a whole number from 0 to 999999")
     return {"tensors": await update.receive(int(index), chunks(http))}
 
 
 @router.post("/v1/weights/updates/{name}/commit", **describe(FromBuckets))
-async def commit(http: Request, update: Open) -> dict[str, Any]:
+async def commit(http: Request, update: OpenUpdate) -> dict[str, Any]:
     fields = FromBuckets.checked(await read_fields(http))
     work = update.commit(fields.buckets, fields.scaling(), remove_lora=fields.remove_lora, base_id=fields.weights_id)
-    return _described(update.versions, await asyncio.shield(work))
+    return _weights_reply(update.versions, await asyncio.shield(work))
 
 
 @router.delete("/v1/weights/updates/{name}")
-async def abandon(update: Open, name: str) -> dict[str, Any]:
+async def abandon(update: OpenUpdate, name: str) -> dict[str, Any]:
     update.discard()
     return {"id": name, "deleted": True}
 
 
 @router.post("/v1/sleep")
-async def sleep(versions: Kept) -> dict[str, Any]:
+async def sleep(versions: Versions) -> dict[str, Any]:
     await asyncio.shield(versions.sleep())
     return await state(versions)
 
 
 @router.post("/v1/wake")
-async def wake(versions: Kept) -> dict[str, Any]:
+async def wake(versions: Versions) -> dict[str, Any]:
     await asyncio.shield(versions.wake())
     return await state(versions)
 
 
-def _allowed(http: Request, name: str) -> list[Path]:
+def _allowed_files(http: Request, name: str) -> list[Path]:
     """The file, or the folder's safetensors files, if they lie within `weights_dir` once links are followed."""
     if (root := http.app.state.config.weights_dir) is None:
         raise BadRequest("files", "this server allows no folder; start it with weights_dir, or upload buckets")
