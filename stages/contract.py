@@ -24,10 +24,13 @@ from stages.requests.image_fields import (
     unless_source_needed,
 )
 from stages.requests.image_generation import ImageGeneration
-from stages.requests.speech import Passage, SpeechParams, Word
 from stages.requests.task import Task
 from stages.requests.video import VisionLimits
 from stages.sizes import Size, Sizes
+from stages.text.conversation import MAX_VIDEOS, Conversation
+from stages.text.fields import TextFields, VisionTextFields
+from stages.text.generation import TextGeneration, clients_field_names
+from stages.text_messages import ChatMessage, TextRequest
 
 
 @dataclass(kw_only=True, eq=False)
@@ -332,8 +335,10 @@ def _check_weights(fields: ImageFields, context: RequestContext) -> None:
 
 
 @dataclass(frozen=True)
-class TextTask:
-    """How a model answers a conversation in words."""
+class TextTask(Task):
+    """How a model answers a conversation in text."""
+
+    fields = TextFields
 
     flow: Callable[[Any, Stages], AsyncIterator[Any]]  # writes one answer, as deltas
     defaults: dict[str, Any]  # by request field
@@ -341,28 +346,54 @@ class TextTask:
     check: Callable[[Any], None] | None = None  # raises BadRequest for what this model cannot do
     options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
 
+    async def resolve(self, given: Mapping[str, Any], context: RequestContext) -> TextGeneration:
+        """Images and videos are decoded only once the request has passed admission and the model's checks."""
+        fields, ignored = self.parse(given)
+        conversation = Conversation(fields.messages, self.sight, context.uploads)
+        if conversation.has_media:
+            with context.admit():
+                await conversation.probe(self.defaults.get("extra_params", {}) | fields.extra_params)
+                self._request(fields, conversation.messages())
+                await conversation.decode()
+        request = self._request(fields, conversation.messages())
+        return TextGeneration(context, fields, self.flow, request, ignored + fields.audio_fields)
 
-@dataclass(frozen=True)
-class SpeechTask:
-    """How a model speaks. Its stages are named talker and code2wav, and the second answers with `Samples`."""
+    def parse(self, given: Mapping[str, Any]) -> tuple[TextFields, list[str]]:
+        return (VisionTextFields if self.sight else TextFields).parse(given, self.options)
 
-    talk: Callable[[Passage, Stages], AsyncIterator[Any]]  # the messages for code2wav, then `Truncated` if it was
-    check: Callable[[SpeechParams, Sequence[Word]], None]  # raises BadRequest; it may be given no words
-    voices: dict[str, str | None]  # each with the language that it speaks, or None for any; the first is the default
-    stock_voices: dict[str, str] = field(default_factory=dict)  # for OpenAI's names; the others get the default
-    defaults: dict[str, Any] = field(default_factory=dict)  # of each option that `extra_params` may set
-    controls_speed: bool = False  # if not, the flow stretches the audio
-    passage_characters: int = 0  # up to which sentences are joined, where nothing needs them apart
-    reference_rate: int | None = None  # None if it cannot clone a voice
-    variant: str | None = None  # what a request's `task_type` must be, if it gives one
+    def abilities(self) -> dict[str, Any]:
+        return {
+            "defaults": self.defaults,
+            "limits": TextFields.limits("temperature", "max_tokens"),
+            "pictures": MAX_SOURCES if self.sight else 0,
+            "videos": MAX_VIDEOS if self.sight and self.sight.clips else 0,
+        }
 
+    def default_names(self) -> set[str]:
+        return {"seed", "max_tokens", *self.defaults, *self.options} - {"extra_params"}
 
-@dataclass(frozen=True)
-class AlignTask:
-    """How a model finds the times of known words. Its stage is named aligner, and takes an `AlignRequest`."""
+    def with_defaults(self, values: dict[str, Any]) -> Self:
+        options = {name: value for name, value in values.items() if name in self.options}
+        general = {name: value for name, value in values.items() if name not in options}
+        task = replace(self, defaults=self.defaults | general | {"extra_params": options})
+        task._request(TextFields.checked({"messages": [{}]}), (ChatMessage("user", "-"),))
+        return task
 
-    rate: int
-    check: Callable[[Sequence[Word], str | None], None]  # raises BadRequest for words or a language that it lacks
+    def _request(self, fields: TextFields, messages: tuple[ChatMessage, ...]) -> TextRequest:
+        values = self.defaults | fields.model_dump(exclude={"messages", "extra_params"}, exclude_none=True)
+        request = TextRequest(
+            messages=messages,
+            seed=seed_of(values),
+            sampling=sampling_of(values),
+            max_tokens=fields.max_completion_tokens or values.get("max_tokens"),
+            stop=tuple(filter(None, fields.stop)),
+            options=values.get("extra_params", {}) | fields.extra_params,
+            ignore_eos=fields.ignore_eos,
+        )
+        if self.check:
+            with clients_field_names(fields):
+                self.check(request)
+        return request
 
 
 @dataclass(frozen=True, init=False)

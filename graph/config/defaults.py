@@ -4,21 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from stages.contract import ImageTask, Model, SpeechTask, TextTask
+from stages.contract import ImageTask, Model, TextTask
 from stages.errors import BadRequest, BadSetup
 from stages.messages import ImageRequest, Sampling
-from stages.requests.speech import SpeechParams
 from stages.requests.video import VideoRequest
 from stages.sizes import Size, Sizes
-from stages.speech.names import has_voice, language_named, voice_named
+from stages.tasks.speech import SpeechTask
 from stages.tasks.video import VideoTask
-from stages.text_messages import ChatMessage, TextRequest
 
 TASKS = ("images", "video", "text", "speech")
 SIZE = {"size", "width", "height"}
-SPEECH_PARAMS = {"voice", "language", "instructions", "speed", "seed", "max_new_tokens"}
 FROM_THE_CLIENT = ("image", "ref_audio")  # which some models need, and no default gives
 Task = ImageTask | VideoTask | TextTask | SpeechTask
 
@@ -63,11 +60,9 @@ class Defaults(RequestDefaults):
 
 def taken_by(task: Task) -> set[str]:
     """The fields and the model options that may have a default."""
-    if isinstance(task, SpeechTask):
-        return SPEECH_PARAMS | task.defaults.keys()
+    if isinstance(task, SpeechTask | TextTask):
+        return task.default_names()
     own = {"seed", *task.defaults, *task.options} - {"guidance_scale", "extra_params"}
-    if isinstance(task, TextTask):
-        return own | {"max_tokens"}
     if isinstance(task, VideoTask):
         return own | SIZE | {"flow_shift", "guidance_scale", "true_cfg_scale"}
     return own | SIZE | {*task.guidance_fields, *task.takes} - {"lora"}
@@ -102,17 +97,13 @@ def _sides(given: dict[str, Any]) -> dict[str, Any]:
 
 def _applied(task: Task, given: dict[str, Any]) -> Any:
     """Each task is checked as it would check a request that gives nothing."""
-    if isinstance(task, SpeechTask):
-        return _for_speech(task, given)
+    if isinstance(task, SpeechTask | TextTask):
+        return task.with_defaults(task.fields.checked_part(given))
     options = {key: given.pop(key) for key in given.keys() & {*task.options, "flow_shift"}}
     if "true_cfg_scale" in given:
         given.setdefault("guidance_scale", given.pop("true_cfg_scale"))
     values: dict[str, Any] = task.defaults | given | {"extra_params": options}
     sampling = Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0))
-    if isinstance(task, TextTask):
-        if task.check:
-            task.check(TextRequest((ChatMessage("user", "-"),), 0, sampling, values.get("max_tokens"), options=options))
-        return replace(task, defaults=values)
     sizes = _resized(task.sizes if isinstance(task, ImageTask) else task.limits.sizes, values)
     usual: dict[str, Any] = {"prompt": "-", "frame": sizes.frame(sizes.default), "seed": 0, "options": options}
     usual |= {"steps": values["num_inference_steps"], "guidance": values["guidance_scale"]}
@@ -129,28 +120,6 @@ def _applied(task: Task, given: dict[str, Any]) -> Any:
 def _resized(sizes: Sizes, values: dict[str, Any]) -> Sizes:
     """Takes the sides out of `values`, since an edit keeps its source's."""
     return replace(sizes, default=Size(*(values.pop(side, usual) for side, usual in sizes.default._asdict().items())))
-
-
-def _for_speech(task: SpeechTask, given: dict[str, Any]) -> SpeechTask:
-    options = dict(task.defaults)
-    for key in given.keys() & options.keys():
-        try:
-            options[key] = TypeAdapter(float if options[key] is None else type(options[key])).validate_python(
-                given[key]
-            )
-        except ValidationError as error:
-            raise BadRequest(key, f"{error.errors()[0]['msg']}, got {given[key]!r}") from None
-    if "voice" in given and not has_voice(task, given["voice"]) and task.reference_rate is None:
-        raise BadRequest("voice", f"the model has {', '.join([*task.voices][:12]) or 'none'}, got {given['voice']!r}")
-    params = SpeechParams(
-        voice=voice_named(task, given.get("voice", "")),
-        language=language_named(given.get("language", "")),
-        instructions=given.get("instructions", ""),
-        max_tokens=given.get("max_new_tokens"),
-        options=options,
-    )
-    _check(task, params, [])
-    return replace(task, defaults=given | options)
 
 
 def _check(task: Any, *request: Any) -> None:

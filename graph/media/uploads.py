@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from graph.config.schema import Config
-from graph.media import soundtrack
+from graph.media import audio_files, soundtrack
 from graph.media.fetch import bytes_of
 from graph.media.memory_budget import MemoryBudget, Reservation
 from graph.media.pictures import DECODING_BYTES, is_picture, probe_picture, read_picture
@@ -26,6 +26,7 @@ from stages.errors import BadRequest, PastDeadline
 from stages.messages import Pixels
 from stages.requests.image_fields import MAX_SOURCES
 from stages.requests.pixel_buffers import LARGE_BYTES, page_out, run_and_free
+from stages.requests.speech import Wave
 from stages.requests.video import Clip, ClipLimits
 from stages.sizes import Size, Sizes
 
@@ -118,13 +119,11 @@ class Uploads:
                 work = functools.partial(run_and_free, upload.decode) if large else upload.decode
                 upload.size, upload.value = await self._run(pool, work)
 
-    async def decode_sound(self, decode: Callable[[], T]) -> T:
-        """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
-        async with self._reserving(RECORDING_BYTES, 0):
-            return await self._run(DECODERS, decode)
+    async def read_recording(self, data: bytes, rate: int, field: str) -> tuple[Wave, str]:
+        return await self._decode_audio(lambda: audio_files.decode(data, rate, field))
 
     async def read_soundtrack(self, video: bytes, seconds: float, tempo: float) -> soundtrack.Soundtrack | None:
-        return await self.decode_sound(lambda: soundtrack.read_soundtrack(video, seconds, tempo))
+        return await self._decode_audio(lambda: soundtrack.read_soundtrack(video, seconds, tempo))
 
     async def add_soundtrack(self, video: bytes, sound: soundtrack.Soundtrack) -> bytes:
         return await asyncio.to_thread(soundtrack.add_soundtrack, video, sound)
@@ -139,6 +138,11 @@ class Uploads:
             self._running.add_done_callback(lambda _: reservation.release())
         elif reservation:
             reservation.release()
+
+    async def _decode_audio(self, decode: Callable[[], T]) -> T:
+        """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
+        async with self._reserving(RECORDING_BYTES, 0):
+            return await self._run(DECODERS, decode)
 
     @contextlib.asynccontextmanager
     async def _reserving(self, working: int, kept: int) -> AsyncIterator[None]:

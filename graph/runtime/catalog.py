@@ -41,7 +41,7 @@ class Catalog:
 
     def find(self, name: Any, *tasks: str) -> Driver:
         """A model of that name that has one of these tasks."""
-        if tasks[0] in self.missing:
+        if tasks[0] in self.missing and not any(tasks[0] in driver.model.tasks for driver in self.drivers):
             raise BadRequest("model", self.missing[tasks[0]])
         drivers = self.named(name)
         for driver in drivers:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from stages.messages import Pixels, Weights
 from stages.outputs import Event, OutputKind
-from stages.requests.speech import Reference
+from stages.requests.speech import Reference, Wave
 from stages.requests.video import Clip, ClipLimits
 from stages.sizes import Size, Sizes
 
@@ -38,6 +38,9 @@ class Uploads(Protocol):
     async def add_clip(self, data: bytes, limits: ClipLimits) -> Upload[Clip]: ...
 
     async def decode(self) -> None: ...
+
+    async def read_recording(self, data: bytes, rate: int, field: str) -> tuple[Wave, str]:
+        """An audio file as one channel at this rate, and its media type."""
 
     async def read_soundtrack(self, video: bytes, seconds: float, tempo: float) -> Any:
         """What `add_soundtrack` takes, or None for a silent video. It must come before `decode`."""

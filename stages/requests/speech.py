@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Wave = NDArray[np.float32]  # mono, with full scale at 1
+WORD_TIMES = np.dtype([("word", object), ("start_ms", np.int32), ("end_ms", np.int32)])
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class SpeechParams:
-    """How to speak. It holds for a whole request."""
+    """How to speak. These hold for a whole request."""
 
     voice: str | None = None  # one of the task's `voices`; None with a reference, or if the model has none
     language: str | None = None  # its English name in lower case; None leaves it to the model

@@ -34,6 +34,11 @@ class Generation(Generic[F]):
         """Those of the reply. Some are known only once the first event, or the reply, has come."""
         return ignored_header(self.ignored)
 
+    @property
+    def stage_names(self) -> Sequence[str]:
+        """The stages that its metrics list."""
+        return self.context.stage_names
+
     async def events(self, view: OutputKind = OutputKind.DELTA, name: str | None = None) -> AsyncGenerator[Event, None]:
         """Runs the request, and gives its outputs and its stages' progress. Closing the stream stops the work."""
         async with contextlib.aclosing(self.context.run(self.flow, self.samples, view, name)) as events:
@@ -44,6 +49,18 @@ class Generation(Generic[F]):
                     self.reports.append(event)
                 else:
                     yield event
+
+    async def subflow(self) -> AsyncGenerator[Output | Event, None]:
+        """Runs a request of one sample within another's flow, which yields these items to make them its own."""
+        passed = 0
+        async with contextlib.aclosing(self.events()) as events:
+            async for event in events:
+                for report in self.reports[passed:]:
+                    yield report
+                passed = len(self.reports)
+                yield event.item if isinstance(event.item, Output) else event
+        for report in self.reports[passed:]:
+            yield report
 
     async def results(self) -> list[dict[Modality, Output]]:
         """Runs the request, and gives each sample's final outputs."""
@@ -65,7 +82,7 @@ class Generation(Generic[F]):
         """Times are for one sample: the one named, or the mean."""
         reports = [event for event in self.reports if sample in (None, event.sample)]
         count = len(self.samples) if sample is None else 1
-        return summarise(reports, self.context.stage_names, count, detailed=detailed, reason=reason)
+        return summarise(reports, self.stage_names, count, detailed=detailed, reason=reason)
 
 
 class Task(ABC):

@@ -1,45 +1,50 @@
-"""A spoken answer leaves out only what its voice cannot say."""
+"""A spoken answer calls a second model's speech task. It is admitted once, and leaves out only the unsayable."""
 
 import asyncio
+import base64
 
 import numpy as np
 import pytest
 
-from stages.contract import AlignTask, TextTask
+from stages.contract import TextTask
+from stages.errors import Overloaded
 from stages.models.wav2vec2.alphabet import Alphabet
 from stages.outputs import Modality, Output
-from stages.requests.speech import Samples, SpeechParams
-from stages.speech.flow import SpeechRequest, answer_aloud
+from stages.requests.speech import Samples
+from stages.tasks.align import AlignTask
+from stages.tasks.chat import resolve_chat
 from tests.support.models import piper_stages
+from tests.support.scripted import ScriptedStage, scripted_runtime
 
 
-class Recorder:
-    """Stages that note each passage's words, and give each word 100 ms."""
-
-    def __init__(self):
-        self.said = []
-
-    async def stream(self, stage, message):
-        if stage == "talker":
-            self.said += [word.spoken + word.pause for word in message.words]
-            yield len(message.words)
-        else:
-            yield Samples(np.zeros(2400 * message, np.float32), 24_000)
-
-    async def call(self, stage, message):
-        return np.int32([[100 * index, 100 * index + 90] for index in range(len(message.words))])
+async def echo(request, stages):
+    yield Output(Modality.TEXT, request.messages[0].content, finish_reason="stop")
 
 
-def spoken(text, align=None):
-    async def write(request, stages):
-        yield Output(Modality.TEXT, text, finish_reason="stop")
+def writer_and_voice(**config):
+    """The writer repeats the question. The voice takes 100 ms for a word, and its aligner knows few letters."""
+    stages = {
+        "talker": ScriptedStage(lambda passage: [len(passage.words)]),
+        "code2wav": ScriptedStage(lambda words: [Samples(np.zeros(2400 * words, np.float32), 24_000)]),
+        "aligner": ScriptedStage(lambda asked: [np.int32([[100 * i, 100 * i + 90] for i in range(len(asked.words))])]),
+    }
+    align = AlignTask(24_000, Alphabet(dict.fromkeys("sethoday", 1)).check)
+    voice = {"speech": piper_stages.model().tasks["speech"], "align": align}
+    models = {"writer": ({"text": TextTask(echo, {})}, {}), "voice": (voice, stages)}
+    return scripted_runtime(models, **config), stages["talker"]
 
-    async def run():
-        speech = SpeechRequest(piper_stages.model().speech, SpeechParams(), align=align)
-        return [output async for output in answer_aloud((TextTask(write, {}), None, speech), stages)]
 
-    stages = Recorder()
-    return asyncio.run(run()), " ".join(stages.said)
+async def ask(runtime, text, **audio):
+    fields = {"messages": [{"role": "user", "content": text}], "audio": {"format": "pcm", **audio}}
+    return await (await resolve_chat(fields, runtime.context())).reply()
+
+
+def spoken(text, **audio):
+    """The reply's audio, and the words that the talker was given."""
+    runtime, talker = writer_and_voice()
+    reply = asyncio.run(ask(runtime, text, **audio))
+    said = " ".join(word.spoken + word.pause for passage in talker.messages for word in passage.words)
+    return reply["choices"][0]["message"]["audio"], said
 
 
 @pytest.mark.parametrize(
@@ -51,13 +56,39 @@ def spoken(text, align=None):
     ],
 )
 def test_a_foreign_word_takes_nothing_else_with_it(text, said, transcript):
-    outputs, words = spoken(text)
-    assert words == said
-    assert "".join(output.text for output in outputs if output.modality == Modality.AUDIO) == transcript
+    audio, words = spoken(text)
+    assert (words, audio["transcript"]) == (said, transcript)
 
 
 def test_a_word_that_only_the_aligner_lacks_is_still_said():
-    outputs, words = spoken("See the zoo today.", AlignTask(24_000, Alphabet(dict.fromkeys("sethoday", 1)).check))
-    times = np.concatenate([output.data[Modality.TIMESTAMPS] for output in outputs if output.modality == "timestamps"])
+    audio, words = spoken("See the zoo today.", word_timestamps=True)
     assert words == "See the zoo today."
-    assert times.tolist() == [("See", 0, 90), ("the", 100, 190), ("zoo", 190, 190), ("today", 200, 290)]
+    times = [tuple(word.values()) for word in audio["words"]]
+    assert times == [("See", 0, 90), ("the", 100, 190), ("zoo", 190, 190), ("today", 200, 290)]
+
+
+def test_only_the_text_model_can_refuse_a_spoken_answer():
+    async def scenario():
+        runtime, _ = writer_and_voice(max_requests=1)
+        with runtime.context().bind("speech").admit(), runtime.context().bind("align").admit():
+            with pytest.raises(Overloaded):
+                await (await runtime.context().resolve("speech", {"input": "See."})).reply()
+            reply = await ask(runtime, "See. Say that.", word_timestamps=True)
+        with runtime.context().bind("text").admit(), pytest.raises(Overloaded):
+            await ask(runtime, "See.")
+        return reply
+
+    audio = asyncio.run(scenario())["choices"][0]["message"]["audio"]
+    assert len(base64.b64decode(audio["data"])) == 3 * 2400 * 2
+    assert [word["start_ms"] for word in audio["words"]] == [0, 100, 200]
+
+
+def test_the_metrics_count_the_stages_of_every_task_that_was_called():
+    async def scenario():
+        fields = {"messages": [{"role": "user", "content": "See. Say that."}], "return_stage_metrics": True}
+        fields["audio"] = {"word_timestamps": True}
+        return await (await resolve_chat(fields, writer_and_voice()[0].context())).reply()
+
+    stages = asyncio.run(scenario())["metrics"]["stage_metrics"].values()
+    calls = {stage["stage_name"]: stage["segment_tokens_out"] for stage in stages}
+    assert calls == {"talker": [1, 1], "code2wav": [1, 1], "aligner": [1, 1]}

@@ -10,7 +10,7 @@ import av
 import numpy as np
 from websockets.sync.client import connect
 
-from graph.media import audio_files
+from stages.speech import encoding
 from tests.support.api_client import sse_events
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
@@ -91,7 +91,7 @@ def tone(seconds=1.0, pitch=220, rate=24_000):
 
 
 def recording(kind="wav", **more):
-    return audio_files.encode(tone(**more), kind, 24_000)
+    return encoding.encode(tone(**more), kind, 24_000)
 
 
 def audio_url(file):

@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 from graph.runtime.driver import Driver
-from stages.contract import AlignTask, Job, SpeechTask, Stage
-from stages.core.step_loop import StepLoop
-from stages.messages import Report, Usage
+from stages.messages import Report
 from stages.metering import Meter, Timing
 from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.speech import Samples, SpeechParams, Truncated
 from stages.requests.timings import stage_metrics
 from stages.speech.audio import Converter
-from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, drain, speak, talk
+from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, speak, talk
 from stages.speech.sentences import read
+from stages.tasks.align import AlignTask
+from stages.tasks.speech import SpeechTask
+from tests.support.scripted import ScriptedStage, scripted_runtime
 
 AUDIO, TEXT = Modality.AUDIO, Modality.TEXT
 CHUNK = 800
@@ -151,26 +152,6 @@ def test_the_engines_time_per_token_wins_only_if_it_has_one():
     assert [token_timings((1, 0), (2, 30), engine_token_s=own)[2] for own in (0.0, 0.012)] == [30, 12]
 
 
-class ScriptedStage(Stage):
-    """Takes a step for each output that `script` gives for a message, and counts each as a token."""
-
-    max_batch = 8
-
-    def __init__(self, script):
-        self.script, self.messages, self.made = script, [], 0
-
-    def open(self, message):
-        self.messages.append(message)
-        outputs = self.script(message)
-        return Job(total=len(outputs), relayed=outputs)
-
-    def step(self, jobs):
-        for job in jobs:
-            job.outputs.append(job.relayed[job.done])
-            job.done, self.made = job.done + 1, self.made + 1
-            job.usage = Usage(text=7, output=job.done)
-
-
 class ScriptedSpeechModel:
     """The real flow over stages that make a chunk of audio for each word. A chunk's samples count up."""
 
@@ -184,16 +165,15 @@ class ScriptedSpeechModel:
         self.aligner = ScriptedStage(
             lambda asked: [np.int32([[30 * i, 30 * i + 999] for i in range(len(asked.words))])]
         )
-        self.links = {name: StepLoop(lambda stage=stage: stage) for name, stage in vars(self).items()}
-        self.driver = Driver("voice", None, self.links)
+        tasks = {"speech": SpeechTask(talk, None, {}), "align": AlignTask(24_000, lambda *_: None)}
+        self.runtime = scripted_runtime({"voice": (tasks, dict(vars(self)))})
+        [self.driver] = self.runtime.catalog.drivers
 
     def run(self, text, view=OutputKind.DELTA, *, aligned=False, joined=0):
-        task = SpeechTask(talk, None, {}, passage_characters=joined)
-        align = AlignTask(24_000, lambda *_: None) if aligned else None
-        request = SpeechRequest(
-            task, SpeechParams(max_tokens=9), read(text) if isinstance(text, str) else text, align=align
-        )
-        return contextlib.aclosing(self.driver.run(speak, [request], view))
+        sentences = read(text) if isinstance(text, str) else text
+        params = SpeechParams(max_tokens=9)
+        request = SpeechRequest(talk, params, sentences, passage_characters=joined, word_times=aligned)
+        return contextlib.aclosing(self.runtime.context().bind("speech").run(speak, [request], view))
 
     def all(self, *args, **more):
         async def collect():
@@ -201,6 +181,11 @@ class ScriptedSpeechModel:
                 return [event async for event in events]
 
         return asyncio.run(collect())
+
+
+async def drain(queue):
+    while (item := await queue.get()) is not None:
+        yield item
 
 
 def outputs_of(events):

@@ -16,7 +16,7 @@ from stages.requests.json_limits import from_json
 
 IDLE_S = 300  # that a client may send nothing for when it is awaited, or read nothing for
 MAX_SOCKETS = 2048
-MAX_WAITING = 16 * 2**20  # bytes of one socket's messages that have come and not had their turn
+MAX_WAITING = 16 * 2**20  # bytes of one socket's messages that have arrived and wait to be handled
 MAX_SHARED = 256 * 2**20  # bytes that all sockets hold
 MESSAGE_BYTES = 64  # what a queued message takes beyond its text
 INLINE_BYTES = 16 * 2**10  # a longer message is parsed off the event loop
@@ -28,7 +28,7 @@ class Closed(Exception):
 
 
 class Connections:
-    """An ingress's open sockets. Past a shared limit the one that is most to blame is closed, and not the newest."""
+    """An ingress's open sockets. Past a shared limit it closes the socket that holds most, or has been idle longest."""
 
     def __init__(self) -> None:
         self.open: set[Connection] = set()
@@ -63,7 +63,7 @@ class Connection:
         self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.held, self.active_at = 0, time.monotonic()
         self.last_size = 0  # of the message that `receive` gave last
-        self._inbox, self._waiting, self._kept = asyncio.Queue[str | bytes](), 0, 0
+        self._inbox, self._waiting, self._config_bytes = asyncio.Queue[str | bytes](), 0, 0
         self._left = asyncio.Event()
         connections.add(self)
 
@@ -93,10 +93,10 @@ class Connection:
         finally:
             self._count(-len(raw) - MESSAGE_BYTES)
 
-    def keep(self, size: int) -> None:
-        """States what the session's settings take, in place of the earlier ones."""
-        self.connections.resize(self, size - self._kept)
-        self._kept = size
+    def set_config_bytes(self, size: int) -> None:
+        """Counts the memory of the session's config, in place of that of the earlier one."""
+        self.connections.resize(self, size - self._config_bytes)
+        self._config_bytes = size
 
     async def send(self, payload: dict[str, Any] | bytes) -> None:
         body = {"bytes": payload} if isinstance(payload, bytes) else {"text": json.dumps(payload)}
@@ -107,7 +107,7 @@ class Connection:
             raise Closed(BadRequest(None, f"the client read nothing for {IDLE_S} seconds")) from None
         self.active_at = time.monotonic()
 
-    async def refuse(self, error: Exception, **more: Any) -> None:
+    async def send_error(self, error: Exception, **more: Any) -> None:
         await self.send(_error(error) | more)
 
     async def close(self, error: Exception | None) -> None:

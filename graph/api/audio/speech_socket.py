@@ -2,22 +2,19 @@
 
 import asyncio
 import contextlib
-import dataclasses
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from graph.api.audio.generation import Speaker, hire
-from graph.api.audio.protocol import VoiceFields
-from graph.api.audio.socket_audio import Unit
+from graph.api.audio.socket_audio import AudioSender
 from graph.api.audio.socket_connection import Closed, Connection
+from graph.api.common.context import request_context
 from stages.errors import BadRequest, Overloaded
-from stages.outputs import OutputKind
-from stages.requests.speech import Sentence
+from stages.tasks.speech import SpeechTask
+from stages.tasks.speech_fields import VoiceFields
+from stages.tasks.speech_generation import Synthesizer
+from stages.tasks.utterance import MAX_CHARACTERS, Utterance
 
-MAX_HELD = 32_768  # characters of an utterance that is not split
-SLICE = 512  # characters that are split into sentences between two turns of the event loop
 router = APIRouter()
 
 
@@ -51,28 +48,28 @@ async def stream(socket: WebSocket) -> None:
 
 class Session:
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.state = connection, connection.socket.app.state
+        self.connection = connection
         self.utterances = 0
 
     async def serve(self) -> None:
-        speaker: Speaker[SessionFields] | None = None
+        synthesizer: Synthesizer[SessionFields] | None = None
         while True:
             try:
-                with self.state.drain.idle():
-                    message = await self.next()
+                with self.connection.socket.app.state.drain.idle():
+                    message = await self.next_message()
                 if message["type"] == "session.config":
-                    speaker = await self._configure(message)
-                elif speaker is None:
+                    synthesizer = await self._configure(message)
+                elif synthesizer is None:
                     raise BadRequest("type", "the first message must be session.config")
                 else:
-                    await Utterance(self, speaker, message).run()
+                    await self._send_utterance(synthesizer, UtteranceText(self, message))
                     self.utterances += 1
             except (BadRequest, Overloaded) as error:
-                if speaker is None:
+                if synthesizer is None:
                     raise Closed(error) from None
-                await self.connection.refuse(error)
+                await self.connection.send_error(error)
 
-    async def next(self) -> dict[str, Any]:
+    async def next_message(self) -> dict[str, Any]:
         message = await self.connection.receive()
         if (kind := message.get("type")) == "session.close":
             raise Closed
@@ -81,154 +78,80 @@ class Session:
         if kind == "session.config":
             return message
         text = message.get("text", "") if kind == "input.text" else ""
-        if not isinstance(text, str) or len(text) > MAX_HELD or text != text.encode(errors="ignore").decode():
-            raise BadRequest("text", f"must be a string of valid Unicode, with at most {MAX_HELD} characters")
+        if not isinstance(text, str) or len(text) > MAX_CHARACTERS or text != text.encode(errors="ignore").decode():
+            raise BadRequest("text", f"must be a string of valid Unicode, with at most {MAX_CHARACTERS} characters")
         return {"type": kind, "text": text}
 
-    async def _configure(self, message: dict[str, Any]) -> Speaker[SessionFields]:
+    async def _configure(self, message: dict[str, Any]) -> Synthesizer[SessionFields]:
         del message["type"]
-        speaker = await hire(self.state, SessionFields, message)
-        reference = speaker.request.params.reference
+        context = request_context(self.connection.socket).bind("speech", model=message.get("model"))
+        task: SpeechTask = context.tasks["speech"]
+        synthesizer = await task.resolve_voice(message, context, SessionFields)
+        reference = synthesizer.request.params.reference
         recording = reference.wave.nbytes if reference and reference.wave is not None else 0
-        self.connection.keep(self.connection.last_size + recording)
-        return speaker
+        self.connection.set_config_bytes(self.connection.last_size + recording)
+        return synthesizer
 
-
-class Utterance:
-    """The text up to an `input.done`. It goes out in units: each sentence, or else all of it.
-
-    The driver runs only while there is something to say, so that a wait for text does not count as load.
-    """
-
-    def __init__(self, session: Session, speaker: Speaker[SessionFields], first: dict[str, Any]) -> None:
-        self.session, self.connection, self.speaker, self.fields = session, session.connection, speaker, speaker.fields
-        self.pieces = self._pieces(first)
-        self.splitter = speaker.request.splitter(clauses=self.fields.split_granularity == "clause")
-        self.units = 0
-        self.unit: Unit | None = None
-
-    async def run(self) -> None:
-        await (self._say_whole() if self.fields.split_granularity == "none" else self._say_each())
-        done = {"type": "session.done", "utterance_index": self.session.utterances, "total_sentences": self.units}
-        await self.connection.send(done | {"seed": self.speaker.request.params.seed})
-
-    async def _pieces(self, message: dict[str, Any] | None) -> AsyncIterator[str]:
-        while True:
-            try:
-                message = message or await self.session.next()
-                if message["type"] == "input.done":
-                    return
-                if message["type"] != "input.text":
-                    raise BadRequest("type", "session.config must wait until input.done has ended the utterance")
-                yield message["text"]
-            except BadRequest as error:
-                await self.connection.refuse(error)
-            message = None
-
-    async def _split(self, text: str, *, final: bool) -> AsyncIterator[Sentence]:
-        for at in range(0, len(text), SLICE):
-            for sentence in self.splitter.feed(text[at : at + SLICE]):
-                yield sentence
-            await asyncio.sleep(0)
-        for sentence in self.splitter.finish() if final else ():
-            yield sentence
-
-    async def _say_whole(self) -> None:
-        async with self._reporting():
-            text, sentences = "", []
-            async for piece in self.pieces:
-                if len(text := text + piece) > MAX_HELD:
-                    raise BadRequest("text", f"may be at most {MAX_HELD} characters, unless split_granularity is set")
-            async for sentence in self._split(text, final=True):
-                self.speaker.request.check([sentence])
-                sentences.append(sentence)
-            if sentences:
-                await self._say(sentences, text.strip())
-        async for _ in self.pieces:  # after a failure, or the rest would be taken for a new utterance
-            pass
-
-    async def _say_each(self) -> None:
-        queue = asyncio.Queue[Sentence | None](2)
-        reader, ended, dropping = asyncio.create_task(self._read(queue)), False, False
-
-        async def at_hand(sentence: Sentence | None) -> AsyncIterator[Sentence]:
-            """This sentence, and those after it that need no wait."""
-            nonlocal ended
-            while sentence:
-                yield sentence
-                if queue.empty() or dropping:
-                    return
-                sentence = queue.get_nowait()
-            ended = True
-
+    async def _send_utterance(self, synthesizer: Synthesizer[SessionFields], text: "UtteranceText") -> None:
+        """Sends an audio file for each sentence, or one for all the text. The session goes on after a failure."""
+        connection, fields = self.connection, synthesizer.fields
+        whole, streamed = fields.split_granularity == "none", fields.stream_audio
+        utterance = Utterance(synthesizer, streamed=streamed, clauses=fields.split_granularity == "clause")
+        outputs = utterance.speak_whole(text) if whole else utterance.speak_each(text, connection.send_error)
+        sender, files = None, 0
         try:
-            async with self._reporting():
-                while not ended:
-                    if first := await queue.get():
-                        await self._say(at_hand(first), None)
-                    else:
-                        ended = True
-            dropping = True  # after a failure, the rest of the utterance
-            while not ended:
-                ended = await queue.get() is None
-            await reader
-        finally:
-            reader.cancel()
-            await asyncio.gather(reader, return_exceptions=True)
-
-    async def _read(self, queue: asyncio.Queue[Sentence | None]) -> None:
-        """Ends the queue with None, also when the session closes, so that the sentences before that are said."""
-        try:
-            final = False
-            while not final:
-                final = (piece := await anext(self.pieces, None)) is None
-                async for sentence in self._split(piece or "", final=final):
-                    try:
-                        self.speaker.request.check([sentence])
-                    except BadRequest as error:
-                        await self.connection.refuse(error)
-                    if kept := self.speaker.request.sayable(sentence):
-                        await queue.put(kept)
-        except Exception:
-            await queue.put(None)
-            raise
-        await queue.put(None)
-
-    async def _say(self, sentences: Sequence[Sentence] | AsyncIterable[Sentence], whole: str | None) -> None:
-        """An utterance is admitted once, with its first sentence."""
-        streamed, request = (
-            self.fields.stream_audio,
-            dataclasses.replace(self.speaker.request, first_passage=self.units),
-        )
-        speaker = dataclasses.replace(self.speaker, request=request)
-        run = speaker.outputs(sentences, OutputKind.DELTA, streamed=streamed, admit=not self.units)
-        async with contextlib.aclosing(run) as outputs:
-            async for output in outputs:
-                if self.unit is None and "segment" in output.meta:
-                    head = {"utterance_index": self.session.utterances, "sentence_index": self.units}
-                    self.unit = Unit(self.connection, self.fields, head, output.meta["start_ms"], streamed=streamed)
-                    self.units += 1
-                    await self.unit.start(whole or output.meta["text"])
-                if self.unit is None:
-                    continue
-                await self.unit.add(output)
-                if output.finish_reason or (whole is None and output.meta.get("ends_segment")):
-                    await self.unit.finish()
-                    self.unit.close()
-                    self.unit = None
-
-    @contextlib.asynccontextmanager
-    async def _reporting(self) -> AsyncIterator[None]:
-        """A failure inside is sent to the client, and the session goes on."""
-        try:
-            yield
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    if sender is None and "segment" in output.meta:
+                        head = {"utterance_index": self.utterances, "sentence_index": files}
+                        sender = AudioSender(connection, fields, head, output.meta["start_ms"], streamed=streamed)
+                        files += 1
+                        await sender.start(utterance.text.strip() or output.meta["text"])
+                    if sender is None:
+                        continue
+                    await sender.add(output)
+                    if output.finish_reason or (not whole and output.meta.get("ends_segment")):
+                        await sender.finish()
+                        sender.close()
+                        sender = None
         except (Closed, WebSocketDisconnect):
             raise
         except Exception as error:
-            partial = {"partial_audio": True, "action": "discard"} if self.unit and self.unit.bytes else {}
-            await self.connection.refuse(error, **partial)
-            if self.unit:
-                await self.unit.done(error=True)
+            partial = {"partial_audio": True, "action": "discard"} if sender and sender.bytes else {}
+            await connection.send_error(error, **partial)
+            if sender:
+                await sender.done(error=True)
         finally:
-            if self.unit:
-                self.unit.close()
+            if sender:
+                sender.close()
+        async for _ in text:  # after a failure, the rest would otherwise be taken for a new utterance
+            pass
+        done = {"type": "session.done", "utterance_index": self.utterances, "total_sentences": files}
+        await connection.send(done | {"seed": synthesizer.request.params.seed})
+
+
+class UtteranceText:
+    """The text of each `input.text` up to an `input.done`. Unlike a generator, it survives a cancelled reader."""
+
+    def __init__(self, session: Session, first: dict[str, Any]) -> None:
+        self.session = session
+        self._first: dict[str, Any] | None = first
+        self._end: Exception | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while self._end is None:
+            try:
+                message, self._first = self._first or await self.session.next_message(), None
+                if message["type"] == "input.text":
+                    return str(message["text"])
+                if message["type"] != "input.done":
+                    raise BadRequest("type", "session.config must wait until input.done has ended the utterance")
+                self._end = StopAsyncIteration()
+            except BadRequest as error:
+                await self.session.connection.send_error(error)
+            except Closed as closed:
+                self._end = closed
+        raise self._end

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stages.checkpoint import Checkpoint
-from stages.contract import Model, SpeechTask, StageSpec
+from stages.contract import Model, StageSpec
 from stages.errors import BadRequest
 from stages.models.piper.files import DEFAULT, find, model_files
 from stages.models.piper.voices import Voice, read_voices
 from stages.requests.speech import SpeechParams, Word
 from stages.speech.flow import talk
 from stages.speech.letters import fold, script
+from stages.tasks.speech import SpeechTask
 
 __all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
 
@@ -42,6 +43,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         stock_voices={"alloy": default} | dict.fromkeys(LOW_VOICES, low),
         defaults=dict(DEFAULTS),
         controls_speed=True,
+        takes_instructions=False,
     )
     return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
 

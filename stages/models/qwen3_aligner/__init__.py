@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stages.checkpoint import ROOT, Checkpoint
-from stages.contract import AlignTask, Model, StageSpec
+from stages.contract import Model, StageSpec
 from stages.errors import BadRequest, BadSetup
 from stages.requests.speech import Word
+from stages.tasks.align import AlignTask
 
 NAME = "Qwen3-ForcedAligner"
 RELEASED = "Qwen/Qwen3-ForcedAligner-0.6B-hf"

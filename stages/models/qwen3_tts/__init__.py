@@ -4,10 +4,11 @@ import functools
 from pathlib import Path
 
 from stages.checkpoint import ROOT, Checkpoint
-from stages.contract import Model, SpeechTask, StageSpec
+from stages.contract import Model, StageSpec
 from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, ModelInfo
 from stages.models.qwen3_tts.options import check, defaults
 from stages.speech.flow import talk
+from stages.tasks.speech import SpeechTask
 
 NAME = "Qwen3-TTS"
 OUTLINES = {
@@ -46,5 +47,6 @@ def describe(checkpoint: Checkpoint) -> Model:
         passage_characters=600,
         reference_rate=REFERENCE_RATE if info.clones else None,
         variant=info.variant,
+        takes_instructions=info.takes_instructions,
     )
     return Model(checkpoint, STAGES, speech=task)

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from stages.checkpoint import ROOT, Checkpoint
-from stages.contract import AlignTask, Model, StageSpec
+from stages.contract import Model, StageSpec
 from stages.models.wav2vec2.alphabet import Alphabet
+from stages.tasks.align import AlignTask
 
 NAME = "wav2vec2 CTC"
 OUTLINES: dict[str, Path] = {}

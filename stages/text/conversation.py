@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from graph.media.uploads import Upload, Uploads
 from stages.errors import BadRequest
 from stages.messages import Pixels
+from stages.requests.context import Upload, Uploads
 from stages.requests.video import Clip, VisionLimits
 from stages.text_messages import ChatMessage
 
@@ -16,13 +16,13 @@ Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
 
 
 class Conversation:
-    """Its pictures and videos are blank until `load` has decoded them."""
+    """Its pictures and videos are blank until `decode` has run."""
 
     def __init__(self, messages: Sequence[dict[str, Any]], vision: VisionLimits | None, uploads: Uploads) -> None:
         self.vision, self.uploads = vision, uploads
         kinds = ["text", *["image_url"] * bool(vision), *["video_url"] * bool(vision and vision.clips)]
         self._messages = [(_role(message), _parts(message.get("content"), kinds)) for message in messages]
-        self._pictures: list[Upload[Pixels]] = []
+        self._pictures: Sequence[Upload[Pixels]] = []
         self._clips: list[Upload[Clip]] = []
 
     @property
@@ -40,7 +40,7 @@ class Conversation:
                 for item in videos:
                     self._clips.append(await self.uploads.add_clip(await self.uploads.fetch(item, "video"), limits))
 
-    async def load(self) -> None:
+    async def decode(self) -> None:
         with _as_messages():
             await self.uploads.decode()
 
@@ -54,7 +54,7 @@ class Conversation:
         return tuple(messages)
 
     def _given(self, kind: str) -> list[Any]:
-        return [item for _, parts in self._messages for its, item in parts if its == kind]
+        return [item for _, parts in self._messages for each, item in parts if each == kind]
 
 
 @contextlib.contextmanager

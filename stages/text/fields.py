@@ -1,16 +1,15 @@
-"""The fields of a chat request to a model that answers in words."""
+"""The fields of a chat request to a model that answers in text."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from stages.contract import TextTask
 from stages.errors import BadRequest
-from stages.requests.fields import Fields, Seed, by_name, without_nulls
+from stages.requests.fields import Fields, Refused, Seed, without_nulls
 
 # These would change the answer, and no engine here honours them. Each may still carry a value that asks for nothing.
-REFUSED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: Refused = {
     **dict.fromkeys(("tools", "functions", "web_search_options", "prompt", "lora", "logit_bias"), ()),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "documents"), ()),
     **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
@@ -25,7 +24,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
 }
-REFUSED_WITH_SIGHT = REFUSED | dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ())
 
 
 class StreamOptions(BaseModel):
@@ -34,6 +32,9 @@ class StreamOptions(BaseModel):
 
 
 class TextFields(Fields):
+    ALIASES: ClassVar[Mapping[str, str]] = {}
+    REFUSED: ClassVar[Refused] = UNSUPPORTED
+
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=4096)
     model: str | None = None
     n: int = Field(1, ge=1, le=16)
@@ -51,6 +52,7 @@ class TextFields(Fields):
     modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
     audio: dict[str, Any] | None = None  # OpenAI's `format` and `voice`, and any other field of a speech request
     voice: Any = None  # vLLM-Omni's place for it
+    speaker: Any = None  # and its other name for it
     extra_params: dict[str, Any] = Field({})  # once parsed, only the model's options
 
     @field_validator("stop", mode="before")
@@ -58,34 +60,32 @@ class TextFields(Fields):
     def _one_or_several(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @classmethod
+    def flatten(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A request may have both `extra_args` and `extra_params`. The second wins."""
+        general = super().flatten(given)
+        args, params = (without_nulls(general.pop(name, {}), name) for name in ("extra_args", "extra_params"))
+        return {**general, "extra_params": args | params}
 
-def parse(given: Mapping[str, Any], task: TextTask) -> tuple[TextFields, list[str]]:
-    """The checked fields, and the names of those that were ignored.
+    @classmethod
+    def pop_blocks(cls, general: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """vLLM-Omni sends one object for each stage, and the first is the text stage's."""
+        if not isinstance(stages := general.pop("sampling_params_list", []), list):
+            raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
+        return {"sampling_params_list.": without_nulls(stages[0] if stages else {}, "sampling_params_list")}
 
-    `extra_params` wins over the general fields, and they win over `sampling_params_list`.
-    """
-    general = by_name([*given.items(), *without_nulls(given.get("extra_body", {}), "extra_body").items()], {})
-    general.pop("extra_body", None)
-    by_stage = general.pop("sampling_params_list", [])
-    if not isinstance(by_stage, list):
-        raise BadRequest("sampling_params_list", "must be a list with one object for each stage")
-    layers = {
-        "sampling_params_list.": without_nulls(by_stage[0] if by_stage else {}, "sampling_params_list"),
-        "": general,
-        **{f"{name}.": without_nulls(general.pop(name, {}), name) for name in ("extra_args", "extra_params")},
-    }
-    values, options, ignored = {}, {}, []
-    refused = REFUSED_WITH_SIGHT if task.sight else REFUSED
-    for prefix, layer in layers.items():
-        for name, value in layer.items():
-            if name == "speaker":
-                values["voice"] = value
-            elif name in TextFields.model_fields:
-                values[name] = value
-            elif name in task.options:
-                options[name] = value
-            elif name not in refused:
-                ignored.append(prefix + name)
-            elif value not in ("", [], {}, *refused[name]):
-                raise BadRequest(prefix + name, "would change the result, and this text model cannot honour it")
-    return TextFields.checked({**values, "extra_params": options}), ignored
+    @property
+    def wants_audio(self) -> bool:
+        return "audio" in self.modalities if self.modalities else bool(self.audio_fields)
+
+    @property
+    def audio_fields(self) -> list[str]:
+        """The given fields that only a spoken answer honours."""
+        names = [name for name in ("audio", "voice", "speaker") if getattr(self, name)]
+        return names + ["modalities"] * ("audio" in (self.modalities or ()))
+
+
+class VisionTextFields(TextFields):
+    """For a model that takes images or videos."""
+
+    REFUSED: ClassVar[Refused] = {**UNSUPPORTED, "mm_processor_kwargs": (), "media_io_kwargs": ()}
