@@ -80,9 +80,8 @@ class ImageStage(MotStage):
             torch.Generator().manual_seed(message.seed),
             2 if source and not message.first_frame else 1,
         )
-        rows = torch.randn(
-            segments * math.prod(message.grid), CHANNELS, generator=generator
-        )  # the reference code also samples noise for an edit's input
+        # The reference code also samples noise for an edit's input.
+        rows = torch.randn(segments * math.prod(message.grid), CHANNELS, generator=generator)
         target = rows.view(segments, *message.grid, CHANNELS)[-1]
         return target, torch.randn(source.mean.shape if source else (), generator=generator)
 

@@ -63,9 +63,8 @@ class TalkerStage(TokenStage[TalkJob]):
 
     def start(self, job: TalkJob) -> None:
         layout, upload = job.layout, self.runtime.tensor
-        ids, places = np.unique(
-            self.prompt_builder.text_track(layout, job.total), return_inverse=True
-        )  # most are padding
+        # Each distinct id is embedded once, since most are padding.
+        ids, places = np.unique(self.prompt_builder.text_track(layout, job.total), return_inverse=True)
         inputs = self.talker.embed_text(upload(ids))[upload(places)]
         codes: Tensor = self.talker.code_tables[0](upload(layout.codes))
         if self.cloner and job.reference:

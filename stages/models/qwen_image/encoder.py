@@ -113,9 +113,8 @@ class EncoderStage(TorchStage[PromptJob]):
         length = job.message.length
         ids = self.runtime.tensor(prompt[: length and self.info.preamble + length], torch.int64)[None]
         inputs = {name: values.to(ids.device) for name, values in job.vision_inputs.items()}
-        if (
-            job.vision_inputs and job.message.grid_positions
-        ):  # diffusers omits these, and so gives image tokens 1-D positions
+        # diffusers omits the token types, and so gives image tokens 1-D positions.
+        if job.vision_inputs and job.message.grid_positions:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
         with one_off_attention(ids):
             states: Tensor = self.model(input_ids=ids, use_cache=False, **inputs).last_hidden_state
