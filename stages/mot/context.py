@@ -12,9 +12,9 @@ from torch import Tensor
 
 from stages.flow.mesh import Mesh
 from stages.messages import Usage
+from stages.mot.block_runner import BlockRunner, Resumable, Span
 from stages.mot.messages import Frames, Grid
 from stages.mot.network import Network
-from stages.mot.passes import Passes, Resumable, Span
 
 Positions = NDArray[np.int64]  # (rotary axes, tokens)
 
@@ -58,7 +58,7 @@ class VisionEncoder(ABC):
 
 class ContextEncoder:
     def __init__(self, network: Network, vision: VisionEncoder) -> None:
-        self.network, self.vision, self.passes = network, vision, Passes(network)
+        self.network, self.vision, self.runner = network, vision, BlockRunner(network)
         shape, runtime = network.shape, network.runtime
         size = shape.layers, 0, 2, shape.kv_heads, shape.head_dim
         self.empty = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
@@ -73,7 +73,7 @@ class ContextEncoder:
                 states.append((yield from self._embed(segment)))
                 patches = 0 if segment.latents is None else math.prod(segment.latents.shape[:3])
                 spans.append(self.span(segment, known[tuple(earlier)], patches))
-            grown = yield from self.passes.prefill(states, spans)
+            grown = yield from self.runner.prefill(states, spans)
             known = {key: known[key] for key in known if key in contexts} | dict(zip(wanted, grown, strict=True))
         return [known[context] for context in contexts]
 

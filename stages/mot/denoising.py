@@ -12,10 +12,10 @@ from stages.cache_config import CacheConfig
 from stages.contract import Job
 from stages.flow.denoiser import preview_steps
 from stages.messages import Latents
+from stages.mot.block_runner import Resumable, Span
 from stages.mot.context import Context, ContextEncoder, Segment
 from stages.mot.messages import Denoise
 from stages.mot.options import Guidance
-from stages.mot.passes import Resumable, Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,15 +100,15 @@ class Denoising:
         return apply_cfg([distinct[self.distinct.index(branch)] for branch in branches], self.message.guidance)
 
     def _through_blocks(self, step: int, states: list[Tensor], spans: Sequence[Span]) -> Resumable[list[Tensor]]:
-        passes = self.context_encoder.passes
+        runner = self.context_encoder.runner
         if self.cache is None:
-            return (yield from passes.denoise(states, spans, passes.blocks))
+            return (yield from runner.denoise(states, spans, runner.blocks))
         step_cache = importlib.import_module("stages.flow.step_cache")  # importing cache-dit takes seconds
         for span in spans:
             if span.branch not in self.caches:
                 self.caches[span.branch] = step_cache.BranchCache(self.cache, self.message.steps, span.mesh, step)
         caches = [self.caches[span.branch] for span in spans]
-        calls, result = step_cache.cached_step(self.cache, caches, spans, states, len(passes.blocks)), None
+        calls, result = step_cache.cached_step(self.cache, caches, spans, states, len(runner.blocks)), None
         while True:
             try:
                 call = calls.send(result)
@@ -117,4 +117,4 @@ class Denoising:
                 for skipped, skip in zip(self.skipped, skips, strict=False):
                     skipped += [step] * skip
                 return states
-            result = yield from passes.denoise(*call)
+            result = yield from runner.denoise(*call)

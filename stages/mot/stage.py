@@ -20,20 +20,20 @@ from stages.ar.transcript import Transcript
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
 from stages.messages import Sampling
+from stages.mot.block_runner import Resumable
 from stages.mot.context import Context, ContextEncoder, Segment, VisionEncoder, usage_of
 from stages.mot.denoising import DenoiseInputs, Denoising
 from stages.mot.messages import Denoise, GenerateText, Part, Posterior, Visual
 from stages.mot.network import Network
 from stages.mot.options import Guidance
-from stages.mot.passes import Resumable
 from stages.mot.tokenizer import load_tokenizer
 from stages.runtime import TorchStage
 
-MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+SPECIAL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 TOKEN_COST = 64  # the cost of decoding one text token, counted in latent tokens
 MANY_TOKENS = 16_384
 HEAD_START_S = 0.5  # text runs this long before images get a turn, so a short reply never waits
-AHEAD = 2  # chunks of denoising work that may be queued on the GPU, to hide the host's overhead
+MAX_QUEUED = 2  # chunks of denoising work that may be queued on the GPU, to hide the host's overhead
 
 
 @dataclass(kw_only=True, eq=False)
@@ -62,8 +62,8 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         self.max_batch = options.max_num_seqs
         self.config = options.checkpoint.read(f"{folder}/llm_config.json")
         self.tokenizer = load_tokenizer(options.checkpoint.path(folder))
-        self.tokenizer.add_tokens([mark for mark in MARKS if mark not in self.tokenizer.get_added_vocab()])
-        self.start_id, self.end_id, *self.markers = self.tokenizer.convert_tokens_to_ids(list(MARKS))
+        self.tokenizer.add_tokens([token for token in SPECIAL_TOKENS if token not in self.tokenizer.get_added_vocab()])
+        self.start_id, self.end_id, *self.markers = self.tokenizer.convert_tokens_to_ids(list(SPECIAL_TOKENS))
         self.prompts = PromptTokenizer(self.tokenizer)
         self.ends = {self.end_id}
         self._lead_s = -HEAD_START_S  # the GPU time of text minus that of images, while both have work
@@ -96,16 +96,16 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
 
     def step(self, jobs: Sequence[TextJob | DenoiseJob]) -> None:
         """While there are both text and image jobs, each kind gets half of the time."""
-        answers = [job for job in jobs if isinstance(job, TextJob)]
-        pictures = [job for job in jobs if isinstance(job, DenoiseJob)]
-        began, shared = time.monotonic(), bool(answers and pictures)
-        if text_turn := bool(answers) and (not pictures or self._lead_s <= 0):
-            self._generate_text(answers)
+        text_jobs = [job for job in jobs if isinstance(job, TextJob)]
+        image_jobs = [job for job in jobs if isinstance(job, DenoiseJob)]
+        began, shared = time.monotonic(), bool(text_jobs and image_jobs)
+        if text_turn := bool(text_jobs) and (not image_jobs or self._lead_s <= 0):
+            self._generate_text(text_jobs)
         else:
-            self._advance(pictures[0])
+            self._advance(image_jobs[0])
         if self.runtime.gpu:  # limit the queued work, which a cancellation cannot take back
             self._queued.append(torch.cuda.current_stream().record_event())
-            while len(self._queued) > (0 if answers else AHEAD):
+            while len(self._queued) > (0 if text_jobs else MAX_QUEUED):
                 self._queued.popleft().synchronize()
         spent_s = time.monotonic() - began
         self._lead_s = self._lead_s + (spent_s if text_turn else -spent_s) if shared else -HEAD_START_S

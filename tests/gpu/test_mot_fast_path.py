@@ -53,7 +53,7 @@ def test_graphs_serve_any_request_and_hold_no_memory(pair, monkeypatch):
     assert all(map(np.array_equal, together, alone))
     gc.collect()
     assert torch.cuda.memory_allocated() <= before
-    monkeypatch.setattr(stage.context_encoder.passes.graphs, "fits", lambda _: False)
+    monkeypatch.setattr(stage.context_encoder.runner.graphs, "fits", lambda _: False)
     assert error(alone[0], stage.run_alone(draws[0])[-1].values) < 0.005
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from stages.errors import BadSetup
 from stages.families import open_model
 from stages.models.bagel.options import VaeTransform, VitTransform
-from stages.mot.passes import Passes
+from stages.mot.block_runner import BlockRunner
 from stages.sizes import Size
 from tests.support.api_client import CHAT, EDITS, GENERATIONS, data_url, encode_image, images_of
 from tests.support.models.mot_stages import BAGEL, MotStages, case, max_difference, velocities
@@ -80,9 +80,9 @@ def test_the_seed_alone_gives_the_authors_results_over_http(http):
 
 
 def test_only_branches_that_count_are_run(bagel, monkeypatch):
-    lanes, real = [], Passes.denoise
+    lanes, real = [], BlockRunner.denoise
     monkeypatch.setattr(
-        Passes, "denoise", lambda self, states, *rest: real(self, lanes.append(len(states)) or states, *rest)
+        BlockRunner, "denoise", lambda self, states, *rest: real(self, lanes.append(len(states)) or states, *rest)
     )
 
     def run(**options):

@@ -14,7 +14,7 @@ from PIL import Image
 
 from stages.messages import Latents, Progress, Sampling
 from stages.models.lance.flow import DecodeVideo
-from stages.mot import passes
+from stages.mot import block_runner
 from stages.mot.denoising import Denoising
 from stages.mot.messages import Denoise, GenerateText, Visual
 from stages.mot.options import Guidance
@@ -113,8 +113,8 @@ def test_a_pass_pauses_between_blocks_and_takes_turns_with_a_long_answer(http, m
     picture, answer = jobs = [stage.open(drawing()), stage.open(writing(1, 500))]
     for job in jobs:
         stage.start(job)
-    turns, real = [], passes.Passes._project
-    monkeypatch.setattr(passes.Passes, "_project", lambda *args: (turns.append(args[1]), real(*args))[1])
+    turns, real = [], block_runner.BlockRunner._project
+    monkeypatch.setattr(block_runner.BlockRunner, "_project", lambda *args: (turns.append(args[1]), real(*args))[1])
     monkeypatch.setattr("stages.mot.stage.time", SimpleNamespace(monotonic=itertools.count().__next__))
     while picture.done < picture.total:
         turns.clear()

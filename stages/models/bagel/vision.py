@@ -13,9 +13,9 @@ from stages.execution.sdpa import one_off_attention
 from stages.models.bagel import WEIGHTS
 from stages.models.bagel.options import PATCH, PATCHES_A_SIDE
 from stages.mot import TABLE_SIDE
+from stages.mot.block_runner import Resumable
 from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
-from stages.mot.passes import Resumable
 
 RENAMES = (
     (r"^(\w+_embedding)\.", r"vit_model.vision_model.embeddings.\1."),

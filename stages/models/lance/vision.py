@@ -11,9 +11,9 @@ from stages.execution.sdpa import one_off_attention
 from stages.models.lance import TOWER
 from stages.models.lance.sizes import TOWER_CELL
 from stages.mot import TABLE_SIDE
+from stages.mot.block_runner import Resumable
 from stages.mot.context import VisionEncoder
 from stages.mot.messages import Frames, Grid
-from stages.mot.passes import Resumable
 
 MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 PATCH = TOWER_CELL // 2

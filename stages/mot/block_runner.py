@@ -84,7 +84,7 @@ class ExpertTokens:
         self._entered = self.x  # made on one CUDA stream and read on another, so it must not be freed early
 
 
-class Passes:
+class BlockRunner:
     """Runs the transformer blocks, for a prefill or for a denoising step."""
 
     def __init__(self, network: Network) -> None:
@@ -112,11 +112,13 @@ class Passes:
             return (yield from self._run(states, spans, blocks))
         count = len(spans)
 
-        def in_place(fixed: Sequence[Tensor]) -> Resumable[None]:
-            tables = zip(spans, fixed[count : 2 * count], fixed[2 * count :], strict=True)
-            moved = [dataclasses.replace(span, rotary=rotary, context=context) for span, rotary, context in tables]
-            results = yield from self._run(fixed[:count], moved, blocks, blocks_per_yield=BLOCKS_PER_GRAPH)
-            for state, result in zip(fixed, results, strict=False):
+        def in_place(static: Sequence[Tensor]) -> Resumable[None]:
+            tables = zip(spans, static[count : 2 * count], static[2 * count :], strict=True)
+            static_spans = [
+                dataclasses.replace(span, rotary=rotary, context=context) for span, rotary, context in tables
+            ]
+            results = yield from self._run(static[:count], static_spans, blocks, blocks_per_yield=BLOCKS_PER_GRAPH)
+            for state, result in zip(static, results, strict=False):
                 state.copy_(result)
 
         return [state.clone() for state in self.graphs.run(blocks, in_place, inputs)[:count]]
@@ -132,9 +134,9 @@ class Passes:
         halves = [state.split([span.texts, span.patches]) for state, span in zip(states, spans, strict=True)]
         tables = [span.rotary.split([span.texts, span.patches]) for span in spans]
         experts = [
-            ExpertTokens(layers, [each[copy] for each in halves], [each[copy] for each in tables])
-            for copy, layers in enumerate(self.expert_layers)
-            if any(len(each[copy]) for each in halves)
+            ExpertTokens(layers, [each[index] for each in halves], [each[index] for each in tables])
+            for index, layers in enumerate(self.expert_layers)
+            if any(len(each[index]) for each in halves)
         ]
         blocks_per_yield = blocks_per_yield or max(1, WORK_PER_YIELD * states[0].is_cuda // sum(map(len, states)))
         for count, block in enumerate(blocks):
