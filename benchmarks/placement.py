@@ -109,7 +109,7 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
 
     try:
         handles = serve.run_many(targets, wait_for_applications_running=False)
-        links = {name: ServeStageHandle(handle) for name, handle in zip(plans, handles, strict=True)}
+        links = {name: ServeStageHandle(name, handle) for name, handle in zip(plans, handles, strict=True)}
         replicas = await check("start")
         if counts[DIT] < denoisers:
             counts[DIT] = denoisers

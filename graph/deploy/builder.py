@@ -60,28 +60,31 @@ def bind_stages(plans: Sequence[Plan]) -> dict[str, serve.Application]:
 def stage_handle(stage: Plan, handle: DeploymentHandle) -> ServeStageHandle:
     """A queued call that is moved may just have begun, so those of a stage that allows no retry stay where they are."""
     rebalance = stage.config.max_replicas > 1 and stage.spec.retry and not stage.holds_for
-    return ServeStageHandle(handle, grpc=stage.spec.realtime, rebalance=rebalance)
+    return ServeStageHandle(stage.address, handle, grpc=stage.spec.realtime, rebalance=rebalance)
 
 
 def ingress_deployment(config: Config, ingress: type) -> serve.Deployment:
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     # On one event loop, the ingress accepts requests no faster than it reads them, which its router counts on.
-    options: dict[str, Any] = {"ray_actor_options": _actor(0, {}, realtime=True) | {"resources": node}}
+    options: dict[str, Any] = {"ray_actor_options": _actor_options(0, {}, realtime=True) | {"resources": node}}
     options["request_router_config"] = RequestRouterConfig(request_router_class=IngressRouter)  # type: ignore[arg-type]
     options |= {"num_replicas": config.ingress_replicas, "graceful_shutdown_timeout_s": config.drain_timeout_s}
     deployment: serve.Deployment = serve.deployment(name=INGRESS, **options, **COMMON)(ingress)
     return deployment
 
 
-def _actor(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any]:
+def _actor_options(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any]:
     env = (REALTIME if realtime else {}) | env
     return {"num_cpus": 0, "num_gpus": gpus} | ({"runtime_env": {"env_vars": env}} if env else {})
 
 
 def stage_deployment(stage: Plan) -> serve.Deployment:
-    actor, most = _actor(stage.share, stage.config.env, realtime=stage.spec.realtime), stage.config.max_replicas
-    options = {"ray_actor_options": actor, "health_check_period_s": max(2, most / 32), **COMMON}
+    actor, max_replicas = (
+        _actor_options(stage.share, stage.config.env, realtime=stage.spec.realtime),
+        stage.config.max_replicas,
+    )
+    options = {"ray_actor_options": actor, "health_check_period_s": max(2, max_replicas / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(
             policy_function=BacklogAutoscalingPolicy, policy_kwargs={"target_backlog_s": scaling.target_backlog_s}
@@ -93,8 +96,10 @@ def stage_deployment(stage: Plan) -> serve.Deployment:
         options["num_replicas"] = stage.replicas
     if stage.config.graceful_shutdown_timeout_s is not None:
         options["graceful_shutdown_timeout_s"] = stage.config.graceful_shutdown_timeout_s
-    if most > 1 or stage.spec.realtime:
-        period_s = max(0.5, most / 32) if most > 1 else 10  # each report passes through Serve's one controller
+    if max_replicas > 1 or stage.spec.realtime:
+        period_s = (
+            max(0.5, max_replicas / 32) if max_replicas > 1 else 10
+        )  # each report passes through Serve's one controller
         routing: dict[str, Any] = {
             "request_router_class": LeastBacklogRouter,
             "request_router_kwargs": {"period_s": period_s},

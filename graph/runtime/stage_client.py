@@ -12,7 +12,7 @@ from typing import Any, Self
 from graph.runtime.sent_inputs import SentInputs
 from graph.runtime.sent_outputs import Diverged, SentOutputs
 from graph.runtime.stage_table import StageHandle
-from stages.contract import Model
+from stages.contract import Model, address
 from stages.errors import BatchOOMError, OutOfMemory, RetriesExhaustedError, StageLost, Unavailable
 from stages.messages import CallContext, Progress, Report
 from stages.outputs import Event
@@ -122,7 +122,8 @@ class StageClient:
                 except StageLost:
                     if (losses := losses + 1) > self.retries.max_retries:
                         raise (RetriesExhaustedError(stage, losses) if losses > 1 else StageLost(stage)) from None
-                    log.warning("A replica of stage %s was lost; trying again", stage)
+                    name = address(self.context.model_name, stage) if self.context else stage
+                    log.warning("A replica of stage %s was lost; trying again", name)
                     await asyncio.sleep(PAUSE_S)
 
     async def _try(

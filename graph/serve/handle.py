@@ -31,8 +31,9 @@ log = logging.getLogger("ray.serve")
 class ServeStageHandle:
     """With `grpc`, calls bypass Ray's object store. With `rebalance`, queued calls are moved to idle replicas."""
 
-    def __init__(self, handle: DeploymentHandle, *, grpc: bool = False, rebalance: bool = False) -> None:
+    def __init__(self, address: str, handle: DeploymentHandle, *, grpc: bool = False, rebalance: bool = False) -> None:
         self.handle, self.name, self.grpc, self.rebalance = handle, handle.deployment_name, grpc, rebalance
+        self.address = address
         self.streaming = ray_internals.with_transport(handle.options(stream=True, method_name="submit"), grpc=grpc)
         self._queued: list[asyncio.Timeout] = []  # oldest first; ending one sends its call again
         self._rebalancer: asyncio.Task[None] | None = None
@@ -140,7 +141,7 @@ class ServeStageHandle:
         cause = f"no answer in {STATUS_TIMEOUT_S:g} s" if isinstance(error, TimeoutError) else repr(error)
         expected = isinstance(error, TimeoutError | RayActorError)
         log.warning(
-            "Could not ask %s of stage %s: %s", question, self.name, cause, exc_info=None if expected else error
+            "Could not ask %s of stage %s: %s", question, self.address, cause, exc_info=None if expected else error
         )
 
     async def _wait_in_queue(self, response: Any) -> Any:

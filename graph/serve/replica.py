@@ -74,6 +74,9 @@ class StageReplica:
         stage_log.handlers, stage_log.propagate = log.handlers, False  # these name the replica and the request
         stage_log.setLevel(log.getEffectiveLevel())
         build, ranks = _start_ranks(spec, options) if options.ranks > 1 else (lambda: load_stage(spec, options), [])
+        next_replicas = None
+        if next_stage and spec.feeds:
+            next_replicas = ServeStageHandle(address.removesuffix(spec.name) + spec.feeds.stage, next_stage).replicas
         runtime = ray.get_runtime_context()
         self.actor_name = runtime.get_actor_name() or ""
         self.host = StageHost(
@@ -81,7 +84,7 @@ class StageReplica:
             spec,
             build,
             options.step_timeout_s,
-            next_stage=next_stage and ServeStageHandle(next_stage).replicas,
+            next_stage=next_replicas,
             node=runtime.get_node_id(),
             gpus=[str(each) for each in ray.get_gpu_ids()],
         )

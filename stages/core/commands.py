@@ -1,6 +1,7 @@
 """What an operator can have every replica of a trainable model do."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from stages.messages import Command, Weights
 
@@ -20,3 +21,8 @@ class Sleep(Command):
 
 class Wake(Command):
     pass
+
+
+def sleep_marker(store: str | Path) -> Path:
+    """The file in a model's weight store that exists while the model sleeps, so that new replicas see that too."""
+    return Path(store, "asleep")

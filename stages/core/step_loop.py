@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
+from stages.core.commands import sleep_marker
 from stages.errors import BadRequest, BatchOOMError, OutOfMemory, StageLost, is_out_of_memory
 from stages.messages import Backlog, CallContext, Command, Progress, Report, Usage
 from stages.metering import Meter
-from stages.weights.store import Store
 
 PROGRESS_PERIOD_S = 0.25
 OVERTAKE_RATIO = 2
@@ -77,9 +77,9 @@ def enqueue(queue: list[Call], call: Call) -> None:
 
 
 def load_stage(spec: StageSpec, options: StageOptions) -> Stage[Any]:
-    if options.store and (store := Store(options.store)).asleep:
+    if options.store and (marker := sleep_marker(options.store)).exists():
         log.info("Stage %s will load once its model is woken, since a trainer may be using the GPU", spec.name)
-        while store.asleep:
+        while marker.exists():
             time.sleep(WAKE_POLL_S)
     with _constructing:
         stage: Stage[Any] = pkgutil.resolve_name(spec.target)(options)

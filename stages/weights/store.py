@@ -19,6 +19,7 @@ import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from stages.core.commands import sleep_marker
 from stages.errors import BadRequest
 from stages.weights.names import Names, Scaling
 
@@ -83,14 +84,15 @@ class Store:
 
     @property
     def asleep(self) -> bool:
-        """Whether the model has freed its GPUs for a trainer. It is on disk so that new processes see it too."""
-        return (self.folder / "asleep").exists()
+        """Whether the model has freed its GPUs for a trainer."""
+        return sleep_marker(self.folder).exists()
 
     def set_asleep(self, asleep: bool) -> None:
         if asleep:
-            self.new_path().with_name("asleep").touch()
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            sleep_marker(self.folder).touch()
         else:
-            (self.folder / "asleep").unlink(missing_ok=True)
+            sleep_marker(self.folder).unlink(missing_ok=True)
 
     def drop(self, files: Iterable[str]) -> None:
         with ThreadPoolExecutor(THREADS) as pool:

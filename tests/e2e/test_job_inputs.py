@@ -31,10 +31,10 @@ async def scenario():
     options = {"num_replicas": 2, "max_ongoing_requests": 100, "ray_actor_options": {"num_cpus": 0}}
     deployment = serve.deployment(name="sum", graceful_shutdown_timeout_s=100, **options)(StageReplica)
     handle = serve.run(deployment.bind("m/sum", SPEC, StageOptions(None), None), route_prefix=None)
-    request = SimpleNamespace(id="r1", key_name="ann", deadline=None, trace=None)
+    request = SimpleNamespace(model_name="m", id="r1", key_name="ann", deadline=None, trace=None)
 
     for grpc in (True, False):
-        stage = ServeStageHandle(handle, grpc=grpc)
+        stage = ServeStageHandle("m/sum", handle, grpc=grpc)
         client = StageClient({"sum": stage}, 0, lambda _: None, Retries(2), request)
         calls = [Dialogue(client, 100 * index) for index in range(16)]
         assert await asyncio.gather(*(call.ask(1) for call in calls)) == [100 * index + 1 for index in range(16)]

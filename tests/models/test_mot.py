@@ -136,11 +136,11 @@ def test_a_failure_ends_only_its_own_request(http, monkeypatch):
     while answer.done < answer.total:
         stage.step([job for job in jobs if job.done < job.total])
     stage.release(answer)
-    assert isinstance(picture.outputs[-1], ZeroDivisionError)
+    assert (type(picture.failure), picture.outputs, answer.failure) == (ZeroDivisionError, [], None)
     assert result(answer.outputs) == alone
 
 
-def test_full_memory_in_company_is_left_to_the_step_loop(http, monkeypatch):
+def test_full_memory_in_a_batch_is_left_to_the_step_loop(http, monkeypatch):
     stage = http.links["mot"].stage
     monkeypatch.setattr(Denoising, "velocity", lambda *_: bytearray(2**60))
     monkeypatch.setattr(stage, "_lead_s", 60)

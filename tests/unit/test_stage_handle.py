@@ -22,8 +22,8 @@ async def answer(value):
 @pytest.mark.parametrize(
     ("answers", "states", "words"),
     [
-        (KeyError("a new Ray"), [], ["the replicas for the state of stage dit: KeyError('a new Ray')"]),
-        ([STATE, RuntimeError("it has stopped")], [STATE], ["a replica for the state of stage dit: RuntimeError"]),
+        (KeyError("a new Ray"), [], ["the replicas for the state of stage m/dit: KeyError('a new Ray')"]),
+        ([STATE, RuntimeError("it has stopped")], [STATE], ["a replica for the state of stage m/dit: RuntimeError"]),
         ([TimeoutError()], [], ["no answer in 3 s"]),
         (DeploymentUnavailableError("dit"), [], []),
     ],
@@ -35,7 +35,7 @@ def test_a_failure_to_get_a_state_is_logged_once(monkeypatch, caplog, answers, s
     monkeypatch.setattr(link.ray_internals, "broadcast", broadcast)
     monkeypatch.setattr(logging.getLogger("ray.serve"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", False)
-    stage = link.ServeStageHandle(mock.Mock(deployment_name="dit"))
+    stage = link.ServeStageHandle("m/dit", mock.Mock(deployment_name="dit"))
     assert [asyncio.run(stage.replicas()) for _ in range(3)] == [states] * 3
     assert len(caplog.messages) == len(words)
     assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
