@@ -1,4 +1,4 @@
-"""A number of bytes that the requests of one ingress share, and wait for in order of arrival."""
+"""A memory budget that the requests of one ingress share. They wait for it in order of arrival."""
 
 import asyncio
 import collections

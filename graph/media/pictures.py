@@ -75,7 +75,7 @@ def _refusing_damage() -> Iterator[None]:
         raise BadRequest("image", f"may have at most {MAX_PIXELS} pixels") from None
     except Image.UnidentifiedImageError:
         raise BadRequest("image", f"is not a picture in one of the formats {', '.join(FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
+    except Exception as error:  # Pillow's decoders raise many exception types
         raise BadRequest("image", f"is damaged or cut off ({error})") from None
 
 
@@ -107,7 +107,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Grey in 16 bits, which `convert` would clip to white, or in floats up to 1, which it would round to black."""
+    """Rescales 16-bit grey, which `convert` would clip to white, and floats up to 1, which it would make black."""
     values = np.asarray(image)
     if image.mode == "F":
         return (image.point(lambda value: value * 255 + 0.5) if values.max() <= 1 else image).convert("L")

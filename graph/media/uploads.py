@@ -108,7 +108,7 @@ class Uploads:
             return await asyncio.get_running_loop().run_in_executor(PROBES, read)
 
     async def decode(self) -> None:
-        """Gives each upload its true size and its value."""
+        """Decodes every upload, which sets its true size and its value."""
         if not self._uploads:
             return
         kept = sum(upload.pixels.nbytes for upload in self._uploads)
@@ -140,7 +140,7 @@ class Uploads:
             reservation.release()
 
     async def _decode_audio(self, decode: Callable[[], T]) -> T:
-        """For a recording or a video's soundtrack, which is small once it is decoded. It comes before `decode`."""
+        """A recording or a soundtrack is small once decoded, so it keeps no budget. Call this before `decode`."""
         async with self._reserving(RECORDING_BYTES, 0):
             return await self._run(DECODERS, decode)
 

@@ -116,7 +116,7 @@ def _timeline(file: Any, stream: Any, seconds: float) -> tuple[NDArray[np.float6
         if not packet.size or (stamp := packet.dts if packet.pts is None else packet.pts) is None:
             continue
         end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index == stream.index and not packet.is_discard:  # as trimming marks what it hides
+        if packet.stream.index == stream.index and not packet.is_discard:  # a trimmed video marks its hidden frames so
             stamps.append(float(stamp * packet.time_base))
         if len(stamps) > MAX_FRAMES:
             raise BadRequest("video", f"may last at most {seconds:g} seconds, and have {MAX_FRAMES} frames")

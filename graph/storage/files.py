@@ -14,7 +14,7 @@ PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": 
 CREDENTIALS = re.compile(r"(?<=://)([^/:@]*):[^/]*@|\?.*")  # a URL's password, and its query
 
 
-class Files:
+class FileStore:
     def __init__(self, address: str, *, create: bool = True) -> None:
         try:
             # Other replicas write here too, so no listing is remembered.
@@ -27,13 +27,13 @@ class Files:
         except ImportError as error:
             advice = f"pip install {package}" if (package := PACKAGES.get(address.partition(":")[0])) else error
             raise BadSetup(f"results_store: needs its driver: {advice}") from None
-        except Exception as error:  # each driver has kinds of its own
+        except Exception as error:  # each driver has its own exception types
             raise BadSetup(f"results_store: cannot be opened: {error}") from None
-        # The address in a form that may be stored.
+        # The address without its credentials, so that it may be stored.
         self.location: str = self.root if self.local else CREDENTIALS.sub(lambda m: f"{m[1]}@" if m[1] else "", address)
 
     def write(self, name: str, content: bytes) -> None:
-        """Once it returns, the file would outlive a power cut."""
+        """The file is durable once this returns."""
         if not self.local:
             return self.system.pipe_file(f"{self.root}/{name}", content)
         space.require_room(self.root, len(content))
@@ -57,7 +57,7 @@ class Files:
             self.system.rm_file(f"{self.root}/{name}")
 
     def probe(self) -> None:
-        """Raises what a write would raise."""
+        """Tests that the store can be written, and raises what a write would raise."""
         if self.local:
             return space.probe(self.root)
         self.write(name := ".stagegraph-probe", bytes(space.PROBE_BYTES))

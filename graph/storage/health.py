@@ -13,7 +13,7 @@ HUNG_S = 5  # after which a probe that has not returned counts as a failure
 
 
 class Probe:
-    """Runs one check at a time on a thread of its own, however many ask, so a store that hangs holds up nothing."""
+    """Runs one check at a time on a thread of its own, so that a store that hangs blocks no health request."""
 
     def __init__(self, check: Callable[[], None]) -> None:
         self.check, self._thread = check, ThreadPoolExecutor(1, "probe")
@@ -21,7 +21,7 @@ class Probe:
         self._began, self._fault = 0.0, ""
 
     async def fault(self) -> str:
-        """One of `full` and `unavailable`, or empty. It needs no key, so it gives no detail."""
+        """`full`, `unavailable`, or empty if all is well. `/health` needs no API key, so this gives no detail."""
         if self._running is None or self._running.done():
             self._running, self._began = asyncio.wrap_future(self._thread.submit(self._run)), time.monotonic()
         done, _ = await asyncio.wait([self._running], timeout=WAIT_S)
@@ -31,7 +31,7 @@ class Probe:
         try:
             self.check()
             self._fault = ""
-        except Exception as error:  # each driver has kinds of its own
+        except Exception as error:  # each driver has its own exception types
             self._fault = "full" if is_full(error) else "unavailable"
 
 

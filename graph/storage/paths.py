@@ -15,7 +15,7 @@ class StorePaths:
         self.is_default = config.database is None
 
     def has_default_store(self) -> bool:
-        """Counts the folders of version 1."""
+        """Whether the data folder has a store, of this version or of version 1."""
         return self.default_database.exists() or any(self.home.parent.glob("*/*/jobs.sqlite"))
 
 

@@ -1,9 +1,9 @@
-"""The files that rows name. Servers that share a database may have different results stores, so a row says which."""
+"""The result files that the database lists. Servers that share it may have different stores, so a row says which."""
 
 import os
 from pathlib import Path
 
-from graph.storage.files import Files
+from graph.storage.files import FileStore
 
 DEFAULT = ""  # the location of the default folder, which has no path so that the data folder can be moved
 
@@ -12,7 +12,7 @@ class ResultFiles:
     """Writes to this server's results store, and reads and removes in any."""
 
     def __init__(self, address: str, default_folder: Path | None) -> None:
-        self.own, self.default_folder = Files(address), default_folder
+        self.own, self.default_folder = FileStore(address), default_folder
         is_default = default_folder is not None and os.path.realpath(default_folder) == os.path.realpath(self.own.root)
         self.location = DEFAULT if is_default else self.own.location
 
@@ -30,6 +30,6 @@ class ResultFiles:
             store.remove(name)
         return found
 
-    def _other(self, location: str | None) -> Files | None:
+    def _other(self, location: str | None) -> FileStore | None:
         address = location or self.default_folder
-        return Files(str(address), create=False) if address and (location or DEFAULT) != self.location else None
+        return FileStore(str(address), create=False) if address and (location or DEFAULT) != self.location else None

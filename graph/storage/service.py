@@ -134,9 +134,9 @@ def check(config: Config) -> None:
 
         connect(config.database.get_secret_value())
     if config.results_store:
-        from graph.storage.files import Files
+        from graph.storage.files import FileStore
 
-        Files(config.results_store)
+        FileStore(config.results_store)
 
 
 def report_orphans(kind: str, counts: Mapping[str, int]) -> None:

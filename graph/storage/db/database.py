@@ -8,7 +8,7 @@ from graph.storage.db.schema import MIGRATIONS, tables, versions
 from stages.errors import BadSetup
 
 DRIVERS = {"sqlite": "sqlite", "postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}
-# So that a host that has gone holds up no call for long.
+# These timeouts keep an unreachable host from blocking a call for long.
 POSTGRES_LIMITS = {"connect_timeout": "10", "tcp_user_timeout": "20000", "keepalives_idle": "10"}
 # A deleted prompt does not stay in free pages, and the journal keeps its room on the disk between transactions.
 SQLITE_SETTINGS = "PRAGMA secure_delete = ON; PRAGMA journal_mode = PERSIST"
@@ -52,7 +52,7 @@ def _engine(address: str) -> sql.Engine:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise BadSetup(f"database: its folder cannot be made: {error.strerror}") from None
-    # Not in WAL mode, which needs room on the disk even to read. The one connection is taken in turns.
+    # Not in WAL mode, which needs room on the disk even to read. Threads wait for the one connection.
     options = {"hide_parameters": True, "pool_size": 1, "max_overflow": 0, "connect_args": {"timeout": 30}}
     engine = sql.create_engine(url.set(database=str(path)), **options)
     sql.event.listen(engine, "connect", lambda connection, _: connection.executescript(SQLITE_SETTINGS))
@@ -60,7 +60,7 @@ def _engine(address: str) -> sql.Engine:
 
 
 def _migrate(engine: sql.Engine) -> None:
-    """In one transaction, and by one of the replicas that start together."""
+    """Runs in one transaction. Of several replicas that start together, only one migrates."""
     newest = len(MIGRATIONS) + 1
     with engine.begin() as db:
         if _version(db) == newest:

@@ -22,7 +22,7 @@ SOURCE_KNOWN = jobs.c.server.is_(None) | ~sql.exists().where(files.c.name == job
 
 
 def checkpoint_id(checkpoint: Checkpoint) -> str:
-    """Has no hub revision, since any commit to the repository would strand the waiting jobs."""
+    """The id leaves out the hub revision, since any commit to the repository would strand the waiting jobs."""
     return f"{checkpoint.source} with random weights" if checkpoint.dummy else checkpoint.source
 
 
@@ -46,10 +46,10 @@ class ServerStore:
             if self.registry is None:
                 listed = self._is_ours | jobs.c.checkpoint.is_(None)
             else:
-                likeness = [jobs.c.owner.in_(self.owners.values()), jobs.c.model.in_(self.models)]
+                hints = [jobs.c.owner.in_(self.owners.values()), jobs.c.model.in_(self.models)]
                 unrecognised = jobs.c.checkpoint.is_(None) & jobs.c.model.in_(self.models)
                 is_ours = jobs.c.checkpoint.in_(self.checkpoints.values()) | unrecognised
-                server = self.registry.join(address, set(self.checkpoints.values()), is_ours, likeness)
+                server = self.registry.join(address, set(self.checkpoints.values()), is_ours, hints)
                 listed = self._is_ours & (jobs.c.server == server)
             if self.keys:
                 first = self.owners[self.keys[0]]
@@ -76,10 +76,10 @@ class ServerStore:
         job = self.store.job(KEYLESS, name) if self.keys and key == self.keys[0] else None
         return KEYLESS if job and job.server not in self._other_servers() else self.owners[key]
 
-    def claim(self, lease_s: float, running: Collection[str], lone: int) -> Row | None:
+    def claim(self, lease_s: float, running: Collection[str], isolate_after: int) -> Row | None:
         """Another server's job is taken only while that server is stopped."""
         only = self._not_of_other_servers(), SOURCE_KNOWN
-        return self.store.claim(self.checkpoints.values(), lease_s, running, lone, *only)
+        return self.store.claim(self.checkpoints.values(), lease_s, running, isolate_after, *only)
 
     def model_for(self, job: Row) -> str:
         """The name under which this server has the job's checkpoint."""
@@ -111,7 +111,7 @@ class ServerStore:
             version_1.locate_files(self.store)
 
     def _fail_abandoned(self, db: sql.Connection) -> None:
-        """Or their prompts and uploads would be kept for ever."""
+        """Fails the jobs that no server can run. Their prompts and uploads would otherwise be kept for ever."""
         now = int(time.time())
         runnable = jobs.c.checkpoint.in_(self.checkpoints.values()) & SOURCE_KNOWN & (jobs.c.runnable_at < now - DAY_S)
         db.execute(jobs.update().where(UNFINISHED, runnable | jobs.c.runnable_at.is_(None)).values(runnable_at=now))

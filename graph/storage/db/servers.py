@@ -27,19 +27,17 @@ class ServerRegistry:
         with locks.exclusive(self.folder):
             return {server for instance, server in self._running().items() if instance != self.instance}
 
-    def join(
-        self, address: str, checkpoints: Collection[str], is_ours: Condition, likeness: Sequence[Condition]
-    ) -> str:
+    def join(self, address: str, checkpoints: Collection[str], is_ours: Condition, hints: Sequence[Condition]) -> str:
         """Takes the record of the stopped server that this one most likely is, or else a new one.
 
-        `is_ours` picks the jobs for this server's models. Each of `likeness` picks jobs that suggest that it made them.
+        `is_ours` picks the jobs for this server's models. Each of `hints` picks jobs that it probably accepted.
         """
         with self._joining:
             if self.id is None:
                 with locks.exclusive(self.folder):
                     running = self._running()
                     chosen = running.get(self.instance) or self.store.transact(
-                        lambda db: _take_record(db, address, checkpoints, is_ours, likeness, set(running.values()))
+                        lambda db: _take_record(db, address, checkpoints, is_ours, hints, set(running.values()))
                     )
                     self._hold, self.id = locks.hold(self.folder, f"{self.instance}.{chosen}"), chosen
             return self.id
@@ -57,7 +55,7 @@ def _take_record(
     address: str,
     checkpoints: Collection[str],
     is_ours: Condition,
-    likeness: Sequence[Condition],
+    hints: Sequence[Condition],
     running: set[str],
 ) -> str:
     def with_jobs(*conditions: Condition) -> set[str]:
@@ -66,9 +64,9 @@ def _take_record(
     records = {record.id: record for record in db.execute(sql.select(servers))}
     same_models = {name for name, record in records.items() if not set(record.checkpoints).isdisjoint(checkpoints)}
     same_address = {name for name, record in records.items() if record.address == address}
-    signs = [same_address, *(with_jobs(is_ours, condition) for condition in likeness), with_jobs(is_ours)]
-    candidates = sorted((same_models | signs[-1]) - running)
-    chosen = max(candidates, key=lambda name: [name in sign for sign in signs], default=uuid.uuid4().hex)
+    evidence = [same_address, *(with_jobs(is_ours, condition) for condition in hints), with_jobs(is_ours)]
+    candidates = sorted((same_models | evidence[-1]) - running)
+    chosen = max(candidates, key=lambda name: [name in each for each in evidence], default=uuid.uuid4().hex)
 
     values = {"address": address, "checkpoints": sorted(checkpoints)}
     if (record := records.get(chosen)) is None:

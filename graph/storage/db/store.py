@@ -16,7 +16,7 @@ from graph.storage.db.schema import files, jobs, versions
 from graph.storage.results import ResultFiles
 
 DRAFT_S = 3600  # for a file whose job was never recorded
-UNFOUND_S = 30 * 24 * 3600  # how long an expired file stays listed, for the server whose results store has it
+KEEP_LISTED_S = 30 * 24 * 3600  # how long an expired file stays listed, for the server whose results store has it
 Record = dict[str, Any]
 Row = Any  # with its columns as attributes
 Condition = sql.ColumnElement[bool]
@@ -86,14 +86,19 @@ class Store:
                 self.files.remove(file.name, file.location)
 
     def claim(
-        self, checkpoints: Collection[str], lease_s: float, running: Collection[str], lone: int, *only: Condition
+        self,
+        checkpoints: Collection[str],
+        lease_s: float,
+        running: Collection[str],
+        isolate_after: int,
+        *only: Condition,
     ) -> Row | None:
-        """Leases the oldest job that nobody holds, if any. One with `lone` tries waits until none is `running`."""
+        """Leases the oldest free job, if any. After `isolate_after` tries, a job waits until none is `running`."""
         while True:
             free = UNFINISHED & (jobs.c.leased_until < self._now())
             oldest = sql.select(jobs.c.id, jobs.c.tries).where(*only).order_by(jobs.c.id).limit(1)
             found = self.rows(oldest.where(free, jobs.c.checkpoint.in_(checkpoints), jobs.c.id.not_in(running)))
-            if not found or (found[0].tries >= lone and running):
+            if not found or (found[0].tries >= isolate_after and running):
                 return None
             lease = {"lease": secrets.token_hex(16), "leased_until": self._now() + lease_s, "tries": jobs.c.tries + 1}
             if won := self.rows(jobs.update().where(free, jobs.c.id == found[0].id).values(lease).returning(jobs)):
@@ -104,8 +109,8 @@ class Store:
         try:
             with self.engine.begin() as db:
                 for lease, record in records.items():
-                    news = {"record": record, "leased_until": self._now() + lease_s}
-                    db.execute(jobs.update().where(_held(record["id"], lease)).values(news))
+                    changes = {"record": record, "leased_until": self._now() + lease_s}
+                    db.execute(jobs.update().where(_held(record["id"], lease)).values(changes))
         except sql.exc.DBAPIError as error:
             if not space.is_full(error):  # on a full disk no other replica can take the jobs either
                 raise
@@ -139,9 +144,9 @@ class Store:
             gone, after = [], found[-1].name
             for file in (file for file in found if file.location not in faults):
                 try:
-                    if self.files.remove(file.name, file.location) or (file.expires_at or 0) < now - UNFOUND_S:
+                    if self.files.remove(file.name, file.location) or (file.expires_at or 0) < now - KEEP_LISTED_S:
                         gone.append(file.name)
-                except Exception as error:  # each driver has kinds of its own
+                except Exception as error:  # each driver has its own exception types
                     faults[file.location] = error
             self._delete_rows(files.delete().where(files.c.name.in_(gone)))
         # A few at a time, so that the journal fits in its reserved room.
@@ -153,7 +158,7 @@ class Store:
             raise fault
 
     def reserve_room(self) -> None:
-        """So that deleting works once SQLite's disk is full."""
+        """Reserves disk space for SQLite's journal, so that deleting still works once the disk is full."""
         if self._sqlite_file:
             with self.engine.begin() as db:
                 lock(db)
@@ -206,7 +211,7 @@ class Store:
             raise OSError(f"{path} was replaced while it was open")
 
     def _now(self) -> Any:
-        """Leases go by one clock, however the nodes' differ."""
+        """Leases use the database's clock, because the clocks of the nodes may differ."""
         return time.time() if self._sqlite_file else sql.extract("epoch", sql.func.now())
 
 

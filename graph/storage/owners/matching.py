@@ -56,7 +56,7 @@ def _holder(key_hash: str, owners: dict[str, Owner]) -> Owner:
 
 
 def _unused_id(candidate: str, owners: dict[str, Owner]) -> str:
-    """Not random, so that replicas agree on it."""
+    """The id is derived by hashing, so that all replicas choose the same one."""
     while candidate in owners:
         candidate = hashlib.sha256(candidate.encode()).hexdigest()[:32]
     return candidate
