@@ -147,8 +147,9 @@ def test_full_memory_in_a_batch_is_left_to_the_step_loop(http, monkeypatch):
     jobs = [stage.open(drawing()), stage.open(writing(1, 30))]
     for job in jobs:
         stage.start(job)
-    with pytest.raises(MemoryError):
-        [stage.step(jobs) for _ in range(10)]
+    while jobs[0].done < jobs[0].total:
+        stage.step(jobs)
+    assert isinstance(jobs[0].failure, MemoryError)
     for job in jobs:
         stage.release(job)
 
