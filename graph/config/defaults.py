@@ -1,130 +1,55 @@
-"""The `defaults` key: what a model's requests get for the fields that they leave out."""
+"""The `defaults` key: what a model's requests get for the fields that they leave out.
 
+A key goes to each of the model's tasks that takes it. One under a task's name goes there alone, and wins.
+The tasks themselves say which keys they take, and check the values as they would a request's.
+"""
+
+import difflib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from stages.contract import ImageTask, Model, TextTask
+from stages.contract import Model
 from stages.errors import BadRequest, BadSetup
-from stages.messages import ImageRequest, Sampling
-from stages.requests.video import VideoRequest
-from stages.sizes import Size, Sizes
-from stages.tasks.speech import SpeechTask
-from stages.tasks.video import VideoTask
-
-TASKS = ("images", "video", "text", "speech")
-SIZE = {"size", "width", "height"}
-FROM_THE_CLIENT = ("image", "ref_audio")  # which some models need, and no default gives
-Task = ImageTask | VideoTask | TextTask | SpeechTask
+from stages.requests.task import Task
 
 
-class RequestDefaults(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    size: str | None = Field(default=None, pattern=r"^[0-9]{1,9}[xX][0-9]{1,9}$")
-    width: int | None = None
-    height: int | None = None
-    num_inference_steps: int | None = Field(default=None, ge=1, le=200)
-    guidance_scale: float | None = Field(default=None, ge=0, le=20)
-    true_cfg_scale: float | None = Field(default=None, ge=0, le=20)
-    negative_prompt: str | None = None
-    flow_shift: float | None = Field(default=None, ge=0.01, le=100)
-    num_frames: int | None = Field(default=None, ge=1)
-    fps: float | None = Field(default=None, ge=1, le=120)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1)
-    max_tokens: int | None = Field(default=None, ge=1)
-    voice: str | None = None
-    language: str | None = None
-    instructions: str | None = None
-    speed: float | None = Field(default=None, ge=0.25, le=4)
-    max_new_tokens: int | None = Field(default=None, ge=1)
-    extra_params: dict[str, Any] = {}
-
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude={*TASKS, "extra_params"}, exclude_none=True) | self.extra_params
-
-
-class Defaults(RequestDefaults):
-    """A key goes to each of the model's tasks that takes it. One under a task's name goes there alone, and wins."""
-
-    images: RequestDefaults | None = None
-    video: RequestDefaults | None = None
-    text: RequestDefaults | None = None
-    speech: RequestDefaults | None = None
-
-
-def taken_by(task: Task) -> set[str]:
-    """The fields and the model options that may have a default."""
-    if isinstance(task, SpeechTask | TextTask):
-        return task.default_names()
-    own = {"seed", *task.defaults, *task.options} - {"guidance_scale", "extra_params"}
-    if isinstance(task, VideoTask):
-        return own | SIZE | {"flow_shift", "guidance_scale", "true_cfg_scale"}
-    return own | SIZE | {*task.guidance_fields, *task.takes} - {"lora"}
-
-
-def with_defaults(models: Mapping[str, Model], defaults: Defaults) -> dict[str, Model]:
+def with_defaults(models: Mapping[str, Model], defaults: Mapping[str, Any]) -> dict[str, Model]:
     """A voice beside the first model takes only what stands under `speech`."""
-    result, general = dict(models), defaults.given()
-    unused, absent = set(general), {kind for kind in TASKS if getattr(defaults, kind)}
-    for index, (name, model) in enumerate(models.items()):
-        for kind, task in ((kind, task) for kind in TASKS if (task := getattr(model, kind))):
-            own, taken = (getattr(defaults, kind) or RequestDefaults()).given(), taken_by(task)
-            for key in sorted(own.keys() - taken):
-                raise BadSetup(f"defaults.{kind}.{key}: this model takes only {', '.join(sorted(taken))}")
-            shared = {key: general[key] for key in taken & general.keys() if index == 0}
-            unused, absent = unused - shared.keys(), absent - {kind}
-            if given := _sides(shared) | _sides(own):
-                try:
-                    result[name] = replace(result[name], **{kind: _applied(task, given)})
-                except BadRequest as error:
-                    key = str(error.field).removeprefix("extra_params.")
-                    raise BadSetup(f"defaults.{f'{kind}.' * bool(own)}{key}: {error.cause}") from None
-    for key in sorted(unused | absent):
-        raise BadSetup(f"defaults.{key}: no request to this model takes it")
+    tasks = {kind: task for model in models.values() for kind, task in model.tasks.items()}
+    general = _flattened({key: value for key, value in defaults.items() if key not in tasks}, "defaults")
+    taken = {key for task in next(iter(models.values())).tasks.values() for key in task.default_names()}
+    for key in sorted(general.keys() - taken):
+        close = difflib.get_close_matches(key, [*taken, *tasks], 1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise BadSetup(f"defaults.{key}: no request to this model takes it{hint}")
+
+    result = {}
+    for name, model in models.items():
+        changed = {kind: _applied(task, kind, general, defaults.get(kind)) for kind, task in model.tasks.items()}
+        result[name], general = replace(model, tasks=changed), {}
     return result
 
 
-def _sides(given: dict[str, Any]) -> dict[str, Any]:
-    sides = Size(*map(int, given["size"].lower().split("x")))._asdict() if "size" in given else {}
-    return sides | {key: value for key, value in given.items() if key != "size"}
-
-
-def _applied(task: Task, given: dict[str, Any]) -> Any:
-    """Each task is checked as it would check a request that gives nothing."""
-    if isinstance(task, SpeechTask | TextTask):
-        return task.with_defaults(task.fields.checked_part(given))
-    options = {key: given.pop(key) for key in given.keys() & {*task.options, "flow_shift"}}
-    if "true_cfg_scale" in given:
-        given.setdefault("guidance_scale", given.pop("true_cfg_scale"))
-    values: dict[str, Any] = task.defaults | given | {"extra_params": options}
-    sampling = Sampling(values.get("temperature", 0), values.get("top_p", 1), max(values.get("top_k", 0), 0))
-    sizes = _resized(task.sizes if isinstance(task, ImageTask) else task.limits.sizes, values)
-    usual: dict[str, Any] = {"prompt": "-", "frame": sizes.frame(sizes.default), "seed": 0, "options": options}
-    usual |= {"steps": values["num_inference_steps"], "guidance": values["guidance_scale"]}
-    if isinstance(task, ImageTask):
-        _check(task, ImageRequest(**usual, sampling=sampling))
-        edits = {key: value for key, value in task.edit_defaults.items() if key not in given}
-        return replace(task, defaults=values, sizes=sizes, edit_defaults=edits)
-    if values["num_frames"] > task.limits.frames:
-        raise BadRequest("num_frames", f"may be at most {task.limits.frames}, got {values['num_frames']}")
-    _check(task, VideoRequest(**usual, frames=values["num_frames"], fps=values["fps"]))
-    return replace(task, defaults=values, limits=replace(task.limits, sizes=sizes))
-
-
-def _resized(sizes: Sizes, values: dict[str, Any]) -> Sizes:
-    """Takes the sides out of `values`, since an edit keeps its source's."""
-    return replace(sizes, default=Size(*(values.pop(side, usual) for side, usual in sizes.default._asdict().items())))
-
-
-def _check(task: Any, *request: Any) -> None:
+def _applied(task: Task, kind: str, general: Mapping[str, Any], section: Any) -> Task:
+    own, taken = _flattened({} if section is None else section, f"defaults.{kind}"), task.default_names()
+    for key in sorted(own.keys() - taken):
+        raise BadSetup(f"defaults.{kind}.{key}: this model takes only {', '.join(sorted(taken)) or 'none'}")
+    overridden = {"width", "height"} if "size" in own else set()
+    if not (values := {key: general[key] for key in (taken & general.keys()) - overridden} | own):
+        return task
     try:
-        task.check(*request)
+        return task.with_defaults(task.fields.checked_part(values))
     except BadRequest as error:
-        if error.field not in FROM_THE_CLIENT:
-            raise
+        key = str(error.field).removeprefix("extra_params.")
+        raise BadSetup(f"defaults.{f'{kind}.' * bool(own)}{key}: {error.cause}") from None
+
+
+def _flattened(section: Any, path: str) -> dict[str, Any]:
+    """Model options may stand beside the fields or in `extra_params`, which wins."""
+    if not isinstance(section, Mapping):
+        raise BadSetup(f"{path}: must be a mapping, got {section!r:.80}")
+    values = {str(key): value for key, value in section.items() if value is not None}
+    if "extra_params" in values:
+        values.update(_flattened(values.pop("extra_params"), f"{path}.extra_params"))
+    return values

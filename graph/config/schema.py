@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, SecretStr, ValidationError
 
 from graph.config import files
-from graph.config.defaults import Defaults
 from graph.config.network import NetworkSettings
 from graph.config.scaling import ClusterSettings, ScalingSettings
 from graph.config.service import ServiceSettings
@@ -167,8 +166,8 @@ class ModelConfig(Settings):
     loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = Field(
         default={}, description="The LoRAs that a request may name, as a mapping from name to path."
     )
-    defaults: Annotated[Defaults, BeforeValidator(_from_json)] = Field(
-        default=Defaults(), description="Values for the fields that a request leaves out."
+    defaults: Annotated[dict[str, Any], BeforeValidator(_from_json)] = Field(
+        default={}, description="Values for the fields that a request leaves out, for all tasks or under a task's name."
     )
     stages: Annotated[dict[str, StageConfig], BeforeValidator(_from_json)] = Field(
         default={}, description="The keys of single stages, by stage name."
@@ -294,7 +293,7 @@ def _read(path: Path, args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _keys_beside(location: Sequence[Any]) -> list[str]:
-    holders: dict[str, type[BaseModel]] = {"cache_config": CacheConfig, "defaults": Defaults}
+    holders: dict[str, type[BaseModel]] = {"cache_config": CacheConfig}
     holders |= {"stages": StageConfig, "models": ModelConfig}
     holder = next((holder for name, holder in holders.items() if name in location[:-1]), None)
     return list(holder.model_fields) if holder else ["config", *Config.model_fields]

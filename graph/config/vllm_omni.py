@@ -6,12 +6,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from graph.config.defaults import RequestDefaults, taken_by
 from graph.config.files import merged, read
 from graph.config.schema import Config, Settings, StageConfig
 from graph.deploy.devices import count_gpus
 from stages.cache_config import CacheConfig
-from stages.errors import BadSetup
+from stages.errors import BadRequest, BadSetup
 from stages.families import open_model
 from stages.models.vllm_omni import OPTION_NAMES, PROCESSORS, SAMPLING_BLOCKS, Role, counterpart
 
@@ -235,15 +234,16 @@ class _Translation:
                 self.default(role, f"{key}.{inner}", inner, item)
             return None
         name = OPTION_NAMES.get(name, name)
-        kinds = [kind for kind in role.tasks if (task := getattr(self.model, kind)) and name in taken_by(task)]
-        if not kinds:
+        tasks = {
+            kind: task for kind, task in self.model.tasks.items() if kind in role.tasks and name in task.default_names()
+        }
+        if not tasks:
             return self.ignore(key, "it follows from each request" if name in role.derived else None)
-        if name in RequestDefaults.model_fields:
-            value = _checked(RequestDefaults, key, name, value)
-        for kind in kinds:
-            self.put(
-                key, f"defaults.{kind}.{'extra_params.' * (name not in RequestDefaults.model_fields)}{name}", value
-            )
+        for kind, task in tasks.items():
+            try:
+                self.put(key, f"defaults.{kind}.{name}", task.fields.checked_part({name: value})[name])
+            except BadRequest as error:
+                raise BadSetup(f"{key}: {error.cause}") from None
 
     def edge(self, key: str, source: int, target: int) -> None:
         if not 0 <= source < target < len(self.roles):

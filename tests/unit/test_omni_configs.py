@@ -65,7 +65,7 @@ def test_files_as_people_save_them(saved, encoding):
     typed = LEGACY.replace("\n", " \r\n").replace("seed: 7", 'seed: "7"').replace("id: 1", "id: '1'")
     typed = typed.replace("seqs: 1", 'seqs: "1"').replace("2.5", '"2.5"').replace('devices: "0"', "devices: 0")
     clean = load_config({"config": saved(LEGACY)})
-    assert clean.defaults.images.seed == 7
+    assert clean.defaults["images"]["seed"] == 7
     assert load_config({"config": saved(typed, encoding=encoding)}) == clean
 
 

@@ -41,11 +41,9 @@ def abilities(http: Request) -> dict[str, Any]:
 
 
 def _model(driver: Driver) -> dict[str, Any]:
-    model = driver.model
-    return {
-        **{"id": driver.name, "about": model.about, "stages": driver.stages},
-        "images": model.images and model.images.abilities(),
-        "video": model.video and model.video.abilities(),
-        "speech": model.speech and model.speech.abilities() | {"word_times": model.align is not None},
-        "text": model.text and model.text.abilities(),
-    }
+    """The page looks for its own four tasks by name, and takes None for one that the model lacks."""
+    tasks = {name: abilities for name, task in driver.model.tasks.items() if (abilities := task.abilities())}
+    if "speech" in tasks:
+        tasks["speech"]["word_times"] = "align" in driver.model.tasks
+    about = {"id": driver.name, "about": driver.model.about, "stages": driver.stages}
+    return {**dict.fromkeys(("images", "video", "speech", "text")), **tasks, **about}
