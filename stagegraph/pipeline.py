@@ -53,7 +53,7 @@ class Pipeline:
             stack.callback(self._loop.close)
             # Its lifespan is not run, or it would take up video jobs that a server has left.
             app = create_app(served, stack.enter_context(local_handles(self.plans)), config, self.plans)
-            stack.callback(app.state.storage.close)
+            stack.callback(app.state.runtime.storage.close)
             thread.start()
             stack.callback(thread.join)
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)

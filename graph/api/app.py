@@ -1,4 +1,4 @@
-"""The OpenAI-compatible API, over any links to the stages."""
+"""The OpenAI-compatible API, over a table of handles to the stages."""
 
 import asyncio
 import contextlib
@@ -30,17 +30,15 @@ from graph.storage.health import StoreHealth
 
 def create_app(
     served: ServedModels,
-    links: Mapping[str, StageHandle],
+    handles: Mapping[str, StageHandle],
     config: Config,
     plans: Sequence[Plan] = (),
     instance: str | None = None,
 ) -> FastAPI:
     """`instance` is a name that only the replicas of this server have."""
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_lifespan, responses=openapi.ERRORS)
-    app.state.runtime = runtime = Runtime(served, links, config, plans, instance)
-    app.state.catalog, app.state.config, app.state.plans = runtime.catalog, config, plans
-    app.state.voices, app.state.decode_budget = runtime.voices, runtime.decode_budget
-    app.state.storage, app.state.version_managers = runtime.storage, runtime.version_managers
+    app.state.runtime = runtime = Runtime(served, handles, config, plans, instance)
+    app.state.config, app.state.plans = config, plans
     app.state.store_health, app.state.video_jobs = StoreHealth(runtime.storage), VideoJobs(runtime)
     app.state.sockets = Connections()
     if "speech" not in served.missing:
@@ -51,27 +49,21 @@ def create_app(
         app.include_router(routes.router)
     weights.install(app)
     address.install(app)
-    for part in (
-        playground,
-        limits,
-        auth,
-        draining,
-        origins,
-        telemetry,
-    ):  # of their middleware, the last sees a request first
+    # The middleware that is installed last sees a request first.
+    for part in (playground, limits, auth, draining, origins, telemetry):
         part.install(app)
     return app
 
 
 @contextlib.asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    service.report_orphans("voices", await asyncio.to_thread(app.state.voices.orphans))
+    service.report_orphans("voices", await asyncio.to_thread(app.state.runtime.voices.orphans))
     app.state.drain.job_workers = [asyncio.create_task(app.state.video_jobs.work())]
-    tasks = [*app.state.drain.job_workers, asyncio.create_task(app.state.storage.sweep_forever())]
+    tasks = [*app.state.drain.job_workers, asyncio.create_task(app.state.runtime.storage.sweep_forever())]
     try:
         yield
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        app.state.storage.close()
+        app.state.runtime.storage.close()

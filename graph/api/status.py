@@ -17,7 +17,7 @@ STARTED = int(time.time())
 
 def _drivers(http: Request, model: str | None = None) -> list[Driver]:
     try:
-        return list(http.app.state.catalog.named(model))
+        return list(http.app.state.runtime.catalog.named(model))
     except BadRequest as error:
         raise HTTPException(404, str(error)) from None
 
@@ -29,7 +29,7 @@ async def _survey(drivers: list[Driver]) -> list[tuple[str, str, list[ReplicaSta
 
 
 async def _can_serve(http: Request, driver: Driver, stage: str) -> bool:
-    handle = driver.links[stage]
+    handle = driver.handles[stage]
     if await handle.replicas():
         return True
     plans = (each for each in http.app.state.plans if (each.model, each.spec.name) == (driver.name, stage))
@@ -39,7 +39,7 @@ async def _can_serve(http: Request, driver: Driver, stage: str) -> bool:
 
 @router.get("/health", responses={503: {"description": "Some stage cannot serve", "content": {"application/json": {}}}})
 async def health(http: Request, model: str | None = None) -> JSONResponse:
-    asleep = [name for name, versions in http.app.state.version_managers.items() if versions.asleep]
+    asleep = [name for name, versions in http.app.state.runtime.version_managers.items() if versions.asleep]
     stages = [(driver, stage) for driver in _drivers(http, model) for stage in driver.stages]
     able = await asyncio.gather(*(_can_serve(http, driver, stage) for driver, stage in stages))
     down = [stage for (driver, stage), can in zip(stages, able, strict=True) if not can or driver.name in asleep]

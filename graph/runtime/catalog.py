@@ -20,11 +20,11 @@ ROUTES = {
 
 
 class Catalog:
-    def __init__(self, served: ServedModels, links: Mapping[str, StageHandle], config: Config | None = None) -> None:
-        config, self.drivers = config or Config(), list[Driver]()
+    def __init__(self, served: ServedModels, handles: Mapping[str, StageHandle], config: Config) -> None:
+        self.drivers: list[Driver] = []
         limits = config.max_requests, config.max_wait_s
         for name, model in served.models.items():
-            own = ModelStages(links, name)
+            own = ModelStages(handles, name)
             self.drivers.append(Driver(name, model, own, {}, Retries.of(model, config.max_retries), *limits))
         self.missing = served.missing
 

@@ -46,12 +46,12 @@ class Runtime:
     def __init__(
         self,
         served: ServedModels,
-        links: Mapping[str, StageHandle],
+        handles: Mapping[str, StageHandle],
         config: Config,
         plans: Sequence[PlannedStage] = (),
         instance: str | None = None,
     ) -> None:
-        self.config, self.catalog = config, Catalog(served, links, config)
+        self.config, self.catalog = config, Catalog(served, handles, config)
         self.decode_budget = MemoryBudget(config.max_decode_mb * 2**20)
         job_models = {name: model.checkpoint for name, model in served.models.items() if "video" in model.tasks}
         self.storage = Storage(config, job_models, instance)
@@ -132,7 +132,8 @@ class Context(RequestContext):
     def run(
         self, flow: Flow, samples: Sequence[Any], view: OutputKind = OutputKind.DELTA, name: str | None = None
     ) -> AsyncGenerator[Event, None]:
-        return self.driver.run(flow, samples, view, name, context=self, admission=self._admit_once())
+        self._admit_once()
+        return self.driver.run(flow, samples, view, name, self, self.task_name)
 
     async def find_voice(self, name: str, rate: int) -> Reference | None:
         return await asyncio.to_thread(self.runtime.voices.get, self.key, name, rate)

@@ -5,8 +5,7 @@ import contextlib
 import dataclasses
 import math
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +18,6 @@ from stages.messages import ReplicaState
 from stages.outputs import Event, Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.streams import closing
-
-DEADLINE = ContextVar[float | None]("deadline", default=None)  # by the event loop's clock
 
 
 class Run:
@@ -37,9 +34,8 @@ class Run:
     ) -> None:
         self.driver, self.name, self.view, self.context = driver, name, view, context
         self.events = asyncio.Queue[Event | asyncio.Task[None]]()
-        self.folds: dict[int, dict[Modality, OutputAccumulator]] = {
-            index: {} for index in range(len(samples))
-        }  # of live samples
+        # Of the samples that still run, by index.
+        self.accumulators = {index: dict[Modality, OutputAccumulator]() for index in range(len(samples))}
         self.tasks = [asyncio.create_task(self._run(flow, index, sample)) for index, sample in enumerate(samples)]
         self.aborted: set[asyncio.Task[None]] = set()
         for task in self.tasks:
@@ -47,7 +43,7 @@ class Run:
         driver.runs[name] = self
 
     async def next_event(self, deadline: float | None) -> Event | asyncio.Task[None]:
-        """A task says that its sample has ended."""
+        """The next event, or the asyncio task of a sample that has ended."""
         try:
             async with asyncio.timeout_at(deadline):
                 event = await self.events.get()
@@ -56,32 +52,30 @@ class Run:
         self.events.task_done()
         return event
 
-    def parting(self, sample: int) -> list[Output]:
-        """What an abort would leave the sample's unfinished outputs with. Asking changes nothing."""
-        unfinished = (fold.whole() for fold in self.folds[sample].values() if fold.newest.finish_reason is None)
+    def abort_outputs(self, sample: int) -> list[Output]:
+        """The sample's unfinished outputs, as an abort would end them. It changes nothing."""
+        unfinished = (each.whole() for each in self.accumulators[sample].values() if each.newest.finish_reason is None)
         return [dataclasses.replace(output, finish_reason="abort") for output in unfinished]
 
     def abort(self, sample: int) -> None:
-        for output in self.parting(sample) or [Output(Modality.TEXT, finish_reason="abort")]:
+        for output in self.abort_outputs(sample) or [Output(Modality.TEXT, finish_reason="abort")]:
             self.events.put_nowait(Event(sample, output))
         self.aborted.add(self.tasks[sample])
         self.tasks[sample].cancel()
         self._drop(sample)
 
     async def _run(self, flow: Flow, sample: int, request: Any) -> None:
-        calls, folds = (
-            StageClient(self.driver.links, sample, self.events.put_nowait, self.driver.retries, self.context),
-            self.folds[sample],
-        )
-        async with contextlib.aclosing(calls), closing(flow(request, calls)) as outputs:
+        stages = StageClient(self.driver.handles, sample, self.events.put_nowait, self.driver.retries, self.context)
+        accumulators = self.accumulators[sample]
+        async with contextlib.aclosing(stages), closing(flow(request, stages)) as outputs:
             async for output in outputs:
                 if isinstance(output, Event):  # the progress or a report of a task that the flow has called
                     self.events.put_nowait(dataclasses.replace(output, sample=sample))
                     continue
                 if isinstance(output, Output):
-                    if output.modality not in folds:
-                        folds[output.modality] = OutputAccumulator(output.modality, self.view)
-                    output = folds[output.modality].add(output)
+                    if output.modality not in accumulators:
+                        accumulators[output.modality] = OutputAccumulator(output.modality, self.view)
+                    output = accumulators[output.modality].add(output)
                 if output is not None:
                     self.events.put_nowait(Event(sample, output))
                     await self.events.join()  # a slow reader holds up its own flow
@@ -93,21 +87,23 @@ class Run:
         self.events.put_nowait(task)
 
     def _drop(self, sample: int) -> None:
-        self.folds.pop(sample, None)
-        if not self.folds:
+        self.accumulators.pop(sample, None)
+        if not self.accumulators:
             self.driver.runs.pop(self.name, None)
 
 
 @dataclass(frozen=True)
 class Driver:
+    """Runs the flows of one served model on its stages."""
+
     name: str
     model: Model
-    links: Mapping[str, StageHandle]  # by stage
+    handles: Mapping[str, StageHandle]  # by stage
     runs: dict[str, Run] = field(default_factory=dict)
     retries: Retries = field(default_factory=Retries)
     max_requests: float = math.inf
     max_wait_s: float = math.inf
-    admissions: dict[Any, Admission] = field(default_factory=dict)
+    admissions: dict[str, Admission] = field(default_factory=dict)  # by task
 
     @property
     def stages(self) -> list[str]:
@@ -119,17 +115,11 @@ class Driver:
         samples: Sequence[Any],
         view: OutputKind = OutputKind.DELTA,
         name: str | None = None,
-        *,
-        admit: bool = True,
         context: RequestContext | None = None,
-        admission: Admission | None = None,
+        task: str = "",
     ) -> AsyncGenerator[Event, None]:
-        """The first failure, or closing the stream, stops all samples. Without `admit`, no load refuses it."""
-        if admission is None:
-            admission = self.admission(type(samples[0]))
-            if admit:
-                admission.check()
-        deadline = context.deadline if context else DEADLINE.get()
+        """The run counts as load on that task. The first failure, or closing the stream, stops all samples."""
+        admission, deadline = self.admission(task), context.deadline if context else None
         run = Run(self, name or uuid.uuid4().hex, flow, samples, view, context)
         try:
             with admission.holding(len(samples)):
@@ -144,17 +134,12 @@ class Driver:
             for task in run.tasks:
                 task.cancel()
 
-    @contextlib.contextmanager
-    def admitted(self, kind: type) -> Iterator[None]:
-        """For costly work that precedes a `run` of samples of this type. It is refused and counted as a run is."""
-        (admission := self.admission(kind)).check()
-        with admission.holding(0):
-            yield
-
-    def admission(self, kind: Any) -> Admission:
-        """One for each type of sample: a long video says nothing of how long a question will wait."""
-        return self.admissions.setdefault(kind, Admission(self.max_requests, self.max_wait_s))
+    def admission(self, task: str) -> Admission:
+        """Each task has its own, as a long video says nothing of how long a chat will wait."""
+        if task not in self.admissions:
+            self.admissions[task] = Admission(self.max_requests, self.max_wait_s)
+        return self.admissions[task]
 
     async def survey(self) -> dict[str, list[ReplicaState]]:
-        states = await asyncio.gather(*(self.links[stage].replicas() for stage in self.stages))
+        states = await asyncio.gather(*(self.handles[stage].replicas() for stage in self.stages))
         return dict(zip(self.stages, states, strict=True))

@@ -65,7 +65,7 @@ class WeightVersionManager:
 
     async def names(self) -> Names:
         if self._names is None:
-            if not (answers := await self.driver.links[self.stage].command(Describe())):
+            if not (answers := await self.driver.handles[self.stage].command(Describe())):
                 raise StageLost(self.stage)
             self._names = Names(answers[0])
         return self._names
@@ -111,13 +111,13 @@ class WeightVersionManager:
         async with self._drained():
             await asyncio.to_thread(self.store.set_asleep, True)
             self.asleep = True  # first: if a stage fails to sleep, the others still need waking
-            await asyncio.gather(*(self.driver.links[stage].command(Sleep()) for stage in self.driver.stages))
+            await asyncio.gather(*(self.driver.handles[stage].command(Sleep()) for stage in self.driver.stages))
 
     async def wake(self) -> None:
         async with self._lock:
             await asyncio.to_thread(self.store.set_asleep, False)
-            await asyncio.gather(*(self.driver.links[stage].command(Wake()) for stage in self.driver.stages))
-            await self.driver.links[self.stage].command(LoadWeights(Weights(self.current.version, self.current.name)))
+            await asyncio.gather(*(self.driver.handles[stage].command(Wake()) for stage in self.driver.stages))
+            await self.driver.handles[self.stage].command(LoadWeights(Weights(self.current.version, self.current.name)))
             self.asleep = False
 
     def drop(self, files: Iterable[str]) -> None:
@@ -128,7 +128,7 @@ class WeightVersionManager:
         old, new = self.current, await asyncio.to_thread(self.store.write, new)
         try:
             if not self.asleep:  # waking adopts it
-                await self.driver.links[self.stage].command(LoadWeights(Weights(new.version, new.name)))
+                await self.driver.handles[self.stage].command(LoadWeights(Weights(new.version, new.name)))
             await asyncio.to_thread(self.store.make_current, new)
         except BaseException:
             self.drop([str(new.name)])

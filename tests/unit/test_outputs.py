@@ -291,14 +291,14 @@ def test_one_sample_can_be_aborted(view):
                 seen.append(event)
 
         listening = asyncio.create_task(listen())
-        while "name" not in driver.runs or [run.text for run in driver.runs["name"].parting(1)] != ["bb"]:
+        while "name" not in driver.runs or [run.text for run in driver.runs["name"].abort_outputs(1)] != ["bb"]:
             await asyncio.sleep(0)
         run = driver.runs["name"]
-        assert [(each.text, each.finish_reason) for each in run.parting(1)] == [("bb", "abort")]
-        assert list(run.folds) == [0, 1]
+        assert [(each.text, each.finish_reason) for each in run.abort_outputs(1)] == [("bb", "abort")]
+        assert list(run.accumulators) == [0, 1]
         run.abort(1)
         await asyncio.sleep(0.01)
-        assert (list(run.folds), list(driver.runs), listening.done()) == ([0], ["name"], False)
+        assert (list(run.accumulators), list(driver.runs), listening.done()) == ([0], ["name"], False)
         run.abort(0)
         assert driver.runs == {}
         await listening

@@ -39,7 +39,7 @@ def _context(http: Request) -> tuple[Context, SpeechTask]:
 
 @router.get("/v1/audio/models")
 async def models(http: Request) -> dict[str, Any]:
-    catalog = http.app.state.catalog
+    catalog = http.app.state.runtime.catalog
     catalog.find(None, "speech")  # if there is none, this says why
     names = [driver.name for driver in catalog.drivers if "speech" in driver.model.tasks]
     return {"models": [{"id": name, "name": name} for name in names]}

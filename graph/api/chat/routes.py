@@ -43,10 +43,10 @@ async def completions(http: Request) -> Response:
 async def abort(http: Request, name: str) -> dict[str, Any]:
     """Ends the choice `index` of an answer in words that is being streamed, or else all of them."""
     index = Abort.checked(await read_fields(http)).index
-    run = next((driver.runs[name] for driver in http.app.state.catalog.drivers if name in driver.runs), None)
-    if run is None or (index is not None and index not in run.folds):
+    run = next((driver.runs[name] for driver in http.app.state.runtime.catalog.drivers if name in driver.runs), None)
+    if run is None or (index is not None and index not in run.accumulators):
         raise HTTPException(404, "no such completion or choice is running")
-    for sample in (aborted := list(run.folds) if index is None else [index]):
+    for sample in (aborted := list(run.accumulators) if index is None else [index]):
         run.abort(sample)
     return {"id": name, "aborted": aborted}
 

@@ -15,8 +15,6 @@ from pathlib import Path
 
 from starlette.types import Message, Scope, Send
 
-from graph.runtime.driver import DEADLINE
-
 LOOK_EVERY = 256 * 2**10  # bytes sent
 BEHIND = 32 * 2**10  # bytes that the client's machine has not taken
 PERIOD_S, LONGEST_PERIOD_S = 0.1, 2
@@ -29,17 +27,17 @@ def paced(scope: Scope, send: Send) -> Send:
         nonlocal sent
         if sent >= LOOK_EVERY:
             sent = 0
-            await _caught_up(_connection(scope))
+            await _caught_up(_connection(scope), scope.get("deadline") or math.inf)
         sent += len(message.get("body") or message.get("bytes") or message.get("text") or "")
         await send(message)
 
     return send_in_turn
 
 
-async def _caught_up(connection: str) -> None:
+async def _caught_up(connection: str, deadline: float) -> None:
     """Waits no longer than the request's deadline, so that the reply can go on to its error."""
     loop = asyncio.get_running_loop()
-    began, deadline = loop.time(), DEADLINE.get() or math.inf
+    began = loop.time()
     while loop.time() < deadline:
         if (await asyncio.to_thread(_unsent, time.monotonic() // PERIOD_S)).get(connection, 0) <= BEHIND:
             return

@@ -10,7 +10,6 @@ from starlette.datastructures import Headers
 
 from graph.api.common.forms import FORM_TYPES, parse_form
 from graph.api.middleware import body_limits
-from graph.runtime.driver import DEADLINE
 from stages.errors import BadRequest, PastDeadline
 from stages.requests.fields import without_nulls
 from stages.requests.json_limits import parse_json
@@ -29,7 +28,7 @@ async def read_fields(request: Request, *, max_numbers: int = 0) -> dict[str, An
             fields, items = _parse(*arguments)
         else:
             try:
-                async with asyncio.timeout_at(DEADLINE.get()):
+                async with asyncio.timeout_at(request.scope.get("deadline")):
                     parser = PARSERS[size > LARGE_BYTES]
                     fields, items = await asyncio.get_running_loop().run_in_executor(parser, _parse, *arguments)
             except TimeoutError:

@@ -12,7 +12,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from graph.api.common.backpressure import paced
 from graph.api.common.errors import explain
-from graph.runtime.driver import DEADLINE
 
 DONE = "data: [DONE]\n\n"
 STALL_S = 600  # that a client may take nothing for
@@ -57,7 +56,7 @@ class Stream(StreamingResponse):
         loop, paced_send = asyncio.get_running_loop(), paced(scope, send)
 
         async def send_in_time(message: Message) -> None:
-            left_s = max((DEADLINE.get() or math.inf) - loop.time(), 0)
+            left_s = max((scope.get("deadline") or math.inf) - loop.time(), 0)
             try:
                 async with asyncio.timeout(min(STALL_S, left_s + GRACE_S)):
                     await paced_send(message)

@@ -15,13 +15,15 @@ router = APIRouter()
 async def keep(http: Request, picture: bytes, extension: str) -> str:
     """The picture's URL."""
     name = f"{secrets.token_urlsafe(24)}.{extension}"
-    await http.app.state.storage.use(lambda store: store.put_result(name, picture, LIFETIME_S))
+    await http.app.state.runtime.storage.use(lambda store: store.put_result(name, picture, LIFETIME_S))
     return str(http.url_for("result", name=name))
 
 
 @router.get("/v1/images/content/{name}", **describe(replies=["image/*"]))
 async def result(http: Request, name: str) -> Response:
-    if not (named := NAME.fullmatch(name)) or not (data := await http.app.state.storage.use(lambda s: s.result(name))):
+    if not (named := NAME.fullmatch(name)) or not (
+        data := await http.app.state.runtime.storage.use(lambda s: s.result(name))
+    ):
         raise HTTPException(404, "no such picture; a URL lasts an hour")
     return download(http, data, f"image/{named[1]}", name)
 

@@ -7,7 +7,7 @@ from graph.storage.service import Storage
 
 
 def install(app: FastAPI) -> None:
-    app.add_middleware(AddressMiddleware, storage=app.state.storage)
+    app.add_middleware(AddressMiddleware, storage=app.state.runtime.storage)
 
 
 class AddressMiddleware:

@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from contextvars import ContextVar
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -17,7 +16,6 @@ from graph.config.api_keys import ApiKey
 OPEN = re.compile(r"/|/health|/favicon\.ico|/playground(/.*)?|/v1/images/content/[^/]+")  # a picture's name is its key
 ADMIN = re.compile(r"/v1/(sleep|wake|weights(/.*)?)")  # these check the admin key themselves
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can give a WebSocket no headers
-API_KEY: ContextVar[ApiKey | None] = ContextVar("api_key", default=None)  # the request's
 
 
 def install(app: FastAPI) -> None:
@@ -47,11 +45,7 @@ class AuthMiddleware:
         if (known := self.keys.get(hashlib.sha256(key).digest())) is None:
             return await _refuse(scope, receive, send)
         scope["api_key"] = known
-        token = API_KEY.set(known)
-        try:
-            await self.app(scope, receive, send)
-        finally:
-            API_KEY.reset(token)
+        await self.app(scope, receive, send)
 
 
 def _with_subprotocol(send: Send, protocol: str) -> Send:

@@ -15,7 +15,6 @@ from typing import IO, Self
 from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from graph.runtime.driver import DEADLINE
 from stages.errors import BadRequest, PastDeadline, Unavailable
 
 PROGRESS_BYTES, PROGRESS_S = 64 * 2**10, 30  # an unfinished body must bring this much in this time
@@ -113,7 +112,7 @@ class BatchedWriter:
 
 async def chunks(request: Request) -> AsyncGenerator[bytes, None]:
     """The body as it comes. The request's deadline ends it with a 504, and a client that stalls gets a 408."""
-    loop, deadline, stream = asyncio.get_running_loop(), DEADLINE.get() or math.inf, request.stream()
+    loop, deadline, stream = asyncio.get_running_loop(), request.scope.get("deadline") or math.inf, request.stream()
     due, received, count = loop.time() + PROGRESS_S, 0, 0
     while True:
         try:

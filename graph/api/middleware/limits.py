@@ -11,7 +11,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from graph.api.common.errors import explain
 from graph.api.common.replies import ChunkedReplyMiddleware
 from graph.api.middleware.body_limits import BodyLimitMiddleware
-from graph.runtime.driver import DEADLINE
 from stages.errors import BadRequest
 
 HEADER = "x-request-timeout"
@@ -39,8 +38,4 @@ class DeadlineMiddleware:
             return await JSONResponse(body, status)(scope, receive, send)
         seconds = min(seconds, self.max_s)
         scope["deadline"] = asyncio.get_running_loop().time() + seconds if seconds < 1e9 else None
-        token = DEADLINE.set(scope["deadline"])
-        try:
-            await self.app(scope, receive, send)
-        finally:
-            DEADLINE.reset(token)
+        await self.app(scope, receive, send)

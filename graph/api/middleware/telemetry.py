@@ -91,7 +91,7 @@ class MergedMetrics:
 
 
 async def _of_stage(driver: Driver, stage: str) -> list[tuple[dict[str, str], Iterable[Metric]]]:
-    handle, labels = driver.links[stage], {"model": driver.name, "stage": stage}
+    handle, labels = driver.handles[stage], {"model": driver.name, "stage": stage}
     states, replicas = await asyncio.gather(handle.replicas(), handle.metrics())
     counts = [
         GaugeMetricFamily("stagegraph_replicas", "Replicas that can serve", len(states)),
@@ -103,7 +103,7 @@ async def _of_stage(driver: Driver, stage: str) -> list[tuple[dict[str, str], It
 
 @router.get("/metrics", response_class=Response)
 async def metrics(http: Request) -> Response:
-    drivers, traffic = http.app.state.catalog.drivers, http.app.state.traffic
+    drivers, traffic = http.app.state.runtime.catalog.drivers, http.app.state.traffic
     stages = await asyncio.gather(*(_of_stage(driver, stage) for driver in drivers for stage in driver.stages))
     page = MergedMetrics(
         [({"ingress": traffic.name}, traffic.registry.collect()), *(part for each in stages for part in each)]

@@ -37,7 +37,10 @@ async def page_file(http: Request, name: str) -> Response:
 @router.get("/v1/playground")
 def abilities(http: Request) -> dict[str, Any]:
     state = http.app.state
-    return {"models": [_model(driver) for driver in state.catalog.drivers], "max_body_mb": state.config.max_body_mb}
+    return {
+        "models": [_model(driver) for driver in state.runtime.catalog.drivers],
+        "max_body_mb": state.config.max_body_mb,
+    }
 
 
 def _model(driver: Driver) -> dict[str, Any]:

@@ -39,8 +39,8 @@ async def _require_admin_key(http: Request) -> None:
 async def _version_manager(
     http: Request, _: Annotated[None, Depends(_require_admin_key)], model: str | None = None
 ) -> WeightVersionManager:
-    version_managers: dict[str, WeightVersionManager] = http.app.state.version_managers
-    for driver in http.app.state.catalog.named(model):
+    version_managers: dict[str, WeightVersionManager] = http.app.state.runtime.version_managers
+    for driver in http.app.state.runtime.catalog.named(model):
         if driver.name in version_managers:
             return version_managers[driver.name]
     raise BadRequest("model", "takes no weight updates")
