@@ -17,6 +17,7 @@ from tests.support.api_client import (
     GENERATIONS,
     QUICK,
     abandoned_request,
+    batched_steps,
     decode_image,
     encode_image,
     generate_image,
@@ -133,7 +134,7 @@ def load(client, stage):
     return row["running"] + row["queued"]
 
 
-# Each would keep its stage busy for several minutes.
+# Each takes many steps of its stage: over 4,096 for each image in the AR stage, and 200 in the denoiser.
 SLOW = {
     "ar": {"size": "2048x2048", "n": 10},
     "dit": {"size": "1024x1024", "n": 10, "num_inference_steps": 200},
@@ -143,9 +144,12 @@ SLOW = {
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", SLOW)
 def test_a_client_that_leaves_stops_its_work(client, stage, stream):
-    with abandoned_request(client, QUICK | SLOW[stage] | {"stream": stream, "n": 10 if stage == "ar" else 2}):
+    count, steps = (10, 4096) if stage == "ar" else (2, 200)
+    before = batched_steps(client, stage)
+    with abandoned_request(client, QUICK | SLOW[stage] | {"stream": stream, "n": count}):
         wait_until(lambda: stage_status(client)[stage]["running"])
     wait_until(lambda: not any(load(client, name) for name in ("ar", "dit", "vae")), timeout=15)
+    assert batched_steps(client, stage) - before < count * steps / 4, "the stage went on with the request"
 
 
 def test_stages_overlap_and_a_short_request_passes_a_long_one(client):

@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed
 
 from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
-from tests.support.api_client import CHAT, GENERATIONS, sse_events, stage_status, wait_until
+from tests.support.api_client import CHAT, GENERATIONS, batched_steps, sse_events, stage_status, wait_until
 from tests.support.models import piper_stages
 from tests.support.servers.ray_serve import serving
 from tests.support.speech_client import (
@@ -220,7 +220,9 @@ def quiet(api, seconds):
     return True
 
 
-def test_a_listener_who_leaves_frees_every_stage(api):
+def test_the_rest_of_the_text_is_not_spoken_once_a_listener_leaves(api):
+    """The aligner takes one step for each sentence. tests/api/test_cancellation.py cancels each stage's running job."""
+    before = batched_steps(api, "aligner")
     with api.stream("POST", SPEECH, json={"input": LONG, "stream": True, "word_timestamps": True}) as reply:
         lines = reply.iter_lines()
         next(line for line in lines if "speech.timestamps" in line)
@@ -230,6 +232,7 @@ def test_a_listener_who_leaves_frees_every_stage(api):
         ws.send("input.text", text=LONG)
         ws.until("audio.done")
     wait_until(lambda: quiet(api, 1), timeout=6)
+    assert 2 <= batched_steps(api, "aligner") - before < len(read(LONG))
 
 
 def test_a_listener_who_stalls_holds_up_only_their_own_request(api):

@@ -20,7 +20,7 @@ from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.errors import BadSetup
 from stages.families import open_model
-from tests.support.api_client import CHAT, GENERATIONS, sse_events, wait_until
+from tests.support.api_client import CHAT, GENERATIONS, sse_events
 from tests.support.models.tiny_lm import (
     CONTEXT,
     PROMPTS,
@@ -312,12 +312,3 @@ def test_harmless_fields_pass_and_unknown_ones_are_named(api):
 
 def test_a_text_model_draws_no_pictures(api):
     assert api.post(GENERATIONS, json={"prompt": "a cat"}).status_code == 400
-
-
-def test_a_client_that_leaves_frees_the_stage(api):
-    def running():
-        return api.get("/v1/stages").json()["data"][0]["running"]
-
-    with api.stream("POST", CHAT, json={"messages": user("hi"), "max_tokens": 3000, "n": 16, "stream": True}):
-        wait_until(lambda: running() == 16)
-    wait_until(lambda: running() == 0, timeout=5)

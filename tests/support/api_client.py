@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
 QUICK = {"prompt": "a cat", "size": "64x64", "num_inference_steps": 2, "seed": 1}
@@ -65,12 +66,19 @@ def stage_status(client):
 
 
 @contextlib.contextmanager
-def abandoned_request(client, fields):
+def abandoned_request(client, fields, route=GENERATIONS):
     """Sends a request, reads nothing, and hangs up at the end of the block."""
     with contextlib.closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
-        connection.request("POST", GENERATIONS, json.dumps(fields))
+        connection.request("POST", route, json.dumps(fields), {"content-type": "application/json"})
         yield
 
 
 def in_flight(api):
     return sum(row["running"] + row["queued"] for row in stage_status(api).values())
+
+
+def batched_steps(client, stage):
+    """The work that the stage has done so far: its steps, each counted once for every job in the batch."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples if sample.labels.get("stage") == stage)
+    return sum(sample.value for sample in samples if sample.name == "stagegraph_batch_size_sum")
