@@ -8,13 +8,22 @@ from training.tiny_qwen import build_pipeline
 
 torch.set_num_threads(1)  # the models are tiny, and the servers need the other cores
 
-
 # The longest files begin first, so that no worker is left with one at the end.
-LONGEST = ["served", "test_speech", "test_demo", "test_cluster", "test_jobs", "test_manual", "test_plugins"]
+LONGEST = ["served", "e2e/test_speech", "e2e/test_plugins", "e2e/test_demo", "e2e/test_cluster", "api/test_jobs"]
 
 
-def pytest_configure():
+def pytest_addoption(parser, pluginmanager):
+    """The settings in pyproject.toml must also parse with pytest alone, as on a GPU host."""
+    if not pluginmanager.hasplugin("xdist"):
+        parser.addoption("--dist", dest="unused_dist")
+        parser.addoption("--no-loadscope-reorder", action="store_true")
+    if not pluginmanager.hasplugin("timeout"):
+        parser.addini("timeout", "unused without pytest-timeout")
+
+
+def pytest_configure(config):
     """Each worker keeps to its own cores, since servers that contend for them take several times as long."""
+    config.addinivalue_line("markers", "xdist_group: tests that run on one worker")
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[int(worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
@@ -22,11 +31,13 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The files that need the shared server run together, on one worker."""
-    served = {item.path for item in items if "server" in item.fixturenames}
+    """The files that need the shared server run together, on one worker. Marks the quick set too."""
+    served = {item.path for item in items if item.path.parent.name == "e2e" and "server" in item.fixturenames}
     for item in items:
-        item.group = "served" if item.path in served else item.path.stem
+        item.group = "served" if item.path in served else f"{item.path.parent.name}/{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(item.group))
+        if item.path.parent.name not in ("e2e", "gpu") and not any(map(item.get_closest_marker, ("slow", "long"))):
+            item.add_marker(pytest.mark.quick)
     items.sort(key=lambda item: [*LONGEST, item.group].index(item.group))
 
 

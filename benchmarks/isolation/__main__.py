@@ -24,8 +24,8 @@ import httpx
 import psutil
 from yarl import URL
 
-from benchmarks import rough_clients
-from benchmarks.rough_clients import ADMIN_KEY, GENERATIONS, LOADS, PICTURES, VIDEOS
+from benchmarks.isolation import clients
+from benchmarks.isolation.clients import ADMIN_KEY, GENERATIONS, LOADS, PICTURES, VIDEOS
 from tests.support.measuring import show
 from tests.support.paths import ROOT
 from tests.support.servers.fault_trials import connect, timed
@@ -122,7 +122,7 @@ async def under(load: Callable[..., Any], url: str, cap: MemoryCap, expected: st
 
 
 def isolation(names: Sequence[str]) -> bool:
-    rough_clients.bodies()
+    clients.bodies()
     with tempfile.TemporaryDirectory() as folder:
         pkgutil.resolve_name("training.tiny_qwen:build_pipeline")().save_pretrained(f"{folder}/pictures")
         pkgutil.resolve_name("tests.support.models.tiny_speech:save_qwen3_tts")(Path(folder, "voice"))

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.isolation`: one misbehaving client beside ordinary ones."""
