@@ -1,4 +1,4 @@
-# ray up cluster.yaml, from this folder: a CPU head, and GPU workers that come and go. See docs/cluster.md.
+# ray up cluster.yaml, from this folder: a CPU head, and GPU workers that come and go. See docs/operations/cluster.md.
 cluster_name: stagegraph
 auth_mode: token
 max_workers: 16

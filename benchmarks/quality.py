@@ -1,6 +1,6 @@
 """What each speed-up does to the demo model's pictures, against the exact ones from the same seeds.
 
-python -m benchmarks.quality --sheet docs/quality.png
+python -m benchmarks.quality --sheet docs/images/quality.png
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# The least time for one picture. Lossy: see docs/performance.md for the error.
+# The least time for one picture. Lossy: see docs/reference/performance.md for the error.
 quantization: fp8 # int8 on cards before Ada and Hopper
 cache_backend: cache_dit
 cache_config:

@@ -150,7 +150,7 @@ class Dumper(yaml.SafeDumper):
 def files() -> dict[str, str]:
     manifests = yaml.dump_all(kubernetes(), Dumper=Dumper, sort_keys=False, default_flow_style=None, width=120)
     return {
-        "rayservice.yaml": f"# Written by deploy/generate.py. See docs/cluster.md.\n{manifests}",
+        "rayservice.yaml": f"# Written by deploy/generate.py. See docs/operations/cluster.md.\n{manifests}",
         "grafana.json": json.dumps(grafana()).replace('{"id"', '\n{"id"') + "\n",
     }
 

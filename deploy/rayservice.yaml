@@ -1,4 +1,4 @@
-# Written by deploy/generate.py. See docs/cluster.md.
+# Written by deploy/generate.py. See docs/operations/cluster.md.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: stagegraph}

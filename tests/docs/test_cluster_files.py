@@ -125,7 +125,7 @@ class TestRayService:
     def test_each_pod_gets_the_hub_token_if_there_is_one_and_the_shared_folders(self, group):
         """Serve builds the application on any node, and each stage fetches its own weights."""
         assert variables(group)["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"] is True
-        manual = (ROOT / "docs/cluster.md").read_text()
+        manual = (ROOT / "docs/operations/cluster.md").read_text()
         for variable in filter(lambda each: "valueFrom" in each, variables(group).values()):
             assert f"--from-literal={variable['valueFrom']['secretKeyRef']['key']}=" in manual
         claims = {each["name"]: each["persistentVolumeClaim"]["claimName"] for each in pod(group)["volumes"]}

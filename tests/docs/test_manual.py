@@ -29,7 +29,7 @@ from tests.support.paths import ROOT
 from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import post_speech
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = [
     (page.stem, *block)
     for page in PAGES
