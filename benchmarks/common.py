@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import ServedModels
 from stages.core.step_loop import load_stage

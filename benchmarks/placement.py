@@ -24,7 +24,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.builder import stage_deployment
 from graph.deploy.gpus import find_gpus
 from graph.deploy.plan import Plan, plan_stages

@@ -17,8 +17,8 @@ import httpx
 from PIL import Image
 
 from graph.api.app import create_app
-from graph.config.schema import load_config
-from graph.deploy.devices import use_devices_in_process
+from graph.config.devices import use_devices_in_process
+from graph.config.load import load_config
 from graph.deploy.in_process import local_handles
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models

@@ -1,26 +1,15 @@
-"""The operator's settings: read from YAML and arguments, checked once, then frozen."""
+"""The operator's settings, which are checked once and then frozen."""
 
-import contextlib
-import difflib
 import json
-import logging
-import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, SecretStr
 
-from graph.config import files
 from graph.config.network import NetworkSettings
 from graph.config.scaling import ClusterSettings, ScalingSettings
 from graph.config.service import ServiceSettings
 from stages.cache_config import CacheConfig
-from stages.errors import BadSetup
-
-SHIPPED = files.SHIPPED
-OMNI_KEYS = {"stage_args", "base_config", "pipeline", "async_chunk", "connectors", "platforms", "forced_aligner"}
-log = logging.getLogger("ray.serve")
 
 Name = Annotated[str, Field(min_length=1)]
 Revision = Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]
@@ -29,7 +18,7 @@ Names = Annotated[
 ]
 
 
-def _from_json(given: Any) -> Any:
+def from_json(given: Any) -> Any:
     """On the command line, a mapping arrives as text."""
     return json.loads(given) if isinstance(given, str) else given
 
@@ -88,7 +77,7 @@ class Settings(Strict):
     cache_backend: Literal["none", "cache_dit"] | None = Field(
         default=None, description="`cache_dit` turns on step caching in a denoiser. The default is `none`."
     )
-    cache_config: Annotated[CacheConfig | None, BeforeValidator(_from_json)] = Field(
+    cache_config: Annotated[CacheConfig | None, BeforeValidator(from_json)] = Field(
         default=None, description="The settings of step caching."
     )
     enable_cpu_offload: bool | None = Field(
@@ -163,19 +152,19 @@ class ModelConfig(Settings):
         default="auto",
         description="`dummy` makes random weights from the model's configs alone. Piper always loads its own weights.",
     )
-    loras: Annotated[dict[Name, Path], BeforeValidator(_from_json)] = Field(
+    loras: Annotated[dict[Name, Path], BeforeValidator(from_json)] = Field(
         default={}, description="The LoRAs that a request may name, as a mapping from name to path."
     )
-    defaults: Annotated[dict[str, Any], BeforeValidator(_from_json)] = Field(
+    defaults: Annotated[dict[str, Any], BeforeValidator(from_json)] = Field(
         default={}, description="Values for the fields that a request leaves out, for all tasks or under a task's name."
     )
-    stages: Annotated[dict[str, StageConfig], BeforeValidator(_from_json)] = Field(
+    stages: Annotated[dict[str, StageConfig], BeforeValidator(from_json)] = Field(
         default={}, description="The keys of single stages, by stage name."
     )
 
 
 class Config(ModelConfig, ClusterSettings, NetworkSettings, ServiceSettings):
-    models: Annotated[tuple[ModelConfig, ...], BeforeValidator(_from_json)] = Field(
+    models: Annotated[tuple[ModelConfig, ...], BeforeValidator(from_json)] = Field(
         default=(),
         description="Further models, beside `model` or in its place. Each entry takes the model keys and the stage "
         "keys.",
@@ -255,45 +244,3 @@ class Config(ModelConfig, ClusterSettings, NetworkSettings, ServiceSettings):
             each if "load_format" in each.model_fields_set else each.model_copy(update=usual) for each in self.models
         ]
         return listed if listed and self.model is None else [self, *listed]
-
-
-def load_config(args: Mapping[str, Any]) -> Config:
-    """Arguments win over the file that `config` names."""
-    values = dict(args)
-    if (name := values.pop("config", None)) is not None:
-        stored = _read(files.find(str(name)), values)
-        for key in values.keys() & stored.keys() & {"stages", "defaults"}:
-            with contextlib.suppress(ValueError):  # reported below
-                values[key] = files.merged(stored[key], _from_json(values[key]))
-        values = stored | values
-    values["admin_key"] = str(values.get("admin_key") or os.environ.get("STAGEGRAPH_ADMIN_KEY", "")) or None
-    try:
-        return Config.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        if first["type"] != "extra_forbidden":
-            raise BadSetup(f"{key}: {first['msg']}, got {first['input']!r}") from None
-        known = _keys_beside(first["loc"])
-        close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
-        hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-        raise BadSetup(f"{key}: unknown config key; {hint}") from None
-
-
-def _read(path: Path, args: Mapping[str, Any]) -> dict[str, Any]:
-    content = files.read(path)
-    if content.keys().isdisjoint(OMNI_KEYS) and not isinstance(content.get("stages"), list):
-        return content
-    from graph.config.vllm_omni import translate  # which needs this module's keys
-
-    values, lines = translate(path, content, args)
-    for line in lines:
-        log.info("%s", line)
-    return values
-
-
-def _keys_beside(location: Sequence[Any]) -> list[str]:
-    holders: dict[str, type[BaseModel]] = {"cache_config": CacheConfig}
-    holders |= {"stages": StageConfig, "models": ModelConfig}
-    holder = next((holder for name, holder in holders.items() if name in location[:-1]), None)
-    return list(holder.model_fields) if holder else ["config", *Config.model_fields]

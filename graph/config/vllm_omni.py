@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from graph.config.devices import count_gpus
 from graph.config.files import merged, read
 from graph.config.schema import Config, Settings, StageConfig
-from graph.deploy.devices import count_gpus
 from stages.cache_config import CacheConfig
 from stages.errors import BadRequest, BadSetup
 from stages.families import open_model
-from stages.models.vllm_omni import OPTION_NAMES, PROCESSORS, SAMPLING_BLOCKS, Role, counterpart
+from stages.vllm_omni import OPTION_NAMES, PROCESSORS, SAMPLING_BLOCKS, Role, counterpart
 
 NESTS = ("runtime", "engine_args", "engine_extras", "parallel_config")  # whose keys win over those beside them
 RENAMED = {"max_batch_size": "max_num_seqs", "data_parallel_size": "num_replicas"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import ray
 
-from graph.deploy.devices import VISIBLE, count_gpus, use_devices
+from graph.config.devices import VISIBLE, count_gpus, use_devices
 from graph.deploy.placement import Gpus
 from graph.serve import ray_internals
 from stages.errors import BadSetup

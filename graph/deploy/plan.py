@@ -9,13 +9,13 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from graph.config.devices import count_gpus
 from graph.config.schema import Config, ModelConfig, StageConfig
-from graph.deploy.devices import count_gpus
 from graph.deploy.layouts import Demand, Placement
 from graph.deploy.placement import Gpus, place
 from graph.runtime.served_models import ServedModels
 from stages.ar.engine_support import check_options
-from stages.contract import Model, StageOptions, StageSpec, address
+from stages.contract import StageOptions, StageSpec, address
 from stages.errors import BadSetup
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import fresh_folder
@@ -43,10 +43,6 @@ class Plan:
     def share(self) -> float:
         """Of a GPU, for each rank."""
         return self.placement.share
-
-
-def plan(config: Config, *models: Model) -> list[Plan]:
-    return plan_stages(config, ServedModels({str(index): model for index, model in enumerate(models)}))
 
 
 def plan_stages(

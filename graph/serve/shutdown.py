@@ -11,7 +11,7 @@ from types import FrameType
 import psutil
 from ray import serve
 
-from graph.api.common.backpressure import unsent_connections
+from graph.runtime.tcp_queues import unsent_connections
 from graph.serve import ray_internals
 
 ANSWER_TIMEOUT_S = 30  # for an ingress to answer, beyond any time that it has asked for

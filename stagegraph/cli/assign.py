@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import sqlalchemy as sql
 
 from graph.config.api_keys import NO_KEY, ApiKey
-from graph.config.schema import load_config
-from graph.storage.db import database, version_1
-from graph.storage.owners import jobs as job_owners
+from graph.config.load import load_config
+from graph.storage.db import database, job_owners, version_1
 from graph.storage.owners import voices as voice_owners
 from graph.storage.owners.matching import KEYLESS, label, resolve
 from graph.storage.paths import StorePaths, voices_folder

@@ -7,7 +7,7 @@ from collections import Counter
 
 from safetensors import safe_open
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.plan import Plan, plan_stages
 from graph.runtime.served_models import open_served_models
 from stages.checkpoint import ROOT, Checkpoint

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from graph.config.schema import ModelConfig, load_config
+from graph.config.load import load_config
+from graph.config.schema import ModelConfig
 from graph.config.service import data_folder
 from graph.runtime.served_models import open_served_models
 from stagegraph.cli.prompts import Row

@@ -15,7 +15,7 @@ from PIL import Image
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.runtime.served_models import ServedModels
 from stages.errors import BadSetup
 from tests.support.api_client import GENERATIONS, QUICK, wait_until

@@ -28,7 +28,7 @@ def serve_stallable(**folders):
 @contextlib.contextmanager
 def stalled(api, stage):
     """Inside the block, the stage's steps make no progress."""
-    with mock.patch.object(pkgutil.resolve_name(api.targets[stage]), "step", lambda stage, jobs: time.sleep(0.005)):
+    with mock.patch.object(pkgutil.resolve_name(api.targets[stage]), "step", side_effect=lambda _: time.sleep(0.005)):
         yield
 
 

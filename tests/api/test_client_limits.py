@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from graph.api.middleware import body_limits
+from graph.api.common import body_limits
 from stagegraph.client import Client
 from tests.support.api_client import (
     CHAT,

@@ -18,7 +18,7 @@ import pytest
 import sqlalchemy as sql
 
 from graph.api.videos.job_runner import MAX_TRIES
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.storage import health, service
 from graph.storage.db import database
 from graph.storage.db.store import Store

@@ -11,7 +11,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from graph.api.app import create_app
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.runtime.served_models import ServedModels
 from stagegraph.__main__ import parse
 from stages.errors import BadSetup

@@ -6,7 +6,7 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup

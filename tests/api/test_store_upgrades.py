@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sql
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.storage.db import database, locks, schema
 from graph.storage.service import Storage
 from graph.storage.voice_store import VoiceStore

@@ -18,7 +18,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.scripts.scripts import start as ray_start
 from ray.serve._private.constants import PROXY_MIN_DRAINING_PERIOD_S
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.ingress import build
 from stagegraph.__main__ import parse
 from tests.support.paths import ROOT

@@ -20,7 +20,7 @@ import pytest
 import torch
 import yaml
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from stagegraph.__main__ import main, parse
 from stages.sizes import Size
 from tests.support import videos

@@ -12,8 +12,9 @@ import openai
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from graph.config.schema import load_config
-from graph.deploy.plan import plan
+from graph.config.load import load_config
+from graph.deploy.plan import plan_stages
+from graph.runtime.served_models import ServedModels
 from stages.ar.engine_support import check_options
 from stages.ar.transcript import Transcript
 from stages.contract import StageOptions
@@ -90,7 +91,7 @@ def test_without_max_tokens_the_answer_fills_the_room_that_is_left(lm):
 
 
 def test_with_the_defaults_a_chat_model_runs_a_full_batch(lm):
-    [planned] = plan(load_config({"num_gpus": 0}), open_model(str(lm)))
+    [planned] = plan_stages(load_config({"num_gpus": 0}), ServedModels({"lm": open_model(str(lm))}))
     stage = load_stage(planned.spec, planned.options)
     for _ in range(32):
         job = stage.open(request("Tell me about the sea, at length.", None))

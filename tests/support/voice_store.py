@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.storage.voice_store import VoiceStore
 from stages.requests.speech import Reference
 

@@ -11,7 +11,7 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.numpy import load_file, save
 from transformers import T5EncoderModel
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.runtime.served_models import open_served_models
 from stagegraph import Pipeline
 from stagegraph.__main__ import parse

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from graph.config import files, vllm_omni
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from stages.errors import BadSetup

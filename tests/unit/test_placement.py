@@ -7,8 +7,9 @@ import os
 import pytest
 
 import graph
-from graph.config.schema import load_config
-from graph.deploy import devices, gpus
+from graph.config import devices
+from graph.config.load import load_config
+from graph.deploy import gpus
 from graph.deploy.layouts import Demand
 from graph.deploy.placement import Gpus, place
 from graph.deploy.plan import plan_stages

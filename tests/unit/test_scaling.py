@@ -12,7 +12,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from deploy import generate
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.plan import plan_stages
 from graph.serve.autoscaling import BacklogAutoscalingPolicy
 from graph.serve.router import waits

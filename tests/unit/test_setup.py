@@ -11,7 +11,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import graph
-from graph.config.schema import SHIPPED, load_config
+from graph.config.files import SHIPPED
+from graph.config.load import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import ServedModels
 from stages.errors import BadSetup

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import graph
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from tests.support.models.tiny_speech import save_qwen3_aligner

@@ -8,8 +8,8 @@ from typing import IO, Any
 from fastapi import Request
 from starlette.datastructures import Headers
 
+from graph.api.common import body_limits
 from graph.api.common.forms import FORM_TYPES, parse_form
-from graph.api.middleware import body_limits
 from stages.errors import BadRequest, PastDeadline
 from stages.requests.fields import without_nulls
 from stages.requests.json_limits import parse_json

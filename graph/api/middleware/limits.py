@@ -8,9 +8,9 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from graph.api.common.body_limits import BodyLimitMiddleware
 from graph.api.common.errors import explain
 from graph.api.common.replies import ChunkedReplyMiddleware
-from graph.api.middleware.body_limits import BodyLimitMiddleware
 from stages.errors import BadRequest
 
 HEADER = "x-request-timeout"

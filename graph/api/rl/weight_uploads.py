@@ -11,7 +11,7 @@ from pathlib import Path
 from fastapi import HTTPException
 from safetensors import SafetensorError
 
-from graph.api.middleware.body_limits import BatchedWriter
+from graph.api.common.body_limits import BatchedWriter
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest, Conflict
 from stages.weights.names import Names, Scaling, adapter_config, check_pairs

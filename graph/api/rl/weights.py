@@ -9,9 +9,9 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from pydantic import ConfigDict, Field
 
 from graph.api.common.body import read_fields
+from graph.api.common.body_limits import chunks
 from graph.api.common.describe import describe
 from graph.api.middleware.auth import bearer
-from graph.api.middleware.body_limits import chunks
 from graph.api.rl.weight_uploads import Update, Updates, reporting_full_disk
 from graph.runtime.weight_versions import WeightVersionManager
 from stages.errors import BadRequest

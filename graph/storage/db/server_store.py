@@ -7,11 +7,10 @@ from typing import Any
 import sqlalchemy as sql
 
 from graph.config.api_keys import ApiKey
-from graph.storage.db import version_1
+from graph.storage.db import job_owners, version_1
 from graph.storage.db.schema import files, jobs
 from graph.storage.db.servers import ServerRegistry
 from graph.storage.db.store import UNFINISHED, Condition, Record, Row, Store
-from graph.storage.owners import jobs as job_owners
 from graph.storage.owners.matching import KEYLESS, label
 from stages.checkpoint import Checkpoint
 

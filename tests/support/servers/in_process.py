@@ -8,7 +8,7 @@ import httpx
 import uvicorn
 
 from graph.api.app import create_app
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.deploy.in_process import local_handles
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models

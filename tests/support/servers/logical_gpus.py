@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.serve import Application
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.ingress import build
 from graph.runtime.served_models import open_served_models
 from stages.contract import StageOptions

@@ -16,7 +16,7 @@ from typing import Any
 from PIL import Image
 from ray.serve import Application
 
-from graph.config.schema import load_config
+from graph.config.load import load_config
 from graph.ingress import build
 from graph.runtime.served_models import ServedModels
 from graph.serve import local_ray
