@@ -1,4 +1,4 @@
-# The released BAGEL checkpoint: pictures, edits and answers about pictures. The commented values are the defaults.
+# The released BAGEL checkpoint: image generation, editing and understanding. The commented values are the defaults.
 model: ByteDance-Seed/BAGEL-7B-MoT
 # stages:
 #   mot: {num_replicas: 1, max_num_seqs: 32, kv_cache_tokens: 49152}

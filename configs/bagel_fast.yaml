@@ -1,4 +1,4 @@
-# BAGEL with cache-dit's fast mask, which skips most blocks in over half of the steps. Lossy.
+# BAGEL with step caching: cache-dit's fast mask skips most blocks in over half of the steps. Lossy.
 model: ByteDance-Seed/BAGEL-7B-MoT
 cache_backend: cache_dit
 cache_config:

@@ -1,3 +1,3 @@
-# The default: every step is computed, at full precision.
+# The default: no step caching and no quantisation.
 quantization: none
 cache_backend: none

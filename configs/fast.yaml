@@ -1,5 +1,5 @@
-# The least time for one picture. Lossy: see docs/reference/performance.md for the error.
-quantization: fp8 # int8 on cards before Ada and Hopper
+# The lowest latency for one image: FP8 and step caching. Lossy: see docs/reference/performance.md for the error.
+quantization: fp8 # use int8 on GPUs older than Ada and Hopper
 cache_backend: cache_dit
 cache_config:
   scm_steps_mask_policy: fast # computes 20 of 50 steps

@@ -1,2 +1,2 @@
-# Both sets of Lance's released weights: stage mot has those for pictures, and mot_video those for videos.
+# Both of Lance's released checkpoints: the stage `mot` loads the image weights, and `mot_video` the video weights.
 model: bytedance-research/Lance

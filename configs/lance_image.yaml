@@ -1,2 +1,2 @@
-# Lance's image weights alone: pictures, edits and answers about pictures.
+# Lance's image weights alone: image generation, editing and understanding.
 model: bytedance-research/Lance/Lance_3B

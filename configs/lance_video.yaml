@@ -1,2 +1,2 @@
-# Lance's video weights alone. They then serve the picture tasks too.
+# Lance's video weights alone. They then serve the image tasks too.
 model: bytedance-research/Lance/Lance_3B_Video

@@ -1,2 +1,2 @@
-# Named voices and instructions. The -Base model clones voices, and -VoiceDesign makes one from a description.
+# Preset voices with style instructions. The -Base model clones voices, and -VoiceDesign makes one from a description.
 model: Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice

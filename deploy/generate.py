@@ -1,4 +1,7 @@
-"""Writes rayservice.yaml from serve.yaml and cluster.yaml, and grafana.json. With --crd, checks the first instead."""
+"""Generates rayservice.yaml (from serve.yaml and cluster.yaml) and grafana.json.
+
+With --crd, it validates rayservice.yaml against KubeRay's schema instead.
+"""
 
 import argparse
 import json
@@ -12,8 +15,8 @@ NAME, RAY_VERSION = "stagegraph", "2.61.0"
 LABELS = {"app.kubernetes.io/part-of": NAME}
 # KubeRay gives the head's service exactly the ports that its container names, and deploys through `dashboard`.
 HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "serve": 8000}
-# A deleted pod drains for up to DRAIN_S. Serve keeps each replica in use until its replacement is up, or until only its
-# graceful_shutdown_timeout_s is left, which is FINISH_S for all. The head waits as long, since it directs this.
+# A deleted pod drains for up to DRAIN_S. Serve keeps routing to each replica until its replacement is up, or until
+# only its graceful_shutdown_timeout_s (FINISH_S) is left. The head pod waits as long, since it runs the controller.
 DRAIN_S, FINISH_S = 600, 300
 
 
@@ -22,9 +25,10 @@ def _secret(key: str, **options: bool) -> dict[str, Any]:
 
 
 def _pod(image: str, limits: dict[str, Any], *, worker: bool = True) -> dict[str, Any]:
-    alive = {"httpGet": {"path": "/api/healthz", "port": 52365}, "timeoutSeconds": 5, "periodSeconds": 5}
-    # Not /health: a stage that is down is so for every pod, and the server's own 503 says more than a refusal.
-    ready = alive | {"httpGet": {"path": "/-/healthz", "port": 8000}} if worker else alive
+    liveness = {"httpGet": {"path": "/api/healthz", "port": 52365}, "timeoutSeconds": 5, "periodSeconds": 5}
+    # The probe avoids /health: one stage that is down would make every pod unready, and clients would get a refused
+    # connection in place of a 503 that explains it.
+    readiness = liveness | {"httpGet": {"path": "/-/healthz", "port": 8000}} if worker else liveness
     ports = {"serve": HEAD_PORTS["serve"]} if worker else HEAD_PORTS
     environment = [
         *({"name": f"STAGEGRAPH_{key.upper()}", **_secret(key)} for key in ("api_keys", "database")),
@@ -38,8 +42,8 @@ def _pod(image: str, limits: dict[str, Any], *, worker: bool = True) -> dict[str
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "env": environment,
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in ("models", "data")],
-        "livenessProbe": alive | {"initialDelaySeconds": 30, "failureThreshold": 120},
-        "readinessProbe": ready | {"initialDelaySeconds": 10, "failureThreshold": 2 if worker else 10},
+        "livenessProbe": liveness | {"initialDelaySeconds": 30, "failureThreshold": 120},
+        "readinessProbe": readiness | {"initialDelaySeconds": 10, "failureThreshold": 2 if worker else 10},
     }
     volumes = [{"name": name, "persistentVolumeClaim": {"claimName": f"{NAME}-{name}"}} for name in ("models", "data")]
     spec = {"terminationGracePeriodSeconds": DRAIN_S + 30, "containers": [container], "volumes": volumes}
@@ -56,7 +60,8 @@ def kubernetes() -> list[dict[str, Any]]:
     launcher = yaml.safe_load((HERE.parent / "cluster.yaml").read_text())
     served = yaml.safe_load((HERE / "serve.yaml").read_text())
     served |= {"proxy_location": "EveryNode", "http_options": served["http_options"] | {"host": "0.0.0.0"}}
-    args = served["applications"][0]["args"]  # the ingresses leave the head, so that they outlive it
+    # the ingress replicas run on worker pods, so they survive a loss of the head
+    args = served["applications"][0]["args"]
     args |= {"ingress_resource": "ingress", "results_store": "/data/results", "voices_dir": "/data/voices"}
     args.setdefault("drain_timeout_s", FINISH_S)
     for stage in args["stages"].values():
@@ -107,19 +112,19 @@ def grafana() -> dict[str, Any]:
     def rate(name: str, by: str = "model, stage") -> str:
         return f"sum by ({by}) (rate(stagegraph_{name}[$__rate_interval]))"
 
-    def slow(name: str, by: str = "model, stage") -> str:
+    def p95(name: str, by: str = "model, stage") -> str:
         return f"histogram_quantile(0.95, {rate(f'{name}_seconds_bucket', f'le, {by}')})"
 
     queries = [
         ("Requests", "reqps", rate("requests_total", "route, status")),
-        ("Request time, 95th percentile", "s", slow("request", "route")),
+        ("Request time, 95th percentile", "s", p95("request", "route")),
         ("Replicas", "none", "max by (model, stage) (stagegraph_replicas)"),
         ("Queued calls", "none", "max by (model, stage) (stagegraph_queued_calls)"),
         ("Backlog", "s", "sum by (model, stage) (stagegraph_backlog_seconds)"),
-        ("Time in line, 95th percentile", "s", slow("queue")),
+        ("Queue time, 95th percentile", "s", p95("queue")),
         ("Batch size", "none", f"{rate('batch_size_sum')} / {rate('batch_size_count')}"),
         ("Step time", "s", f"{rate('step_seconds_sum')} / {rate('step_seconds_count')}"),
-        ("First token, 95th percentile", "s", slow("first_token")),
+        ("First token, 95th percentile", "s", p95("first_token")),
         ("Step cache hits", "percentunit", f"{rate('cache_hits_total')} / {rate('cache_lookups_total')}"),
         ("Peak memory", "bytes", "max by (model, stage, device) (stagegraph_peak_memory_bytes)"),
         ("Failed calls", "ops", rate("failed_calls_total")),
@@ -156,18 +161,18 @@ def files() -> dict[str, str]:
 
 
 def check(crd: Path) -> None:
-    """Kubernetes would drop a field that the schema lacks, so here that is an error."""
+    """Validates rayservice.yaml. An unknown field is an error here, since Kubernetes would drop it silently."""
     import jsonschema
 
-    def closed(node: Any) -> Any:
+    def strict(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        shut = {"additionalProperties": False} if node.get("type") == "object" and "properties" in node else {}
-        return shut | {key: closed(value) for key, value in node.items()}
+        no_extras = {"additionalProperties": False} if node.get("type") == "object" and "properties" in node else {}
+        return no_extras | {key: strict(value) for key, value in node.items()}
 
     version = next(each for each in yaml.safe_load(crd.read_text())["spec"]["versions"] if each["name"] == "v1")
     *_, service = yaml.safe_load_all((HERE / "rayservice.yaml").read_text())
-    jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"])).validate(service)
+    jsonschema.Draft4Validator(strict(version["schema"]["openAPIV3Schema"])).validate(service)
     print("rayservice.yaml fits the schema")
 
 

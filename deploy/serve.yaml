@@ -8,7 +8,7 @@ applications:
     args:
       config: glm_image
       ingress_replicas: 2
-      stages: # each states its GPUs, since the builder runs before any GPU node exists
+      stages: # each sets num_gpus, since the builder runs before any GPU node exists
         ar:
           num_gpus: 1
           autoscaling_config: {min_replicas: 1, max_replicas: 2}

@@ -1,4 +1,4 @@
-"""A trainer's side of rollouts and weight updates."""
+"""An HTTP client for RL trainers: it requests rollouts and uploads weight updates."""
 
 import base64
 import contextlib
@@ -25,7 +25,7 @@ class ServerError(RuntimeError):
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Each tensor is on the CPU, with a row for each output."""
+    """A batch of rollouts. Each tensor is on the CPU, and its first dimension has one row for each generated image."""
 
     weights_version: int
     metadata: dict[str, str]
@@ -34,9 +34,9 @@ class Rollouts:
     latents_clean: Tensor  # (rows, patches, channels), float32, packed and normalised
     prompt_embeds: Tensor
     prompt_embeds_mask: Tensor
-    negative_prompt_embeds: Tensor | None = None  # None without guidance
+    negative_prompt_embeds: Tensor | None = None  # None without CFG
     negative_prompt_embeds_mask: Tensor | None = None
-    condition_image_latents: Tensor | None = None  # of an edit
+    condition_image_latents: Tensor | None = None  # the input images' latents, for an edit
     trajectory_latents: Tensor | None = None  # (rows, window + 1, patches, channels)
     trajectory_timesteps: Tensor | None = None  # (rows, window), from 0 to 1000
     trajectory_log_probs: Tensor | None = None
@@ -50,23 +50,25 @@ class Rollouts:
 
 
 class Client:
-    """Once it has committed weights, it names them in each rollout and commit, and any others are a 409.
+    """Requests rollouts from a server, and updates its weights.
 
-    `weights_id` holds that name. A trainer that restarts can set it from its own checkpoint; None accepts any weights.
+    After a commit, `weights_id` identifies the committed weights. It is sent with every later rollout and commit, and
+    the server answers 409 if it holds other weights. A trainer that restarts can set it from its own checkpoint. If
+    it is None, any weights are accepted.
     """
 
     def __init__(
         self, url: str = "http://localhost:8000", *, admin_key: str | None = None, api_key: str | None = None
     ) -> None:
-        def sign(request: httpx.Request) -> httpx.Request:
+        def authorize(request: httpx.Request) -> httpx.Request:
             if key := admin_key if ADMIN_ROUTES.search(request.url.path) else api_key:
                 request.headers["authorization"] = f"Bearer {key}"
             return request
 
-        self.http = httpx.Client(base_url=url, auth=sign, timeout=httpx.Timeout(None, connect=30))
+        self.http = httpx.Client(base_url=url, auth=authorize, timeout=httpx.Timeout(None, connect=30))
         self.weights_id: str | None = None
         self._trained_model: str | None = None
-        self._committing = threading.Lock()
+        self._commit_lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -82,64 +84,69 @@ class Client:
         n: int = 1,
         **fields: Any,
     ) -> Rollouts:
-        """`fields` are those of the route. Ids, embeddings, masks and latents may be tensors."""
+        """Generates `n` rollouts for each prompt.
+
+        `fields` are those of `POST /v1/rollouts`. Token ids, embeddings, masks and latents may be given as tensors.
+        """
         given = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         listed = {name: given.pop(name).tolist() for name in given.keys() & {"seed", "sigmas"}}
         body = {name: listed.get(name, value) for name, value in fields.items() if name not in given}
         if given:
-            body["tensors"] = base64.b64encode(_saved(given)).decode()
+            body["tensors"] = base64.b64encode(_to_safetensors(given)).decode()
         body |= {"prompt": prompt, "algorithm": algorithm, "n": n}
         other_model = self._trained_model and fields.get("model") not in (None, "default", self._trained_model)
         while True:
-            named = None if other_model or "weights_id" in fields else self.weights_id
+            expected_id = None if other_model or "weights_id" in fields else self.weights_id
             try:
-                return Rollouts.parse(self._send("POST", "/v1/rollouts", json={"weights_id": named} | body).content)
+                return Rollouts.parse(
+                    self._send("POST", "/v1/rollouts", json={"weights_id": expected_id} | body).content
+                )
             except ServerError as error:
-                if error.status != 409 or named is None:
+                if error.status != 409 or expected_id is None:
                     raise
-                with self._committing:  # the request may have waited behind a commit from another thread
-                    if named == self.weights_id:
+                with self._commit_lock:  # the request may have waited behind a commit from another thread
+                    if expected_id == self.weights_id:
                         raise
 
     def update_weights(
         self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], *, bucket_mb: float = 256, **settings: Any
     ) -> int:
-        """Uploads any of the denoiser's weights, or a whole LoRA, and gives the new version.
+        """Uploads some or all of the denoiser's weights, or a whole LoRA, and returns the new weights version.
 
-        `settings` are the commit's: `lora_alpha`, `peft_config` and `remove_lora`.
+        `settings` are the commit's fields: `lora_alpha`, `peft_config` and `remove_lora`.
         """
         path, count = f"/v1/weights/updates/{self._send('POST', '/v1/weights/updates').json()['id']}", 0
         try:
             for bucket in _buckets(tensors.items() if isinstance(tensors, Mapping) else tensors, bucket_mb * 2**20):
-                self._send("PUT", f"{path}/buckets/{count}", content=_saved(bucket))
+                self._send("PUT", f"{path}/buckets/{count}", content=_to_safetensors(bucket))
                 count += 1
             return self._commit(f"{path}/commit", {"buckets": count, **settings})
         except BaseException:
-            for _ in range(2):  # after a 500, the server may be closing the connection that the first try takes
+            for _ in range(2):  # after a 500, the first attempt may reuse a connection that the server is closing
                 with contextlib.suppress(httpx.HTTPError):
                     self.http.delete(path, timeout=10)
                     break
             raise
 
     def load_weights(self, *files: str, **settings: Any) -> int:
-        """As `update_weights`, from files or folders within the server's `weights_dir`."""
+        """Works like `update_weights`, but the server reads the given files or folders from its `weights_dir`."""
         return self._commit("/v1/weights", {"files": files, **settings})
 
     def resume_weights(self) -> int:
-        """Has a restarted server load the weights of `weights_id` from its store, and gives their version."""
+        """Makes a restarted server reload the weights of `weights_id` from its store, and returns their version."""
         if self.weights_id is None:
             raise ValueError("this client has committed no weights; set weights_id to those to resume")
         return self._commit("/v1/weights/resume", {})
 
     def sleep(self) -> None:
-        """Returns once the requests in flight have ended and the weights have left the GPU."""
+        """Waits for the requests in flight, then offloads the weights from the GPU."""
         self._send("POST", "/v1/sleep")
 
     def wake(self) -> None:
         self._send("POST", "/v1/wake")
 
     def _commit(self, path: str, fields: Mapping[str, Any]) -> int:
-        with self._committing:
+        with self._commit_lock:
             state = self._send("POST", path, json={"weights_id": self.weights_id, **fields}).json()
             self.weights_id, self._trained_model = state["weights_id"], state["model"]
         return int(state["version"])
@@ -147,8 +154,8 @@ class Client:
     def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
         reply = self.http.request(method, path, **content)
         if reply.is_error:
-            ours = reply.headers.get("content-type") == "application/json"
-            raise ServerError(reply.status_code, reply.json()["error"]["message"] if ours else reply.text)
+            is_json = reply.headers.get("content-type") == "application/json"
+            raise ServerError(reply.status_code, reply.json()["error"]["message"] if is_json else reply.text)
         return reply
 
 
@@ -164,5 +171,5 @@ def _buckets(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[di
     yield bucket
 
 
-def _saved(tensors: Mapping[str, Tensor]) -> bytes:
+def _to_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save({name: each.detach().cpu().contiguous().clone() for name, each in tensors.items()})

@@ -1,4 +1,4 @@
-"""Rollouts in the shape that verl-omni's trainer reads."""
+"""Converts rollouts to the format that verl-omni's trainer reads."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ RENAMED = {"trajectory_latents": "all_latents", "trajectory_timesteps": "all_tim
 
 
 def diffusion_outputs(rollouts: Rollouts, global_steps: int | None = None) -> list[dict[str, Any]]:
-    """The arguments of one `DiffusionOutput` for each row. `global_steps` defaults to the weights' version."""
+    """Returns the arguments of a `DiffusionOutput` for each row. `global_steps` defaults to the weights version."""
     outputs = []
     for row in range(len(rollouts.image)):
         fields: dict[str, Any] = {"negative_prompt_embeds": None, "negative_prompt_embeds_mask": None}

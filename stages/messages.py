@@ -86,7 +86,7 @@ class DecodeRequest:
 class Picture:
     data: bytes
     preview: int | None = None
-    thought: str | None = None  # what a model that plans in words wrote before it drew
+    thought: str | None = None  # the reasoning text that a model generated before the image
     notice: str | None = None
 
 

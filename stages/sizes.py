@@ -1,4 +1,4 @@
-"""Which sizes a model takes, and how any of them is fitted to the grid that it draws on."""
+"""The image sizes that a model accepts, and how a requested size is fitted to the grid that it generates on."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ class Size(NamedTuple):
 @dataclass(frozen=True)
 class Frame:
     size: Size  # what the client gets
-    canvas: Size  # what the model draws
+    canvas: Size  # the size that the model generates
     scaled: bool = False  # the canvas is scaled to cover the size before its centre is cut out
 
 
@@ -31,7 +31,7 @@ class Sizes:
     source_sides: tuple[int, int] | None  # None if the flow resizes sources itself
     source_aspect: float
     source_pixels: int  # of all sources together, once resized
-    trained: tuple[Size, ...] = ()  # if any, the only canvases that the model can draw on
+    trained: tuple[Size, ...] = ()  # if any, the only canvases that the model can generate
 
     def frame(self, size: Size) -> Frame:
         least, most = self.sides

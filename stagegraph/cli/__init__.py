@@ -1,1 +1,1 @@
-"""The subcommands. Each has `run(args)`, which gives the exit status."""
+"""The subcommands. Each has `run(args)`, which returns the exit status."""

@@ -1,4 +1,4 @@
-"""`stagegraph assign`: lists the jobs and voices whose API key is gone, and gives them to another key."""
+"""`stagegraph assign`: lists the jobs and voices whose API key was removed, and reassigns them to another key."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from stages.errors import BadSetup
 
 
 @dataclass
-class Orphan:
-    """The counts of one owner's data, by its id in the database and in the folder of voices."""
+class OrphanedData:
+    """How many jobs and voices one former owner has, by its ids in the database and in the voices folder."""
 
     jobs: dict[str, int] = field(default_factory=dict)
     voices: dict[str, int] = field(default_factory=dict)
@@ -26,22 +26,22 @@ class Orphan:
 def run(args: Namespace) -> int:
     config = load_config(args.settings)
     keys, voices, engine = config.api_keys, voices_folder(config.voices_dir), _connect(StorePaths(config))
-    orphans: dict[str, Orphan] = {}
+    orphans: dict[str, OrphanedData] = {}
     if engine:
         with engine.begin() as db:
             records, counts = job_owners.read(db), job_owners.count(db)
         for owner in counts.keys() - {KEYLESS, *resolve(keys, records).ids.values()}:
-            orphans.setdefault(label(owner, records), Orphan()).jobs[owner] = counts[owner]
+            orphans.setdefault(label(owner, records), OrphanedData()).jobs[owner] = counts[owner]
     records, counts = voice_owners.read(voices), voice_owners.count(voices)
     for owner in counts.keys() - set(resolve(keys, records).ids.values()):
-        orphans.setdefault(label(owner, records), Orphan()).voices[owner] = counts[owner]
+        orphans.setdefault(label(owner, records), OrphanedData()).voices[owner] = counts[owner]
 
     if args.to is None:
         for name, orphan in sorted(orphans.items()):
-            print(f"{name}: {_in_words(sum(orphan.jobs.values()), sum(orphan.voices.values()))}")
+            print(f"{name}: {_format_counts(sum(orphan.jobs.values()), sum(orphan.voices.values()))}")
         print("Give them to a key with --from OWNER --to KEY." if orphans else "All jobs and voices have their keys.")
         return 0
-    key, orphan = _target(args.to, keys), _source(args.source, orphans)
+    key, orphan = _target_key(args.to, keys), _source_owner(args.source, orphans)
     if engine and orphan.jobs:
         with engine.begin() as db:
             target = job_owners.register(db, keys).ids.get(key, KEYLESS)
@@ -49,10 +49,12 @@ def run(args: Namespace) -> int:
                 job_owners.reassign(db, owner, target)
     for owner in orphan.voices:
         voice_owners.reassign(voices, owner, voice_owners.register(voices, keys).ids.get(key, KEYLESS))
-    left = sum(voice_owners.count(voices).get(owner, 0) for owner in orphan.voices)
-    print(f"Assigned {_in_words(sum(orphan.jobs.values()), sum(orphan.voices.values()) - left)}.")
-    if left:
-        raise BadSetup(f"--to: has voices with the names of {left} more; delete those, or give the rest to another key")
+    remaining = sum(voice_owners.count(voices).get(owner, 0) for owner in orphan.voices)
+    print(f"Assigned {_format_counts(sum(orphan.jobs.values()), sum(orphan.voices.values()) - remaining)}.")
+    if remaining:
+        raise BadSetup(
+            f"--to: has voices with the names of {remaining} more; delete those, or give the rest to another key"
+        )
     return 0
 
 
@@ -65,7 +67,7 @@ def _connect(paths: StorePaths) -> sql.Engine | None:
     return engine
 
 
-def _target(given: str, keys: Sequence[ApiKey]) -> ApiKey | None:
+def _target_key(given: str, keys: Sequence[ApiKey]) -> ApiKey | None:
     if given == NO_KEY:
         return None
     for number, key in enumerate(keys, 1):
@@ -75,7 +77,7 @@ def _target(given: str, keys: Sequence[ApiKey]) -> ApiKey | None:
     raise BadSetup(f"--to: must be a key's name or its number in api_keys; here, {', '.join([*choices, NO_KEY])}")
 
 
-def _source(given: str | None, orphans: dict[str, Orphan]) -> Orphan:
+def _source_owner(given: str | None, orphans: dict[str, OrphanedData]) -> OrphanedData:
     if not orphans:
         raise BadSetup("nothing to assign: all jobs and voices have their keys")
     if given is None and len(orphans) == 1:
@@ -85,5 +87,5 @@ def _source(given: str | None, orphans: dict[str, Orphan]) -> Orphan:
     return orphans[str(given)]
 
 
-def _in_words(jobs: int, voices: int) -> str:
+def _format_counts(jobs: int, voices: int) -> str:
     return f"{jobs} job{'s' * (jobs != 1)} and {voices} voice{'s' * (voices != 1)}"

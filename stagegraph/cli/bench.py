@@ -1,4 +1,4 @@
-"""`stagegraph bench`: a fixed number of clients, each sending its next request when its last is answered."""
+"""`stagegraph bench`: a closed-loop load test. Each client sends its next request when the last one is answered."""
 
 import asyncio
 import importlib.util
@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
     for path in (path for path in (args.json, args.plot) if path and not path.parent.is_dir()):
         raise BadSetup(f"{path}: its folder does not exist")
     args.prompt = args.prompt or PROMPT
-    results, seconds = asyncio.run(_load(args, read_requests(args)))
+    results, seconds = asyncio.run(_run_load(args, read_requests(args)))
     timed, failures = [r for r in results if isinstance(r, dict)], Counter(r for r in results if isinstance(r, str))
     series = {name: [each[name] for each in timed if name in each] for each in timed for name in each}
     table = {
@@ -48,16 +48,16 @@ def run(args: Namespace) -> int:
     return int(bool(failures))
 
 
-async def _load(args: Namespace, rows: list[Row]) -> tuple[list[Times | str], float]:
+async def _run_load(args: Namespace, rows: list[Row]) -> tuple[list[Times | str], float]:
     url, task = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/"), args.task or "images"
     headers = {"authorization": f"Bearer {args.api_key}"} if args.api_key else {}
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=args.concurrency)
     async with httpx.AsyncClient(headers=headers, timeout=args.timeout, limits=limits) as client:
-        route, turns = url.removesuffix("/v1") + ROUTES[task], asyncio.Semaphore(args.concurrency)
+        route, slots = url.removesuffix("/v1") + ROUTES[task], asyncio.Semaphore(args.concurrency)
 
         async def send(index: int) -> Times | str:
-            async with turns:
-                return await _time(client, route, task, body_for(task, rows[index % len(rows)]))
+            async with slots:
+                return await _time_request(client, route, task, body_for(task, rows[index % len(rows)]))
 
         if isinstance(failure := await send(0), str):
             raise BadSetup(f"the warm-up request to {route} failed with {failure}")
@@ -66,43 +66,43 @@ async def _load(args: Namespace, rows: list[Row]) -> tuple[list[Times | str], fl
         return results, time.perf_counter() - began
 
 
-async def _time(client: httpx.AsyncClient, route: str, task: str, body: Row) -> Times | str:
-    """One request's times, or why it failed."""
+async def _time_request(client: httpx.AsyncClient, route: str, task: str, body: Row) -> Times | str:
+    """Sends one request. Returns its timings, or a string that says why it failed."""
     form = {name: value if isinstance(value, str) else json.dumps(value) for name, value in body.items()}
     content: dict[str, Any] = {"data": form} if task == "video" else {"json": body}
-    began, pieces = time.perf_counter(), list[tuple[float, bytes]]()
+    began, chunks = time.perf_counter(), list[tuple[float, bytes]]()
     try:
         async with client.stream("POST", route, **content) as reply:
-            pieces = [(time.perf_counter() - began, piece) async for piece in reply.aiter_bytes()]
+            chunks = [(time.perf_counter() - began, chunk) async for chunk in reply.aiter_bytes()]
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return f"{type(error).__name__} {error}".strip()
-    times, data = {"latency": time.perf_counter() - began}, b"".join(piece for _, piece in pieces)
+    times, data = {"latency": time.perf_counter() - began}, b"".join(chunk for _, chunk in chunks)
     if reply.status_code != 200:
         return f"{reply.status_code} {' '.join(data[:300].decode(errors='replace').split())}"
-    if pieces and (body.get("stream") or body.get("stream_format")):
-        times["first_byte"] = pieces[0][0]
+    if chunks and (body.get("stream") or body.get("stream_format")):
+        times["first_byte"] = chunks[0][0]
     kind = reply.headers.get("content-type", "")
     texts = [line[5:] for line in data.splitlines() if line.startswith(b"data:")] if "event-stream" in kind else []
     try:
-        said = [json.loads(text) for text in ([data] if "json" in kind else texts) if b"{" in text]
-        stages = _find(said, "stage_durations") or json.loads(reply.headers.get("x-stage-durations", "{}"))
+        payloads = [json.loads(text) for text in ([data] if "json" in kind else texts) if b"{" in text]
+        stages = _find_nested(payloads, "stage_durations") or json.loads(reply.headers.get("x-stage-durations", "{}"))
     except ValueError:
         return "a reply that is not valid JSON"
-    if error_event := _find(said, "error"):
+    if error_event := _find_nested(payloads, "error"):
         return f"the error {error_event}"
     numbers = {name: value for name, value in stages.items() if isinstance(value, int | float)}
     return {name.removesuffix("_ms"): n / 1000 if name.endswith("_ms") else n for name, n in numbers.items()} | times
 
 
-def _find(value: Any, key: str) -> Any:
-    """Servers put their figures at different depths."""
+def _find_nested(value: Any, key: str) -> Any:
+    """Searches nested JSON for a key, since servers report their metrics at different depths."""
     if isinstance(value, dict):
-        return value.get(key) or _find(list(value.values()), key)
-    return next(filter(None, (_find(each, key) for each in value)), None) if isinstance(value, list) else None
+        return value.get(key) or _find_nested(list(value.values()), key)
+    return next(filter(None, (_find_nested(each, key) for each in value)), None) if isinstance(value, list) else None
 
 
 def _plot(series: dict[str, list[float]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure  # an extra
+    from matplotlib.figure import Figure  # an optional dependency
 
     axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
     for name, values in series.items():

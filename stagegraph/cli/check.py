@@ -1,4 +1,4 @@
-"""`stagegraph check`: all that a server checks before it loads a model, and what it would then deploy."""
+"""`stagegraph check`: runs a server's startup checks without loading a model, and prints what would be deployed."""
 
 import importlib
 import math
@@ -20,7 +20,7 @@ def run(args: Namespace) -> int:
     config = load_config(args.settings)
     served = open_served_models(config)
     plans = plan_stages(config, served)
-    misfits = []
+    mismatched = []
     for name in served.models:
         own = [each for each in plans if each.model == name]
         print(f"{name}: {' -> '.join(each.spec.name for each in own)}")
@@ -29,12 +29,12 @@ def run(args: Namespace) -> int:
         for checkpoint in dict.fromkeys(each.options.checkpoint for each in own):
             _print_memory(checkpoint, gpu=any(each.options.gpu for each in own))
             if not _compare_weights(checkpoint, [each for each in own if each.options.checkpoint == checkpoint]):
-                misfits.append(checkpoint.source)
+                mismatched.append(checkpoint.source)
     for task, why in served.missing.items():
         print(f"No {'speech' if task == 'speech' else 'word times'}: {why}")
     print("Memory is for one copy of the weights. Activations, KV caches, 8 bits and offload are not counted.")
-    if misfits:
-        raise BadSetup(f"model: the weights of {', '.join(misfits)} do not fit the configs; see the list above")
+    if mismatched:
+        raise BadSetup(f"model: the weights of {', '.join(mismatched)} do not fit the configs; see the list above")
     if args.against_reference:
         model = next(iter(served.models.values()))
         return int(importlib.import_module("stagegraph.cli.reference").compare(model, args))
@@ -66,19 +66,22 @@ def _compare_weights(checkpoint: Checkpoint, plans: list[Plan]) -> bool:
 
 
 def _print_memory(checkpoint: Checkpoint, *, gpu: bool) -> None:
-    stored = None if checkpoint.dummy else _stored(checkpoint)
+    stored = None if checkpoint.dummy else _count_stored_parameters(checkpoint)
     # Only some parts of a hub model may have been fetched so far.
-    counts = {**(_described(checkpoint) if checkpoint.revision or not stored else {}), **(stored or {})}
+    counts = {
+        **(_count_configured_parameters(checkpoint) if checkpoint.revision or not stored else {}),
+        **(stored or {}),
+    }
     if not counts:
         return print(f"  No estimate of memory: the weights of {checkpoint.source} are not on this machine")
-    width, precision = (2, "bfloat16") if gpu else (4, "float32")
+    bytes_per_value, precision = (2, "bfloat16") if gpu else (4, "float32")
     print(f"  Estimated memory for the weights of {checkpoint.source}, in {precision}:")
     for part, count in [*counts.items(), ("in all", sum(counts.values()))]:
-        print(f"    {part:24}{count:>16,} values {count * width / 1e6:>10,.1f} MB")
+        print(f"    {part:24}{count:>16,} values {count * bytes_per_value / 1e6:>10,.1f} MB")
 
 
-def _stored(checkpoint: Checkpoint) -> Counter[str]:
-    """Values by part, from the files' headers. Other formats count as float32 throughout."""
+def _count_stored_parameters(checkpoint: Checkpoint) -> Counter[str]:
+    """Counts each component's parameters from safetensors headers. Other formats are estimated as float32."""
     root, counts = checkpoint.path(ROOT), Counter[str]()
     voices = [root / name for name in checkpoint.files if name.endswith(".onnx")]
     for file in voices or sorted([*root.glob("*.safetensors"), *root.glob("*/*.safetensors"), *root.glob("*.pth")]):
@@ -91,8 +94,8 @@ def _stored(checkpoint: Checkpoint) -> Counter[str]:
     return counts
 
 
-def _described(checkpoint: Checkpoint) -> dict[str, int]:
-    """The same for a diffusers layout without its weights, from modules that hold no memory."""
+def _count_configured_parameters(checkpoint: Checkpoint) -> dict[str, int]:
+    """Counts each component's parameters from a diffusers layout's configs, by building it on the meta device."""
     counts = {}
     for part, entry in checkpoint.read("model_index.json", required=False).items():
         folder = checkpoint.path(part)

@@ -19,7 +19,10 @@ MODEL_FILES = (".safetensors", ".pth", ".pt", ".bin", ".onnx", ".json", ".jinja"
 
 
 class Fingerprints:
-    """Reads no weights. A hub checkpoint is known by its commit, and a local one by its files' sizes and times."""
+    """Identifies a result's inputs without reading any weights.
+
+    A hub checkpoint is identified by its commit, and a local one by its files' sizes and modification times.
+    """
 
     def __init__(self, settings: Mapping[str, Any], out: Path) -> None:
         config, self.out = load_config(settings), out.resolve()
@@ -34,12 +37,12 @@ class Fingerprints:
         ]
         clones = any(model.speech and model.speech.reference_rate for model in self.models.values())
         self.voices = self._files((config.voices_dir or data_folder() / "voices").expanduser()) if clones else []
-        self._content = functools.cache(_content)
+        self._file_hash = functools.cache(_file_hash)
 
     def of(self, task: str, row: Row) -> list[Any]:
-        """Equal for two runs only if the row would give the same result in both."""
+        """Returns the row's fingerprint, which is equal in two runs only if the row gives the same result in both."""
         uploaded = self.voices if task == "speech" and self._names_an_uploaded_voice(row) else []
-        return [self.setup, task, row, uploaded, [self._content(name) for name in sources(row) if not is_url(name)]]
+        return [self.setup, task, row, uploaded, [self._file_hash(name) for name in sources(row) if not is_url(name)]]
 
     def _names_an_uploaded_voice(self, row: Row) -> bool:
         tasks = [model.speech for model in self.models.values() if model.speech]
@@ -61,13 +64,13 @@ class Fingerprints:
 
 
 def sources(row: Row) -> list[str]:
-    """The paths and URLs of the row's pictures, videos and recordings."""
+    """Returns the paths and URLs of the row's input images, videos and audio."""
     given = (row[name] for name in sorted(MEDIA_FIELDS & row.keys()))
     return [each for item in given for each in (item if isinstance(item, list) else [item]) if isinstance(each, str)]
 
 
-def _content(name: str) -> str | None:
-    """None if the file cannot be read, which fails its row later."""
+def _file_hash(name: str) -> str | None:
+    """Returns the file's SHA-256, or None if it cannot be read. In that case the row's request fails later."""
     try:
         with Path(name).expanduser().open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""Reads the requests that a command is given: prompts, and fields for them."""
+"""Reads a command's requests from its arguments or from a prompts file (text, JSONL, CSV or TSV)."""
 
 import csv
 import io
@@ -21,15 +21,17 @@ Row = dict[str, Any]
 
 
 def read_requests(args: Namespace) -> list[Row]:
-    """A row's own fields win over those of --set."""
+    """Returns one row of fields for each request. A row's own fields override those of --set."""
     rows = read_file(args.prompts) if args.prompts else [{"prompt": args.prompt}]
     return [read_fields(args.set) | row for row in rows]
 
 
-def read_fields(words: Sequence[str]) -> Row:
-    for word in (word for word in words if "=" not in word):
-        raise BadSetup(f"--set: must be FIELD=VALUE, got {word!r}")
-    return {name: _typed(name, value) for name, _, value in (word.partition("=") for word in words)}
+def read_fields(assignments: Sequence[str]) -> Row:
+    for assignment in (assignment for assignment in assignments if "=" not in assignment):
+        raise BadSetup(f"--set: must be FIELD=VALUE, got {assignment!r}")
+    return {
+        name: _parse_value(name, value) for name, _, value in (assignment.partition("=") for assignment in assignments)
+    }
 
 
 def body_for(task: str, row: Row) -> Row:
@@ -46,7 +48,9 @@ def read_file(path: Path) -> list[Row]:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadSetup(f"{path}, line {line}: is neither UTF-8 nor UTF-16; save the file as UTF-8") from None
     lines, rows = io.StringIO(text, newline=None).readlines(), []
-    for number, row in _table(path, lines) if path.suffix.lower() in (".csv", ".tsv") else _lines(path, lines):
+    for number, row in (
+        _read_table(path, lines) if path.suffix.lower() in (".csv", ".tsv") else _read_lines(path, lines)
+    ):
         if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
             raise BadSetup(f"{path}, line {number}: has no prompt")
         rows.append(row)
@@ -55,7 +59,7 @@ def read_file(path: Path) -> list[Row]:
     return rows
 
 
-def _lines(path: Path, lines: list[str]) -> Iterator[tuple[int, Any]]:
+def _read_lines(path: Path, lines: list[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines, 1):
         if line := line.strip().lstrip("\ufeff"):
             try:
@@ -64,7 +68,7 @@ def _lines(path: Path, lines: list[str]) -> Iterator[tuple[int, Any]]:
                 raise BadSetup(f"{path}, line {number}: must be one JSON object ({error})") from None
 
 
-def _table(path: Path, lines: list[str]) -> Iterator[tuple[int, Row]]:
+def _read_table(path: Path, lines: list[str]) -> Iterator[tuple[int, Row]]:
     header = next((line for line in lines if line.strip()), "")
     reader, names = csv.reader(lines, delimiter=max(",;\t", key=header.count), skipinitialspace=True), list[str]()
     for cells in ([cell.strip() for cell in row] for row in reader):
@@ -74,10 +78,13 @@ def _table(path: Path, lines: list[str]) -> Iterator[tuple[int, Row]]:
         elif any(cells[len(names) :]):
             raise BadSetup(f"{path}, line {reader.line_num}: has more cells than the header; quote the prompt")
         elif any(cells):
-            yield reader.line_num, {name: _typed(name, cell) for name, cell in zip(names, cells, strict=False) if cell}
+            yield (
+                reader.line_num,
+                {name: _parse_value(name, cell) for name, cell in zip(names, cells, strict=False) if cell},
+            )
 
 
-def _typed(name: str, text: str) -> Any:
+def _parse_value(name: str, text: str) -> Any:
     try:
         return text if name in TEXT_FIELDS else json.loads(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""`stagegraph serve`: the graph of `graph:app`, on a Ray that reports to nobody."""
+"""`stagegraph serve`: deploys `graph:app` on an existing Ray cluster, or on a local Ray with telemetry off."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from stages.errors import BadSetup
 def run(args: Namespace) -> int:
     address = args.address or os.environ.get("RAY_ADDRESS") or local_ray.LOCAL
     if local := address == local_ray.LOCAL:
-        _try_port(args.host, args.port)
+        _check_port_is_free(args.host, args.port)
     else:
         ray.init(address, namespace="serve")  # first, since the stages are placed on the cluster's GPUs
     application = graph.application(args.settings, local=local)
@@ -44,7 +44,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _try_port(host: str, port: int) -> None:
+def _check_port_is_free(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:

@@ -83,7 +83,9 @@ class ImageGeneration(Generation[ImageFields]):
             summary["ignored_fields"] = [name[:64].encode(errors="replace").decode() for name in self.ignored[:64]]
         if frame.scaled:
             summary["rendered_size"] = str(frame.canvas)
-            notices.append(f"Drawn at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}.")
+            notices.append(
+                f"Generated at {frame.canvas}, the nearest size this model knows, and scaled to {frame.size}."
+            )
         if self.request.sources and self.edit_notice:
             notices.append(self.edit_notice)
         if notices:

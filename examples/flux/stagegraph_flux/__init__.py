@@ -1,4 +1,7 @@
-"""FLUX.1: text_encoder --embeddings--> dit --latents--> vae --> picture. The ingress imports this, so no torch."""
+"""FLUX.1: text_encoder --embeddings--> dit --latents--> vae --> image.
+
+The HTTP ingress imports this module, so it must not import torch.
+"""
 
 from collections.abc import AsyncIterator
 

@@ -20,45 +20,46 @@ from stages.runtime import TorchStage
 
 
 @dataclass(kw_only=True, eq=False)
-class Reading(Job):
+class EncodeJob(Job):
     prompt: str
 
 
-class Encoder(TorchStage[Reading]):
+class Encoder(TorchStage[EncodeJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         folders = map(options.checkpoint.path, ("tokenizer", "tokenizer_2"))
-        words = [AutoTokenizer.from_pretrained(folder, split_special_tokens=True) for folder in folders]
+        tokenizers = [AutoTokenizer.from_pretrained(folder, split_special_tokens=True) for folder in folders]
         clip, t5 = self.runtime.load(CLIPTextModel, "text_encoder"), self.runtime.load(T5EncoderModel, "text_encoder_2")
-        self.pipeline = FluxPipeline(None, None, clip, words[0], t5, words[1], None)
+        self.pipeline = FluxPipeline(None, None, clip, tokenizers[0], t5, tokenizers[1], None)
 
-    def open(self, message: str) -> Reading:
-        if (count := len(self.pipeline.tokenizer_2(message).input_ids)) > 512:  # diffusers would cut it
+    def open(self, message: str) -> EncodeJob:
+        if (count := len(self.pipeline.tokenizer_2(message).input_ids)) > 512:  # diffusers would truncate it silently
             raise BadRequest("prompt", f"may have at most 512 tokens, got {count}")
-        return Reading(prompt=message)
+        return EncodeJob(prompt=message)
 
-    def step(self, jobs: Sequence[Reading]) -> None:
+    def step(self, jobs: Sequence[EncodeJob]) -> None:
         for job in jobs:
             job.outputs.append([to_array(each) for each in self.pipeline.encode_prompt(job.prompt)])
             job.done = 1
 
 
 @dataclass(kw_only=True, eq=False)
-class Drawing(FlowJob):
+class DenoiseJob(FlowJob):
     message: Any
     inputs: dict[str, Any] = field(default_factory=dict)
 
 
-class Dit(Denoiser[Drawing]):
+class Dit(Denoiser[DenoiseJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.model = self.runtime.load(FluxTransformer2DModel, "transformer")
         self.scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(options.checkpoint.path("scheduler"))
 
-    def open(self, message: Any) -> Drawing:
-        return Drawing(message=message, total=message[0].steps, previews=message[0].previews, branches=1, lossless=True)
+    def open(self, message: Any) -> DenoiseJob:
+        request = message[0]
+        return DenoiseJob(message=message, total=request.steps, previews=request.previews, branches=1, lossless=True)
 
-    def start(self, job: Drawing) -> None:
+    def start(self, job: DenoiseJob) -> None:
         (request, texts), device, dtype = job.message, self.runtime.device, self.runtime.dtype
         columns, rows = (side // 16 for side in request.frame.canvas)
         job.latents = self.noise(request.seed, (1, self.model.config.in_channels // 4, 2 * rows, 2 * columns))
@@ -72,7 +73,7 @@ class Dit(Denoiser[Drawing]):
         if self.model.config.guidance_embeds:
             job.inputs["guidance"] = self.runtime.tensor([request.guidance], torch.float32)
 
-    def velocity(self, job: Drawing) -> torch.Tensor:
+    def velocity(self, job: DenoiseJob) -> torch.Tensor:
         patches = pixel_unshuffle(job.latents, 2).to(self.runtime.dtype)
         timestep = (job.sigmas[job.done, None] * 1000).to(patches) / 1000  # rounded as diffusers rounds it
         rows = self.model(patches.flatten(2).mT, timestep=timestep, **job.inputs).sample

@@ -1,4 +1,4 @@
-// Calls to the server. A key is asked for only once the server has refused a call for want of one.
+// HTTP and SSE requests to the server. The user is asked for an API key only after a 401.
 
 let key = "";
 let asking;
@@ -19,7 +19,7 @@ function askForKey() {
 export async function call(path, { body, method = body ? "POST" : "GET", signal, ask = true } = {}) {
   for (;;) {
     const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-    const reply = await fetch(path, { method, headers, signal, body: JSON.stringify(body) }).catch(lost);
+    const reply = await fetch(path, { method, headers, signal, body: JSON.stringify(body) }).catch(throwConnectionLost);
     if (reply.ok) return reply;
     if (reply.status !== 401 || !ask) {
       const { error } = await reply.json().catch(() => ({}));
@@ -32,13 +32,13 @@ export async function call(path, { body, method = body ? "POST" : "GET", signal,
 export const json = async (path, options) => (await call(path, options)).json();
 export const failure = ({ message, param }) => Object.assign(new Error(message), { param });
 
-export function lost(error) {
+export function throwConnectionLost(error) {
   throw error?.name === "AbortError" ? error : new Error("The connection to the server was lost. Is it still running?");
 }
 
 export async function* events(path, body, signal) {
   const reader = (await call(path, { body, signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read().catch(lost)).done; ) {
+  for (let rest = "", piece; !(piece = await reader.read().catch(throwConnectionLost)).done; ) {
     const lines = (rest + piece.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: {"))) {

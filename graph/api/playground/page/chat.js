@@ -1,13 +1,13 @@
-// The Chat tab. A turn joins the conversation once its answer has begun, so a refused one stays in the form.
+// The Chat tab. A message joins the history only once its answer begins, so a rejected message stays in the form.
 
-import { events, lost } from "./api.js";
+import { events, throwConnectionLost } from "./api.js";
 import { button, el, fill } from "./dom.js";
 import { number } from "./fields.js";
 
 const log = el("div.log", { role: "log", ariaLabel: "Conversation", tabIndex: 0 });
 let history = [];
 
-async function run({ path, body, question }, { output, signal, timeline, seedButton, say, clear }) {
+async function run({ path, body, question }, { output, signal, timeline, seedButton, setStatus, clear }) {
   const answer = { role: "assistant", content: "" };
   const bubble = el("div.assistant", { dir: "auto" });
   const restart = button("New chat", () => ((history = []), fill(log), fill(output)), { disabled: true });
@@ -20,7 +20,7 @@ async function run({ path, body, question }, { output, signal, timeline, seedBut
         fill(output, el("div.card", {}, log, el("div.actions", {}, seedButton(seed), restart))).scrollIntoView({ block: "nearest" });
         log.scrollTop = log.scrollHeight;
         clear();
-        say("Answering");
+        setStatus("Answering");
       }
       const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
       if (choice?.delta.content) {
@@ -34,14 +34,14 @@ async function run({ path, body, question }, { output, signal, timeline, seedBut
         timeline.measured((done = metrics).stage_durations);
       }
     }
-    if (!done) lost();
+    if (!done) throwConnectionLost();
   } finally {
     restart.disabled = false;
   }
 }
 
 export const chat = {
-  id: "chat", title: "Chat", verb: "Send", label: "Message", placeholder: "Ask something", converses: true,
+  id: "chat", title: "Chat", verb: "Send", label: "Message", placeholder: "Ask something", isChat: true,
   offeredBy: (model) => model.text,
   examples: ({ text }) => [
     ...(text.pictures ? ["What is in this picture?"] : []),
@@ -52,7 +52,7 @@ export const chat = {
   takes({ text: { pictures, videos } }) {
     if (pictures) return { kinds: videos ? ["image", "video"] : ["image"], most: pictures + videos, purpose: "to ask about" };
   },
-  fields: ({ text }) => [number("Temperature", "temperature", text), number("Most tokens", "max_tokens", text)],
+  fields: ({ text }) => [number("Temperature", "temperature", text), number("Max tokens", "max_tokens", text)],
   request(text, values, files) {
     const parts = files.map((file) => ({ type: `${file.kind}_url`, [`${file.kind}_url`]: { url: file } }));
     const turn = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };

@@ -1,4 +1,4 @@
-// A request as a command for a POSIX shell. All that a user wrote stands in single quotes.
+// Formats a request as a curl command for a POSIX shell. All user input is single-quoted.
 
 import { hasKey } from "./api.js";
 import { Attachment } from "./files.js";
@@ -9,12 +9,12 @@ const escaped = (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, 
 
 export function asCurl({ path, body, save }) {
   const files = [];
-  const gap = `file${crypto.getRandomValues(new Uint32Array(4)).join("")}`;
+  const marker = `file${crypto.getRandomValues(new Uint32Array(4)).join("")}`;
   const text = JSON.stringify(body, function (name, value) {
     if (!(this[name] instanceof Attachment)) return value;
     files.push(this[name].name);
-    return value.slice(0, value.indexOf(",") + 1) + gap;
-  }).replace(/[\u007f-\u009f\u2028-\u202e]/g, escaped); // a terminal would act on these
+    return value.slice(0, value.indexOf(",") + 1) + marker;
+  }).replace(/[\u007f-\u009f\u2028-\u202e]/g, escaped); // a terminal would interpret these control characters
   const piped = files.length || text.length > LONGEST_ARGUMENT;
   const curl = [
     `curl -sS --fail-with-body ${quote(new URL(path, location).href)}`,
@@ -23,7 +23,7 @@ export function asCurl({ path, body, save }) {
     `--data-binary ${piped ? "@-" : quote(text)}`,
     save && '-o "$out"',
   ].filter(Boolean).join(" \\\n  ");
-  const parts = text.split(gap).flatMap((part, index) => [
+  const parts = text.split(marker).flatMap((part, index) => [
     ...(index ? [`base64 < ${quote(`./${files[index - 1]}`)} | tr -d '\\n'`] : []),
     `printf %s ${quote(part)}`,
   ]);
@@ -31,7 +31,7 @@ export function asCurl({ path, body, save }) {
   return { command: save ? saving(request, save) : request, files };
 }
 
-// The result gets a name that no file in the folder has. A failure prints the server's reply and leaves no file.
+// Saves the result under an unused file name. On failure, it prints the server's reply and leaves no file.
 function saving(request, name) {
   const [stem, ending] = name.split(".");
   return [
@@ -46,7 +46,7 @@ export async function copy(node) {
     await navigator.clipboard.writeText(node.textContent);
     return true;
   } catch {
-    getSelection().selectAllChildren(node); // browsers keep the clipboard from plain http, except on localhost
+    getSelection().selectAllChildren(node); // the Clipboard API is unavailable over plain HTTP, except on localhost
     return document.execCommand("copy");
   }
 }

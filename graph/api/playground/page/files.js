@@ -24,7 +24,7 @@ export class Attachment {
   }
 }
 
-export function tray({ kinds, most, purpose }, megabytes, complain) {
+export function attachmentList({ kinds, most, purpose }, megabytes, showError) {
   const list = el("ul");
   const accept = kinds.map((kind) => `${kind}/*`).join();
   const picker = el("input", { type: "file", accept, multiple: most > 1, hidden: true });
@@ -50,8 +50,8 @@ export function tray({ kinds, most, purpose }, megabytes, complain) {
   }
 
   async function add(files) {
-    complain();
-    for (const file of files) await take(file).catch(complain);
+    showError();
+    for (const file of files) await take(file).catch(showError);
   }
 
   return self;

@@ -1,4 +1,4 @@
-// Each model's stages as /v1/stages has them, asked for more often while a request runs.
+// The live view of each model's stages. It polls /v1/stages, more often while a request runs.
 
 import { json } from "./api.js";
 import { el, fill } from "./dom.js";
@@ -7,7 +7,7 @@ const [graph, health] = ["graph", "health"].map((id) => document.getElementById(
 let requests = 0;
 let wake, shown;
 
-export function hurry(busy) {
+export function trackRequest(busy) {
   requests += busy ? 1 : -1;
   wake?.();
 }
@@ -22,7 +22,7 @@ function stage({ name, replicas, running, queued }, index) {
     count(running, "running"), count(queued, "queued"));
 }
 
-function draw(data) {
+function render(data) {
   if (shown === (shown = JSON.stringify(data))) return;
   fill(graph, [...new Set(data.map(({ model }) => model))].flatMap((name) => [
     el("code", {}, name),
@@ -40,7 +40,7 @@ export async function watchGraph() {
     try {
       if (!document.hidden) {
         const { data } = await json("v1/stages", { ask: false, signal: AbortSignal.timeout(15000) });
-        draw(data);
+        render(data);
         report(...(data.every(({ replicas }) => replicas.length) ? ["up", "Serving"] : ["partly", "A stage has no replica"]));
       }
     } catch {

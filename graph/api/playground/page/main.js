@@ -1,4 +1,4 @@
-// Offers a tab for each thing that a loaded model can do, and hands dropped or pasted files to one that takes them.
+// Shows a tab for each task that the served models support, and routes dropped or pasted files to a tab that takes them.
 
 import { json } from "./api.js";
 import { chat } from "./chat.js";
@@ -23,7 +23,7 @@ function select(chosen) {
 }
 
 function receive(files, target = current?.view.files ? current : tabs.find(({ id }) => id === "edit")) {
-  if (!target) return current?.view.complain(new Error("This tab takes no files, and no loaded model edits pictures."));
+  if (!target) return current?.view.showError(new Error("This tab takes no files, and no loaded model edits pictures."));
   select(target);
   target.view.files.add([...files]);
 }
@@ -31,9 +31,9 @@ function receive(files, target = current?.view.files ? current : tabs.find(({ id
 async function start() {
   try {
     const { models, max_body_mb } = await json("v1/playground");
-    const send = models.some(edit.offeredBy) && ((file) => receive([file], tabs.find(({ id }) => id === "edit")));
+    const sendToEdit = models.some(edit.offeredBy) && ((file) => receive([file], tabs.find(({ id }) => id === "edit")));
     tabs = [picture, edit, video, speech, chat].filter((mode) => models.some(mode.offeredBy)).map((mode) => {
-      const entry = { id: mode.id, view: panel(mode, models.filter(mode.offeredBy), max_body_mb, send) };
+      const entry = { id: mode.id, view: panel(mode, models.filter(mode.offeredBy), max_body_mb, sendToEdit) };
       entry.tab = button(mode.title, () => select(entry), { role: "tab" });
       entry.tab.setAttribute("aria-controls", entry.view.node.id);
       return entry;
@@ -59,7 +59,8 @@ for (const kind of ["dragover", "dragleave", "drop", "paste"]) {
   addEventListener(kind, (event) => {
     const { types, files } = event.dataTransfer ?? event.clipboardData;
     if (!types.includes("Files")) return;
-    if (kind === "paste" && types.includes("text/plain") && types.includes("text/html")) return; // an office program's text
+    // text copied from an office program, which adds an image of it
+    if (kind === "paste" && types.includes("text/plain") && types.includes("text/html")) return;
     event.preventDefault();
     document.body.classList.toggle("dragging", kind === "dragover");
     if (kind === "drop" || kind === "paste") receive(files);

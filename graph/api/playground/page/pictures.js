@@ -1,8 +1,8 @@
 // The Picture and Edit tabs.
 
-import { events, lost } from "./api.js";
+import { events, throwConnectionLost } from "./api.js";
 import { button, bytesOf, download, el, fill } from "./dom.js";
-import { number, size, words } from "./fields.js";
+import { number, size, textInput } from "./fields.js";
 
 const SCENES = ["a lighthouse on a cliff at dawn, in watercolour", 'a bakery with a sign that says "Fresh Bread"', "a red fox asleep in the snow"];
 
@@ -12,7 +12,7 @@ function fields(task, usualSize) {
     number("Steps", "num_inference_steps", task),
     number("Guidance", "guidance_scale", task, task.guidance_field),
     number("Pictures", "n", task),
-    task.negative_prompt && words("Negative prompt", "negative_prompt"),
+    task.negative_prompt && textInput("Negative prompt", "negative_prompt"),
   ];
 }
 
@@ -24,7 +24,7 @@ function request(path, body) {
   };
 }
 
-async function run({ path, body }, { output, signal, timeline, seedButton, say, send }) {
+async function run({ path, body }, { output, signal, timeline, seedButton, setStatus, sendToEdit }) {
   const figures = Array.from({ length: body.n ?? 1 }, () => el("figure", {}, el("div.frame"), el("figcaption", {}, el("progress"))));
   const gallery = el("div.card.gallery", {}, figures);
   try {
@@ -34,9 +34,10 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say, 
       const sample = figures.length > 1 && event.index + 1;
       if (event.type.endsWith(".progress")) {
         timeline.progress(event, sample);
-        if (event.steps === 1 && caption.firstChild.max > 1) continue; // decoding, which each preview has too
+        // the one-step VAE decode, which also runs for each preview
+        if (event.steps === 1 && caption.firstChild.max > 1) continue;
         Object.assign(caption.firstChild, { max: event.steps, value: event.step, ariaLabel: event.stage });
-        say(sample ? "Drawing" : `In stage ${event.stage}`);
+        setStatus(sample ? "Generating" : `In stage ${event.stage}`);
         continue;
       }
       const done = event.type.endsWith(".completed");
@@ -48,10 +49,10 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say, 
       fill(frame, el(done ? "img" : "img.preview", { src, alt: done ? body.prompt : "Preview" }));
       if (!done) continue;
       timeline.measured(event.metrics.stage_durations, sample);
-      fill(caption, seedButton(event.seed, event.index), download(src, file.name), send && button("Edit this", () => send(file)),
+      fill(caption, seedButton(event.seed, event.index), download(src, file.name), sendToEdit && button("Edit this", () => sendToEdit(file)),
         [event.notice, event.cot_output].map((text) => text && el("p.hint", {}, text)));
     }
-    if (gallery.querySelector("progress")) lost();
+    if (gallery.querySelector("progress")) throwConnectionLost();
   } finally {
     for (const figure of figures) if (figure.querySelector("progress")) figure.remove();
     if (!gallery.firstChild) gallery.remove();
@@ -61,7 +62,7 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say, 
 export const picture = {
   id: "picture", title: "Picture", verb: "Generate", label: "Prompt", placeholder: "Describe a picture, or pick an example",
   offeredBy: ({ images }) => images?.sources[0] === 0,
-  // A model that knows few words quotes prompts for itself.
+  // A model with a small vocabulary, such as the demo, quotes example prompts in its description.
   examples: ({ about }) => about?.match(/"[^"]+"/g)?.map((quoted) => quoted.slice(1, -1)) ?? SCENES,
   fields: ({ images }) => fields(images),
   request: (prompt, values) => request("v1/images/generations", { prompt, ...values }),

@@ -1,24 +1,24 @@
-// The Speech tab. With word times, each sentence plays as soon as its times have come.
+// The Speech tab. With word timestamps, each sentence plays as soon as its timestamps arrive.
 
-import { events, json, lost } from "./api.js";
+import { events, json, throwConnectionLost } from "./api.js";
 import { bytesOf, download, el, fill, pause } from "./dom.js";
-import { choice, number, toggle, words } from "./fields.js";
+import { choice, number, toggle, textInput } from "./fields.js";
 import { Player, RATE } from "./player.js";
 
-function script(text) {
+function transcript(text) {
   let rest = new Text(text);
   const timed = [];
   return {
     node: el("p.script", { dir: "auto" }, rest),
     add({ word, start_ms, end_ms }) {
       const at = rest.data.indexOf(word);
-      if (at < 0) return; // markup stood inside it
+      if (at < 0) return; // the input has markup inside this word
       const found = rest.splitText(at);
       rest = found.splitText(word.length);
       timed.push({ node: el("span", {}, word), start: start_ms / 1000, end: end_ms / 1000 });
       found.replaceWith(timed.at(-1).node);
     },
-    light(time) {
+    highlight(time) {
       const now = timed.findLast(({ start }) => start <= time);
       for (const word of timed) {
         const state = word === now && time < word.end + 0.3 ? "lit" : word.start <= time ? "said" : "";
@@ -28,10 +28,10 @@ function script(text) {
   };
 }
 
-async function run({ path, body }, { output, signal, timeline, seedButton, say }) {
-  const [player, text, controls] = [new Player(), script(body.input), el("div.actions")];
+async function run({ path, body }, { output, signal, timeline, seedButton, setStatus }) {
+  const [player, text, controls] = [new Player(), transcript(body.input), el("div.actions")];
   const card = el("div.card", {}, text.node, controls);
-  let timer = setInterval(() => text.light(player.time), 25);
+  let timer = setInterval(() => text.highlight(player.time), 25);
   let done;
   output.querySelector("audio")?.pause();
   try {
@@ -45,19 +45,19 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say }
         timeline.mark("aligner");
       } else if (event.metrics) done = event;
       if (!event.audio || !body.word_timestamps) player.play();
-      if (player.length) say("Speaking");
+      if (player.length) setStatus("Speaking");
     }
-    if (!done) lost();
+    if (!done) throwConnectionLost();
     timeline.measured(done.metrics.stage_durations);
     timeline.end();
     while (player.playing) await pause(50, signal);
   } finally {
     clearInterval(timer);
     player.context.close();
-    text.light(Infinity);
+    text.highlight(Infinity);
     if (done) {
       const src = URL.createObjectURL(player.wav());
-      const follow = () => text.light(audio.ended ? Infinity : audio.currentTime);
+      const follow = () => text.highlight(audio.ended ? Infinity : audio.currentTime);
       const [onplay, onpause] = [() => (timer = setInterval(follow, 25)), () => clearInterval(timer)];
       const audio = el("audio", { src, controls: true, onplay, onpause, onseeked: follow, onended: follow });
       fill(controls, audio, seedButton(done.seed), download(src, "speech.wav"),
@@ -80,8 +80,8 @@ export const speech = {
     return [
       voices.length && choice("Voice", "voice", voices.map((name) => [name])),
       number("Speed", "speed", task),
-      task.instructions && words("How to speak", "instructions"),
-      task.clones && words("Words of the recording", "ref_text"),
+      task.instructions && textInput("How to speak", "instructions"),
+      task.clones && textInput("Words of the recording", "ref_text"),
       task.word_times && toggle("Light each word", "word_timestamps"),
     ];
   },

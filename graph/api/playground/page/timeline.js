@@ -1,4 +1,4 @@
-// The newest request's way through its stages: events as they reached the page, and the server's own times.
+// A timeline of the newest request, with a lane for each stage. It combines event arrival times with the server's timings.
 
 import { el, fill, seconds } from "./dom.js";
 
@@ -11,7 +11,7 @@ export class Timeline {
   constructor(stages) {
     this.stages = stages;
     newest = this;
-    this.timer = setInterval(() => this.draw(), 100);
+    this.timer = setInterval(() => this.render(), 100);
   }
 
   get now() {
@@ -24,7 +24,7 @@ export class Timeline {
     return this.lanes.get(name);
   }
 
-  // A stage sends step 0 as it accepts a call, which may be one of several.
+  // A stage sends step 0 when it accepts a call. One request may call a stage several times.
   progress({ stage, step, steps }, sample) {
     const lane = this.lane(stage, sample);
     if (!step || !lane.spans.length) lane.spans.push({ from: this.now });
@@ -36,7 +36,8 @@ export class Timeline {
     Object.assign(this.lane(name), { note }).marks.push(this.now);
   }
 
-  // Of a stage that sent no progress, only the length is known. It is laid after the one before, or up to its last event.
+  // For a stage that sent no progress events, only the duration is known.
+  // Its bar follows the previous stage's, or ends at the stage's last event.
   measured({ queue_wait_ms, ...durations }, sample) {
     let from = 0;
     this.waited = Math.max(this.waited ?? 0, queue_wait_ms / 1000);
@@ -51,10 +52,10 @@ export class Timeline {
   end() {
     this.ended = this.now;
     clearInterval(this.timer);
-    this.draw();
+    this.render();
   }
 
-  draw() {
+  render() {
     if (newest !== this) return;
     const placed = (kind, from, to = from) => {
       const node = el(kind);

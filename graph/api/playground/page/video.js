@@ -1,11 +1,11 @@
-// The Video tab. A video is a job, which Stop deletes.
+// The Video tab. A video is generated as an asynchronous job, which the Stop button deletes.
 
 import { call, failure, json } from "./api.js";
 import { download, el, fill, pause } from "./dom.js";
 import { number, size } from "./fields.js";
 
-async function run({ path, body }, { output, signal, timeline, seedButton, say }) {
-  let job = await json(path, { body }); // not to be broken off, since only the reply names the job to delete
+async function run({ path, body }, { output, signal, timeline, seedButton, setStatus }) {
+  let job = await json(path, { body }); // never aborted, since only the reply has the id of the job to delete
   const bar = el("progress", { max: 100, ariaLabel: "Video" });
   const card = el("div.card.gallery", {}, el("figure", {}, el("div.frame"), el("figcaption", {}, bar)));
   fill(output, card).scrollIntoView({ block: "nearest" });
@@ -14,7 +14,7 @@ async function run({ path, body }, { output, signal, timeline, seedButton, say }
       if (job.status === "failed") throw failure(job.error);
       if (bar.value !== job.progress) timeline.mark("progress", `${job.progress}%`);
       bar.value = job.progress;
-      say(job.status === "queued" ? "Queued" : `${job.progress}% done`);
+      setStatus(job.status === "queued" ? "Queued" : `${job.progress}% done`);
       await pause(300, signal);
       job = await json(`${path}/${job.id}`, { signal });
     }
