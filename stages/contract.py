@@ -29,7 +29,7 @@ from stages.requests.video import VisionLimits
 from stages.sizes import Size, Sizes
 from stages.text.conversation import MAX_VIDEOS, Conversation
 from stages.text.fields import TextFields, VisionTextFields
-from stages.text.generation import TextGeneration, clients_field_names
+from stages.text.generation import TextGeneration, client_field_names_in_errors
 from stages.text_messages import ChatMessage, TextRequest
 
 
@@ -391,7 +391,7 @@ class TextTask(Task):
             ignore_eos=fields.ignore_eos,
         )
         if self.check:
-            with clients_field_names(fields):
+            with client_field_names_in_errors(fields):
                 self.check(request)
         return request
 

@@ -1,1 +1,1 @@
-"""What all speech families share: reading text, the flow, and its messages."""
+"""What all text-to-speech families share: text normalisation, sentence splitting, the flow and audio encoding."""

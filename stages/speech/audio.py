@@ -1,4 +1,4 @@
-"""Changes the rate and tempo of audio as it streams."""
+"""Resamples streamed audio and changes its tempo, with FFmpeg's filters."""
 
 import contextlib
 from fractions import Fraction
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from stages.requests.speech import Samples, Wave
 
 
-class Converter:
-    """For one clip, whose rate its first chunk gives."""
+class StreamingResampler:
+    """Converts one clip, chunk by chunk. The first chunk sets the input sample rate."""
 
     def __init__(self, rate: int, tempo: float = 1.0) -> None:
         self.rate, self.tempo = rate, tempo
         self._graph: Any = None
-        self._fed = 0
+        self._samples_in = 0
 
     def add(self, samples: Samples) -> Wave:
         if not len(samples.wave) or (samples.rate, self.tempo) == (self.rate, 1):
@@ -25,8 +25,8 @@ class Converter:
 
         self._graph = self._graph or self._build(samples.rate)
         frame = av.AudioFrame.from_ndarray(np.array(samples.wave, np.float32)[None], "flt", "mono")
-        frame.sample_rate, frame.pts = samples.rate, self._fed
-        self._fed += frame.samples
+        frame.sample_rate, frame.pts = samples.rate, self._samples_in
+        self._samples_in += frame.samples
         return self._push(frame)
 
     def finish(self) -> Wave:
@@ -37,7 +37,7 @@ class Converter:
 
         graph = av.filter.Graph()
         nodes = [graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate))]
-        if self.tempo != 1:  # one filter does well only from half to double
+        if self.tempo != 1:  # one atempo filter sounds good only from 0.5x to 2x, so larger changes chain two
             passes = 1 if 0.5 <= self.tempo <= 2 else 2
             nodes += [graph.add("atempo", f"{self.tempo ** (1 / passes):.6f}") for _ in range(passes)]
         nodes += [graph.add("aformat", f"sample_fmts=flt:sample_rates={self.rate}"), graph.add("abuffersink")]
@@ -54,8 +54,8 @@ class Converter:
 
 
 def resample(samples: Samples, rate: int) -> Wave:
-    converter = Converter(rate)
-    return np.concatenate([converter.add(samples), converter.finish()])
+    resampler = StreamingResampler(rate)
+    return np.concatenate([resampler.add(samples), resampler.finish()])
 
 
 def to_pcm(wave: Wave) -> NDArray[np.int16]:

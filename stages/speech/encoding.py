@@ -14,7 +14,7 @@ MEDIA_TYPES = {
     **{name: f"audio/{name}" for name in ("wav", "pcm", "flac", "aac")},
     **{"mp3": "audio/mpeg", "opus": "audio/ogg"},
 }
-CODECS = {  # container, codec and bits a second
+CODECS = {  # container, codec and bit rate
     "flac": ("flac", "flac", 0),
     "mp3": ("mp3", "libmp3lame", 64_000),
     "opus": ("ogg", "libopus", 48_000),
@@ -22,19 +22,22 @@ CODECS = {  # container, codec and bits a second
 }
 
 
-class _Pipe:
-    """A file that FFmpeg cannot seek in, so that what it has written is final."""
+class _UnseekableSink:
+    """Hides `seek` from FFmpeg, so that it never rewrites bytes that have been streamed."""
 
     def __init__(self, buffer: IO[bytes]) -> None:
         self.write = buffer.write
 
 
-class Encoder:
-    """One file, a piece at a time. If it is not `streamed`, its header states its length and all comes at the end."""
+class AudioEncoder:
+    """Encodes one audio file incrementally.
+
+    If it is not `streamed`, `finish` returns the whole file, and the header states its length.
+    """
 
     def __init__(self, kind: str, rate: int, *, streamed: bool = True, file: IO[bytes] | None = None) -> None:
         self.kind, self.rate, self.streamed = kind, rate, streamed
-        self._buffer, self._fed = file or io.BytesIO(), 0
+        self._buffer, self._samples_in = file or io.BytesIO(), 0
         self._stream: Any = None
         if kind == "wav":
             self._buffer.write(_wav_header(rate, None))
@@ -42,7 +45,7 @@ class Encoder:
             import av
 
             container, codec, bits = CODECS[kind]
-            sink: Any = _Pipe(self._buffer) if streamed else self._buffer
+            sink: Any = _UnseekableSink(self._buffer) if streamed else self._buffer
             options = {"fflags": "+bitexact+flush_packets", "page_duration": "100000"}
             self._file = av.open(sink, "w", container, container_options=options)
             self._stream = self._file.add_stream(codec, 48_000 if kind == "opus" else rate, layout="mono")
@@ -55,13 +58,13 @@ class Encoder:
             import av
 
             frame = av.AudioFrame.from_ndarray(to_pcm(wave)[None], "s16", "mono")
-            frame.sample_rate, frame.pts = self.rate, self._fed
-            self._fed += len(wave)
+            frame.sample_rate, frame.pts = self.rate, self._samples_in
+            self._samples_in += len(wave)
             self._file.mux(self._stream.encode(frame))
-        return self._take() if self.streamed else b""
+        return self._drain() if self.streamed else b""
 
     async def add_output(self, output: Output) -> bytes:
-        """What a flow's delta adds to the file, with the file's end if it is the last."""
+        """Encodes one delta from a flow and returns the new bytes. The last delta also finishes the file."""
         if output.modality != Modality.AUDIO:
             return b""
         wave = output.data[Modality.AUDIO]
@@ -70,10 +73,10 @@ class Encoder:
 
     def finish(self) -> bytes:
         self.close()
-        return self._take()
+        return self._drain()
 
     def close(self) -> int:
-        """Completes the file and goes back to its start, for a caller that gave `file`. Returns its size."""
+        """Completes the file, rewinds it and returns its size. For a caller that passed its own `file`."""
         if self._stream is not None:
             self._file.mux(self._stream.encode(None))
             self._file.close()
@@ -84,7 +87,7 @@ class Encoder:
         self._buffer.seek(0)
         return size
 
-    def _take(self) -> bytes:
+    def _drain(self) -> bytes:
         self._buffer.seek(0)
         written = self._buffer.read()
         self._buffer.seek(0)
@@ -95,7 +98,7 @@ class Encoder:
 def encode(wave: Wave, kind: str, rate: int) -> bytes:
     if kind == "wav":
         return _wav_header(rate, 2 * len(wave)) + to_pcm(wave).tobytes()
-    encoder = Encoder(kind, rate, streamed=False)
+    encoder = AudioEncoder(kind, rate, streamed=False)
     return encoder.add(wave) + encoder.finish()
 
 

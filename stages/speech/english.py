@@ -1,4 +1,4 @@
-"""The short forms of written English, and the small words that tell where a sentence may be cut."""
+"""Tables for English text normalisation: abbreviations, units, symbols, and words at which a sentence may be split."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -15,27 +15,27 @@ MONTHS = (
 )
 MONTH_NAMES = {name: month for month in MONTHS for name in (month, month[:3])} | {"Sept": "September"}
 
-# A stop after one of these never ends a sentence.
-LEADING = _table(
+# A full stop after one of these never ends a sentence.
+PREFIX_ABBREVIATIONS = _table(
     """Mr mister, Mrs missus, Ms miz, Dr doctor, Prof professor, Mt mount, Capt captain, Lt lieutenant, Sgt sergeant,
     vs versus, e.g for example, E.g for example, i.e that is, I.e that is, cf compare, approx approximately,
     Approx approximately"""
 )
-# Nor after these, which are abbreviations only with their stop.
+# The same holds for these, which count as abbreviations only when a full stop follows.
 TITLES = _table("Gen general, Col colonel, Gov governor, Sen senator, Rep representative, Rev reverend, Hon honorable")
 # These are abbreviations only before a number.
-NUMBERED = _table("No number, Fig figure, fig figure, Vol volume, vol volume, p page, pp pages, ext extension")
-# A stop after one of these may end a sentence too.
-TRAILING = _table(
+NUMBER_PREFIXES = _table("No number, Fig figure, fig figure, Vol volume, vol volume, p page, pp pages, ext extension")
+# A full stop after one of these may also end the sentence.
+SUFFIX_ABBREVIATIONS = _table(
     """etc et cetera, Inc incorporated, Ltd limited, Corp corporation, Co company, Jr junior, Sr senior, St saint,
     Ave avenue, Blvd boulevard, Rd road, Apt apartment, Dept department, dept department, Ph.D P H D, PhD P H D,
     a.m A M, p.m P M, al al, Tue Tuesday, Tues Tuesday, Thu Thursday, Thurs Thursday, Fri Friday"""
 ) | {short: month for short, month in MONTH_NAMES.items() if short != month}
 SHORTHAND = _table("w/ with, w/o without, and/or and or, 24/7 twenty four seven, N/A not applicable, OK okay, ok okay")
 SHORTHAND |= _table("C# C sharp, F# F sharp, 911 nine one one, 9/11 nine eleven, 100s hundreds, 1000s thousands")
-ADDRESSES = {"St": "street", "Dr": "drive"}
+STREET_SUFFIXES = {"St": "street", "Dr": "drive"}
 
-# After a number. The plural adds an s to the first word, unless it follows a slash.
+# Units that follow a number. The plural adds an s to the first word, unless it is given as singular/plural.
 UNITS = _table(
     """km kilometer, m meter, cm centimeter, mm millimeter, nm nanometer, mi mile, ft foot/feet, yd yard, kg kilogram,
     g gram, mg milligram, lb pound, lbs pound, oz ounce, L liter, ml milliliter, mL milliliter, tsp teaspoon,
@@ -60,16 +60,17 @@ SYMBOLS = _table(
     Δ delta, ε epsilon, θ theta, λ lambda, μ mu, σ sigma, Σ sigma, ω omega, Ω omega"""
 )
 OPERATORS = _table("* times, x times, - minus, – to, / divided by, ^ to the power of")  # only between numbers
-ADDRESS_SYMBOLS = _table(". dot, / slash, @ at, - dash, _ underscore, : colon, + plus, = equals, & and, # hash")
+URL_SYMBOLS = _table(". dot, / slash, @ at, - dash, _ underscore, : colon, + plus, = equals, & and, # hash")
 
-# Capitals of three letters or fewer are spelled out, except these; longer ones are words, except those.
+# An all-caps word of up to three letters is spelled out, unless it is in SHORT_WORDS.
+# A longer one is read as a word, unless it is in INITIALISMS.
 SHORT_WORDS = _words(
     """ALL AND ANY ARE BAD BE BIG BUT BY CAN DAY DID DO END FOR GET GO GOT HAD HAS HE HER HEY HI HIM HIS HOT HOW IF IN
     IS LET ME MY NEW NO NOT NOW OF OFF OH OLD ON ONE OR OUR OUT RED RUN SAY SEE SHE SO THE TO TOO TOP TRY TWO UP USE
     WAS WAY WE WHY WOW YES YOU GIF PIN RAM ROM SIM ZIP"""
 )
 INITIALISMS = _words("ADHD ASAP ESPN IEEE MPEG NCAA NYPD NYSE UCLA USDA USSR UUID YMCA")
-COUNTED = _words("act appendix article book chapter class level part phase section stage type volume war")
+ROMAN_NUMERAL_CUES = _words("act appendix article book chapter class level part phase section stage type volume war")
 
 SENTENCE_STARTERS = _words(
     """A After All Also An And Are As At But Can Do Each Finally For He Her Here His How However I If In Is It It's Its

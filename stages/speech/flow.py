@@ -1,7 +1,9 @@
-"""The flow of any speech model.
+"""The flow that all text-to-speech models share.
 
 talker --chunks--> code2wav --audio chunks--> client
-                            \\--each whole passage--> the align task --word times--> client
+                            \\--each whole passage--> the align task --word timestamps--> client
+
+A passage is one or more sentences that the talker synthesises in one call.
 """
 
 import contextlib
@@ -15,12 +17,12 @@ from stages.contract import Stages
 from stages.errors import GenerationFailed
 from stages.outputs import Event, Modality, Output
 from stages.requests.speech import WORD_TIMES, Passage, Samples, Sentence, SpeechParams, Truncated, Wave
-from stages.speech.audio import Converter
+from stages.speech.audio import StreamingResampler
 from stages.streams import merge
 
-RATE = 24_000  # what OpenAI's clients take PCM to be
-CHUNKS_AHEAD = 4  # that may be decoded while a slow client reads, or while the aligner works
-ATTEMPTS = 3  # at a passage whose talker does not stop
+RATE = 24_000  # the sample rate that OpenAI's clients assume for PCM
+CHUNKS_AHEAD = 4  # how many chunks may be decoded while a slow client reads, or while the aligner runs
+ATTEMPTS = 3  # for a passage on which the talker never emits its end token
 NO_SAMPLES = np.empty(0, np.float32)
 
 
@@ -28,13 +30,13 @@ NO_SAMPLES = np.empty(0, np.float32)
 class SpeechRequest:
     talk: Callable[[Passage, Stages], AsyncIterator[Any]]  # the model's `SpeechTask.talk`
     params: SpeechParams
-    sentences: Sequence[Sentence] | AsyncIterable[Sentence] = ()  # the second for text that is still arriving
+    sentences: Sequence[Sentence] | AsyncIterable[Sentence] = ()  # an async iterable for streamed text
     language: str | None = None  # the request's, or else its voice's
     rate: int = RATE
-    tempo: float = 1.0  # by which the audio is sped up, for a model that cannot do that itself
+    tempo: float = 1.0  # a time-stretch factor, for a model with no speed control of its own
     passage_characters: int = 0
     word_times: bool = False
-    streamed: bool = True  # if not, a passage is held until it has ended, so that it can be sampled again
+    streamed: bool = True  # if False, a passage is buffered until it ends, so that it can be sampled again
     first_passage: int = 0  # the index of the first passage, where this request continues an earlier one
 
 
@@ -42,12 +44,12 @@ class SpeechRequest:
 class PassageEnd:
     """Follows a passage's last chunk."""
 
-    truncated: bool  # at the request's own limit
-    discarded: bool = False  # the talker did not stop, and the passage comes again
+    truncated: bool  # by the request's own max_new_tokens
+    discarded: bool = False  # the talker did not stop, so this attempt's audio is dropped
 
 
 async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output | Event]:
-    """Each passage is a segment: its audio, its word times if wanted, then an empty chunk that ends it."""
+    """Yields a segment for each passage: its audio, its word timestamps if requested, then an empty closing chunk."""
     samples, reason, segment = 0, "stop", -1
     meta: dict[str, Any] = {"sample_rate": request.rate}
     async with contextlib.aclosing(merge(_decode(request, stages), ahead=CHUNKS_AHEAD)) as chunks:
@@ -119,19 +121,19 @@ async def _talk(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[P
 
 
 async def _decode(request: SpeechRequest, stages: Stages) -> AsyncGenerator[tuple[Passage, Wave | PassageEnd], None]:
-    converter = Converter(request.rate, request.tempo)
+    resampler = StreamingResampler(request.rate, request.tempo)
     held: list[Wave] = []
     async with contextlib.aclosing(merge(_talk(request, stages), ahead=2)) as messages:
         async for passage, message in messages:
             if isinstance(message, PassageEnd):
                 if not message.discarded:
-                    for wave in filter(len, [*held, converter.finish()]):
+                    for wave in filter(len, [*held, resampler.finish()]):
                         yield passage, wave
                     yield passage, message
-                converter, held = Converter(request.rate, request.tempo), []
+                resampler, held = StreamingResampler(request.rate, request.tempo), []
                 continue
             async for samples in stages.stream("code2wav", message):
-                wave = converter.add(samples)
+                wave = resampler.add(samples)
                 if not request.streamed:
                     held.append(wave)
                 elif len(wave):
@@ -141,7 +143,7 @@ async def _decode(request: SpeechRequest, stages: Stages) -> AsyncGenerator[tupl
 async def _align(
     request: SpeechRequest, passage: Passage, wave: Wave, meta: dict[str, Any], stages: Stages
 ) -> AsyncGenerator[Output | Event, None]:
-    """Calls the model's align task on one passage, and counts its times from the start of the whole audio."""
+    """Calls the align task on one passage, and offsets its timestamps to the start of the whole audio."""
     fields = {"audio": Samples(wave, request.rate), "words": passage.words, "language": request.language}
     alignment = await stages.context.resolve("align", {"model": stages.context.model_name, **fields})
     async with contextlib.aclosing(alignment.subflow()) as items:

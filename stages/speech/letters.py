@@ -1,4 +1,4 @@
-"""Letters, for the models that know only one alphabet."""
+"""Character helpers for models that support only one alphabet."""
 
 import unicodedata
 
@@ -8,7 +8,7 @@ UNACCENTED = str.maketrans(
 
 
 def fold(text: str) -> str:
-    """In lower case and without accents."""
+    """Returns the text in lower case and without accents."""
     if text.isascii():
         return text.lower()
     letters = unicodedata.normalize("NFKD", text).casefold().translate(UNACCENTED)
@@ -16,5 +16,5 @@ def fold(text: str) -> str:
 
 
 def script(letter: str) -> str:
-    """Such as Latin or Cyrillic."""
+    """Returns a letter's Unicode script, such as Latin or Cyrillic."""
     return unicodedata.name(letter, "unknown").split()[0].title()

@@ -1,4 +1,4 @@
-"""The names that clients have for languages and voices."""
+"""Language codes, and the names of OpenAI's stock voices."""
 
 import re
 
@@ -12,7 +12,7 @@ STOCK_VOICES = (
 )
 
 
-def language_named(language: str) -> str | None:
-    """Takes English, en and en-US alike."""
+def normalize_language(language: str) -> str | None:
+    """Maps "English", "en" and "en-US" alike to "english". Returns None for "auto"."""
     name = language.strip().lower()
     return LANGUAGES.get(re.split("[-_]", name)[0], name or None)

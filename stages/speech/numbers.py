@@ -1,4 +1,4 @@
-"""Numbers in English words. Each function takes them as written."""
+"""Spells out numbers in English words."""
 
 ONES = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
@@ -28,7 +28,7 @@ def digits(text: str) -> str:
 
 
 def number(text: str) -> str:
-    """Such as "1,200.5". One with a leading zero, or very long, is a code and is read digit by digit."""
+    """Spells out a number such as "1,200.5". A very long one, or one with a leading zero, is read digit by digit."""
     whole, *fractions = text.split(".")
     bare = whole.replace(",", "")
     code = len(bare) > (15 if "," in whole else 9) or (len(bare) > 1 and bare[0] == "0")
@@ -42,7 +42,7 @@ def ordinal(text: str) -> str:
 
 
 def pair(text: str) -> str:
-    """The last two digits of a year or a time."""
+    """Spells out the last two digits of a year or a time, as in "oh five"."""
     return f"oh {ONES[int(text)]}" if int(text) < 10 else cardinal(int(text))
 
 

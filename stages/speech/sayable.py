@@ -1,4 +1,4 @@
-"""Keeps what a voice can say of a sentence, for text that cannot be refused because its reading has begun."""
+"""Drops the characters that a voice cannot pronounce, for streamed text whose request can no longer be rejected."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ def accepts(check: Check, *words: Word) -> bool:
 
 
 def sayable(sentence: Sentence, check: Check) -> Sentence | None:
-    """The sentence without the letters that `check` refuses, if a word is left."""
+    """Returns the sentence without the characters that `check` rejects, or None if no word is left."""
     if accepts(check, *sentence.words):
         return sentence
     words: list[Word] = []

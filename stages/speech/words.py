@@ -1,4 +1,7 @@
-"""How a written word is said in English. Capitals that stand alone in the result are names of letters."""
+"""English text normalisation: expands numbers, dates, units and abbreviations into spoken words.
+
+In the result, a capital that stands alone is the name of a letter.
+"""
 
 import re
 import unicodedata
@@ -11,54 +14,59 @@ N = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)*"
 YEAR = r"(?:1[1-9]|20)\d\d"
 CURRENCY = "[$€£¥₹]"
 UNIT = "|".join(map(re.escape, sorted(en.UNITS, key=len, reverse=True)))
-LETTER = r"(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0eff])"  # the ranges hold marks, which \w leaves out
+LETTER = r"(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0eff])"  # the ranges add combining marks, which \w does not match
 AMOUNT = re.compile(rf"(?:US|[~≈+−-])?({CURRENCY})?({N})(?:[-–]{CURRENCY}?{N})?")
-ADDRESS = re.compile(
+URL_OR_EMAIL = re.compile(
     r"(?:https?://|www\.)\S+|[\w.+-]+@[\w-]+\.[\w.-]+|(?:[\w-]+\.)+(?:com|org|net|edu|gov|io|ai|dev|co|uk)(?:/\S*)?"
 )
-ADDRESS_PART = re.compile(rf"{LETTER}+|\d+|.")
+URL_PART = re.compile(rf"{LETTER}+|\d+|.")
 DOTTED = re.compile(r"(?:[A-Za-z]\.)+[A-Za-z]")
 PHONE = re.compile(r"(?:\+?\d{1,3}[-.])?\(?\d{3}[-.)]-?\d{3}[-.]\d{4}|\d{3}-(?!\d\d00)\d{4}|\d{3}-\d\d-\d{4}|\+\d{7,}")
 DAY = re.compile(r"0?([1-9]|[12]\d|3[01])(?:st|nd|rd|th)?")
 ROMAN = re.compile(r"(?=.)X{0,3}(?:IX|IV|V?I{0,3})")
-HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")
+CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+VULGAR_FRACTION = re.compile("(\\d?)([¼-¾⅐-⅞])")
 MERIDIEM = ("am", "pm", "a.m", "p.m")
-SPECIAL = frozenset((*en.LEADING, *en.TITLES, *en.TRAILING, *en.SHORTHAND, *en.UNITS)) | {
-    *en.NUMBERED,
+SPECIAL = frozenset((*en.PREFIX_ABBREVIATIONS, *en.TITLES, *en.SUFFIX_ABBREVIATIONS, *en.SHORTHAND, *en.UNITS)) | {
+    *en.NUMBER_PREFIXES,
     *en.SYMBOLS,
     *numbers.SCALES,
 }
 
 
-def say(word: str, before: str = "", after: str = "", *, dotted: bool = False) -> str:
-    """Empty if there is nothing to say. The neighbours are given where no pause parts them from the word."""
+def verbalize(word: str, before: str = "", after: str = "", *, dotted: bool = False) -> str:
+    """Returns the spoken form of a word, or an empty string if it is silent.
+
+    `before` and `after` are the adjacent words, unless a pause comes between. `dotted` means that a full stop follows.
+    """
     plain = word.isalpha() and (word[1:].islower() or word in ("a", "A") or not any(map(str.isascii, word)))
     if plain and word not in SPECIAL and not before[-1:].isdecimal():
         return word
     if not word.isascii():
-        word = VULGAR.sub(lambda found: f"{found[1]}&{found[2]}" if found[1] else found[2], word)
+        word = VULGAR_FRACTION.sub(lambda found: f"{found[1]}&{found[2]}" if found[1] else found[2], word)
         word = unicodedata.normalize("NFKC", word).replace("’", "'").replace("⁄", "/").replace("\u2010", "-")
-    said = _short_form(word, before, after, dotted) or _in_context(word, before, after) or _alone(word)
+    said = (
+        _expand_abbreviation(word, before, after, dotted) or _in_context(word, before, after) or _without_context(word)
+    )
     return " ".join(said.split())
 
 
-def is_address(word: str, before: str) -> bool:
+def is_street_suffix(word: str, before: str) -> bool:
     """Whether "St" or "Dr" follows a street's name."""
     named = before.istitle() and before not in en.SENTENCE_STARTERS
-    return word in en.ADDRESSES and (named or (before[:1].isdecimal() and before[-1].isalpha()))
+    return word in en.STREET_SUFFIXES and (named or (before[:1].isdecimal() and before[-1].isalpha()))
 
 
-def _short_form(word: str, before: str, after: str, dotted: bool) -> str | None:
-    if is_address(word, before) and not after[:1].isupper():
-        return en.ADDRESSES[word]
-    if dotted and after[:1].isdecimal() and word in en.NUMBERED:
-        return en.NUMBERED[word]
+def _expand_abbreviation(word: str, before: str, after: str, dotted: bool) -> str | None:
+    if is_street_suffix(word, before) and not after[:1].isupper():
+        return en.STREET_SUFFIXES[word]
+    if dotted and after[:1].isdecimal() and word in en.NUMBER_PREFIXES:
+        return en.NUMBER_PREFIXES[word]
     if word in en.MONTH_NAMES and not (dotted or after[:1].isdecimal() or before[:1].isdecimal()):
         return word  # Jan may be a person
     if dotted and word in en.TITLES:
         return en.TITLES[word]
-    return en.LEADING.get(word) or en.TRAILING.get(word) or en.SHORTHAND.get(word)
+    return en.PREFIX_ABBREVIATIONS.get(word) or en.SUFFIX_ABBREVIATIONS.get(word) or en.SHORTHAND.get(word)
 
 
 def _in_context(word: str, before: str, after: str) -> str | None:
@@ -73,31 +81,35 @@ def _in_context(word: str, before: str, after: str) -> str | None:
         if word in en.OPERATORS and after[:1].isdecimal():
             return en.OPERATORS[word]
     if AMOUNT.fullmatch(word) and after in numbers.SCALES:
-        return _alone(re.sub(f"US|{CURRENCY}", "", word))
+        return _without_context(re.sub(f"US|{CURRENCY}", "", word))
     if word.isdecimal() and (after in en.UNITS or PHONE.fullmatch(f"{word}-{after}")):
         return numbers.number(word) if after in en.UNITS else numbers.digits(word)
     if word.endswith(":00") and after.lower() in MERIDIEM:
-        return _alone(word[:-3])
+        return _without_context(word[:-3])
     if day := DAY.fullmatch(word):
         if before in en.MONTH_NAMES:
             return numbers.ordinal(day[1])
         if after in en.MONTH_NAMES:
             return f"{'' if before.lower() == 'the' else 'the'} {numbers.ordinal(day[1])} of"
     if ROMAN.fullmatch(word):
-        if before.lower() in en.COUNTED and (len(word) > 1 or before.istitle()):
+        if before.lower() in en.ROMAN_NUMERAL_CUES and (len(word) > 1 or before.istitle()):
             return numbers.cardinal(numbers.roman(word))
         if len(word) > 1 and before.istitle() and before not in en.SENTENCE_STARTERS:
             return f"the {numbers.ordinal(str(numbers.roman(word)))}"
-    shouted = any(len(other) > 1 and other.isupper() and not _spelled(other) for other in (before, after))
-    return word.lower() if shouted and word.isalpha() and len(word) > 1 and re.search("[AEIOU]", word) else None
+    all_caps_context = any(
+        len(other) > 1 and other.isupper() and not _is_spelled_out(other) for other in (before, after)
+    )
+    return (
+        word.lower() if all_caps_context and word.isalpha() and len(word) > 1 and re.search("[AEIOU]", word) else None
+    )
 
 
-def _alone(word: str) -> str:
+def _without_context(word: str) -> str:
     if word in en.SYMBOLS:
         return en.SYMBOLS[word]
-    if ADDRESS.fullmatch(word):
-        parts = ADDRESS_PART.findall(re.sub(r"^https?://", "", word).rstrip("/"))
-        return " ".join(en.ADDRESS_SYMBOLS.get(part) or _address_part(part) for part in parts)
+    if URL_OR_EMAIL.fullmatch(word):
+        parts = URL_PART.findall(re.sub(r"^https?://", "", word).rstrip("/"))
+        return " ".join(en.URL_SYMBOLS.get(part) or _url_part(part) for part in parts)
     if PHONE.fullmatch(word):
         return ("plus " if word[0] == "+" else "") + numbers.digits(word)
     if DOTTED.fullmatch(word):
@@ -117,16 +129,16 @@ def _alone(word: str) -> str:
     return " ".join(said)
 
 
-def _address_part(part: str) -> str:
+def _url_part(part: str) -> str:
     short = part in ("io", "ai", "uk", "edu") or not re.search("[aeiouy]", part.lower())
-    return _letters(part) if part.isalpha() and part.isascii() and short else _alone(part)
+    return _letters(part) if part.isalpha() and part.isascii() and short else _without_context(part)
 
 
 def _letters(text: str) -> str:
     return " ".join(text.upper())
 
 
-def _spelled(text: str) -> bool:
+def _is_spelled_out(text: str) -> bool:
     if not text.isascii() or not text.isalpha():
         return False
     if not text.isupper():
@@ -135,12 +147,12 @@ def _spelled(text: str) -> bool:
 
 
 def _name(text: str, ending: str | None) -> str:
-    """Letters: a word, an acronym, or several of them joined in camel case."""
+    """Verbalises a run of letters: a word, an acronym, or several of them joined in camel case."""
     if text[-1] == "s" and len(text) > 2 and text[:-1].isupper():
         text, ending = text[:-1], "'s"
-    parts = [text] if text.startswith(("Mc", "Mac")) else HUMPS.split(text)
+    parts = [text] if text.startswith(("Mc", "Mac")) else CAMEL_CASE_BREAK.split(text)
     lone = len(parts) == 1 and len(text) == 1 and ending  # as in I'm
-    return " ".join(_letters(part) if _spelled(part) and not lone else part for part in parts) + (ending or "")
+    return " ".join(_letters(part) if _is_spelled_out(part) and not lone else part for part in parts) + (ending or "")
 
 
 def _unit(name: str, amount: str) -> str:
@@ -182,7 +194,7 @@ def _rule(pattern: str, speak: Callable[..., str]) -> tuple[re.Pattern[str], Cal
     return re.compile(pattern), speak
 
 
-# At each place in a word, the first rule that matches speaks; it is given the pattern's groups.
+# At each position in a word, the first rule that matches is applied: its function is called with the pattern's groups.
 RULES = (
     _rule(rf"(?:US)?({CURRENCY})({N})(?:[-–]{CURRENCY}?({N}))?(bn|[kKmMBT])?(?![a-z])", _money),
     _rule(r"(?<=\d)x(?=\d|$)", lambda: "times"),

@@ -9,7 +9,7 @@ from stages.errors import BadRequest
 from stages.requests.fields import Fields, Refused, Seed, by_name, without_nulls
 from stages.speech.encoding import Format
 from stages.speech.flow import RATE
-from stages.speech.names import language_named
+from stages.speech.names import normalize_language
 
 MAX_INPUT = 4096
 
@@ -55,7 +55,7 @@ class VoiceFields(Fields):
     @field_validator("language")
     @classmethod
     def _by_name(cls, language: str) -> str | None:
-        return language_named(language)
+        return normalize_language(language)
 
     @field_validator("response_format", mode="before")
     @classmethod

@@ -18,7 +18,7 @@ from stages.requests.task import Generation
 from stages.speech import encoding
 from stages.speech.flow import RATE, SpeechRequest, speak
 from stages.speech.sayable import sayable
-from stages.speech.sentences import Splitter
+from stages.speech.sentences import SentenceSplitter
 from stages.tasks.speech_fields import SpeechFields, VoiceFields
 
 MAX_HEADER = 4096  # bytes of word times; proxies and clients refuse much longer headers
@@ -35,8 +35,8 @@ class Synthesizer(Generic[F]):
     model_check: Callable[[SpeechParams, Sequence[Word]], None]
     ignored: list[str]
 
-    def splitter(self, *, clauses: bool = False) -> Splitter:
-        return Splitter(english=self.request.language in (None, "english"), clauses=clauses)
+    def splitter(self, *, clauses: bool = False) -> SentenceSplitter:
+        return SentenceSplitter(english=self.request.language in (None, "english"), clauses=clauses)
 
     def check(self, sentences: Sequence[Sentence]) -> None:
         """Raises `BadRequest` for what the voice cannot say, or the aligner cannot time if that is wanted."""
@@ -113,7 +113,7 @@ class SpeechGeneration(Generation[SpeechFields]):
 
     async def _encoded(self) -> AsyncGenerator[tuple[bytes, Output], None]:
         """Each output, with what it adds to the file."""
-        encoder = encoding.Encoder(self.fields.response_format, self.fields.sample_rate)
+        encoder = encoding.AudioEncoder(self.fields.response_format, self.fields.sample_rate)
         async with contextlib.aclosing(self.events()) as events:
             async for event in events:
                 if isinstance(event.item, Output):

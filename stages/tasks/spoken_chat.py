@@ -83,7 +83,7 @@ class SpokenChat(TextGeneration):
         self.format, self.rate = voice.response_format, voice.sample_rate
         self.modalities = frozenset({Modality.TEXT, Modality.AUDIO, *[Modality.TIMESTAMPS] * voice.word_timestamps})
         self._audio_id = f"audio-{uuid.uuid4().hex}"
-        self._encoders: dict[int, encoding.Encoder] = {}  # by choice
+        self._encoders: dict[int, encoding.AudioEncoder] = {}  # by choice
 
     @property
     def stage_names(self) -> Sequence[str]:
@@ -108,7 +108,7 @@ class SpokenChat(TextGeneration):
             piece = encoding.encode(wave, "wav", self.rate) if len(wave := output.data[Modality.AUDIO]) else b""
         else:
             if index not in self._encoders:
-                self._encoders[index] = encoding.Encoder(self.format, self.rate)
+                self._encoders[index] = encoding.AudioEncoder(self.format, self.rate)
             piece = await self._encoders[index].add_output(output)
         if not piece and not output.text:
             return {}

@@ -1,4 +1,4 @@
-"""Reads the messages of a chat, with their pictures and videos scaled to what the model takes."""
+"""Parses a chat's messages, and scales their images and videos to the model's limits."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ Part = tuple[str, Any]  # text, image_url or video_url, and what it holds
 
 
 class Conversation:
-    """Its pictures and videos are blank until `decode` has run."""
+    """A chat's messages. Their images and videos are blank placeholders until `decode` has run."""
 
     def __init__(self, messages: Sequence[dict[str, Any]], vision: VisionLimits | None, uploads: Uploads) -> None:
         self.vision, self.uploads = vision, uploads
@@ -27,21 +27,21 @@ class Conversation:
 
     @property
     def has_media(self) -> bool:
-        return bool(self._given("image_url") or self._given("video_url"))
+        return bool(self._parts_of_kind("image_url") or self._parts_of_kind("video_url"))
 
     async def probe(self, options: Mapping[str, Any]) -> None:
         assert self.vision is not None
-        with _as_messages():
-            if len(videos := self._given("video_url")) > MAX_VIDEOS:
+        with _errors_on_messages_field():
+            if len(videos := self._parts_of_kind("video_url")) > MAX_VIDEOS:
                 raise BadRequest("video", f"at most {MAX_VIDEOS} videos may be given, got {len(videos)}")
-            self._pictures = await self.uploads.add_pictures(self._given("image_url"), self.vision.pictures)
+            self._pictures = await self.uploads.add_pictures(self._parts_of_kind("image_url"), self.vision.pictures)
             if self.vision.clips:
                 limits = self.vision.clips.given(options)
                 for item in videos:
                     self._clips.append(await self.uploads.add_clip(await self.uploads.fetch(item, "video"), limits))
 
     async def decode(self) -> None:
-        with _as_messages():
+        with _errors_on_messages_field():
             await self.uploads.decode()
 
     def messages(self) -> tuple[ChatMessage, ...]:
@@ -53,12 +53,12 @@ class Conversation:
             messages.append(ChatMessage(role, "\n".join(texts), content if len(texts) < len(content) else ()))
         return tuple(messages)
 
-    def _given(self, kind: str) -> list[Any]:
+    def _parts_of_kind(self, kind: str) -> list[Any]:
         return [item for _, parts in self._messages for each, item in parts if each == kind]
 
 
 @contextlib.contextmanager
-def _as_messages() -> Iterator[None]:
+def _errors_on_messages_field() -> Iterator[None]:
     try:
         yield
     except BadRequest as error:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, field_validator
 from stages.errors import BadRequest
 from stages.requests.fields import Fields, Refused, Seed, without_nulls
 
-# These would change the answer, and no engine here honours them. Each may still carry a value that asks for nothing.
+# These fields would change the answer, and no engine here supports them. Each lists the no-op values that are accepted.
 UNSUPPORTED: Refused = {
     **dict.fromkeys(("tools", "functions", "web_search_options", "prompt", "lora", "logit_bias"), ()),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "documents"), ()),
@@ -51,9 +51,9 @@ class TextFields(Fields):
     return_stage_metrics: bool = False
     modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
     audio: dict[str, Any] | None = None  # OpenAI's `format` and `voice`, and any other field of a speech request
-    voice: Any = None  # vLLM-Omni's place for it
-    speaker: Any = None  # and its other name for it
-    extra_params: dict[str, Any] = Field({})  # once parsed, only the model's options
+    voice: Any = None  # vLLM-Omni's top-level form of `audio.voice`
+    speaker: Any = None  # vLLM-Omni's alias of `voice`
+    extra_params: dict[str, Any] = Field({})  # after parsing, holds only the model-specific options
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -80,7 +80,7 @@ class TextFields(Fields):
 
     @property
     def audio_fields(self) -> list[str]:
-        """The given fields that only a spoken answer honours."""
+        """The given fields that apply only to a spoken answer."""
         names = [name for name in ("audio", "voice", "speaker") if getattr(self, name)]
         return names + ["modalities"] * ("audio" in (self.modalities or ()))
 

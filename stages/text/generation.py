@@ -1,4 +1,4 @@
-"""A resolved request for `n` chat completions, and its reply in OpenAI's shape, whole or in chunks."""
+"""A resolved request for `n` chat completions, and its response in OpenAI's format, whole or streamed."""
 
 import contextlib
 import dataclasses
@@ -29,8 +29,8 @@ class TextGeneration(Generation[TextFields]):
         self._token_counts = [0] * fields.n
 
     async def events(self, view: OutputKind = OutputKind.DELTA, name: str | None = None) -> AsyncGenerator[Event, None]:
-        """A client can abort the run by the completion's id."""
-        with clients_field_names(self.fields):
+        """Runs the request under the completion's id, by which a client can abort it."""
+        with client_field_names_in_errors(self.fields):
             async with contextlib.aclosing(super().events(view, name or self.id)) as events:
                 async for event in events:
                     if isinstance(output := event.item, Output) and output.modality == Modality.TEXT:
@@ -58,7 +58,7 @@ class TextGeneration(Generation[TextFields]):
                 ended = finished[event.sample]
                 if not isinstance(output := event.item, Output) or ended.keys() == self.modalities:
                     continue
-                if output.finish_reason == "abort":  # it repeats what has been sent
+                if output.finish_reason == "abort":  # an abort's output repeats what has been sent, so no delta follows
                     ended.update(dict.fromkeys(self.modalities, output))
                     yield chunk(event.sample, {}, "abort")
                     continue
@@ -79,7 +79,7 @@ class TextGeneration(Generation[TextFields]):
         return {"content": output.text} if output.modality == Modality.TEXT else {}
 
     def _summary(self) -> Json:
-        """The prompt counts once, however many answers it got."""
+        """Returns `usage` and `metrics`. The prompt's tokens count once, whatever `n` is."""
         usages = (event.item.usage for event in self.reports if event.stage in self.context.stage_names)
         prompt, completion = max((usage.text + usage.image for usage in usages), default=0), sum(self._token_counts)
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
@@ -89,7 +89,7 @@ class TextGeneration(Generation[TextFields]):
 
 
 @contextlib.contextmanager
-def clients_field_names(fields: TextFields) -> Iterator[None]:
+def client_field_names_in_errors(fields: TextFields) -> Iterator[None]:
     """A model knows only `max_tokens`, so its errors are renamed for a client that sent the newer name."""
     try:
         yield

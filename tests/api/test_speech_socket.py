@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 from graph.api.audio import speech_socket
 from stages.contract import Job
 from stages.requests.speech import Samples
-from stages.speech.sentences import Splitter
+from stages.speech.sentences import SentenceSplitter
 from tests.support.api_client import wait_until
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 from tests.support.servers.in_process import serve_in_process
@@ -143,14 +143,14 @@ def test_the_socket_that_holds_the_most_gives_way(api, monkeypatch):
 @pytest.mark.parametrize("granularity", ["none", "sentence"])
 def test_a_flood_of_text_lets_the_event_loop_turn(api, monkeypatch, granularity):
     """Counted in characters that are read between two turns, which no other load on the machine changes."""
-    runs, feed = [0], Splitter.feed
+    runs, feed = [0], SentenceSplitter.feed
 
     def counting(self, text):
         runs[-1] += len(text)
         asyncio.get_running_loop().call_soon(runs.append, 0)
         return feed(self, text)
 
-    monkeypatch.setattr(Splitter, "feed", counting)
+    monkeypatch.setattr(SentenceSplitter, "feed", counting)
     with SpeechSocket(api, split_granularity=granularity) as ws:
         assert ws.utter(*["🙂 " * 4000] * 4)[-1]["total_sentences"] == 0
     assert (sum(runs), max(runs) <= 1024) == (32_000, True)

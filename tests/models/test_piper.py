@@ -104,7 +104,7 @@ def test_usage_and_the_length_limit():
     ],
 )
 def test_phonemes(text, british, sounds):
-    assert " ".join(pronounce(words(text), stages()[0].phonemiser.lexicon, british=british)) == sounds
+    assert " ".join(pronounce(words(text), stages()[0].phonemizer.lexicon, british=british)) == sounds
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from stages.metering import Meter, Timing
 from stages.outputs import Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.speech import Samples, SpeechParams, Truncated
 from stages.requests.timings import stage_metrics
-from stages.speech.audio import Converter
+from stages.speech.audio import StreamingResampler
 from stages.speech.flow import CHUNKS_AHEAD, SpeechRequest, speak, talk
 from stages.speech.sentences import read
 from stages.tasks.align import AlignTask
@@ -313,7 +313,7 @@ def test_converted_audio_keeps_its_pitch_however_it_is_cut(tempo):
     tone, rng = np.float32(0.5 * np.sin(2 * np.pi * 440 * np.arange(4 * 22_050) / 22_050)), random.Random(1)
 
     def converted(cuts):
-        converter = Converter(24_000, tempo)
+        converter = StreamingResampler(24_000, tempo)
         pieces = [converter.add(Samples(piece, 22_050)) for piece in np.split(tone, cuts)]
         return np.concatenate([*pieces, converter.finish()])
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from stages.requests.speech import Word
-from stages.speech.sentences import LONGEST, LONGEST_FIRST, LONGEST_WORD, Splitter, read
+from stages.speech.sentences import MAX_FIRST_SENTENCE_CHARS, MAX_SENTENCE_CHARS, MAX_WORD_CHARS, SentenceSplitter, read
 
 SPOKEN = {
     "1863 2005 1900 2024 1905": "eighteen sixty three two thousand five nineteen hundred twenty twenty four "
@@ -107,7 +107,7 @@ def test_blocks_end_sentences_and_wrapped_lines_do_not():
 
 
 def test_clauses():
-    splitter = Splitter(clauses=True)
+    splitter = SentenceSplitter(clauses=True)
     assert texts(splitter.feed("Well, 1,200 came; most left") + splitter.finish()) == [
         "Well,",
         "1,200 came;",
@@ -129,7 +129,7 @@ def test_nothing_to_say(text):
 
 
 def test_sentences_come_as_soon_as_they_are_certain():
-    splitter = Splitter()
+    splitter = SentenceSplitter()
     fed = ["It costs 3.", "50 today.", " ", "Ask Dr. ", "Lee if a <", " b! ", "- item", "\n\n", "Bye"]
     given = [[], [], ["It costs 3.50 today."], [], [], ["Ask Dr. Lee if a < b!"], [], ["item"], []]
     assert [texts(splitter.feed(piece)) for piece in fed] == given
@@ -139,8 +139,8 @@ def test_sentences_come_as_soon_as_they_are_certain():
 
 def test_long_sentences_are_cut_at_natural_places():
     sentences = read(PROSE * 3 + "at last, " + PROSE * 20)
-    assert LONGEST_FIRST < max(map(size, sentences)) <= LONGEST
-    assert size(sentences[0]) <= LONGEST_FIRST
+    assert MAX_FIRST_SENTENCE_CHARS < max(map(size, sentences)) <= MAX_SENTENCE_CHARS
+    assert size(sentences[0]) <= MAX_FIRST_SENTENCE_CHARS
     assert sentences[1].text.startswith("while")
     assert sentences[1].text.endswith("at last,")
     assert " ".join(texts(sentences)).split() == (PROSE * 3 + "at last, " + PROSE * 20).split()
@@ -154,7 +154,7 @@ def test_monstrous_tokens_are_bounded(unit):
 
 
 def is_bounded(sentence):
-    return 0 < size(sentence) <= (LONGEST if len(sentence.words) > 1 else LONGEST_WORD + 1)
+    return 0 < size(sentence) <= (MAX_SENTENCE_CHARS if len(sentence.words) > 1 else MAX_WORD_CHARS + 1)
 
 
 @pytest.mark.parametrize("count", [34, 200, 1000])
@@ -184,7 +184,7 @@ def test_pieces_do_not_matter(seed):
     for _ in range(150):
         text = "".join(rng.choices(atoms, k=rng.randint(1, 80)))
         options = {"english": rng.random() < 0.8, "clauses": rng.random() < 0.3}
-        whole, cut, longest = Splitter(**options), Splitter(**options), rng.choice([1, 4, 30])
+        whole, cut, longest = SentenceSplitter(**options), SentenceSplitter(**options), rng.choice([1, 4, 30])
         pieces = re.findall(f"(?s).{{1,{longest}}}", text)
         sentences = [sentence for piece in pieces for sentence in cut.feed(piece)] + cut.finish()
         assert sentences == whole.feed(text) + whole.finish(), text

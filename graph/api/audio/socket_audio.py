@@ -24,7 +24,9 @@ class AudioSender:
         self.connection, self.fields, self.head, self.start_ms = connection, fields, head, start_ms
         # A whole file can last for hours, so it waits on disk.
         self.file = None if streamed else tempfile.SpooledTemporaryFile(2 * FRAME_BYTES)  # noqa: SIM115
-        self.encoder = encoding.Encoder(fields.response_format, fields.sample_rate, streamed=streamed, file=self.file)
+        self.encoder = encoding.AudioEncoder(
+            fields.response_format, fields.sample_rate, streamed=streamed, file=self.file
+        )
         self.words: list[dict[str, Any]] = []
         self.bytes = self.chunks = self.samples = self.sent_ms = 0
         self.truncated = False

@@ -23,9 +23,10 @@ STAGES = (
     StageSpec("code2wav", "stages.models.piper.code2wav:Code2WavStage", 0.01, cpu_only=True, realtime=True),
 )
 SENTENCE_SILENCE_S = 0.2
-DEFAULTS = {"noise_scale": None, "noise_w": None, "sentence_silence": SENTENCE_SILENCE_S}  # None: as the voice has it
-HIGHEST = {"noise_scale": 2.0, "noise_w": 2.0, "sentence_silence": 5.0}
-LOW_VOICES = ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse")  # of OpenAI's
+# None means the value in the voice's own config
+DEFAULTS = {"noise_scale": None, "noise_w": None, "sentence_silence": SENTENCE_SILENCE_S}
+OPTION_MAXIMUMS = {"noise_scale": 2.0, "noise_w": 2.0, "sentence_silence": 5.0}
+LOW_VOICES = ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse")  # OpenAI's lower-pitched stock voices
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
@@ -55,10 +56,10 @@ def check(voices: dict[str, Voice], params: SpeechParams, words: Sequence[Word])
         raise BadRequest("language", f"the voice {name} speaks {voice.language}, not {params.language}")
     if params.instructions:
         raise BadRequest("instructions", "a Piper voice has one manner of speaking, and takes no instructions")
-    for option, highest in HIGHEST.items():
+    for option, maximum in OPTION_MAXIMUMS.items():
         value = params.options.get(option)
-        if value is not None and not (type(value) in (int, float) and 0 <= value <= highest):
-            raise BadRequest(option, f"must be a number from 0 to {highest:g}, got {value!r:.40}")
+        if value is not None and not (type(value) in (int, float) and 0 <= value <= maximum):
+            raise BadRequest(option, f"must be a number from 0 to {maximum:g}, got {value!r:.40}")
     for word in words:
         for letter in "" if word.spoken.isascii() else filter(str.isalpha, fold(word.spoken)):
             if script(letter) not in voice.scripts:

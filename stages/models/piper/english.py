@@ -13,13 +13,13 @@ LETTER = re.compile(r"[A-Z](?:'s)?")
 LONGEST_ACRONYM = 5
 
 # Overrides for words that the lexicon lacks, or has only in an unusual context.
-SOUNDS = {
+OVERRIDES = {
     **{"i": "aɪ", "had": "hæd", "live": "lˈɪv", "use": "jˈuːz", "uses": "jˈuːzᵻz", "down": "dˈaʊn"},
     **{"miz": "mˈɪz", "covid": "kˈoʊvɪd", "emoji": "ɪmˈoʊdʒi", "json": "dʒˈeɪsən", "ai": "ˌeɪˈaɪ"},
 }
 BEFORE_VOWEL = {"the": "ðɪ", "to": "tʊ"}
 BEFORE_PAUSE = {"a": "ˈeɪ", "to": "tuː", "has": "hˈæz", "an": "ˈæn", "the": "ðˈə"}
-# The other reading of a word that has two, and the words after which it is meant.
+# For each homograph: its alternative pronunciation, and the preceding words that select it.
 VERB_CUES = "to i we you they will would can could should must may might please don't didn't not"
 PERFECT_CUES = "have has had i've we've you've they've was were been is be he she already"
 HOMOGRAPHS = {
@@ -34,9 +34,16 @@ HOMOGRAPHS = {
     "object": ("əbdʒˈɛkt", VERB_CUES),
 }
 
-# From espeak's American to its British, in order.
-BRITISH_SOUNDS = {"of": "ɒv", "was": "wɒz", "from": "fɹɒm", "what": "wˌɒt", "what's": "wˌɒts", "your": "jɔːɹ"}
-BRITISH_SOUNDS |= {"one": "wˈɒn", "ones": "wˈɒnz", "once": "wˈɒns", "new": "njˈuː", "knew": "njˈuː", "news": "njˈuːz"}
+# Converts espeak's American phonemes to its British ones. The rules apply in order.
+BRITISH_OVERRIDES = {"of": "ɒv", "was": "wɒz", "from": "fɹɒm", "what": "wˌɒt", "what's": "wˌɒts", "your": "jɔːɹ"}
+BRITISH_OVERRIDES |= {
+    "one": "wˈɒn",
+    "ones": "wˈɒnz",
+    "once": "wˈɒns",
+    "new": "njˈuː",
+    "knew": "njˈuː",
+    "news": "njˈuːz",
+}
 BRITISH_RULES = tuple(
     (re.compile(pattern), sounds)
     for pattern, sounds in (
@@ -70,27 +77,27 @@ def pronounce(words: Sequence[Word], lexicon: Lexicon, *, british: bool) -> list
             following = ""
         before, folded = fold(parts[place - 1][1]) if place else "", fold(part)
         vowel_follows = bool(VOWEL_FIRST.match(following))
-        leads = index == 0 or bool(words[index - 1].pause)
-        if _names_letter(part, words[index], leads) or _is_initialism(part, lexicon):
+        starts_clause = index == 0 or bool(words[index - 1].pause)
+        if _names_letter(part, words[index], starts_clause) or _is_initialism(part, lexicon):
             sounds = _spell(folded, lexicon)
         elif folded in HOMOGRAPHS and before in HOMOGRAPHS[folded][1].split():
             sounds = HOMOGRAPHS[folded][0]
         else:
             by_place = BEFORE_VOWEL if vowel_follows else {} if following else BEFORE_PAUSE
-            sounds = by_place.get(folded) or SOUNDS.get(folded) or lexicon[folded]
+            sounds = by_place.get(folded) or OVERRIDES.get(folded) or lexicon[folded]
         following = _to_british(sounds, folded, vowel_follows) if british else sounds
         said[index].insert(0, following)
     return [" ".join(sounds) for sounds in said]
 
 
-def _names_letter(part: str, word: Word, leads: bool) -> bool:
+def _names_letter(part: str, word: Word, starts_clause: bool) -> bool:
     if part == word.spoken and part in ("A", "I"):
-        return part == "A" and not leads
+        return part == "A" and not starts_clause
     return bool(LETTER.fullmatch(part))
 
 
 def _is_initialism(part: str, lexicon: Lexicon) -> bool:
-    if (folded := fold(part)) in SOUNDS or lexicon.look_up(folded):
+    if (folded := fold(part)) in OVERRIDES or lexicon.look_up(folded):
         return False
     return (part.isupper() and len(part) <= LONGEST_ACRONYM) or set(lexicon[folded]).isdisjoint(VOWELS)
 
@@ -102,7 +109,7 @@ def _spell(letters: str, lexicon: Lexicon) -> str:
 
 
 def _to_british(sounds: str, spelling: str, vowel_follows: bool) -> str:
-    sounds = BRITISH_SOUNDS.get(spelling, sounds)
+    sounds = BRITISH_OVERRIDES.get(spelling, sounds)
     if SHORT_O.search(spelling):
         sounds = re.sub(f"ɑː(?!ɹ(?![{VOWELS}]))", "ɒ", sounds)
     for pattern, replacement in BRITISH_RULES:

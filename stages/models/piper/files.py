@@ -18,7 +18,7 @@ HUB_TIMEOUT_S = 5
 
 
 def find(name: str, revision: str | None = None) -> Checkpoint | None:
-    """The voices that a name, a list of names with commas, a folder or a file stands for. None if it is no voice."""
+    """Resolves a voice name, a comma-separated list of names, a folder or a file. Returns None if it is not Piper's."""
     if checkpoint := _on_disk(Path(name).expanduser()):
         refuse_revision(name, revision)
     else:
@@ -66,6 +66,6 @@ def _on_hub(names: str, revision: str | None) -> Checkpoint | None:
 
 def _fetch(file: str, revision: str | None) -> str:
     with hub.explained(REPOSITORY, f"{Path(file).name} from {REPOSITORY}"):
-        # Asked first, because a download retries for minutes where there is no network.
+        # The metadata request fails fast with no network, whereas a download would retry for minutes.
         get_hf_file_metadata(hf_hub_url(REPOSITORY, file, revision=revision), timeout=HUB_TIMEOUT_S)
         return hf_hub_download(REPOSITORY, file, revision=revision)

@@ -16,7 +16,7 @@ class Lexicon:
         folder = gruut_lang_en.get_lang_dir() / "espeak"
         with contextlib.closing(sqlite3.connect(f"{(folder / 'lexicon.db').as_uri()}?mode=ro", uri=True)) as database:
             query = "SELECT word, replace(phonemes, ' ', '') FROM word_phonemes WHERE pron_order = 0"
-            self.known = {word: _standing_alone(word, sounds) for word, sounds in database.execute(query)}
+            self.known = {word: _undo_assimilation(word, sounds) for word, sounds in database.execute(query)}
         self.g2p = pycrfsuite.Tagger()
         self.g2p.open(str(folder / "g2p" / "model.crf"))
 
@@ -48,8 +48,8 @@ class Lexicon:
         return sounds.replace("|", "").replace("_", "")
 
 
-def _standing_alone(word: str, sounds: str) -> str:
-    """Undoes assimilation: some entries end as they would before the list's next word, such as "can" with "ng"."""
+def _undo_assimilation(word: str, sounds: str) -> str:
+    """Some entries end as they would before the word list's next word, such as "can" with "ng". This corrects them."""
     if sounds.endswith("ŋ") and word.endswith(("n", "ne")):
         return sounds[:-1] + "n"
     if sounds.endswith("ɾ"):

@@ -15,7 +15,7 @@ class Window:
     frames: range  # those to decode; the others are their context
     first: bool = False  # whether it begins its passage, when latency matters most
     silence: int = 0  # samples to add after it
-    times: NDArray[np.int32] | None = None  # with the first: (words, 2), each one's start and end in the passage, in ms
+    times: NDArray[np.int32] | None = None  # only in the first window: each word's start and end in ms, (words, 2)
 
 
 def with_context(frames: range, context: int, length: int) -> tuple[slice, range]:

@@ -23,12 +23,12 @@ class PhonemeIds:
     spans: NDArray[np.int64]  # (words, 2): where each word's ids start and stop
 
 
-class Phonemiser:
+class Phonemizer:
     def __init__(self) -> None:
         self.lexicon = Lexicon()
 
-    def script(self, words: Sequence[Word], voice: Voice) -> PhonemeIds:
-        """Outside English, the spans are those of espeak's words, which may merge or split the input's."""
+    def encode(self, words: Sequence[Word], voice: Voice) -> PhonemeIds:
+        """Returns the ids and each word's span. Outside English, espeak may merge or split the input's words."""
         if voice.english:
             sounds = pronounce(words, self.lexicon, british=voice.espeak not in ("en-us", "en-us-nyc"))
             sounds = [sound + word.pause for sound, word in zip(sounds, words, strict=True)]

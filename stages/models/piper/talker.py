@@ -12,7 +12,7 @@ from stages.messages import Usage
 from stages.models.piper import SENTENCE_SILENCE_S
 from stages.models.piper.graph import Graph
 from stages.models.piper.messages import Window, with_context
-from stages.models.piper.phonemes import PhonemeIds, Phonemiser
+from stages.models.piper.phonemes import PhonemeIds, Phonemizer
 from stages.models.piper.session import OnnxStage, Session
 from stages.requests.speech import Passage, SpeechParams, Truncated, Word
 
@@ -26,12 +26,12 @@ class AcousticModel:
         self.flow_context, _ = graph.receptive_field(graph.flow)
         self.decoder_context, self.hop = graph.receptive_field(graph.decoder)
 
-    def latents(self, prior: NDArray[np.float32], places: NDArray[Any], speaker: int) -> NDArray[np.float32]:
+    def latents(self, prior: NDArray[np.float32], positions: NDArray[Any], speaker: int) -> NDArray[np.float32]:
         """Returns the flow's output at these increasing positions, interpolated where they lie between frames."""
-        around, _ = with_context(range(int(places[0]), int(places[-1]) + 2), self.flow_context, prior.shape[1])
+        around, _ = with_context(range(int(positions[0]), int(positions[-1]) + 2), self.flow_context, prior.shape[1])
         (frames,) = self.flow(speaker, prior=prior[:, around], mask=np.ones_like(prior[:1, around]))
         known = np.arange(around.start, around.stop)
-        return np.array([np.interp(places, known, channel) for channel in frames], np.float32)
+        return np.array([np.interp(positions, known, channel) for channel in frames], np.float32)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,7 +40,7 @@ class TalkJob(Job):
 
     passage: Passage
     voice: str
-    script: PhonemeIds
+    phonemes: PhonemeIds
     prior: NDArray[np.float32] = field(init=False)  # (channels, frames)
     times: NDArray[np.int32] = field(init=False)
 
@@ -59,37 +59,37 @@ class TalkerStage(OnnxStage[TalkJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.models = {file: AcousticModel(graph) for file, graph in self.graphs()}
-        self.phonemiser = Phonemiser()
+        self.phonemizer = Phonemizer()
 
     def open(self, message: Passage) -> TalkJob:
         name = message.params.voice or next(iter(self.voices))
-        script = self.phonemiser.script(message.words, self.voices[name])
-        total = int(len(script.ids) * FRAMES_PER_ID / message.params.speed) + 1
-        return TalkJob(passage=message, voice=name, script=script, total=total)
+        phonemes = self.phonemizer.encode(message.words, self.voices[name])
+        total = int(len(phonemes.ids) * FRAMES_PER_ID / message.params.speed) + 1
+        return TalkJob(passage=message, voice=name, phonemes=phonemes, total=total)
 
     def start(self, job: TalkJob) -> None:
-        voice, params, ids = self.voices[job.voice], job.passage.params, job.script.ids
+        voice, params, ids = self.voices[job.voice], job.passage.params, job.phonemes.ids
         model, random = self.models[voice.file], np.random.default_rng([params.seed % 2**64, job.passage.index])
         scales = np.array([0, voice.length_scale, _option(params, "noise_w", voice.noise_w)], np.float32)
         noise = random.standard_normal((2, len(ids)), np.float32)
         durations, statistics = model.encoder(
             voice.speaker, input=ids, input_lengths=np.int64(len(ids)), scales=scales, noise=noise
         )
-        # Slow speech holds each phoneme longer. Fast speech resamples the flow's output instead, because.
+        # Slow speech holds each phoneme longer. Fast speech resamples the flow's output instead, because
         # most phonemes last a frame or two, and shortening them loses words.
         edges = np.ceil(np.append(0, durations.cumsum()) / min(params.speed, 1)).astype(np.int64)
-        mean, log_spread = np.split(statistics.repeat(np.diff(edges), axis=1), 2)
-        spread = np.exp(log_spread) * _option(params, "noise_scale", voice.noise_scale)
-        job.prior = mean + random.standard_normal(mean.shape, np.float32) * spread
+        mean, log_std = np.split(statistics.repeat(np.diff(edges), axis=1), 2)
+        std = np.exp(log_std) * _option(params, "noise_scale", voice.noise_scale)
+        job.prior = mean + random.standard_normal(mean.shape, np.float32) * std
         job.total = min(job.length, params.max_tokens or job.length)
-        spans = np.minimum(edges[job.script.spans] / job.stride, job.total)
+        spans = np.minimum(edges[job.phonemes.spans] / job.stride, job.total)
         job.times = (spans * model.hop * 1000 / voice.rate).astype(np.int32)
 
     def step(self, jobs: Sequence[TalkJob]) -> None:
         for job in jobs:
             frames = range(job.done, min(job.done + (WINDOW if job.done else FIRST_WINDOW), job.total))
             job.outputs.append(self._window(job, frames))
-            job.done, job.usage = frames.stop, Usage(text=len(job.script.ids), output=frames.stop)
+            job.done, job.usage = frames.stop, Usage(text=len(job.phonemes.ids), output=frames.stop)
             if job.done == job.total < job.length:
                 job.outputs.append(Truncated())
 

@@ -1,4 +1,4 @@
-"""What each voice's JSON file says."""
+"""Reads each voice's JSON config."""
 
 import importlib.util
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Voice:
 
 
 def read_voices(checkpoint: Checkpoint) -> dict[str, Voice]:
-    """By short name. The speakers of a voice that has several are named voice-speaker."""
+    """Returns the voices by short name. The speakers of a multi-speaker voice are named voice-speaker."""
     voices: dict[str, Voice] = {}
     for file in model_files(checkpoint):
         config, stem = checkpoint.read(f"{file}.json"), Path(file).stem

@@ -34,14 +34,15 @@ class Code2WavStage(TorchStage[ChunkJob]):
         self.codec: CodecDecoder = self.runtime.load_module(lambda: CodecDecoder(info.decoder), CODEC, "decoder.")
         self.vectors = self.codec.vectors()
         # Each codebook's offset in `vectors`.
-        self.books = self.runtime.tensor(range(info.groups)) * info.decoder["codebook_size"]
+        self.codebook_offsets = self.runtime.tensor(range(info.groups)) * info.decoder["codebook_size"]
         self.context_frames, longest = conv_receptive_field(info.decoder), receptive_field(info.decoder) + LONGEST_CHUNK
         self.lengths = sorted({min(length, longest) for length in (*LENGTHS, longest)})
         self.padded, self.max_batch = self.runtime.gpu, ROWS[-1] if self.runtime.gpu else 1
         self._streams = [torch.cuda.Stream() for _ in range(ROWS[-1])] if self.runtime.gpu else []
         # Static buffers for the CUDA graphs. Padding comes after a row's frames, so the causal codec ignores it.
-        self.codes = self.books.new_zeros(ROWS[-1], longest, info.groups)
-        self.firsts = self.books.new_zeros(ROWS[-1])  # the frame at which the convolutions begin
+        self.codes = self.codebook_offsets.new_zeros(ROWS[-1], longest, info.groups)
+        # for each row, the frame at which the convolutions begin
+        self.first_frames = self.codebook_offsets.new_zeros(ROWS[-1])
         self.waves = torch.zeros(ROWS[-1], self._span(longest) * info.hop, device=self.runtime.device)
         self._graphs = CudaGraphCache(self.runtime)
 
@@ -55,15 +56,15 @@ class Code2WavStage(TorchStage[ChunkJob]):
         length, hop = jobs[0].length, self.info.hop
         jobs = [job for job in jobs if job.length == length]
         rows = min(rows for rows in ROWS if rows >= len(jobs))
-        codes, firsts = np.zeros((rows, length, self.info.groups), np.int64), np.zeros(rows, np.int64)
+        codes, first_frames = np.zeros((rows, length, self.info.groups), np.int64), np.zeros(rows, np.int64)
         for row, job in enumerate(jobs):
             codes[row, : len(job.chunk.codes)] = job.chunk.codes
-            firsts[row] = max(0, len(job.chunk.codes) - job.chunk.new - self.context_frames)
+            first_frames[row] = max(0, len(job.chunk.codes) - job.chunk.new - self.context_frames)
         self.codes[:rows, :length].copy_(torch.from_numpy(codes))
-        self.firsts[:rows].copy_(torch.from_numpy(firsts))
+        self.first_frames[:rows].copy_(torch.from_numpy(first_frames))
         self._graphs.run(self._decode, rows, length)
         for row, job in enumerate(jobs):
-            end = len(job.chunk.codes) - int(firsts[row])
+            end = len(job.chunk.codes) - int(first_frames[row])
             wave = self.waves[row, (end - job.chunk.new) * hop : end * hop].cpu().numpy().copy()
             job.outputs.append(Samples(wave, self.info.codec["output_sample_rate"]))
             job.done = 1
@@ -97,7 +98,9 @@ class Code2WavStage(TorchStage[ChunkJob]):
             main.wait_stream(stream)
 
     def _decode_row(self, row: int, length: int) -> None:
-        latents = self.codec.latents(F.embedding(self.codes[row, None, :length] + self.books, self.vectors).sum(2))
-        places = self.firsts[row] + torch.arange(self._span(length), device=latents.device)
+        latents = self.codec.latents(
+            F.embedding(self.codes[row, None, :length] + self.codebook_offsets, self.vectors).sum(2)
+        )
+        places = self.first_frames[row] + torch.arange(self._span(length), device=latents.device)
         wave = self.codec.samples(latents[:, places.clamp(max=length - 1)])[0]
         self.waves[row, : len(wave)].copy_(wave)

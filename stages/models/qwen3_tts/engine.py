@@ -46,7 +46,8 @@ class FrameEngine(TokenEngine):
         # Static buffers for the CUDA graphs, indexed by batch row.
         self.frames = self.tokens.new_zeros(max_batch, groups)
         self.penalties = self.settings.new_ones(max_batch, vocabulary)
-        self.rest_settings = self.settings.new_ones(max_batch, 4)  # the last is whether it is too early to end
+        # temperature, top_p, top_k, and whether the end token is still masked
+        self.rest_settings = self.settings.new_ones(max_batch, 4)
         self.prompt_starts, self.prompt_slots = (self.tokens.new_zeros(PROMPT_ROWS[-1]) for _ in range(2))
         # The code predictor's sequence is one frame long, so each row has a fixed range of its KV cache.
         self.predictor = LlamaDecoder(talker.code_predictor, runtime)

@@ -17,10 +17,10 @@ class ModelInfo:
     config: dict[str, Any]
     codec: dict[str, Any]
     variant: str
-    speakers: dict[str, int]  # these two give ids in the talker's vocabulary of codes
+    speakers: dict[str, int]  # this and `languages` map names to ids in the talker's codec vocabulary
     languages: dict[str, int]
     dialects: dict[str, str]  # by speaker: the entry of `languages` that stands in for Chinese
-    width: int  # of the talker's states, and so of a speaker embedding
+    width: int  # the talker's hidden size, which is also a speaker embedding's
     groups: int  # codes in a frame
     hop: int  # samples in a frame
 

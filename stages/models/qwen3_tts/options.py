@@ -1,4 +1,4 @@
-"""What a request may ask of Qwen3-TTS. Imports no torch."""
+"""Qwen3-TTS's request options: their defaults and validation. Imports no torch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +46,7 @@ def samplers(options: dict[str, Any]) -> tuple[Sampling, Sampling]:
 
 
 def frame_limit(passage: Passage) -> int:
-    """Speech takes about a frame for each byte of its text, in English as in Chinese. This allows three."""
+    """Returns a passage's frame limit: about three times the usual one frame per UTF-8 byte, in English or Chinese."""
     size = max(len(text.encode()) for text in (passage.text, " ".join(word.spoken for word in passage.words)))
     return passage.params.max_tokens or min(40 + 3 * size, MAX_FRAMES)
 

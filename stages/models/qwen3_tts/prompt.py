@@ -1,4 +1,4 @@
-"""Lays out what the talker reads: a track of text and a track of codes, which it adds up position by position.
+"""Builds the talker's prompt: a track of text tokens and a track of codec tokens, whose embeddings are summed.
 
 text   instructions  role  pad ... pad  bos  words... eos  pad      pad ...        pad ...
 codes                      tags  voice  pad  pad ...  pad  bos  recording...   new frames...
@@ -21,14 +21,14 @@ from stages.requests.speech import Passage, Reference, SpeechParams
 @dataclass(frozen=True)
 class Prompt:
     text: list[int]  # may end before the prompt does, or after
-    codes: list[int]  # up to the recording
-    codes_at: int
-    voice_at: int  # where a cloned voice's embedding takes the place of a code
-    recorded: int  # frames of the recording, if the talker is to continue it
-    text_tokens: int  # that the request gave
+    codes: list[int]  # the codec track, up to the reference audio's frames
+    codes_start: int
+    speaker_position: int  # where a cloned voice's embedding takes the place of a code
+    reference_frames: int  # the reference audio's length, if the talker is to continue it
+    text_tokens: int  # the tokens that came from the request, for usage
 
     def __len__(self) -> int:
-        return self.codes_at + len(self.codes) + self.recorded
+        return self.codes_start + len(self.codes) + self.reference_frames
 
 
 class PromptBuilder:
@@ -38,33 +38,33 @@ class PromptBuilder:
 
     def build(self, passage: Passage) -> Prompt:
         params, config, talker = passage.params, self.info.config, self.info.talker
-        turn, code_pad = config["im_start_token_id"], talker["codec_pad_id"]
+        im_start, code_pad = config["im_start_token_id"], talker["codec_pad_id"]
         reference = params.reference or Reference()
-        words, recorded = self._encode(passage.text.strip()), 0
-        said = "" if params.options["x_vector_only_mode"] else (reference.text or "").strip()
-        if said and reference.wave is not None:
-            words, recorded = self._encode(said) + words, -(-len(reference.wave) // self.info.hop)
+        words, reference_frames = self._encode(passage.text.strip()), 0
+        reference_text = "" if params.options["x_vector_only_mode"] else (reference.text or "").strip()
+        if reference_text and reference.wave is not None:
+            words, reference_frames = self._encode(reference_text) + words, -(-len(reference.wave) // self.info.hop)
 
-        opening, instructions = [turn, *self._encode("assistant\n")], []
+        opening, instructions = [im_start, *self._encode("assistant\n")], []
         if params.instructions:
             instructions = self._encode(f"user\n{params.instructions}")
-            opening = [turn, *instructions, config["im_end_token_id"], *self._encode("\n"), *opening]
+            opening = [im_start, *instructions, config["im_end_token_id"], *self._encode("\n"), *opening]
         speaker = params.voice or next(iter(self.info.speakers), None)
         tags = self._tags(params, speaker)
         voice = [self.info.speakers[speaker]] if speaker else [code_pad] if self.info.clones else []
         text = [*[self.pad] * len(tags + voice), config["tts_bos_token_id"], *words, config["tts_eos_token_id"]]
-        waiting = len(words) + 2 if params.options["non_streaming_mode"] else 1
+        code_padding = len(words) + 2 if params.options["non_streaming_mode"] else 1
         return Prompt(
             text=opening + text,
-            codes=[*tags, *voice, *[code_pad] * waiting, talker["codec_bos_id"]],
-            codes_at=len(opening),
-            voice_at=len(opening) + len(tags),
-            recorded=recorded,
+            codes=[*tags, *voice, *[code_pad] * code_padding, talker["codec_bos_id"]],
+            codes_start=len(opening),
+            speaker_position=len(opening) + len(tags),
+            reference_frames=reference_frames,
             text_tokens=len(instructions) + len(words),
         )
 
     def text_track(self, prompt: Prompt, frames: int) -> NDArray[np.int64]:
-        """For the prompt and this many new frames."""
+        """Returns the text track, padded or truncated to cover the prompt and `frames` new frames."""
         length = len(prompt) + frames
         return np.array((prompt.text + [self.pad] * length)[:length], np.int64)
 

@@ -68,14 +68,14 @@ class TalkerStage(TokenStage[TalkJob]):
         inputs = self.talker.embed_text(upload(ids))[upload(places)]
         codes: Tensor = self.talker.code_tables[0](upload(layout.codes))
         if self.cloner and job.reference:
-            codes[layout.voice_at - layout.codes_at] = self.cloner.embedding(job.reference)
-            if layout.recorded:
+            codes[layout.speaker_position - layout.codes_start] = self.cloner.embedding(job.reference)
+            if layout.reference_frames:
                 recording = self.cloner.codes(job.reference)
                 job.chunker.continue_from(recording)
-                inputs[len(layout) - layout.recorded : len(layout)] += self.talker.embed_frames(
+                inputs[len(layout) - layout.reference_frames : len(layout)] += self.talker.embed_frames(
                     upload(recording).long()
                 )
-        inputs[layout.codes_at : layout.codes_at + len(codes)] += codes
+        inputs[layout.codes_start : layout.codes_start + len(codes)] += codes
         self.engine.prefill_embeddings(job, inputs)
 
     def step(self, jobs: Sequence[TalkJob]) -> None:

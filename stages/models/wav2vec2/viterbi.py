@@ -13,7 +13,10 @@ def frames_needed(tokens: Sequence[int]) -> int:
 
 
 def best_path(scores: NDArray[np.float32], tokens: Sequence[int], blank: int) -> NDArray[np.int64]:
-    """Each frame's state, from log-probabilities (frames, vocabulary). Token i is state 2i + 1; the rest are blanks."""
+    """Returns each frame's best CTC state, given log-probabilities (frames, vocabulary).
+
+    Token i is state 2i + 1, and the even states are blanks.
+    """
     labels = np.full(2 * len(tokens) + 1, blank)
     labels[1::2] = tokens
     no_skip = np.append([True, True], labels[2:] == labels[:-2])
