@@ -1,6 +1,6 @@
-"""How far the tuned path is from float32, beside the libraries' own bfloat16 pass on the same inputs.
+"""Compares the optimised path's error against float32 with that of the libraries' own bfloat16 forward pass.
 
-`python -m benchmarks.accuracy` exits with 1 if, at any step, it is over twice as far.
+`python -m benchmarks.accuracy` exits with 1 if, at any step, our error is more than twice theirs.
 """
 
 import argparse
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
-    show("device", card=nvidia_smi("name") or "CPU")
+    show("device", gpu=nvidia_smi("name") or "CPU")
     ratio = worst_ratio(open_model(args.model, dummy=not args.real_weights), args.side, args.steps)
     raise SystemExit(not ratio <= 2)
 

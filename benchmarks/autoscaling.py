@@ -1,4 +1,4 @@
-"""Loads the denoiser of a local cluster, and plots the replicas and nodes that come and go.
+"""Puts a local cluster's denoiser under load, and plots its replica and node counts over time.
 
 It runs deploy/serve.yaml by `serve deploy`, under cluster.yaml's node types. Only these differ: the stages sleep, the
 nodes are processes with logical GPUs, and the delays are seconds.
@@ -21,11 +21,11 @@ import yaml
 from tests.support.paths import ROOT
 from tests.support.servers.ray_serve import NODE, Cluster, free_port, local_cluster
 
-QUICK = {"look_back_period_s": 3, "upscale_delay_s": 2, "downscale_delay_s": 6, "target_backlog_s": 4}
+FAST_SCALING = {"look_back_period_s": 3, "upscale_delay_s": 2, "downscale_delay_s": 6, "target_backlog_s": 4}
 COLOURS = {"GPU nodes": "#999", "dit": "#d55e00", "ar": "#0072b2", "vae": "#009e73"}
 
 
-def launcher() -> dict[str, Any]:
+def launcher_config() -> dict[str, Any]:
     config: dict[str, Any] = yaml.safe_load((Path(ray.__file__).parent / "autoscaler/aws/defaults.yaml").read_text())
     config |= yaml.safe_load((ROOT / "cluster.yaml").read_text())  # as `ray up` fills it in
     for kind in config["available_node_types"].values():
@@ -44,7 +44,7 @@ def deploy(cluster: Cluster, denoisers: int) -> str:
     app["import_path"] = "tests.support.servers.sleeping_stages:app"
     app["args"] |= {"ar_s": 0.4, "dit_step_s": 0.1, "vae_s": 0.02}
     for stage in app["args"]["stages"].values():
-        stage["autoscaling_config"] |= QUICK
+        stage["autoscaling_config"] |= FAST_SCALING
     app["args"]["stages"]["dit"]["autoscaling_config"]["max_replicas"] = denoisers
     (file := cluster.home / "serve.yaml").write_text(yaml.safe_dump(config))
     command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "deploy", str(file)]
@@ -79,8 +79,8 @@ def run(cluster: Cluster, denoisers: int, clients: int) -> str:
     client, rows = httpx.Client(base_url=deploy(cluster, denoisers), timeout=120), list[dict[str, float]]()
     head, statuses, stop = psutil.Process(cluster.nodes[0].popen.pid), list[int](), threading.Event()
 
-    def watch(done: Callable[[dict[str, float]], bool]) -> float:
-        """Until the counts are as wanted."""
+    def poll_until(done: Callable[[dict[str, float]], bool]) -> float:
+        """Records the counts each second until `done` accepts them. Returns the seconds since the first record."""
         deadline = time.monotonic() + 120
         while time.monotonic() < deadline:
             time.sleep(1)
@@ -89,8 +89,8 @@ def run(cluster: Cluster, denoisers: int, clients: int) -> str:
             except httpx.HTTPError:
                 assert not rows, "the server has stopped answering"
                 continue
-            cards = [(each["node"], each["device"]) for stage in stages for each in stage["replicas"]]
-            assert len(set(cards)) == len(cards), "two replicas share a GPU"
+            gpus = [(each["node"], each["device"]) for stage in stages for each in stage["replicas"]]
+            assert len(set(gpus)) == len(gpus), "two replicas share a GPU"
             raylets = [each for each in head.children(recursive=True) if _is_raylet(each)]
             row: dict[str, float] = {stage["name"]: len(stage["replicas"]) for stage in stages}
             if rows or all(row.values()):
@@ -100,19 +100,19 @@ def run(cluster: Cluster, denoisers: int, clients: int) -> str:
                     return rows[-1]["s"] - rows[0]["s"]
         raise TimeoutError("the cluster did not scale in two minutes")
 
-    def ask() -> None:
+    def send_requests() -> None:
         while not stop.is_set():
             body = {"prompt": "a", "size": "2048x2048"}
             statuses.append(client.post("/v1/images/generations", json=body).status_code)
 
-    began = watch(lambda _: len(rows) >= 4)
-    threads = [threading.Thread(target=ask, daemon=True) for _ in range(clients)]
+    began = poll_until(lambda _: len(rows) >= 4)
+    threads = [threading.Thread(target=send_requests, daemon=True) for _ in range(clients)]
     for thread in threads:
         thread.start()
-    grown = watch(lambda _: all(row["dit"] == denoisers for row in rows[-6:]))
+    grown = poll_until(lambda _: all(row["dit"] == denoisers for row in rows[-6:]))
     stop.set()
-    ended = watch(lambda _: not any(thread.is_alive() for thread in threads))
-    shrunk = watch(lambda _: all((row["dit"], row["GPU nodes"]) == (1, 3) for row in rows[-3:]))
+    ended = poll_until(lambda _: not any(thread.is_alive() for thread in threads))
+    shrunk = poll_until(lambda _: all((row["dit"], row["GPU nodes"]) == (1, 3) for row in rows[-3:]))
     most = {name: max(row[name] for row in rows) for name in COLOURS}
     print(
         f"Most: {most}. Load from {began:.0f} to {ended:.0f} s; grown by {grown - 5:.0f}, shrunk by {shrunk - 2:.0f}."
@@ -137,15 +137,15 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
-    with local_cluster(launcher=launcher(), dashboard=True) as cluster:
+    with local_cluster(launcher=launcher_config(), dashboard=True) as cluster:
         try:
-            drawing = run(cluster, args.denoisers, args.clients)
+            svg = run(cluster, args.denoisers, args.clients)
         except BaseException:
             for log in cluster.home.glob("ray/session_latest/logs/**/[mc]on*"):  # the autoscaler's, and Serve's
                 print(log.name, log.read_text()[-3000:], sep="\n")
             raise
     if args.plot:
-        args.plot.write_text(drawing)
+        args.plot.write_text(svg)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Requests a second through stages that only sleep, and what that and GLM-Image's times imply for large clusters."""
+"""Measures the framework's peak throughput with stages that only sleep, and estimates GLM-Image's on large clusters."""
 
 import argparse
 import asyncio
@@ -17,10 +17,10 @@ from tests.support.servers.ray_serve import serving
 
 
 async def drive(url: str, clients: int, seconds: float) -> int:
-    """The replies that came in time."""
+    """Runs closed-loop clients for `seconds`, and returns how many requests completed in that time."""
     done, end = 0, time.monotonic() + seconds
 
-    async def ask(session: aiohttp.ClientSession) -> None:
+    async def send_requests(session: aiohttp.ClientSession) -> None:
         nonlocal done
         while time.monotonic() < end:
             async with session.post(
@@ -30,12 +30,12 @@ async def drive(url: str, clients: int, seconds: float) -> int:
             done += time.monotonic() < end
 
     async with aiohttp.ClientSession(raise_for_status=True) as session:
-        await asyncio.gather(*(ask(session) for _ in range(clients)))
+        await asyncio.gather(*(send_requests(session) for _ in range(clients)))
     return done
 
 
 def cpu_s(server: psutil.Process) -> Counter[str]:
-    """By deployment, or other kind of process."""
+    """Returns the CPU seconds used so far, by deployment or by other kind of process."""
     spent = Counter[str]()
     for process in server.children(recursive=True):
         title = " ".join(process.cmdline()[:1])

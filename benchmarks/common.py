@@ -1,4 +1,4 @@
-"""What the benchmarks share: the request that they time, and how they report."""
+"""What the benchmarks share: their arguments, loading stages in process, and querying the GPU."""
 
 import argparse
 import subprocess
@@ -15,7 +15,7 @@ RELEASED = "zai-org/GLM-Image"
 
 
 def load_stages(settings: Sequence[str], *names: str) -> list[Any]:
-    """These stages in this process, as the server would build them from the same KEY=VALUE arguments."""
+    """Loads the named stages in this process, as the server would with the same KEY=VALUE arguments."""
     config = load_config(dict(setting.split("=", 1) for setting in settings))
     model = open_model(config.model, dummy=config.load_format == "dummy")
     plans = {each.spec.name: each for each in plan_stages(config, ServedModels({"model": model}))}

@@ -1,4 +1,4 @@
-"""Kills replicas and a node under seeded requests, or sends ten times what the stages can do.
+"""Kills replicas and a node under seeded requests, or offers ten times the load that the stages can serve.
 
 python -m benchmarks.faults kills
 python -m benchmarks.faults overload
@@ -27,13 +27,13 @@ async def flood(url: str, seconds: float, memory_mb: Callable[[], float]) -> Non
     rng, memory, checks = random.Random(0), [], []
     async with connect(url) as session:
 
-        async def ask(after_s: float) -> tuple[int, float]:
+        async def send(after_s: float) -> tuple[int, float]:
             await asyncio.sleep(after_s)
             return await timed(session.post(ROUTE, json={"prompt": "a", "num_inference_steps": 1}))
 
-        await ask(0)
+        await send(0)
         starts = np.cumsum([rng.expovariate(10 / SERVICE_S) for _ in range(round(10 * seconds / SERVICE_S))])
-        load = asyncio.gather(*map(ask, starts))
+        load = asyncio.gather(*map(send, starts))
         while not load.done():
             checks.append(await timed(session.get("/health")))
             memory.append(await asyncio.to_thread(memory_mb))

@@ -1,4 +1,4 @@
-"""Where a step's time goes, by GPU kernel, at released sizes with random weights.
+"""Profiles a step by GPU kernel, at the released model size with random weights.
 
 python -m benchmarks.kernels
 """
@@ -15,7 +15,7 @@ from stages.models.glm_image.flow import DenoiseRequest, quotations
 from tests.support.measuring import PROMPT, show, usual_request
 
 
-def examine(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:
+def profile_stage(name: str, stage: Any, messages: Sequence[Any], *, skip: int, lines: int = 14) -> None:
     """Times five steps after the first `skip`, then lists the kernels of one more."""
     stage.wake()
     jobs = [stage.open(message) for message in messages]
@@ -53,10 +53,10 @@ def main() -> None:
     args = arguments(__doc__).parse_args()
     request = usual_request(args.side)
     ar, dit = load_stages(settings_of(args), "ar", "dit")
-    examine("one AR pass, batch 1", ar, [request], skip=args.side // 128)
-    examine("one AR pass, batch 16", ar, [request] * 16, skip=args.side // 32, lines=8)
+    profile_stage("one AR pass, batch 1", ar, [request], skip=args.side // 128)
+    profile_stage("one AR pass, batch 16", ar, [request] * 16, skip=args.side // 32, lines=8)
     prior = np.arange(args.side**2 // 256) % 64
-    examine("one denoising step", dit, [DenoiseRequest(request, prior, (), quotations(PROMPT))], skip=5)
+    profile_stage("one denoising step", dit, [DenoiseRequest(request, prior, (), quotations(PROMPT))], skip=5)
 
 
 if __name__ == "__main__":

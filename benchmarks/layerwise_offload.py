@@ -1,4 +1,4 @@
-"""Our layerwise offload beside diffusers' group offloading, on GLM-Image's DiT with random weights.
+"""Compares our layerwise offload with diffusers' group offloading, on GLM-Image's DiT with random weights.
 
 Both run diffusers' own forward pass, with two CFG branches, so that only the offloading differs.
 
@@ -23,7 +23,7 @@ STEPS = 3
 
 
 def build(runtime: Runtime) -> Any:
-    """The model in host memory. Its blocks are copies of one, which saves most of the time to fill them."""
+    """Builds the model in host memory. Its blocks are copies of one, which saves most of the initialisation time."""
     config = runtime.checkpoint.read("transformer/config.json")
     with runtime.device:
         model = GlmImageTransformer2DModel.from_config(config | {"num_layers": 1})
@@ -40,7 +40,7 @@ def offload_with_ours(model: Any, runtime: Runtime) -> None:
 
 
 def offload_with_diffusers(model: Any, runtime: Runtime) -> None:
-    """With its fastest settings: pinned weights, and a stream that prefetches the next block."""
+    """Uses diffusers' fastest settings: pinned weights, and a stream that prefetches the next block."""
     gpu = runtime.gpu
     apply_group_offloading(model, runtime.device, num_blocks_per_group=1, use_stream=gpu, record_stream=gpu)
 

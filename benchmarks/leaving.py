@@ -1,4 +1,4 @@
-"""Checks two slow ways for a replica to go: a scale-down during a long call, and a node that falls silent."""
+"""Checks two slow ways to lose a replica: a scale-down during a long call, and a node that stops responding."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ import httpx
 
 from tests.support.servers.ray_serve import QUICK_DEATH, local_cluster, serving
 
-# A replica whose first step has not ended looks nearly idle, so this stage is scaled down with both at work.
+# A replica whose first step has not ended looks nearly idle, so this stage is scaled down while both replicas run.
 SCALING = {"max_replicas": 2, "initial_replicas": 2, "downscale_delay_s": 22, "target_backlog_s": 1000}
 STAGES = {"dit": {"autoscaling_config": SCALING}, "vae": {"num_gpus": 1, "num_replicas": 2}}
 
@@ -24,7 +24,7 @@ def main() -> None:
         with serving(*arguments, target="tests.support.servers.sleeping_stages:app", cluster=cluster) as server:
             client = httpx.Client(base_url=server.url, timeout=90)
 
-            def draw(size: str) -> int:
+            def generate(size: str) -> int:
                 body = {"prompt": "a", "size": size, "num_inference_steps": 1}
                 return client.post("/v1/images/generations", json=body).status_code
 
@@ -33,7 +33,7 @@ def main() -> None:
                 return next(row for row in client.get("/v1/stages").json()["data"] if row["name"] == name)
 
             def both_running(name: str, size: str) -> Any:
-                replies, deadline = pool.map(draw, [size] * 2), time.monotonic() + 20
+                replies, deadline = pool.map(generate, [size] * 2), time.monotonic() + 20
                 while stage(name)["running"] < 2:
                     assert time.monotonic() < deadline, f"{name} did not run one call on each replica"
                 return replies

@@ -19,13 +19,13 @@ from tests.support.servers.in_process import serve_in_process
 from training.tiny_qwen import build_pipeline
 
 FAMILY = re.compile(r"glm_image|qwen_image|bagel|lance|qwen3_tts")
-PICTURE = "/v1/images/generations", {"prompt": "a cat", "size": "64x64", "num_inference_steps": 2}
+IMAGE = "/v1/images/generations", {"prompt": "a cat", "size": "64x64", "num_inference_steps": 2}
 SPEECH = "/v1/audio/speech", {"input": "Hello."}
-WORDS = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello?"}], "max_tokens": 4}
+CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello?"}], "max_tokens": 4}
 
 
 def checkpoints(folder: Path) -> dict[str, dict[str, str]]:
-    """The arguments that name each family's."""
+    """Saves tiny checkpoints, and returns the server arguments that select each family's."""
     tiny_glm.save_checkpoint(folder / "glm")
     build_pipeline().save_pretrained(folder / "qwen")
     tiny_speech.save_qwen3_aligner(folder / "aligner")
@@ -35,7 +35,7 @@ def checkpoints(folder: Path) -> dict[str, dict[str, str]]:
 
 
 def attempt(file: Path, family: str, args: dict[str, str]) -> tuple[str, str]:
-    requests = [SPEECH] if family == "qwen3_tts" else [PICTURE, *[WORDS] * (family in ("bagel", "lance"))]
+    requests = [SPEECH] if family == "qwen3_tts" else [IMAGE, *[CHAT] * (family in ("bagel", "lance"))]
     try:
         with serve_in_process(config=str(file), **args) as client:
             replies = [client.post(route, json=fields) for route, fields in requests]

@@ -1,8 +1,9 @@
 """Deploys stages that only sleep on real Ray with logical GPUs, and checks the GPU ids that Ray gives their replicas.
 
 Each case starts, scales its denoisers up if the plan lets them, and has two replicas killed. After each step every
-replica must run, beside none but the stages that the log names, and no GPU may be idle while two heavy ones share.
-The stages have a server's own deployments. The ingress is left out, which saves a process for each case.
+replica must run, and may share its GPU only with the stages that the log names. No GPU may be idle while two heavy
+stages share one.
+The deployments are those that a server builds. The ingress is left out, which saves a process for each case.
 """
 
 import argparse
@@ -35,7 +36,8 @@ from stages.sizes import Size
 from tests.support.servers import sleeping_stages
 from tests.support.servers.ray_serve import Process, local_cluster
 
-WEIGHTS = {"glm": (23, 16, 6), "qwen": (16, 41, 4), "tts": (10, 2, 3)}  # of those families' three stages
+# the placement weights of each family's three stages
+WEIGHTS = {"glm": (23, 16, 6), "qwen": (16, 41, 4), "tts": (10, 2, 3)}
 SCALING = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 3600, "target_backlog_s": 0.01}
 STEP_TIMEOUT_S = 150
 DIT = "0/dit"  # the models are served under their indices
@@ -53,7 +55,7 @@ def served(names: Sequence[str]) -> ServedModels:
 
 
 def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
-    """The last denoiser comes by autoscaling, unless the plan would not let the stage grow that far."""
+    """Plans a case. Autoscaling adds the last denoiser replica, unless the plan would not let the stage grow."""
     scaling = {"initial_replicas": max(1, denoisers - 1), "max_replicas": denoisers, **SCALING}
     for dit in ({"autoscaling_config": scaling}, {"num_replicas": denoisers}):
         sections = [{"model": name, "stages": {} if index else {"dit": dit}} for index, name in enumerate(names)]
@@ -63,7 +65,7 @@ def planned(names: Sequence[str], denoisers: int) -> dict[str, Plan]:
     return {each.address: each for each in plans}
 
 
-def faults(plans: Mapping[str, Plan], replicas: Mapping[str, Sequence[ReplicaState]], gpus: int) -> Iterator[str]:
+def violations(plans: Mapping[str, Plan], replicas: Mapping[str, Sequence[ReplicaState]], gpus: int) -> Iterator[str]:
     heaviest = max(each.spec.weight for each in plans.values())
     complete = all(len(replicas[name]) == each.config.max_replicas for name, each in plans.items())
     used = by_gpu(replicas)
@@ -102,24 +104,24 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
                 raise TimeoutError(f"after the {step}, {found} run of {counts}")
             await asyncio.sleep(0.5)
             for name in (name for name in plans if found.get(name) != counts[name]):
-                replicas[name] = [each for each in await links[name].replicas() if each.pid not in dead]
+                replicas[name] = [each for each in await stage_handles[name].replicas() if each.pid not in dead]
         result["steps"][step] = " | ".join(map(" ".join, by_gpu(replicas)))
-        result["faults"] += [f"after the {step}, {fault}" for fault in faults(plans, replicas, gpus)]
+        result["faults"] += [f"after the {step}, {fault}" for fault in violations(plans, replicas, gpus)]
         return replicas
 
     try:
         handles = serve.run_many(targets, wait_for_applications_running=False)
-        links = {name: ServeStageHandle(name, handle) for name, handle in zip(plans, handles, strict=True)}
+        stage_handles = {name: ServeStageHandle(name, handle) for name, handle in zip(plans, handles, strict=True)}
         replicas = await check("start")
         if counts[DIT] < denoisers:
             counts[DIT] = denoisers
-            with backlog(links[DIT], denoisers):
+            with backlog(stage_handles[DIT], denoisers):
                 replicas = await check("scale-up")
         others = [name for name in plans if name != DIT]
-        victims = [replicas[DIT][gpus % denoisers].pid, replicas[others[denoisers % len(others)]][0].pid]
-        for pid in victims:
+        killed_pids = [replicas[DIT][gpus % denoisers].pid, replicas[others[denoisers % len(others)]][0].pid]
+        for pid in killed_pids:
             os.kill(pid, signal.SIGKILL)
-        await check("kill", victims)
+        await check("kill", killed_pids)
     except TimeoutError as error:
         result["faults"].append(str(error))
     finally:
@@ -128,12 +130,12 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
 
 
 @contextlib.contextmanager
-def backlog(link: ServeStageHandle, calls: int) -> Iterator[None]:
+def backlog(handle: ServeStageHandle, calls: int) -> Iterator[None]:
     frame = next(iter(sleeping_stages.served().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
     request = ImageRequest(prompt="a", frame=frame, seed=0, steps=10_000, guidance=1.0, sampling=Sampling(1.0))
 
     async def call() -> None:
-        async for _ in link.submit((request, b"")):
+        async for _ in handle.submit((request, b"")):
             pass
 
     tasks = [asyncio.create_task(call()) for _ in range(calls)]
@@ -145,7 +147,7 @@ def backlog(link: ServeStageHandle, calls: int) -> Iterator[None]:
 
 
 async def run_cases(cases: Sequence[tuple[Sequence[str], int]], gpus: int) -> None:
-    """In a process of its own for each cluster, since a process can be the driver of only one."""
+    """Runs one cluster's cases. Each cluster needs its own process, since a process can be only one Ray's driver."""
     ray.init(namespace="serve", log_to_driver=False)
     serve.start(proxy_location="Disabled")
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -156,7 +158,7 @@ async def run_cases(cases: Sequence[tuple[Sequence[str], int]], gpus: int) -> No
 
 
 def run_cluster(nodes: Sequence[int], cases: Sequence[tuple[Sequence[str], int]]) -> int:
-    """Prints each case as it ends, and gives the number that passed."""
+    """Prints each case as it ends, and returns the number that passed."""
     passed = shown = 0
     with local_cluster(*nodes) as cluster:
         command = [sys.executable, "-m", "benchmarks.placement", "--driver", json.dumps([cases, sum(nodes)])]

@@ -1,4 +1,4 @@
-"""What each speed-up does to the demo model's pictures, against the exact ones from the same seeds.
+"""Measures each speed-up's effect on the demo model's images, against the exact images from the same seeds.
 
 python -m benchmarks.quality --sheet docs/images/quality.png
 """
@@ -38,22 +38,22 @@ STEPS, THUMBNAIL, COLUMNS = 50, 128, 10
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Generated:
     png: bytes
-    right: bool
+    correct: bool
     tokens: bytes
-    tokens_a_pass: float
-    computed_steps: float  # the mean of the branches
+    tokens_per_pass: float
+    computed_steps: float  # the mean over the CFG branches
 
     @property
     def image(self) -> Image.Image:
         return Image.open(io.BytesIO(self.png))
 
 
-def draw_all(settings: list[str], count: int) -> list[Drawn]:
+def generate_all(settings: list[str], count: int) -> list[Generated]:
     torch.set_num_threads(1)
     torch.compiler.reset()
-    (ar, dit, vae), drawn = load_stages(settings, "ar", "dit", "vae"), []
+    (ar, dit, vae), generated = load_stages(settings, "ar", "dit", "vae"), []
     task: Any = open_model(None).images
     frame, sampling = (
         task.sizes.frame(task.sizes.default),
@@ -71,27 +71,27 @@ def draw_all(settings: list[str], count: int) -> list[Drawn]:
             len(prior.generated) / (ar.engine.passes - passes),
             STEPS - statistics.mean(map(len, job.skipped)),
         )
-        drawn.append(
-            Drawn(png, judge.shows(Image.open(io.BytesIO(png)), scene), prior.generated.tobytes(), rate, computed)
+        generated.append(
+            Generated(png, judge.shows(Image.open(io.BytesIO(png)), scene), prior.generated.tobytes(), rate, computed)
         )
-    return drawn
+    return generated
 
 
-def likeness(pair: tuple[Drawn, Drawn]) -> tuple[float, float]:
-    """PSNR, capped at 60 dB for equal pictures, and SSIM."""
+def similarity(pair: tuple[Generated, Generated]) -> tuple[float, float]:
+    """Returns the PSNR, capped at 60 dB for equal images, and the SSIM."""
     a, b = (np.asarray(each.image, np.float32) / 255 for each in pair)
     return float(-10 * np.log10(max(np.square(a - b).mean(), 1e-6))), float(
         structural_similarity(a, b, channel_axis=2, data_range=1)
     )
 
 
-def contact_sheet(rows: dict[str, list[Drawn]]) -> Image.Image:
-    """The first prompts, a row for each variant."""
+def contact_sheet(rows: dict[str, list[Generated]]) -> Image.Image:
+    """Builds a grid of the first prompts' images, with a row for each variant."""
     pitch = THUMBNAIL + 4
     sheet = Image.new("RGB", (COLUMNS * pitch, len(rows) * (pitch + 18)), (205, 205, 205))
-    for row, (name, drawn) in enumerate(rows.items()):
+    for row, (name, generated) in enumerate(rows.items()):
         ImageDraw.Draw(sheet).text((4, row * (pitch + 18) + 2), name, "black", font_size=13)
-        for column, each in enumerate(drawn[:COLUMNS]):
+        for column, each in enumerate(generated[:COLUMNS]):
             sheet.paste(each.image.resize((THUMBNAIL, THUMBNAIL)), (column * pitch + 2, row * (pitch + 18) + 20))
     return sheet
 
@@ -104,24 +104,24 @@ def main() -> None:
     parser.add_argument("--sheet", type=Path)
     args = parser.parse_args()
     names = list(dict.fromkeys(["exact", *args.only]))
-    show("device", card=nvidia_smi("name") or "CPU", prompts=args.count)
+    show("device", gpu=nvidia_smi("name") or "CPU", prompts=args.count)
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
         results = dict(
-            zip(names, pool.map(draw_all, map(VARIANTS.get, names), itertools.repeat(args.count)), strict=True)
+            zip(names, pool.map(generate_all, map(VARIANTS.get, names), itertools.repeat(args.count)), strict=True)
         )
         if args.sheet:
             contact_sheet(results).save(args.sheet, optimize=True)
-        for name, drawn in results.items():
-            pairs = list(zip(drawn, results["exact"], strict=True))
-            psnr, ssim = np.mean(list(pool.map(likeness, pairs, chunksize=20)), axis=0).tolist()
+        for name, generated in results.items():
+            pairs = list(zip(generated, results["exact"], strict=True))
+            psnr, ssim = np.mean(list(pool.map(similarity, pairs, chunksize=20)), axis=0).tolist()
             show(
                 name,
-                right_percent=100 * sum(each.right for each in drawn) / len(drawn),
+                right_percent=100 * sum(each.correct for each in generated) / len(generated),
                 psnr=psnr,
                 ssim=ssim,
-                same_tokens_percent=100 * sum(a.tokens == b.tokens for a, b in pairs) / len(drawn),
-                computed_steps=statistics.fmean(each.computed_steps for each in drawn),
-                tokens_a_pass=statistics.harmonic_mean([each.tokens_a_pass for each in drawn]),
+                same_tokens_percent=100 * sum(a.tokens == b.tokens for a, b in pairs) / len(generated),
+                computed_steps=statistics.fmean(each.computed_steps for each in generated),
+                tokens_per_pass=statistics.harmonic_mean([each.tokens_per_pass for each in generated]),
             )
 
 

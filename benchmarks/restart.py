@@ -23,7 +23,7 @@ JOBS = 20
 FIELDS = {"size": "48x32", "num_frames": 9, "num_inference_steps": 30, "resolution": "video_192p"}
 
 
-def jobs_once(api: httpx.Client, ended: int) -> list[dict[str, Any]]:
+def wait_for_jobs(api: httpx.Client, ended: int) -> list[dict[str, Any]]:
     deadline = time.monotonic() + 600
     while time.monotonic() < deadline:
         jobs: list[dict[str, Any]] = api.get("/v1/videos").raise_for_status().json()["data"]
@@ -35,11 +35,11 @@ def jobs_once(api: httpx.Client, ended: int) -> list[dict[str, Any]]:
 
 def kill_server() -> int:
     (server,) = (child for child in psutil.Process().children() if "graph:app" in child.cmdline())
-    family = [server, *server.children(recursive=True)]
-    for process in family:
+    processes = [server, *server.children(recursive=True)]
+    for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    return len(family)
+    return len(processes)
 
 
 def main() -> None:
@@ -54,11 +54,11 @@ def main() -> None:
         with serving(*arguments) as server, httpx.Client(base_url=server.url, timeout=120) as api:
             for index in range(JOBS):
                 api.post("/v1/videos", json=FIELDS | {"prompt": f"boat {index}"}).raise_for_status()
-            done = sum(job["status"] == "completed" for job in jobs_once(api, 1))
+            done = sum(job["status"] == "completed" for job in wait_for_jobs(api, 1))
             killed = kill_server()
         with serving(*arguments) as server, httpx.Client(base_url=server.url, timeout=120) as api:
             began = time.monotonic()
-            jobs, took_s = jobs_once(api, JOBS), time.monotonic() - began
+            jobs, took_s = wait_for_jobs(api, JOBS), time.monotonic() - began
             same = sum(
                 api.get(f"/v1/videos/{job['id']}/content").raise_for_status().content
                 == api.post("/v1/videos/sync", json=FIELDS | {key: job[key] for key in ("prompt", "seed")}).content

@@ -1,4 +1,4 @@
-"""Times Qwen-Image's pictures, rollouts and weight updates over HTTP, then diffusers with the same random weights.
+"""Times Qwen-Image's images, rollouts and weight updates over HTTP, then diffusers with the same random weights.
 
 The full update needs room for two copies of the denoiser in --folder: 82 GB.
 """
@@ -37,7 +37,7 @@ from stages.requests.rollouts import Sde
 from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
 
-ASKED: dict[str, Any] = {"prompt": PROMPT, "negative_prompt": " ", "true_cfg_scale": 4.0}
+REQUEST: dict[str, Any] = {"prompt": PROMPT, "negative_prompt": " ", "true_cfg_scale": 4.0}
 ROWS, STEPS, RANK = 16, 10, 64
 SDE = Sde("sde", 1.2, 2, (0, 5), logprobs=True)  # verl-omni's recipe
 
@@ -49,7 +49,7 @@ def timed(work: Callable[..., Any], *args: Any, **fields: Any) -> tuple[float, A
 
 
 def write_updates(checkpoint: Checkpoint, folder: Path) -> None:
-    """All the denoiser's weights, a file a block, and a LoRA on the attention and MLP layers of both streams."""
+    """Writes a full update (one file per block), and a LoRA on the attention and MLP layers of both streams."""
     with torch.device("meta"):
         model = QwenImageTransformer2DModel.from_config(checkpoint.read("transformer/config.json"))
     values = torch.randn(2**27, dtype=torch.bfloat16).mul_(0.01)
@@ -70,39 +70,39 @@ def write_updates(checkpoint: Checkpoint, folder: Path) -> None:
         list(pool.map(write, files))
 
 
-def ours(args: argparse.Namespace, client: Client, folder: Path) -> Rollouts:
-    def draw(name: str, steps: int = args.steps) -> None:
-        body = ASKED | {"size": f"{args.side}x{args.side}", "num_inference_steps": steps}
+def time_server(args: argparse.Namespace, client: Client, folder: Path) -> Rollouts:
+    def time_image(name: str, steps: int = args.steps) -> None:
+        body = REQUEST | {"size": f"{args.side}x{args.side}", "num_inference_steps": steps}
         took, reply = timed(client.http.post, "/v1/images/generations", json=body)
         show(name, total=took, **reply.raise_for_status().json()["metrics"]["stage_durations"])
 
-    def roll(name: str, **fields: Any) -> Any:
+    def time_rollouts(name: str, **fields: Any) -> Any:
         size = f"{args.side // 2}x{args.side // 2}"
-        took, found = timed(client.rollouts, **ASKED, n=ROWS, size=size, num_inference_steps=STEPS, **fields)
+        took, found = timed(client.rollouts, **REQUEST, n=ROWS, size=size, num_inference_steps=STEPS, **fields)
         show(name, seconds=took, a_second=ROWS / took)
         return found
 
-    draw("first picture")
-    draw("one picture")
-    roll("rollouts, dpo")
+    time_image("first picture")
+    time_image("one picture")
+    time_rollouts("rollouts, dpo")
     window = {"noise_level": SDE.noise_level, "sde_window_size": SDE.size}
-    walked: Rollouts = roll("rollouts, flow_grpo", algorithm="flow_grpo", **window)
+    grpo: Rollouts = time_rollouts("rollouts, flow_grpo", algorithm="flow_grpo", **window)
     show("memory", used_gb=used_gb())
     if args.no_updates:
-        return walked
+        return grpo
     show(f"LoRA of rank {RANK}", seconds=timed(client.load_weights, "lora.safetensors")[0])
-    roll("rollouts, with that LoRA")
+    time_rollouts("rollouts, with that LoRA")
     gigabytes = sum(file.stat().st_size for file in (folder / "whole").iterdir()) / 1e9
     show("full update", seconds=timed(client.load_weights, "whole", remove_lora=True)[0], gigabytes=gigabytes)
     shutil.rmtree(folder / "whole")
     for name in ("first sleep", "later sleep"):
         show(name, seconds=timed(client.sleep)[0], used_gb=used_gb(), wake_seconds=timed(client.wake)[0])
-    draw("5 steps after all that", 5)
-    return walked
+    time_image("5 steps after all that", 5)
+    return grpo
 
 
 @torch.no_grad()
-def stock(args: argparse.Namespace, checkpoint: Checkpoint, walked: Rollouts) -> None:
+def time_diffusers(args: argparse.Namespace, checkpoint: Checkpoint, grpo: Rollouts) -> None:
     runtime, half = Runtime(StageOptions(checkpoint, gpu=torch.cuda.is_available())), args.side // 2
     pipeline = QwenImagePipeline(
         scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(checkpoint.path("scheduler")),
@@ -113,28 +113,30 @@ def stock(args: argparse.Namespace, checkpoint: Checkpoint, walked: Rollouts) ->
     )
     pipeline.set_progress_bar_config(disable=True)
     for name, side, steps, count in (("one picture", args.side, args.steps, 1), ("rollouts", half, STEPS, ROWS)):
-        fields = ASKED | {"width": side, "height": side, "num_images_per_prompt": count}
+        fields = REQUEST | {"width": side, "height": side, "num_images_per_prompt": count}
         pipeline(**fields, num_inference_steps=2, generator=torch.Generator().manual_seed(0))
         took = timed(pipeline, **fields, num_inference_steps=steps)[0]
         show(f"stock diffusers, {name}", seconds=took, a_second=count / took)
 
-    assert walked.trajectory_latents is not None
-    assert walked.trajectory_timesteps is not None
-    assert walked.trajectory_log_probs is not None
-    assert walked.negative_prompt_embeds is not None
-    texts = [text[:1].to(runtime.device) for text in (walked.prompt_embeds, walked.negative_prompt_embeds)]
+    assert grpo.trajectory_latents is not None
+    assert grpo.trajectory_timesteps is not None
+    assert grpo.trajectory_log_probs is not None
+    assert grpo.negative_prompt_embeds is not None
+    texts = [text[:1].to(runtime.device) for text in (grpo.prompt_embeds, grpo.negative_prompt_embeds)]
     gaps, shapes = [], [[(1, half // 16, half // 16)]]
-    for row, step in torch.ones_like(walked.trajectory_log_probs).nonzero().tolist():
-        x, moved = walked.trajectory_latents[row, step : step + 2].to(runtime.device)
-        timestep = walked.trajectory_timesteps[row, step].to(runtime.device)
+    for row, step in torch.ones_like(grpo.trajectory_log_probs).nonzero().tolist():
+        x, x_next = grpo.trajectory_latents[row, step : step + 2].to(runtime.device)
+        timestep = grpo.trajectory_timesteps[row, step].to(runtime.device)
         passes = [
             pipeline.transformer(x[None].to(runtime.dtype), e, None, timestep[None] / 1000, shapes) for e in texts
         ]
-        velocity = apply_cfg(torch.cat([each.sample.float() for each in passes]), ASKED["true_cfg_scale"])
+        velocity = apply_cfg(torch.cat([each.sample.float() for each in passes]), REQUEST["true_cfg_scale"])
         index = pipeline.scheduler.index_for_timestep(timestep)
-        own, along, deviation = transition(SDE, pipeline.scheduler.sigmas.tolist(), index)
-        log_prob = torch.distributions.Normal(own * x + along * velocity, deviation).log_prob(moved).mean()
-        gaps.append(abs(float(log_prob) - float(walked.trajectory_log_probs[row, step])))
+        x_scale, velocity_scale, deviation = transition(SDE, pipeline.scheduler.sigmas.tolist(), index)
+        log_prob = (
+            torch.distributions.Normal(x_scale * x + velocity_scale * velocity, deviation).log_prob(x_next).mean()
+        )
+        gaps.append(abs(float(log_prob) - float(grpo.trajectory_log_probs[row, step])))
     show("log-probabilities against eager", mean_gap=f"{sum(gaps) / len(gaps):.1e}", largest_gap=f"{max(gaps):.1e}")
 
 
@@ -153,14 +155,14 @@ def main() -> None:
         settings = "admin_key=benchmark", f"weights_dir={folder}", f"weights_store={folder}"
         server = stack.enter_context(serving(*settings_of(args), *settings))
         list(writing)
-        show("start", card=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=args.set)
+        show("start", gpu=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=args.set)
         try:
-            walked = ours(args, stack.enter_context(Client(server.url, admin_key="benchmark")), folder)
+            grpo = time_server(args, stack.enter_context(Client(server.url, admin_key="benchmark")), folder)
         except Exception:
             print(server.log.read_text()[-4000:])
             raise
     if not args.no_stock:
-        stock(args, checkpoint, walked)
+        time_diffusers(args, checkpoint, grpo)
 
 
 if __name__ == "__main__":

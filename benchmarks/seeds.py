@@ -1,4 +1,4 @@
-"""How many of 16 seeded requests give the same bytes together as alone, over HTTP and with random weights.
+"""Checks batch invariance: how many of 16 seeded requests give the same bytes batched as alone, with random weights.
 
 python -m benchmarks.seeds images --set config=fast
 python -m benchmarks.seeds speech --model Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice --set aligner=none
@@ -30,7 +30,7 @@ ROUTES = {"images": "/v1/images/generations", "speech": "/v1/audio/speech", "cha
 
 
 def fields(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    """Prompts and lengths differ, so that requests meet many batch sizes and places in the batch."""
+    """Prompts and lengths differ, so that requests run at many batch sizes and positions in the batch."""
     prompt = "a " * seed + PROMPT
     if args.task == "images":
         size = f"{args.side}x{args.side}"
@@ -41,8 +41,8 @@ def fields(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     return {"messages": messages, "temperature": 1, "top_p": 0.9, "max_tokens": 256 + 3 * seed, "ignore_eos": True}
 
 
-def with_every_token_spelled(model: str, folder: Path) -> str:
-    """BAGEL's shipped tokenizer has only bytes, so an answer's text would hide most of the tokens that it drew."""
+def with_full_vocabulary(model: str, folder: Path) -> str:
+    """Gives every token a text. BAGEL's bundled tokenizer has only bytes, which would hide most sampled tokens."""
     source = open_model(model, dummy=True).checkpoint.path(ROOT)
     if not (source / "llm_config.json").is_file() or (source / "tokenizer.json").is_file():
         return model
@@ -57,7 +57,7 @@ def with_every_token_spelled(model: str, folder: Path) -> str:
 async def digests(args: argparse.Namespace, url: str, *, together: bool) -> list[str]:
     async with httpx.AsyncClient(base_url=url, timeout=3600) as client:
 
-        async def ask(seed: int, after_s: float = 0) -> str:
+        async def send(seed: int, after_s: float = 0) -> str:
             await asyncio.sleep(after_s)
             reply = await client.post(ROUTES[args.task], json=fields(args, seed) | {"seed": seed})
             if reply.is_error:
@@ -66,8 +66,8 @@ async def digests(args: argparse.Namespace, url: str, *, together: bool) -> list
             return hashlib.sha256(content).hexdigest()
 
         if together:
-            return await asyncio.gather(*(ask(seed, 0.03 * seed) for seed in range(COUNT)))
-        return [await ask(seed) for seed in range(COUNT)]
+            return await asyncio.gather(*(send(seed, 0.03 * seed) for seed in range(COUNT)))
+        return [await send(seed) for seed in range(COUNT)]
 
 
 def main() -> None:
@@ -81,7 +81,7 @@ def main() -> None:
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache),
             serving(
-                f"model={with_every_token_spelled(args.model, Path(cache, 'model'))}", "load_format=dummy", *args.set
+                f"model={with_full_vocabulary(args.model, Path(cache, 'model'))}", "load_format=dummy", *args.set
             ) as server,
         ):
             for name in rounds:

@@ -1,4 +1,4 @@
-"""Times first audio over HTTP, and checks that playback from that moment never runs dry."""
+"""Measures the time to first audio over HTTP, and checks that playback from that moment has no buffer underrun."""
 
 import argparse
 import asyncio
@@ -19,7 +19,7 @@ from stages.families import open_model
 from tests.support.measuring import show
 from tests.support.servers.ray_serve import serving
 
-BYTES_A_SECOND = 2 * 24_000
+BYTES_PER_SECOND = 2 * 24_000
 SENTENCES = (
     "The ferry leaves at 7:45, so please be on the quay ten minutes before.",
     "Yes.",
@@ -32,14 +32,14 @@ SENTENCES = (
 
 
 @dataclass(frozen=True)
-class Heard:
+class StreamTiming:
     first_s: float
-    dry_s: float  # how long a player that starts at the first byte would be left with nothing
+    underrun_s: float  # how long a player that starts at the first byte would stall
     audio_s: float
     took_s: float
 
 
-async def pieces(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def audio_chunks(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     if reply.content_type != "text/event-stream":
         async for piece in reply.content.iter_any():
             yield piece
@@ -48,48 +48,51 @@ async def pieces(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
             yield base64.b64decode(audio)
 
 
-async def listen(session: aiohttp.ClientSession, url: str, fields: dict[str, Any]) -> Heard:
-    began, first, dry, audio = time.perf_counter(), None, 0.0, 0.0
+async def time_stream(session: aiohttp.ClientSession, url: str, fields: dict[str, Any]) -> StreamTiming:
+    began, first, underrun, audio = time.perf_counter(), None, 0.0, 0.0
     async with session.post(url, json={"stream_format": "audio", "response_format": "pcm", **fields}) as reply:
         if reply.status != 200:
             raise RuntimeError(await reply.text())
-        async for piece in pieces(reply):
+        async for piece in audio_chunks(reply):
             now = time.perf_counter() - began
             first = now if first is None else first
-            dry, audio = max(dry, now - first - audio), audio + len(piece) / BYTES_A_SECOND
-    return Heard(first or 0.0, dry, audio, time.perf_counter() - began)
+            underrun, audio = max(underrun, now - first - audio), audio + len(piece) / BYTES_PER_SECOND
+    return StreamTiming(first or 0.0, underrun, audio, time.perf_counter() - began)
 
 
-def report(name: str, heard: list[Heard]) -> None:
-    firsts = [1000 * each.first_s for each in heard]
+def report(name: str, timings: list[StreamTiming]) -> None:
+    firsts = [1000 * each.first_s for each in timings]
     show(
         name,
-        requests=len(heard),
+        requests=len(timings),
         **{f"first_audio_ms_p{rank}": float(np.percentile(firsts, rank)) for rank in (50, 95, 100)},
-        ran_dry=sum(each.dry_s > 0 for each in heard),
-        longest_dry_ms=1000 * max(each.dry_s for each in heard),
-        real_time_factor=sum(each.took_s for each in heard) / sum(each.audio_s for each in heard),
+        underruns=sum(each.underrun_s > 0 for each in timings),
+        longest_underrun_ms=1000 * max(each.underrun_s for each in timings),
+        real_time_factor=sum(each.took_s for each in timings) / sum(each.audio_s for each in timings),
     )
 
 
-def piper_itself(texts: list[str]) -> list[Heard]:
-    """The makers' package with the default voice, in this process and on all cores. It gives whole sentences."""
+def time_piper_package(texts: list[str]) -> list[StreamTiming]:
+    """Times piper-tts with the default voice, in this process and on all cores. It yields whole sentences."""
     from piper import PiperVoice
 
-    checkpoint, heard = open_model("piper").checkpoint, []
+    checkpoint, timings = open_model("piper").checkpoint, []
     voice = PiperVoice.load(checkpoint.path(checkpoint.files[0]))
     for text in ("Warm up.", *texts):
-        began, first, dry, audio = time.perf_counter(), 0.0, 0.0, 0.0
+        began, first, underrun, audio = time.perf_counter(), 0.0, 0.0, 0.0
         for sentence in voice.synthesize(text):
             now = time.perf_counter() - began
             first = first or now
-            dry, audio = max(dry, now - first - audio), audio + len(sentence.audio_float_array) / sentence.sample_rate
-        heard.append(Heard(first, dry, audio, time.perf_counter() - began))
-    return heard[1:]
+            underrun, audio = (
+                max(underrun, now - first - audio),
+                audio + len(sentence.audio_float_array) / sentence.sample_rate,
+            )
+        timings.append(StreamTiming(first, underrun, audio, time.perf_counter() - began))
+    return timings[1:]
 
 
 async def profile(session: aiohttp.ClientSession, url: str, name: str, pause_s: float = 0) -> None:
-    """Where the time goes in requests for one frame: the medians of the stages' own times, and of what is left."""
+    """Breaks down the latency of one-frame requests: the median time in each stage, in queues, and outside both."""
     rows, body = [], {"input": SENTENCES[0], "max_new_tokens": 1, "response_format": "pcm"}
     for _ in range(20):
         await asyncio.sleep(pause_s)
@@ -107,24 +110,24 @@ async def measure(base: str, args: argparse.Namespace) -> None:
     url, rng = f"{base}/v1/audio/speech", random.Random(0)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=2**20) as session:
 
-        async def say(text: str, after_s: float = 0, **more: Any) -> Heard:
+        async def send(text: str, after_s: float = 0, **more: Any) -> StreamTiming:
             await asyncio.sleep(after_s)
             limit = {"max_new_tokens": args.frames} if args.frames else {}
-            return await listen(session, url, {"input": text, "seed": rng.getrandbits(31), **limit, **more})
+            return await time_stream(session, url, {"input": text, "seed": rng.getrandbits(31), **limit, **more})
 
-        report("first after start", [await say(SENTENCES[0])])
-        report("one sentence", [await say(text) for text in SENTENCES * 5])
+        report("first after start", [await send(SENTENCES[0])])
+        report("one sentence", [await send(text) for text in SENTENCES * 5])
         if args.profile:
             await profile(session, url, "alone")
         if texts := [" ".join((SENTENCES * 20)[start:])[:4000] for start in range(args.long)]:
-            report("4,000 characters", [await say(text) for text in texts])
-            report("with word times", [await say(text, stream_format="sse", word_timestamps=True) for text in texts])
+            report("4,000 characters", [await send(text) for text in texts])
+            report("with word times", [await send(text, stream_format="sse", word_timestamps=True) for text in texts])
         if args.peer:
-            report("piper-tts, one sentence", piper_itself([*SENTENCES * 5]))
-            report("piper-tts, 4,000 characters", piper_itself(texts))
-        for rate in args.rates:  # arrivals at random times, whatever the server's pace
+            report("piper-tts, one sentence", time_piper_package([*SENTENCES * 5]))
+            report("piper-tts, 4,000 characters", time_piper_package(texts))
+        for rate in args.rates:  # open-loop Poisson arrivals
             starts = np.cumsum([rng.expovariate(rate) for _ in range(round(rate * args.seconds))])
-            load = asyncio.gather(*(say(rng.choice(SENTENCES), at) for at in starts))
+            load = asyncio.gather(*(send(rng.choice(SENTENCES), at) for at in starts))
             if args.profile:
                 await profile(session, url, f"at {rate:g} a second", args.seconds / 25)
             report(f"{rate:g} a second", await load)
@@ -141,7 +144,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="for a model that speaks in frames")
     parser.add_argument("--peer", action="store_true", help="time piper-tts too; it is in the espeak extra")
     args = parser.parse_args()
-    show("machine", card=nvidia_smi("name") or "none")
+    show("machine", gpu=nvidia_smi("name") or "none")
     with contextlib.ExitStack() as stack:
         asyncio.run(measure(args.url or stack.enter_context(serving(*args.set)).url, args))
 

@@ -1,4 +1,4 @@
-"""Times GLM-Image over HTTP, then stock diffusers on the same card, both with random weights.
+"""Times GLM-Image over HTTP, then stock diffusers on the same GPU, both with random weights.
 
 python -m benchmarks.speed
 python -m benchmarks.speed --no-stock --set config=fast
@@ -32,7 +32,7 @@ def used_gb() -> float:
 
 @contextlib.contextmanager
 def watching_memory() -> Iterator[list[float]]:
-    """Samples of what the card has in use beyond what it had at first, in GB."""
+    """Samples the GPU memory in use, in GB above the level at the start."""
     samples, stop, before = [0.0], threading.Event(), used_gb()
 
     def watch() -> None:
@@ -46,15 +46,15 @@ def watching_memory() -> Iterator[list[float]]:
         stop.set()
 
 
-def ballast(free_gb: float) -> Any:
-    """While this tensor lives, the card has only so much memory for other processes."""
+def reserve_gpu_memory(free_gb: float) -> Any:
+    """Returns a tensor that leaves only `free_gb` of GPU memory to other processes while it is alive."""
     import torch
 
     return torch.empty(torch.cuda.mem_get_info()[0] - int(free_gb * 1e9), dtype=torch.uint8, device="cuda")
 
 
-async def under_load(draw: Callable[[int], Awaitable[Any]], clients: int, images: int) -> tuple[float, float]:
-    """Seconds an image: until the first request of every client is done, and in the steady state.
+async def under_load(generate: Callable[[int], Awaitable[Any]], clients: int, images: int) -> tuple[float, float]:
+    """Returns the seconds per image until every client's first request is done, and in the steady state.
 
     Each client sends its next request when the last returns. The steady state is timed from the second reply.
     """
@@ -62,7 +62,7 @@ async def under_load(draw: Callable[[int], Awaitable[Any]], clients: int, images
 
     async def client() -> None:
         for seed in seeds:
-            await draw(seed)
+            await generate(seed)
             replies.put_nowait((seed, time.perf_counter() - began))
 
     done: dict[int, float] = {}
@@ -77,10 +77,10 @@ async def under_load(draw: Callable[[int], Awaitable[Any]], clients: int, images
     return max(done[seed] for seed in range(clients)) / clients, (times[images + 1] - times[1]) / images
 
 
-async def ours(args: argparse.Namespace, url: str) -> None:
+async def time_server(args: argparse.Namespace, url: str) -> None:
     async with httpx.AsyncClient(base_url=url, timeout=3600) as client:
 
-        async def draw(seed: int, **changes: Any) -> dict[str, float]:
+        async def generate(seed: int, **changes: Any) -> dict[str, float]:
             body = {"prompt": PROMPT, "size": f"{args.side}x{args.side}", "num_inference_steps": args.steps}
             body |= {"guidance_scale": 1.5, "seed": seed, **changes}
             began = time.perf_counter()
@@ -89,20 +89,20 @@ async def ours(args: argparse.Namespace, url: str) -> None:
             outside = 100 * (1 - sum(stages.values()) / total)
             return {"total": total, **stages, "outside_percent": outside, "skipped_steps": metrics["skipped_steps"]}
 
-        alone = [await draw(seed) for seed in range(args.repeats)]
+        alone = [await generate(seed) for seed in range(args.repeats)]
         for figures in alone:
             show("one request", **figures)
         for name in ("a new size and glyph length", "the same again"):
-            show(name, **await draw(0, prompt='a door marked "No. 7"', size="160x96", num_inference_steps=4))
+            show(name, **await generate(0, prompt='a door marked "No. 7"', size="160x96", num_inference_steps=4))
         if args.clients:
-            at_once, steady = await under_load(draw, args.clients, args.images)
+            at_once, steady = await under_load(generate, args.clients, args.images)
             denoiser = statistics.median(figures["dit"] for figures in alone)
             show(f"{args.clients} at once", seconds_an_image=at_once, times_the_denoiser=at_once / denoiser)
             show(f"{args.clients} clients, steady", seconds_an_image=steady, images=args.images)
 
 
-def stock(args: argparse.Namespace) -> None:
-    """diffusers' pipeline, unchanged but for its faster attention back end in each half."""
+def time_diffusers(args: argparse.Namespace) -> None:
+    """Times diffusers' own pipeline, with the faster attention backend for each of its AR and DiT phases."""
     import torch
     from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, GlmImagePipeline, GlmImageTransformer2DModel
     from transformers import ByT5Tokenizer, GlmImageForConditionalGeneration, GlmImageProcessor, T5EncoderModel
@@ -148,21 +148,21 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--images", type=int, default=48, help="to time in the steady state")
-    parser.add_argument("--cap-gb", type=float, help="leave the server only this much of the card")
+    parser.add_argument("--cap-gb", type=float, help="leave the server only this much GPU memory")
     parser.add_argument("--no-stock", action="store_true")
     args = parser.parse_args()
-    held = ballast(args.cap_gb) if args.cap_gb else None
+    held = reserve_gpu_memory(args.cap_gb) if args.cap_gb else None
     with watching_memory() as memory, serving(*settings_of(args)) as server:
-        show("start", card=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=args.set)
+        show("start", gpu=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=args.set)
         try:
-            asyncio.run(ours(args, server.url))
+            asyncio.run(time_server(args, server.url))
         except Exception:
             print(server.log.read_text()[-4000:])
             raise
         show("memory", peak_gb=max(memory))
     del held
     if not args.no_stock:
-        stock(args)
+        time_diffusers(args)
 
 
 if __name__ == "__main__":

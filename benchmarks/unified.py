@@ -1,4 +1,4 @@
-"""Times BAGEL and Lance over HTTP with random weights, each row tuned and then with enforce_eager.
+"""Times BAGEL and Lance over HTTP with random weights, each row optimised and then with enforce_eager.
 
 python -m benchmarks.unified
 python -m benchmarks.unified --rows lance_image lance_video --no-eager
@@ -33,7 +33,7 @@ STEPS, SHIFT, GUIDED_ABOVE = 30, 3.5, 0.4  # Lance's defaults
 
 
 def decoder_flops(config: dict[str, Any], grid: Grid) -> float:
-    """Of one video's products and attention, for its latent tokens alone."""
+    """Returns the FLOPs of one video's matmuls and attention, counting only its latent tokens."""
     tokens, width = int(np.prod(grid)), config["hidden_size"]
     kv_width = width * config["num_key_value_heads"] / config["num_attention_heads"]
     weights = width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
@@ -42,25 +42,25 @@ def decoder_flops(config: dict[str, Any], grid: Grid) -> float:
     return float(passes * config["num_hidden_layers"] * (2 * tokens * weights + 4 * tokens**2 * width))
 
 
-class Rows:
-    """A method for each row, which returns its figures."""
+class Cases:
+    """Has a method for each row of the results, which returns its figures."""
 
     def __init__(self, client: httpx.Client, settings: list[str], args: argparse.Namespace) -> None:
         self.client, self.settings, self.args = client, settings, args
         self.scale = 8 if args.tiny else 1
 
-    def draw(self, side: int, prompt: str = PROMPT, **fields: Any) -> tuple[float, dict[str, Any]]:
+    def time_image(self, side: int, prompt: str = PROMPT, **fields: Any) -> tuple[float, dict[str, Any]]:
         body = {"prompt": prompt, "size": str(Size(side // self.scale, side // self.scale)), "seed": 1, **fields}
         began = time.perf_counter()
         reply = self.client.post("/v1/images/generations", json=body).raise_for_status().json()
         return time.perf_counter() - began, reply["metrics"]
 
-    def small_picture(self, steps: int) -> dict[str, Any]:
-        """A prompt of a new length must record its CUDA graphs, so the two cases are timed apart."""
+    def time_small_image(self, steps: int) -> dict[str, Any]:
+        """A prompt of a new length must capture its CUDA graphs, so new and known lengths are timed separately."""
         fields: dict[str, Any] = {"num_inference_steps": steps, "quality": "lossless"}
-        self.draw(512, **fields)
-        new = [self.draw(512, PROMPT + " 7" * (count + 1), **fields) for count in range(self.args.repeats)]
-        again = [self.draw(512, seed=seed, **fields) for seed in range(self.args.repeats)]
+        self.time_image(512, **fields)
+        new = [self.time_image(512, PROMPT + " 7" * (count + 1), **fields) for count in range(self.args.repeats)]
+        again = [self.time_image(512, seed=seed, **fields) for seed in range(self.args.repeats)]
         return {
             "new_prompt_length_s": statistics.median(seconds for seconds, _ in new),
             "known_prompt_length_s": statistics.median(seconds for seconds, _ in again),
@@ -68,18 +68,18 @@ class Rows:
         }
 
     def bagel_image(self) -> dict[str, Any]:
-        return self.small_picture(20)
+        return self.time_small_image(20)
 
     def lance_image(self) -> dict[str, Any]:
-        return self.small_picture(STEPS)
+        return self.time_small_image(STEPS)
 
     def bagel_cache(self) -> dict[str, Any]:
-        self.draw(1024, num_inference_steps=2)
-        (whole, _), (cached, metrics) = self.draw(1024, quality="lossless"), self.draw(1024)
+        self.time_image(1024, num_inference_steps=2)
+        (whole, _), (cached, metrics) = self.time_image(1024, quality="lossless"), self.time_image(1024)
         return {"whole_s": whole, "cached_s": cached, "times": whole / cached, "skipped": metrics["skipped_steps"]}
 
-    def film(self, size: Size, frames: int, **fields: Any) -> tuple[float, dict[str, Any]]:
-        """Without PyAV the job fails once it is denoised, and the time is up to there."""
+    def time_video(self, size: Size, frames: int, **fields: Any) -> tuple[float, dict[str, Any]]:
+        """Without PyAV the job fails after denoising, and the time is measured up to that point."""
         began, body = time.perf_counter(), {"prompt": PROMPT, "size": str(size), "num_frames": frames, **fields}
         job = self.client.post("/v1/videos", json=body).raise_for_status().json()
         while job["status"] not in ("completed", "failed"):
@@ -92,8 +92,8 @@ class Rows:
     def lance_video(self) -> dict[str, Any]:
         size, frames = (Size(96, 48), 9) if self.args.tiny else (Size(848, 480), 49)
         grid = grid_of(size, (frames - 1) // STRIDE + 1)
-        self.film(size, STRIDE + 1, num_inference_steps=1)
-        seconds, job = self.film(size, frames)
+        self.time_video(size, STRIDE + 1, num_inference_steps=1)
+        seconds, job = self.time_video(size, frames)
         stages = job["stage_durations"]
         if job["status"] == "failed":
             stages = {"mot_video": seconds, "vae, in this process and without MP4": (more := self.decoding_s(grid))}
@@ -106,7 +106,7 @@ class Rows:
     def decoding_s(self, grid: Grid) -> float:
         (vae,) = load_stages(self.settings, "vae")
         latents = vae.runtime.tensor(np.random.default_rng(0).standard_normal((*grid, len(vae.mean)), np.float32))
-        for count in (3, len(latents)):  # the first round plans the convolutions
+        for count in (3, len(latents)):  # the first round is a warm-up, in which cuDNN plans the convolutions
             began = time.perf_counter()
             for piece in vae.decode_chunks(latents[:count]):
                 piece.cpu()
@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-eager", action="store_true")
-    parser.add_argument("--tiny", action="store_true", help="a rehearsal, at the sizes of the tests' checkpoints")
+    parser.add_argument("--tiny", action="store_true", help="a dry run, at the sizes of the tests' checkpoints")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="arguments as for the server")
     args = parser.parse_args()
     for family, model in (TINY if args.tiny else RELEASED).items():
@@ -127,10 +127,10 @@ def main() -> None:
             settings = [f"model={model}", "load_format=dummy", f"enforce_eager={eager}", *args.set]
             settings += ["config=bagel_fast"] * ("bagel_cache" in rows)
             with serving(*settings) as server, httpx.Client(base_url=server.url, timeout=3600) as client:
-                show("start", card=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=settings)
+                show("start", gpu=nvidia_smi("name") or "CPU", seconds=server.start_s, settings=settings)
                 try:
                     for row in rows:
-                        show(f"{row}, {'eager' if eager else 'tuned'}", **getattr(Rows(client, settings, args), row)())
+                        show(f"{row}, {'eager' if eager else 'tuned'}", **getattr(Cases(client, settings, args), row)())
                 except Exception:
                     print(server.log.read_text()[-6000:])
                     raise

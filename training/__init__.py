@@ -1,1 +1,1 @@
-"""Trains and judges the demo model. Not part of the installed package."""
+"""Trains and evaluates the demo model. Not part of the installed package."""

@@ -39,7 +39,7 @@ def build_pipeline(
     glyphs: dict[str, Any] = SMALL_GLYPHS,
     code_width: int = 4,
 ) -> GlmImagePipeline:
-    """`words` holds MARKERS, at ids from `codes` up. The dicts are the parts' config values."""
+    """The tokenizer `words` must hold MARKERS, at ids from `codes` up. The dicts are the components' configs."""
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=words,
         bos_token=START,
@@ -47,7 +47,7 @@ def build_pipeline(
         pad_token=PAD,
         extra_special_tokens={"image_token": PLACEHOLDER, "grid_bos_token": "<sop>", "grid_eos_token": "<eop>"},
     )
-    pictures = GlmImageImageProcessorPil(
+    image_processor = GlmImageImageProcessorPil(
         size={"shortest_edge": source_sides[0] ** 2, "longest_edge": source_sides[1] ** 2},
         patch_size=16,
         merge_size=1,
@@ -68,7 +68,7 @@ def build_pipeline(
     channels = vae["latent_channels"]
     return GlmImagePipeline(
         tokenizer=ByT5Tokenizer(),
-        processor=GlmImageProcessor(image_processor=pictures, tokenizer=tokenizer, chat_template=TEMPLATE),
+        processor=GlmImageProcessor(image_processor=image_processor, tokenizer=tokenizer, chat_template=TEMPLATE),
         text_encoder=T5EncoderModel(T5Config(vocab_size=384, feed_forward_proj="gated-gelu", **glyphs)).eval(),
         vision_language_encoder=GlmImageForConditionalGeneration(config).eval(),
         vae=AutoencoderKL(
@@ -93,8 +93,8 @@ def build_pipeline(
 
 
 @torch.no_grad()
-def stir(model: torch.nn.Module) -> None:
-    """Fresh biases are 0, norms 1 and weights tiny, which hides most mistakes."""
+def randomize_weights(model: torch.nn.Module) -> None:
+    """Replaces the default initialisation, whose zero biases, unit norms and tiny weights would hide most bugs."""
     for module in model.modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim == 1:

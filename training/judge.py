@@ -1,4 +1,4 @@
-"""Reads a picture of shapes from its pixels alone, and says whether it shows a scene.
+"""A rule-based evaluator: detects the shapes in an image, and checks whether they match a scene.
 
 `python -m training.judge --size 256x256` scores a running server on prompts that the demo never trained on.
 """
@@ -30,26 +30,26 @@ class Blob(NamedTuple):
     side: float  # as a share of the picture's shorter side
 
 
-def read(image: Image.Image) -> tuple[str, list[Blob]]:
-    """The background's colour, and every patch that differs from it."""
+def detect_shapes(image: Image.Image) -> tuple[str, list[Blob]]:
+    """Returns the background's colour, and every connected region that differs from it."""
     pixels, palette = np.asarray(image.convert("RGB"), np.float32), np.array(list(COLOURS.values()), np.float32)
-    paper = np.median(pixels, axis=(0, 1))
-    distance = np.linalg.norm(pixels - paper, axis=2)
+    background_rgb = np.median(pixels, axis=(0, 1))
+    distance = np.linalg.norm(pixels - background_rgb, axis=2)
     labels, _ = ndimage.label(distance > 45)
     blobs = []
     for label, (rows, columns) in enumerate(ndimage.find_objects(labels), 1):
         mask = labels[rows, columns] == label
         if mask.sum() < (min(image.size) / 40) ** 2:
             continue
-        ink = np.median(pixels[rows, columns][mask], axis=0)
-        mask &= distance[rows, columns] > np.linalg.norm(ink - paper) / 2
+        shape_rgb = np.median(pixels[rows, columns][mask], axis=0)
+        mask &= distance[rows, columns] > np.linalg.norm(shape_rgb - background_rgb) / 2
         fits = {shape: _overlap(mask, shape) for shape in SHAPES}
         best = max(fits, key=fits.__getitem__)
         known = fits[best] > 0.8 and 0.8 < mask.shape[0] / mask.shape[1] < 1.25
         x, y = (columns.start + columns.stop) / 2 / image.width, (rows.start + rows.stop) / 2 / image.height
-        colour = NAMES[np.linalg.norm(palette - ink, axis=1).argmin()]
+        colour = NAMES[np.linalg.norm(palette - shape_rgb, axis=1).argmin()]
         blobs.append(Blob(best if known else None, colour, x, y, max(mask.shape) / min(image.size)))
-    return NAMES[np.linalg.norm(palette - paper, axis=1).argmin()], blobs
+    return NAMES[np.linalg.norm(palette - background_rgb, axis=1).argmin()], blobs
 
 
 def _overlap(mask: np.ndarray, shape: str) -> float:
@@ -61,7 +61,7 @@ def _overlap(mask: np.ndarray, shape: str) -> float:
 
 
 def shows(image: Image.Image, scene: Scene) -> bool:
-    background, blobs = read(image)
+    background, blobs = detect_shapes(image)
     wanted = [group for group in scene.groups for _ in range(group.count)]
     if scene.background not in (None, background) or len(blobs) != len(wanted):
         return False
@@ -91,7 +91,7 @@ def _related(first: Blob, second: Blob, relation: str) -> bool:
 
 
 def unseen(seed: int = 1) -> Iterator[tuple[Scene, str]]:
-    """Distinct scenes that training leaves out, each with a prompt."""
+    """Yields distinct held-out scenes, each with a prompt."""
     rng, given = random.Random(seed), set()
     while True:
         scene = random_scene(rng)

@@ -1,4 +1,4 @@
-"""Turns a scene into prior codes, and codes into the picture that the demo should draw.
+"""Turns a scene into prior codes, and codes into the image that the demo should generate.
 
 A shape fills a box of k x k cells. A cell's code names the shape, its colour and which tile of the
 box it is; an empty cell's code names the background. Shades and the background's gradient are left
@@ -117,16 +117,21 @@ def render(codes: Tensor) -> Tensor:
     palette = palette + 0.1 * (torch.rand(batch, 1, 1, device=device) - 0.5)
     each = torch.arange(batch, device=device)
     cover = _atlas(device)[codes // len(COLOURS)].transpose(2, 3).reshape(batch, 1, rows * CELL, columns * CELL)
-    ink = palette[each[:, None, None], codes % len(COLOURS)].permute(0, 3, 1, 2)
-    ink = torch.nn.functional.interpolate(ink, scale_factor=CELL)
+    shape_rgb = palette[each[:, None, None], codes % len(COLOURS)].permute(0, 3, 1, 2)
+    shape_rgb = torch.nn.functional.interpolate(shape_rgb, scale_factor=CELL)
     slope = 0.08 * (torch.rand(2, batch, 1, 1, 1, device=device) - 0.5)
     down, across = (torch.linspace(-1, 1, side * CELL, device=device) for side in (rows, columns))
-    paper = palette[each, codes.flatten(1).amin(1)][:, :, None, None] + slope[0] * down[:, None] + slope[1] * across
-    return (paper + cover * (ink - paper)).clamp(-1, 1)
+    background_rgb = (
+        palette[each, codes.flatten(1).amin(1)][:, :, None, None] + slope[0] * down[:, None] + slope[1] * across
+    )
+    return (background_rgb + cover * (shape_rgb - background_rgb)).clamp(-1, 1)
 
 
 def code_features() -> Tensor:
-    """(CODES, features): colour, pattern, shape, tile, coverage and place in the box. Like codes learn together."""
+    """Returns (CODES, features): colour, pattern, shape, tile, coverage and position in the box.
+
+    Similar codes share features, so training one also trains the others.
+    """
     pattern, colour = np.divmod(np.arange(CODES), len(COLOURS))
     filled = pattern > 0
     shape, tile = np.divmod(pattern - 1, TILES)

@@ -1,4 +1,4 @@
-"""What the demo can be asked for: scenes, and the many ways to put one in words."""
+"""The scenes that the demo can generate, and the prompt templates that describe them."""
 
 import random
 import re

@@ -13,13 +13,13 @@ from transformers import (
     Qwen2VLProcessor,
 )
 
-from training.checkpoint import stir
+from training.checkpoint import randomize_weights
 
 OUTLINE = Path(__file__).parents[1] / "stages/models/qwen_image/outline"
 
 
-class StillsProcessor(Qwen2VLProcessor):
-    """Without the half for videos, which needs torchvision."""
+class ImageOnlyProcessor(Qwen2VLProcessor):
+    """Leaves out the video processor, which needs torchvision."""
 
     def __init__(self, image_processor: Any = None, tokenizer: Any = None, chat_template: Any = None) -> None:
         self.image_token, self.video_token = "<|image_pad|>", "<|video_pad|>"
@@ -47,15 +47,15 @@ def build_pipeline(kind: str = "QwenImagePipeline", *, seed: int = 0, **transfor
         "vae": diffusers.AutoencoderKLQwenImage(base_dim=4, dim_mult=[1, 1, 2, 2], num_res_blocks=1),
     }
     for model in models.values():
-        stir(model.eval())
+        randomize_weights(model.eval())
     with torch.no_grad():
         for name, weight in models["vae"].named_parameters():
             if name.endswith("gamma"):
                 weight.mul_(0.2).add_(1)
         models["vae"].decoder.conv_out.weight.mul_(1.5)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(OUTLINE / "scheduler")
-    pictures = Qwen2VLImageProcessorPil(size={"shortest_edge": 56**2, "longest_edge": 224**2})
-    more = {} if kind == "QwenImagePipeline" else {"processor": StillsProcessor(pictures, tokenizer)}
+    image_processor = Qwen2VLImageProcessorPil(size={"shortest_edge": 56**2, "longest_edge": 224**2})
+    more = {} if kind == "QwenImagePipeline" else {"processor": ImageOnlyProcessor(image_processor, tokenizer)}
     pipeline = getattr(diffusers, kind)(scheduler=scheduler, tokenizer=tokenizer, **models, **more)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -27,7 +27,7 @@ from stages.models.glm_image.grids import CELL, Grid, positions
 from training import pictures, scenes
 from training.checkpoint import MARKERS, START, build_pipeline
 
-# (rows, columns) in cells, and how often each is drawn.
+# (rows, columns) in cells, and each one's sampling weight.
 GRIDS = {(8, 8): 5, (16, 16): 4, (12, 12): 1, (8, 15): 2, (15, 8): 1, (9, 16): 1, (16, 9): 1, (12, 16): 1, (16, 12): 1}
 ABOUT = (
     f"This is a small demo model, not GLM-Image. It draws one to five shapes ({', '.join(scenes.SHAPES)}) in "
@@ -58,7 +58,7 @@ def untrained() -> Any:
         | {"latent_channels": 12, "latents_mean": [LATENT_MEAN] * 12, "latents_std": [LATENT_STD] * 12},
         source_sides=(256, 512),
     )
-    nn.init.zeros_(pipeline.text_encoder.encoder.final_layer_norm.weight)  # the demo writes no text
+    nn.init.zeros_(pipeline.text_encoder.encoder.final_layer_norm.weight)  # the demo renders no text
     pipeline.vision_language_encoder.generation_config.update(do_sample=True, temperature=0.9, top_p=0.95, top_k=0)
     return pipeline
 
@@ -86,7 +86,7 @@ class Examples(torch.utils.data.IterableDataset[Batch]):
         preview = (int(16 * math.sqrt(grid[0] / grid[1])), int(16 * math.sqrt(grid[1] / grid[0])))
         suffix = "<sop>{} {}<eop><sop>{} {}<eop>".format(*grid, *preview) + START
         texts = self.tokenizer([prompt + suffix for prompt in prompts]).input_ids
-        weight = np.concatenate([decisions(preview), decisions(grid)])
+        weight = np.concatenate([loss_weights(preview), loss_weights(grid)])
         shape = (len(texts), -(-(max(map(len, texts)) + len(weight)) // 16) * 16)
         ids, places, weights = np.zeros(shape, np.int64), np.zeros((3, *shape), np.int64), np.zeros(shape, np.float32)
         for row, (text, layout) in enumerate(zip(texts, layouts, strict=True)):
@@ -97,8 +97,8 @@ class Examples(torch.utils.data.IterableDataset[Batch]):
         return {"ids": torch.tensor(ids), "positions": torch.tensor(places), "weights": torch.tensor(weights)}
 
 
-def decisions(grid: Grid) -> np.ndarray:
-    """Loss weights: most cells copy a neighbour, so stress the few where a shape may begin."""
+def loss_weights(grid: Grid) -> np.ndarray:
+    """Most cells copy a neighbour, so the few where a shape may begin get a larger weight."""
     weights = np.ones(grid, np.float32)
     weights[0, 0] = 20
     for slot in range(9):
@@ -107,8 +107,8 @@ def decisions(grid: Grid) -> np.ndarray:
     return weights.ravel()
 
 
-class Factored(nn.Module):
-    """While training, a table's code rows are sums of learned feature rows."""
+class FactoredEmbedding(nn.Module):
+    """A parametrisation for training: each code's embedding is a linear function of its `code_features`."""
 
     def __init__(self, width: int, std: float) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ def dit_loss(model: Any, batch: Batch) -> Tensor:
         crop_coords=torch.zeros_like(size),
         image_rotary_emb=rotary,
     ).sample
-    # An error in velocity is one in the picture times sigma; and the shapes matter more than the background.
+    # A velocity error times sigma is the error in the image. The shapes also weigh more than the background.
     filled = F.interpolate((codes[:, None] >= len(scenes.COLOURS)).float(), scale_factor=4)
     weights = (0.25 + sigma**2) * (1 + 3 * filled)
     return (F.smooth_l1_loss(velocity.float(), noise - clean, beta=0.5, reduction="none") * weights).mean()
@@ -164,8 +164,9 @@ def dit_loss(model: Any, batch: Batch) -> Tensor:
 def vae_loss(model: Any, batch: Batch) -> Tensor:
     images = pictures.render(batch["codes"])
     latents = to_latents(images)
-    blur = torch.rand(len(images), 1, 1, 1, device=images.device) * 0.08  # teaches it to clean up after the denoiser
-    error = model.decode(latents + blur * torch.randn_like(latents)).sample.float() - images
+    # teaches the VAE to remove the noise that the denoiser leaves
+    noise_level = torch.rand(len(images), 1, 1, 1, device=images.device) * 0.08
+    error = model.decode(latents + noise_level * torch.randn_like(latents)).sample.float() - images
     loss = error.abs().mean() + 4 * error.square().mean()
     return loss + F.l1_loss(model.encode(images[:1]).latent_dist.mode().float(), latents[:1])
 
@@ -178,8 +179,8 @@ PARTS: dict[str, tuple[Callable[[Any, Batch], Tensor], int, tuple[str, ...]]] = 
 }
 
 
-class Orthogonal(torch.optim.Optimizer):
-    """Muon, for convolutions too, with the updates of equal shape orthogonalised as one batch."""
+class Muon(torch.optim.Optimizer):
+    """The Muon optimiser, applied to convolutions too. Updates of equal shape are orthogonalised as one batch."""
 
     def __init__(self, weights: list[Tensor], lr: float) -> None:
         shapes = sorted({weight.shape for weight in weights})
@@ -216,12 +217,12 @@ def train(part: str, folder: Path, seconds: float) -> None:
         table = model.get_submodule(name)
         std = 0.02 if name == "lm_head" else 0.5
         nn.init.normal_(table.weight, std=2 * std)
-        parametrize.register_parametrization(table, "weight", Factored(table.weight.shape[1], std))
+        parametrize.register_parametrization(table, "weight", FactoredEmbedding(table.weight.shape[1], std))
     for name, weight in model.named_parameters():
         if "norm1.linear" in name:
             nn.init.zeros_(weight)
         if name.endswith("norm1.linear.bias"):
-            weight.data.view(6, 2, -1)[2::3] = 0.5  # open gates
+            weight.data.view(6, 2, -1)[2::3] = 0.5  # the adaLN gates start at 0.5, not 0
     model.to(device).train()
 
     hidden = {
@@ -230,7 +231,7 @@ def train(part: str, folder: Path, seconds: float) -> None:
         if weight.ndim > 1 and "parametrizations" not in name and "norm" not in name and min(weight.shape[:2]) >= 16
     }
     rest = [weight for weight in model.parameters() if weight not in hidden]
-    optimisers = [Orthogonal(list(hidden), 0), torch.optim.AdamW(rest, betas=(0.9, 0.97), weight_decay=0, fused=True)]
+    optimisers = [Muon(list(hidden), 0), torch.optim.AdamW(rest, betas=(0.9, 0.97), weight_decay=0, fused=True)]
     tokenizer = pipeline.processor.tokenizer if loss_of is ar_loss else None
     workers = min((os.cpu_count() or 1) // 3, 6 if tokenizer else 1)
     examples = Examples(cells if gpu else max(cells // 12, 256), tokenizer)
@@ -270,13 +271,13 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.folder / "model_index.json").exists():
         untrained().save_pretrained(args.folder)
-    card = {
+    metadata = {
         "about": ABOUT,
         "size": [256, 256],
         "trained_sizes": [[columns * CELL, rows * CELL] for rows, columns in GRIDS],
         "edit_notice": "The demo model was not trained to edit, so this picture does not follow its sources.",
     }
-    (args.folder / "stagegraph.json").write_text(json.dumps(card) + "\n")
+    (args.folder / "stagegraph.json").write_text(json.dumps(metadata) + "\n")
     spawn = multiprocessing.get_context("spawn")
     jobs = [spawn.Process(target=train, args=(part, args.folder, args.seconds)) for part in args.parts]
     for job in jobs:

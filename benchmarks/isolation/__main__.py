@@ -1,9 +1,9 @@
-"""Checks that a rough client hurts no other, on a real server of tiny models with a cap on its memory.
+"""Checks that a misbehaving client affects no other, on a real server of tiny models with a cap on its memory.
 
 python -m benchmarks.isolation
 python -m benchmarks.isolation burst
 
-Under each load, another client's seeded picture must be right and on time, and /health must answer within a second.
+Under each load, another client's seeded image must be correct and on time, and /health must answer within a second.
 `burst` sends 1,100 requests at once to stages that only sleep, and times /health. The status is 1 if a check fails.
 """
 
@@ -33,15 +33,15 @@ from tests.support.servers.ray_serve import serving
 
 PICTURE = {"model": PICTURES, "prompt": "a cat", "size": "64x64", "num_inference_steps": 2, "seed": 1}
 HEALTH_S, BURST_HEALTH_S, PICTURE_S = 1, 2, 5
-LOAD_S = 40  # after which a load is given up
+LOAD_S = 40  # the timeout of one load
 CAP_MB = 1000  # above what the warm server uses
-MAX_WAIT_S = 30  # short, so that sockets which counted as work would shut others out within the trial
+MAX_WAIT_S = 30  # short, so that the trial would see 429s if idle WebSockets counted towards the backlog
 BURST = 1100
 
 
 @contextlib.contextmanager
 def repeating(action: Callable[[], Any], pause_s: float) -> Iterator[list[Any]]:
-    """Collects the results of an action that a thread of its own repeats for as long as the block lasts."""
+    """Repeats an action on a background thread while the block runs, and collects its results."""
     results, done = list[Any](), threading.Event()
 
     def repeat() -> None:
@@ -58,7 +58,7 @@ def repeating(action: Callable[[], Any], pause_s: float) -> Iterator[list[Any]]:
 
 
 def health(client: httpx.Client) -> float:
-    """Seconds, or infinity for anything but a 200."""
+    """Returns the latency of /health in seconds, or infinity if it does not answer 200."""
     began = time.perf_counter()
     with contextlib.suppress(httpx.HTTPError):
         client.get("/health").raise_for_status()
@@ -91,7 +91,7 @@ class MemoryCap:
         return (private + shared) / 1e6
 
 
-async def under(load: Callable[..., Any], url: str, cap: MemoryCap, expected: str) -> bool:
+async def check_under_load(load: Callable[..., Any], url: str, cap: MemoryCap, expected: str) -> bool:
     pictures: list[tuple[bool, float]] = []
 
     async def another_client() -> None:
@@ -134,11 +134,11 @@ def isolation(names: Sequence[str]) -> bool:
             expected = httpx.post(server.url + GENERATIONS, json=PICTURE, timeout=60).json()["data"][0]["b64_json"]
             cap, loads = MemoryCap(), [load for load in LOADS if load.__name__ in names or not names]
             show("server", start_s=server.start_s, memory_mb=round(cap.start_mb), cap_mb=round(cap.start_mb + CAP_MB))
-            return all([asyncio.run(under(load, server.url, cap, expected)) for load in loads])  # noqa: C419
+            return all([asyncio.run(check_under_load(load, server.url, cap, expected)) for load in loads])  # noqa: C419
 
 
 async def burst(url: str, count: int = BURST, seconds: float = 25) -> bool:
-    """The clients that still wait after that long all leave at once, which is timed too."""
+    """Sends `count` requests at once and times /health, also after the clients that still wait have disconnected."""
     with httpx.Client(base_url=url, timeout=60) as client:
         async with connect(url) as session:
             work = [asyncio.create_task(timed(session.post(GENERATIONS, json={"prompt": "a"}))) for _ in range(count)]

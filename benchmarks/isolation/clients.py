@@ -1,6 +1,6 @@
 """The loads of `benchmarks.isolation`: each is one client that sends too much, too slowly, or reads nothing.
 
-Each load runs, calls `meanwhile` at its height, and gives the outcomes that its own requests had.
+Each load runs, calls `run_other_client` at its peak, and returns the statuses of its own requests.
 """
 
 import asyncio
@@ -22,13 +22,13 @@ from yarl import URL
 
 MIB = 2**20
 GENERATIONS, ADMIN_KEY = "/v1/images/generations", "isolation-trial"
-PICTURES, VIDEOS = "pictures", "videos"  # the served names of a model that does not edit, and one that watches videos
-Meanwhile = Callable[[], Awaitable[None]]
+PICTURES, VIDEOS = "pictures", "videos"  # served names: a model that cannot edit, and one that takes video input
+OtherClient = Callable[[], Awaitable[None]]
 
 
 @functools.cache
 def bodies() -> dict[str, bytes]:
-    """Made before the trial, so that making them delays no measurement."""
+    """Builds the large request bodies. It is called before the trial, so that it delays no measurement."""
     picture, clip = io.BytesIO(), io.BytesIO()
     Image.new("RGB", (8192, 8192), "teal").save(picture, "png")
     with av.open(clip, "w", "mp4") as file:
@@ -58,7 +58,7 @@ async def post(session: aiohttp.ClientSession, path: str, body: bytes) -> int:
 
 @contextlib.asynccontextmanager
 async def raw_request(url: URL, body: bytes, length: int, *headers: str) -> AsyncIterator[Callable[[], Awaitable[int]]]:
-    """Sends `body` of the `length` that it promises. Gives a function that reads the status, and nothing more."""
+    """Sends `body` with a content-length of `length`. Yields a function that reads only the response's status."""
     loop, lines = asyncio.get_running_loop(), [f"host: {url.authority}", f"content-length: {length}", *headers]
 
     async def status() -> int:
@@ -73,31 +73,31 @@ async def raw_request(url: URL, body: bytes, length: int, *headers: str) -> Asyn
         yield status
 
 
-async def large_json(session: aiohttp.ClientSession, url: URL, meanwhile: Meanwhile) -> list[Any]:
+async def large_json(session: aiohttp.ClientSession, url: URL, run_other_client: OtherClient) -> list[Any]:
     async def send() -> list[int]:
         refused = [post(session, GENERATIONS, bodies()[name]) for name in ("keys", "lists")]
         return [*await asyncio.gather(*refused), await post(session, "/v1/rollouts", bodies()["numbers"])]
 
-    return (await asyncio.gather(send(), meanwhile()))[0]
+    return (await asyncio.gather(send(), run_other_client()))[0]
 
 
-async def huge_pictures(session: aiohttp.ClientSession, url: URL, meanwhile: Meanwhile) -> list[Any]:
+async def huge_pictures(session: aiohttp.ClientSession, url: URL, run_other_client: OtherClient) -> list[Any]:
     edits = asyncio.gather(*(post(session, "/v1/images/edits", bodies()["edit"]) for _ in range(3)))
-    return [*(await asyncio.gather(edits, meanwhile()))[0]]
+    return [*(await asyncio.gather(edits, run_other_client()))[0]]
 
 
-async def stalled_uploads(session: aiohttp.ClientSession, url: URL, meanwhile: Meanwhile) -> list[Any]:
+async def stalled_uploads(session: aiohttp.ClientSession, url: URL, run_other_client: OtherClient) -> list[Any]:
     async with contextlib.AsyncExitStack() as stack:
         half = b" " * 50 * MIB
         for _ in range(10):
             await stack.enter_async_context(raw_request(url, half, 60 * MIB))
         status = await stack.enter_async_context(raw_request(url, b"{", 1000, "x-request-timeout: 2"))
-        await meanwhile()
+        await run_other_client()
         return [await asyncio.wait_for(status(), 10)]
 
 
-async def unread_stream(session: aiohttp.ClientSession, url: URL, meanwhile: Meanwhile) -> list[Any]:
-    """Then a trainer commits a LoRA that changes nothing."""
+async def unread_stream(session: aiohttp.ClientSession, url: URL, run_other_client: OtherClient) -> list[Any]:
+    """Opens a stream and never reads it. A trainer's commit of a no-op LoRA must still succeed."""
     fields = {"model": PICTURES, "prompt": "a", "size": "192x192", "n": 6, "num_inference_steps": 2, "stream": True}
     body, admin = json.dumps(fields | {"partial_images": 1}).encode(), {"authorization": f"Bearer {ADMIN_KEY}"}
     shapes = {"img_in.lora_A.weight": (1, 64), "img_in.lora_B.weight": (32, 1)}
@@ -108,27 +108,27 @@ async def unread_stream(session: aiohttp.ClientSession, url: URL, meanwhile: Mea
             path = f"/v1/weights/updates/{(await reply.json())['id']}"
         (await session.put(f"{path}/buckets/0", data=bucket, headers=admin)).raise_for_status()
         commit = session.post(f"{path}/commit", json={"buckets": 1}, headers=admin)
-        return [opened, (await asyncio.gather(commit, meanwhile()))[0].status]
+        return [opened, (await asyncio.gather(commit, run_other_client()))[0].status]
 
 
-async def waiting_sockets(session: aiohttp.ClientSession, url: URL, meanwhile: Meanwhile) -> list[Any]:
-    """Another client's speech is asked for while they wait, and after they have closed."""
+async def waiting_sockets(session: aiohttp.ClientSession, url: URL, run_other_client: OtherClient) -> list[Any]:
+    """Leaves speech WebSockets idle in mid-sentence. Speech requests must succeed then, and after they close."""
     speech = json.dumps({"input": "Hello.", "seed": 1}).encode()
     async with contextlib.AsyncExitStack() as stack:
         for _ in range(8):
             websocket = await stack.enter_async_context(session.ws_connect("/v1/audio/speech/stream"))
             await websocket.send_json({"type": "session.config", "split_granularity": "sentence"})
             await websocket.send_json({"type": "input.text", "text": "Good morning. This is only half of"})
-        await asyncio.gather(meanwhile(), asyncio.sleep(8))
+        await asyncio.gather(run_other_client(), asyncio.sleep(8))
         during = await post(session, "/v1/audio/speech", speech)
     return [during, await post(session, "/v1/audio/speech", speech)]
 
 
-async def large_clips(session: aiohttp.ClientSession, url: URL, meanwhile: Meanwhile) -> list[Any]:
-    return [(await asyncio.gather(post(session, "/v1/chat/completions", bodies()["clips"]), meanwhile()))[0]]
+async def large_clips(session: aiohttp.ClientSession, url: URL, run_other_client: OtherClient) -> list[Any]:
+    return [(await asyncio.gather(post(session, "/v1/chat/completions", bodies()["clips"]), run_other_client()))[0]]
 
 
-# Each with the outcomes that it should have.
+# Each load, with the statuses that its requests should get.
 LOADS = {
     large_json: [400, 400, 400],
     huge_pictures: [400, 400, 400],

@@ -124,7 +124,7 @@ def wide(checkpoint, tmp_path_factory):
     config.text_config.rope_parameters["mrope_section"] = [1, 2, 2, 1, 1, 1]
     torch.manual_seed(0)
     model = GlmImageForConditionalGeneration(config)
-    tiny_glm.stir(model)
+    tiny_glm.randomize_weights(model)
     model.save_pretrained(folder / "vision_language_encoder")
     return folder
 

@@ -6,7 +6,7 @@ from diffusers import GlmImagePipeline
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from training.checkpoint import MARKERS, build_pipeline, stir
+from training.checkpoint import MARKERS, build_pipeline, randomize_weights
 
 CODES = 96
 
@@ -30,7 +30,7 @@ def save_checkpoint(folder):
         source_sides=(64, 256),
     )
     for part in (pipeline.vision_language_encoder, pipeline.text_encoder, pipeline.transformer, pipeline.vae):
-        stir(part)
+        randomize_weights(part)
     pipeline.save_pretrained(folder)
 
 

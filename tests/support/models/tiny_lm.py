@@ -34,7 +34,7 @@ def save_lm(folder, kind="llama", **changes):
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": 2, "vocab_size": len(names), "max_position_embeddings": CONTEXT}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | changes, eos_token_id=1))
-    tiny_glm.stir(model)
+    tiny_glm.randomize_weights(model)
     with torch.no_grad():
         model.model.norm.weight.normal_()  # or a tied head would repeat its input for ever
         model.lm_head.weight[1] = 0  # greedy answers never end by themselves
