@@ -67,8 +67,8 @@ class Settings(Strict):
     )
     deterministic: bool | None = Field(
         default=None,
-        description="Uses batch-invariant kernels, so that a seed gives the same bytes in any batch. The default is "
-        "true.",
+        description="Makes a seed give the same bytes in any batch and after a restart: the compiler does not choose "
+        "kernels by timing them, and images share no denoising steps. The default is true.",
     )
     quantization: Literal["none", "fp8", "int8"] | None = Field(
         default=None,
