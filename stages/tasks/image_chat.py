@@ -27,12 +27,14 @@ async def resolve_image_chat(given: Mapping[str, Any], context: RequestContext) 
     if isinstance(fields.get("response_format"), dict):  # chat's own field of that name, which is about text
         fields["response_format.type"] = fields.pop("response_format")
     fields.pop("stream_options", None)  # usage is always sent
-    prompt, sources = _read_messages(fields.pop("messages", None))
+    prompt, sources = _read_messages(messages := fields.pop("messages", None))
     try:
         refuse_sources(fields)
-        return ImageChat(await context.resolve("images", {**fields, "prompt": prompt, "image": sources}))
+        generation = await context.resolve("images", {**fields, "prompt": prompt, "image": sources})
     except BadRequest as error:
         raise BadRequest("messages", str(error)) if error.field in ("prompt", "image") else error from None
+    generation.ignored += [f"messages[{index}]" for index, each in enumerate(messages) if each.get("role") != "user"]
+    return ImageChat(generation)
 
 
 class ImageChat:

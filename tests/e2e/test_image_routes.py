@@ -105,6 +105,13 @@ def test_chat(sdk, client):
     assert (message["message"]["content"], len(message["message"]["images"])) == ("", 1)
 
 
+def test_chat_names_the_messages_that_are_not_part_of_the_prompt(client):
+    messages = [{"role": role, "content": "a cat"} for role in ("system", "user", "assistant", "user")]
+    reply = client.post(CHAT, json={"messages": messages, "size": "64x64", "num_inference_steps": 1})
+    assert reply.json()["ignored_fields"] == ["messages[0]", "messages[2]"]
+    assert reply.headers["x-ignored-fields"] == "messages[0],messages[2]"
+
+
 def test_timings_and_ignored_fields(client):
     reply = client.post(GENERATIONS, json=QUICK | {"style": "vivid", "a\r\nb": 1, "return_stage_metrics": True})
     metrics = reply.json()["metrics"]
