@@ -1,0 +1,47 @@
+site_name: stagegraph
+site_description: Serves multi-stage generative models as a Ray Serve graph, behind an OpenAI-compatible API
+theme:
+  name: mkdocs
+  navigation_depth: 3
+
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Quick start: quickstart.md
+  - Concepts: concepts.md
+  - Guides:
+      - guides/images.md
+      - guides/speech.md
+      - guides/chat.md
+      - guides/video.md
+      - guides/unified.md
+      - guides/rollouts.md
+      - guides/command.md
+      - guides/playground.md
+      - guides/configuration.md
+      - guides/vllm-omni.md
+      - guides/plugin.md
+  - Operations:
+      - operations/cluster.md
+      - operations/placement.md
+      - operations/security.md
+      - operations/monitoring.md
+      - operations/faults.md
+      - operations/jobs.md
+      - operations/troubleshooting.md
+  - Reference:
+      - reference/config.md
+      - reference/routes.md
+      - reference/python.md
+      - reference/models.md
+      - reference/performance.md
+      - reference/verification.md
+      - reference/demo.md
+  - Architecture: architecture.md
+  - Contributing: contributing.md
