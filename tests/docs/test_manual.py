@@ -35,8 +35,11 @@ BLOCKS = [
     for page in PAGES
     for block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
-# These need a cloud, a cluster, a rival or a new environment, or run these tests.
-NOT_RUN = ("aws", "docker", "ray", "kubectl", "vllm", "python3", "pip", "pytest", "export", ".ci/vllm")
+NOT_RUN = (
+    *("aws", "docker", "ray", "kubectl", "vllm"),  # these need a cloud, a cluster or another server
+    *("python3", "pip", "export", ".ci/lock", ".ci/vllm"),  # these make or change an environment
+    *("pytest", "ruff", "mypy", "lint-imports", "mkdocs", ".ci/run"),  # CI runs these itself
+)
 LEGACY = "stage_args: [{stage_id: 0, stage_type: llm}, {stage_id: 1, stage_type: diffusion}]"
 
 
@@ -111,6 +114,8 @@ def test_commands(page, script, servers, tmp_path, monkeypatch):
                 assert main(["check", *_with_no_download(settings)]) == 0
             case ["stagegraph", *rest]:
                 assert main(rest) == 0
+            case ["python", "-m", "tools.reference"]:
+                pass  # it would rewrite the pages that test_reference.py checks
             case ["python", "-m", module, *arguments]:
                 _parse_only(module, arguments)
             case _:
@@ -156,12 +161,28 @@ def test_configs(page, text):
     assert load_config(yaml.safe_load(text)).model_fields_set >= yaml.safe_load(text).keys()
 
 
+def test_the_plugin_guide_quotes_code_that_is_tested():
+    files = [
+        *ROOT.glob("examples/flux/*/*.py"),
+        *ROOT.glob("stages/models/causal_lm/*.py"),
+        ROOT / "tests/api/test_new_task.py",
+    ]
+    known = {"...", *(line.strip() for file in files for line in file.read_text().splitlines())}
+    quoted = [line.strip() for page, text in blocks("py") if page == "plugin" for line in text.splitlines()]
+    assert quoted
+    assert [line for line in quoted if line not in known] == []
+
+
+def without_code(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
+    """As plain files, with GitHub's anchors. `mkdocs build` checks the site's links, and that its nav has each page."""
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", without_code(page))):
         path = page.parent / target if target else page
         assert path.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            headings = re.findall(r"^#+ (.*)", without_code(path), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
-    assert page.name in PAGES[0].read_text() or page == PAGES[0]
