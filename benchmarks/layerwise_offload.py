@@ -68,7 +68,7 @@ def main() -> None:
     args = parser.parse_args()
     checkpoint, gpu = open_model(args.model, dummy=True).checkpoint, torch.cuda.is_available()
     runtime = Runtime(StageOptions(checkpoint, gpu=gpu, enable_layerwise_offload=True))
-    original, outputs = build(runtime), []
+    original, outputs = build(runtime), list[torch.Tensor]()
     inputs = inputs_for(original.config, args.side, runtime)
     for name, offload in {"ours": offload_with_ours, "diffusers": offload_with_diffusers}.items():
         model = original if outputs else copy.deepcopy(original)
