@@ -34,7 +34,7 @@ def add_voice(folder, name, **changes):
 @pytest.mark.parametrize("voice", ["ljspeech", "john"])
 def test_the_stages_equal_the_uncut_model(voice):
     message = passage(TEXT, voice=voice, options=QUIET)
-    ids = stages()[0].open(message).script.ids
+    ids = stages()[0].open(message).phonemes.ids
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     uncut = onnxruntime.InferenceSession(model().checkpoint.path(stages()[0].voices[voice].file), options)
@@ -86,7 +86,7 @@ def test_a_sentence_ends_in_silence():
 def test_usage_and_the_length_limit():
     whole, cut = (run(stages()[0], passage("Good morning.", max_tokens=limit)) for limit in (5000, 20))
     assert whole.usage.output == sum(len(window.frames) for window in whole.outputs) > 20
-    assert (cut.usage.text, cut.usage.output) == (len(whole.script.ids), 20)
+    assert (cut.usage.text, cut.usage.output) == (len(whole.phonemes.ids), 20)
     assert cut.outputs[1:] == [Truncated()]
 
 
