@@ -163,7 +163,7 @@ def test_chunks_sound_as_the_whole_does(speakers, monkeypatch, padded):
         chunker.frames.append(frame)
         pieces += chunker.take(final=count == len(frames))
     jobs = run_together(stage, pieces, random.Random(1))
-    sums = F.embedding(torch.from_numpy(frames) + stage.books, stage.vectors).sum(1)
+    sums = F.embedding(torch.from_numpy(frames) + stage.codebook_offsets, stage.vectors).sum(1)
     whole = stage.codec.samples(stage.codec.latents(sums[None]))[0]
     np.testing.assert_allclose(np.concatenate([job.outputs[0].wave for job in jobs]), whole, atol=1e-5, rtol=0)
     assert max(len(piece.codes) for piece in pieces) < 40
