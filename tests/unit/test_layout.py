@@ -71,7 +71,7 @@ def test_the_gpu_tests_collect_with_no_pyav_and_no_other_test_tools():
 @pytest.mark.parametrize(
     ("names", "absent"),
     [
-        (["placement", "seeds", "faults", "ceiling"], ["av", "pytest", "torch"]),
+        (["seeds", "cluster.placement", "cluster.faults", "cluster.ceiling"], ["av", "pytest", "torch"]),
         (["speed", "accuracy"], ["av", "pytest"]),
     ],
 )

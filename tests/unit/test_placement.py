@@ -1,4 +1,4 @@
-"""The planner, against a model of how Ray hands out GPUs. `python -m benchmarks.placement` does this on real Ray."""
+"""The planner, against a model of how Ray assigns GPUs. `benchmarks.cluster.placement` checks it on real Ray."""
 
 import itertools
 import logging

@@ -1,7 +1,7 @@
 """Kills every process of a server that has accepted 20 video jobs, starts it again, and checks all 20.
 
-python -m benchmarks.restart
-python -m benchmarks.restart --postgres
+python -m benchmarks.cluster.restart
+python -m benchmarks.cluster.restart --postgres
 """
 
 import argparse

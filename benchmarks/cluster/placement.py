@@ -161,7 +161,7 @@ def run_cluster(nodes: Sequence[int], cases: Sequence[tuple[Sequence[str], int]]
     """Prints each case as it ends, and returns the number that passed."""
     passed = shown = 0
     with local_cluster(*nodes) as cluster:
-        command = [sys.executable, "-m", "benchmarks.placement", "--driver", json.dumps([cases, sum(nodes)])]
+        command = [sys.executable, "-m", "benchmarks.cluster.placement", "--driver", json.dumps([cases, sum(nodes)])]
         cluster.nodes.append(driver := Process(command, cluster.environment, cluster.home / "driver.log"))
         while shown < len(cases):
             time.sleep(1)

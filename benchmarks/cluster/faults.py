@@ -1,7 +1,7 @@
 """Kills replicas and a node under seeded requests, or offers ten times the load that the stages can serve.
 
-python -m benchmarks.faults kills
-python -m benchmarks.faults overload
+python -m benchmarks.cluster.faults kills
+python -m benchmarks.cluster.faults overload
 """
 
 import argparse

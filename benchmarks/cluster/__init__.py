@@ -1,0 +1,1 @@
+"""Benchmarks of scaling, placement and fault tolerance, on a local Ray cluster."""
