@@ -402,9 +402,7 @@ class Model:
 
     checkpoint: Checkpoint
     stages: tuple[StageSpec, ...]
-    tasks: Mapping[
-        str, Any
-    ]  # each a `Task`, by the name that callers ask for: images, text, speech, video, or any other
+    tasks: Mapping[str, Any]  # each a `Task`, by name: images, text, speech, video, or any other
     about: str | None
 
     def __init__(

@@ -223,7 +223,9 @@ def _route_notes(operation: Schema) -> Iterator[str]:
 def _route_fields(route: str, operation: Schema, shown: dict[str, list[Row]]) -> Iterator[str]:
     """A body that is nearly the same as one in `shown` is given as its differences from that."""
     if query := [each for each in operation.get("parameters", ()) if each["in"] == "query"]:
-        rows = [(f"`{each['name']}`", values_of(each["schema"]), default_of(each["schema"])) for each in query]
+        rows: list[tuple[str, ...]] = [
+            (f"`{each['name']}`", values_of(each["schema"]), default_of(each["schema"])) for each in query
+        ]
         yield table(("Query parameter", "Values", "Default"), rows)
     body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
     rows = [

@@ -73,7 +73,7 @@ def plan_stages(
                 *(key, stage.max_replicas, configs[key].max_replicas, gpus.count),
             )
         given = spec.defaults | stage.given()
-        holds_for = spec.feeds and address(name, spec.feeds.stage)
+        holds_for = address(name, spec.feeds.stage) if spec.feeds else None
         # Held work would mislead the autoscaler of either stage, so then it is held only if the config asks for that.
         scales = stage.autoscaling_config or (holds_for and configs[holds_for].autoscaling_config)
         if not given.pop("hold_for_backlog", holds_for in placement.neighbours and not scales):

@@ -131,8 +131,8 @@ class Driver:
                         event.result()
                         admission.finish()
         finally:
-            for task in run.tasks:
-                task.cancel()
+            for sample in run.tasks:
+                sample.cancel()
 
     def admission(self, task: str) -> Admission:
         """Each task has its own, as a long video says nothing of how long a chat will wait."""

@@ -94,4 +94,4 @@ def _open(config: ModelConfig, key: str, task: str) -> Model:
 
 def _joined(voice: Model, aligner: Model) -> Model:
     stages = (dataclasses.replace(spec, checkpoint=aligner.checkpoint) for spec in aligner.stages)
-    return dataclasses.replace(voice, stages=(*voice.stages, *stages), align=aligner.align)
+    return dataclasses.replace(voice, stages=(*voice.stages, *stages), tasks={**voice.tasks, "align": aligner.align})

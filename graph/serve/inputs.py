@@ -6,7 +6,6 @@ its jobs. So the replica answers a call with its actor's name, and the caller se
 
 import asyncio
 import contextlib
-import functools
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -48,7 +47,8 @@ class InputReceiver:
             while not isinstance(item := await queue.get(), EndOfInput):
                 yield item
 
-        self._calls[call_id] = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+        loop = asyncio.get_running_loop()
+        self._calls[call_id] = lambda item: loop.call_soon_threadsafe(queue.put_nowait, item)
         try:
             yield call_id, inputs()
         finally:
