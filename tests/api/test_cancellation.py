@@ -1,5 +1,6 @@
 """A client that disconnects frees the stages. Their jobs are made endless, so no test can pass by waiting for them."""
 
+import asyncio
 import contextlib
 import pkgutil
 import time
@@ -7,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from graph.api.app import create_app
 from stages.families import open_model
 from tests.support.api_client import CHAT, abandoned_request, in_flight, stage_status, wait_until
 from tests.support.models.tiny_lm import save_lm, user
@@ -17,10 +19,30 @@ from tests.support.speech_client import SPEECH, SpeechSocket, speech_samples
 TEXT = "One sentence. And a second one. Then a third."
 
 
+def app_as_under_serve(*arguments):
+    """Serve cancels a request's task when its client disconnects, and uvicorn does not."""
+    app = create_app(*arguments)
+
+    async def call(scope, receive, send):
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        messages = asyncio.Queue()
+        request = asyncio.create_task(app(scope, messages.get, send))
+        while (message := await receive())["type"] != "http.disconnect":
+            messages.put_nowait(message)
+        request.cancel()
+        await asyncio.wait([request])
+
+    return call
+
+
 @contextlib.contextmanager
 def serve_stallable(**folders):
     """A client, which has each stage's class in `targets`."""
-    with serve_in_process(**{key: str(folder) for key, folder in folders.items()}) as api:
+    with (
+        mock.patch("tests.support.servers.in_process.create_app", app_as_under_serve),
+        serve_in_process(**{key: str(folder) for key, folder in folders.items()}) as api,
+    ):
         api.targets = {spec.name: spec.target for each in folders.values() for spec in open_model(str(each)).stages}
         yield api
 

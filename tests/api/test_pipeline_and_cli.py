@@ -130,7 +130,7 @@ def test_check_counts_the_weights(qwen, capsys, load_format):
 def test_check_against_reference(checkpoint, qwen, capsys):
     words = ["num_gpus=0", "--against-reference", *SMALL]
     assert main(["check", str(checkpoint), *words]) == main(["check", str(qwen.folder), *words]) == 0
-    with mock.patch("stages.flow.decoder.framed", lambda image, _: image.rotate(90)):
+    with mock.patch("stages.flow.decoder.fit_to_frame", lambda image, _: image.rotate(90)):
         assert main(["check", str(qwen.folder), *words]) == 1
     assert main(["check", "ByteDance-Seed/BAGEL-7B-MoT", "load_format=dummy", *words]) == 1
     said = capsys.readouterr()

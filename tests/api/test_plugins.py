@@ -31,7 +31,8 @@ def test_a_broken_plugin_is_named_and_stops_no_other_model(tmp_path, monkeypatch
 
 VOICE_PLUGIN = """
 import numpy as np
-from stages.contract import Job, Model, SpeechTask, Stage, StageSpec
+from stages.contract import Job, Model, Stage, StageSpec
+from stages.tasks.speech import SpeechTask
 from stages.speech.flow import talk
 from stages.requests.speech import Samples
 

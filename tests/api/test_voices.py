@@ -152,7 +152,7 @@ def test_a_listener_who_leaves_frees_the_talker(cloning):
     talker, steps = cloning.links["talker"], []
     with cloning.stream("POST", SPEECH, json=asked):
         wait_until(lambda: talker.load() == (1, 0))
-    wait_until(lambda: steps.extend(talker.backlog().work) or talker.load() == (0, 0))
+    wait_until(lambda: steps.extend(talker.loop.backlog().work) or talker.load() == (0, 0))
     assert min(steps, default=4096) > 3000
 
 
