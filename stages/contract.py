@@ -229,9 +229,9 @@ class ImageTask(Task):
         self,
         given: Mapping[str, Any],
         context: RequestContext,
-        check: Callable[[ImageGeneration], Awaitable[Any]] | None = None,
+        before_decode: Callable[[ImageGeneration], Awaitable[Any]] | None = None,
     ) -> ImageGeneration:
-        """Sources are decoded only after admission, the model's checks and any further `check`."""
+        """Sources are decoded only after admission, the model's checks and those of `before_decode`."""
         given = dict(given)
         images = pop_sources(given)
         fields, ignored = self._parse(given)
@@ -248,8 +248,8 @@ class ImageTask(Task):
         with context.admit():
             sources = await context.uploads.add_pictures(images, self.sizes)
             draft = generation(sources)
-            if check:
-                await check(draft)
+            if before_decode:
+                await before_decode(draft)
             await context.uploads.decode()
         return generation(sources)
 

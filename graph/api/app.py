@@ -21,7 +21,7 @@ from graph.api.videos.job_runner import VideoJobs
 from graph.config.schema import Config
 from graph.deploy.plan import Plan
 from graph.media import audio_files
-from graph.runtime.context import Runtime
+from graph.runtime.context import ServerRuntime
 from graph.runtime.served_models import ServedModels
 from graph.runtime.stage_table import StageHandle
 from graph.storage import service
@@ -37,7 +37,7 @@ def create_app(
 ) -> FastAPI:
     """`instance` is a name that only the replicas of this server have."""
     app = FastAPI(title="stagegraph", docs_url=None, redoc_url=None, lifespan=_lifespan, responses=openapi.ERRORS)
-    app.state.runtime = runtime = Runtime(served, handles, config, plans, instance)
+    app.state.runtime = runtime = ServerRuntime(served, handles, config, plans, instance)
     app.state.config, app.state.plans = config, plans
     app.state.store_health, app.state.video_jobs = StoreHealth(runtime.storage), VideoJobs(runtime)
     app.state.sockets = Connections()

@@ -40,8 +40,11 @@ class PlannedStage(Protocol):
     def options(self) -> StageOptions: ...
 
 
-class Runtime:
-    """`instance` is a name that only the replicas of this server have."""
+class ServerRuntime:
+    """The models, stores and weight versions that all requests share.
+
+    `instance` is a name that only the replicas of this server have.
+    """
 
     def __init__(
         self,
@@ -91,7 +94,7 @@ class Context(RequestContext):
 
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: ServerRuntime,
         id: str,
         key: ApiKey | None,
         deadline: float | None,

@@ -13,7 +13,7 @@ from stages.messages import Weights
 from stages.weights.identity import WeightsId, digest, fingerprint
 from stages.weights.names import Names, Scaling
 from stages.weights.retention import Retention
-from stages.weights.store import Entry, Manifest, Store
+from stages.weights.store import Entry, Manifest, WeightStore
 
 DRAIN_S = 600
 log = logging.getLogger("ray.serve")
@@ -27,7 +27,7 @@ class WeightVersionManager:
 
     def __init__(self, driver: Driver, stage: str, options: StageOptions) -> None:
         self.driver, self.stage, self.options = driver, stage, options
-        self.store = Store(options.store or "")
+        self.store = WeightStore(options.store or "")
         self.retention = Retention(self.store)
         self.current = self.store.current() if options.store else Manifest()
         known = self.current.id and WeightsId.parse(self.current.id).checkpoint  # if only the ingress has restarted

@@ -19,7 +19,7 @@ from stages.errors import BadSetup, StorageFull, Unavailable
 
 if TYPE_CHECKING:
     from graph.storage.db.server_store import ServerStore
-    from graph.storage.db.store import Store
+    from graph.storage.db.store import JobStore
 
 SWEEP_S = 60
 DISK_FULL = "the server's disk for jobs and results is full; delete some, or wait until some expire"
@@ -43,11 +43,11 @@ class Storage:
             self._open()
 
     @property
-    def store(self) -> "Store | None":
+    def store(self) -> "JobStore | None":
         """None until it has been needed."""
         return self._opened.store if self._opened else None
 
-    async def use(self, action: Callable[["Store"], T]) -> T:
+    async def use(self, action: Callable[["JobStore"], T]) -> T:
         return await self.use_jobs(lambda jobs: action(jobs.store))
 
     async def use_jobs(self, action: Callable[["ServerStore"], T]) -> T:
@@ -106,10 +106,10 @@ class Storage:
     def _connect(self) -> "ServerStore":
         from graph.storage.db.server_store import ServerStore
         from graph.storage.db.servers import ServerRegistry
-        from graph.storage.db.store import Store
+        from graph.storage.db.store import JobStore
 
         paths, registry = self.paths, None
-        store = Store(paths.database, paths.results, paths.default_results)
+        store = JobStore(paths.database, paths.results, paths.default_results)
         self._closing.callback(store.engine.dispose)
         self._import_old_folders()
         if paths.is_default and self.models:

@@ -11,7 +11,7 @@ from graph.storage.service import Storage
 from stages.errors import QuotaExceeded
 
 if TYPE_CHECKING:
-    from graph.storage.db.store import Store
+    from graph.storage.db.store import JobStore
 
 LIFETIME_S = 24 * 3600  # from a job's end
 # These limits are for each key. A job holds no connection, so nothing else would bound these.
@@ -63,7 +63,7 @@ class VideoStore:
         await self._by_id(key, name, lambda store, owner: store.delete(owner, name))
         self.storage.request_sweep()
 
-    async def _by_id(self, key: ApiKey | None, name: str, action: Callable[["Store", str], T]) -> T | None:
+    async def _by_id(self, key: ApiKey | None, name: str, action: Callable[["JobStore", str], T]) -> T | None:
         if not re.fullmatch(ID, name):
             return None
         return await self.storage.use_jobs(lambda jobs: action(jobs.store, jobs.owner_for(key, name)))

@@ -62,7 +62,7 @@ class RolloutTask(Task):
         # As in verl-omni, only a negative prompt turns CFG on.
         image_task: ImageTask = dataclasses.replace(context.tasks["images"], blank_negative_prompt=None)
         shared = {**general, "prompt": "-", "seed": fields.seed if isinstance(fields.seed, int) else None}
-        images = await image_task.resolve(shared, context, check=build_request)
+        images = await image_task.resolve(shared, context, before_decode=build_request)
         request = await build_request(images)
 
         images.ignored += sorted(general.keys() & ENCODING_FIELDS | (set() if request.sde else own.keys() & SDE_FIELDS))

@@ -13,7 +13,7 @@ import time
 import weakref
 from pathlib import Path
 
-from stages.weights.store import FOLDER_PREFIX, Manifest, Store
+from stages.weights.store import FOLDER_PREFIX, Manifest, WeightStore
 
 HEARTBEAT_S = 30
 STOPPED_AFTER_S = 600
@@ -23,7 +23,7 @@ log = logging.getLogger("ray.serve")
 
 
 class Retention:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WeightStore) -> None:
         self.store = store
         self.superseded: set[str] = set()  # the ids of other runs' versions that this run has continued from
         self._lock = threading.Lock()
@@ -66,7 +66,7 @@ class Retention:
                 log.warning("weights_store is nearly full; removing %s, which a stopped server left", other.folder)
                 shutil.rmtree(other.folder, ignore_errors=True)
 
-    def _others(self, silent_s: float = -float("inf")) -> list[tuple[Store, float]]:
+    def _others(self, silent_s: float = -float("inf")) -> list[tuple[WeightStore, float]]:
         """Lists this user's other stores that have had no heartbeat for `silent_s`, with its time, oldest first."""
         found = []
         for folder in set(self.store.folder.parent.glob(f"{FOLDER_PREFIX}*")) - {self.store.folder}:
@@ -74,7 +74,7 @@ class Retention:
                 status = folder.lstat()
                 ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
                 if ours and time.time() - status.st_mtime > silent_s:
-                    found.append((Store(Path(folder)), status.st_mtime))
+                    found.append((WeightStore(Path(folder)), status.st_mtime))
         return sorted(found, key=lambda each: each[1])
 
 

@@ -55,7 +55,7 @@ def fresh_folder(parent: Path | None) -> str:
     return str((parent or Path(tempfile.gettempdir())).expanduser().resolve() / f"{FOLDER_PREFIX}{uuid.uuid4().hex}")
 
 
-class Store:
+class WeightStore:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
 
@@ -98,7 +98,7 @@ class Store:
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(lambda file: (self.folder / file).unlink(missing_ok=True), files))
 
-    def copy_from(self, other: "Store", manifest: Manifest) -> Manifest:
+    def copy_from(self, other: "WeightStore", manifest: Manifest) -> Manifest:
         """Copies a version's tensors into this store, as hard links where possible. A failure leaves nothing behind."""
         moved = {entry.file: self.new_path().name for entry in (*manifest.weights.values(), *manifest.lora.values())}
         try:
@@ -151,7 +151,7 @@ class Store:
                 sink.write(piece)
 
 
-def _entries(header: dict[str, Any], names: Names, store: Store) -> dict[str, Entry]:
+def _entries(header: dict[str, Any], names: Names, store: WeightStore) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for given, about in header.items():
         name = names.resolve(given, about["shape"])

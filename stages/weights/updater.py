@@ -15,7 +15,7 @@ from stages.execution.runtime import Runtime
 from stages.messages import Weights
 from stages.weights.lora import Adapter, LoraLayers, LoraPair, build_adapter, load_adapter
 from stages.weights.names import Names
-from stages.weights.store import THREADS, Entry, Manifest, Store
+from stages.weights.store import THREADS, Entry, Manifest, WeightStore
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I64": torch.int64}
 INCOMPLETE = Entry("", "", ())  # marks a weight while it is being written, in case that fails
@@ -44,7 +44,7 @@ class WeightUpdater:
     ) -> None:
         names, compiled = names or weight_names(model), compiled or {}
         self.model, self.names, self.compiled, self.part, self.runtime = model, names, compiled, part, runtime
-        self.store = Store(runtime.options.store or "")
+        self.store = WeightStore(runtime.options.store or "")
         self.registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
         self.fused_rows: dict[str, tuple[str, slice]] = {}  # a checkpoint layer's fused layer, and its rows there
         for fused, layers in compiled.items():

@@ -21,7 +21,7 @@ from graph.api.videos.job_runner import MAX_TRIES
 from graph.config.load import load_config
 from graph.storage import health, service
 from graph.storage.db import database
-from graph.storage.db.store import Store
+from graph.storage.db.store import JobStore
 from stages.errors import BadSetup
 from tests.support.api_client import GENERATIONS, wait_until
 from tests.support.jobs_client import JOB_FIELDS, create_job, job_content, job_ids, run_counts, wait_for_job
@@ -77,7 +77,7 @@ def test_replicas_share_jobs_and_take_over(tmp_path, shared):
 
 def test_one_claim_wins_and_a_lost_lease_records_nothing(shared):
     with ThreadPoolExecutor(4) as pool:
-        stores = list(pool.map(lambda _: Store(*shared.values()), range(4)))
+        stores = list(pool.map(lambda _: JobStore(*shared.values()), range(4)))
         for index in range(12):
             stores[0].add("", {}, {"id": f"{index:02}", "model": "m"}, None)
         won = list(pool.map(lambda store: store.claim(["m"], 60, [], 2), stores * 4))
@@ -185,7 +185,7 @@ def test_a_full_results_store_refuses_jobs_and_is_named_by_health(tmp_path):
 
 
 def test_a_delete_that_fails_changes_nothing(tmp_path):
-    store = Store(path := str(tmp_path / "jobs.sqlite"), str(tmp_path / "files"))
+    store = JobStore(path := str(tmp_path / "jobs.sqlite"), str(tmp_path / "files"))
     store.add("", {}, {"id": "a", "model": "m"}, None)
     store.finish(store.claim(["m"], 60, [], 2), {"status": "completed", "expires_at": time.time() + 60}, b"video")
     with contextlib.closing(sqlite3.connect(path)) as db:
@@ -239,7 +239,7 @@ def test_a_job_outwaits_a_database_that_is_down(tmp_path, postgres_url):
 
 
 def test_any_fsspec_store_holds_the_files(tmp_path):
-    store = Store(str(tmp_path / "jobs.sqlite"), f"memory://{tmp_path.name}")
+    store = JobStore(str(tmp_path / "jobs.sqlite"), f"memory://{tmp_path.name}")
     store.put_result("kept.png", b"kept", 60)
     store.put_result("old.png", b"old", 0)
     store.sweep()
@@ -269,7 +269,7 @@ def test_a_migration_is_whole_or_nothing_and_a_newer_schema_is_refused(shared, m
     def add_column(db):
         db.exec_driver_sql("ALTER TABLE stagegraph_jobs ADD COLUMN more TEXT")
 
-    Store(*shared.values()).add("", {}, {"id": "a", "model": "m"}, None)
+    JobStore(*shared.values()).add("", {}, {"id": "a", "model": "m"}, None)
     steps = database.MIGRATIONS
     with monkeypatch.context() as patch:
         patch.setattr(database, "MIGRATIONS", [*steps, add_column, lambda db: db.exec_driver_sql("nonsense")])

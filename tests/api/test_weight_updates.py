@@ -10,7 +10,7 @@ from safetensors.torch import save, save_file
 
 from graph import app
 from stagegraph.client import Client, ServerError
-from stages.weights.store import Store
+from stages.weights.store import WeightStore
 from tests.support.api_client import GENERATIONS, QUICK, generate_image, pixel_distance, stage_status, wait_until
 from tests.support.models.qwen_reference import lora, perturbed_weights, run, with_weights
 from tests.support.servers.in_process import serve_in_process
@@ -196,7 +196,7 @@ def test_a_commit_that_fails_halfway_is_undone(api, qwen, monkeypatch, tmp_path)
 
     for step in ("_copy", "make_current"):
         with monkeypatch.context() as patch, pytest.raises(ServerError, match="507"):  # noqa: PT012
-            patch.setattr(Store, step, full)
+            patch.setattr(WeightStore, step, full)
             api.trainer.update_weights(perturbed_weights(qwen.transformer, 6))
         check_rollout(api.trainer, 1, with_weights(qwen, part))
     wait_until(lambda: stored(tmp_path) == len(part) + 2, 5)

@@ -12,7 +12,7 @@ from stagegraph.client import Client, ServerError
 from stages.core.step_loop import load_stage
 from stages.families import open_model
 from stages.weights import retention
-from stages.weights.store import Manifest, Store, fresh_folder
+from stages.weights.store import Manifest, WeightStore, fresh_folder
 from tests.support.api_client import GENERATIONS, QUICK, stage_status, wait_until
 from tests.support.models.qwen_reference import lora, perturbed_weights, with_weights
 from tests.support.servers.in_process import serve_in_process
@@ -132,7 +132,7 @@ def test_a_stage_that_starts_while_the_model_sleeps_loads_once_it_wakes(start, t
 
 def test_only_stopped_servers_stores_are_swept(store):
     def left(age_s, name):
-        other = Store(fresh_folder(store))
+        other = WeightStore(fresh_folder(store))
         other.make_current(other.write(Manifest(id=name, version=1)))
         other.new_path().write_bytes(b"an upload that was never committed")
         os.utime(other.folder, (time.time() - age_s,) * 2)
@@ -142,7 +142,7 @@ def test_only_stopped_servers_stores_are_swept(store):
         return [len(os.listdir(folder)) if folder.exists() else None for folder in folders]
 
     folders = [left(0, "live"), left(3600, "stopped"), left(3600, "resumed"), left(4 * 86_400, "expired")]
-    own = retention.Retention(Store(fresh_folder(store)))
+    own = retention.Retention(WeightStore(fresh_folder(store)))
     own.superseded |= {"resumed", "live"}
     own.sweep()
     own.make_room(0)

@@ -19,7 +19,7 @@ from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.messages import Weights
 from stages.models.glm_image.flow import ar2diffusion
-from stages.weights.store import Manifest, Store
+from stages.weights.store import Manifest, WeightStore
 from tests.support.api_client import pixel_distance
 from tests.support.models import tiny_lm
 from tests.support.models.glm_accuracy import worst_ratio
@@ -129,7 +129,7 @@ def test_qwen_image_takes_updates_and_sleeps_with_no_recompile(qwen, tmp_path, o
     times = plain.dit.time_embeddings
     # Rounded as diffusers rounds them on a GPU.
     plain.dit.time_embeddings = lambda fractions: times((fractions * 1000).bfloat16() / 1000)
-    store, tensors = Store(tmp_path), perturbed_weights(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
+    store, tensors = WeightStore(tmp_path), perturbed_weights(qwen.transformer, 1) | lora(qwen.transformer, 2, rank=11)
     save_file(tensors, tmp_path / "update")
     entries = store.take_in(tmp_path / "update", fast.updater.names, "")
     adapter = {name: entries.pop(name) for name in list(entries) if ":" in name}

@@ -17,7 +17,7 @@ from stages.core.commands import Describe, LoadWeights, Sleep, Wake
 from stages.errors import BadSetup
 from stages.messages import Weights
 from stages.weights.names import Names
-from stages.weights.store import Manifest, Store
+from stages.weights.store import Manifest, WeightStore
 from stages.weights.updater import WeightUpdater
 from tests.support.models.glm_stages import request, run_together
 from tests.support.paths import ROOT
@@ -81,7 +81,7 @@ def reference(plain, folder, model, change):
 
 
 def test_it_takes_an_update_while_asleep_and_a_new_replica_catches_up(plain, trainable, model, tmp_path):
-    store, change = Store(tmp_path / "store"), torch.randn(32, 32)
+    store, change = WeightStore(tmp_path / "store"), torch.randn(32, 32)
     stage = load(trainable, tmp_path, store=str(store.folder))
     shapes, before = stage.handle_command(Describe()), latents(stage)
     assert shapes == {name: tuple(weight.shape) for name, weight in model.state_dict().items()}

@@ -1,7 +1,7 @@
 """A runtime with no HTTP, over stages whose outputs a test scripts."""
 
 from graph.config.schema import Config
-from graph.runtime.context import Runtime
+from graph.runtime.context import ServerRuntime
 from graph.runtime.served_models import ServedModels
 from stages.checkpoint import Checkpoint
 from stages.contract import Job, Model, Stage, StageSpec
@@ -35,4 +35,4 @@ def scripted_runtime(models, **config):
     for model, (tasks, stages) in models.items():
         served.models[model] = Model(Checkpoint(model), tuple(StageSpec(name, "", 1) for name in stages), **tasks)
         handles |= {f"{model}/{name}": StepLoop(lambda stage=stage: stage) for name, stage in stages.items()}
-    return Runtime(served, handles, Config(**config))
+    return ServerRuntime(served, handles, Config(**config))

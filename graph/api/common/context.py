@@ -2,12 +2,12 @@
 
 from starlette.requests import HTTPConnection
 
-from graph.runtime.context import Context, Runtime
+from graph.runtime.context import Context, ServerRuntime
 
 
 def request_context(connection: HTTPConnection, *, admitted: bool = False) -> Context:
     """With `admitted`, no overload refuses the request."""
-    runtime: Runtime = connection.app.state.runtime
+    runtime: ServerRuntime = connection.app.state.runtime
     scope, trace = connection.scope, connection.headers.get("traceparent")
     return runtime.context(
         id=scope.get("request_id"),

@@ -11,7 +11,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from graph.api.common.errors import explain
-from graph.runtime.context import Runtime
+from graph.runtime.context import ServerRuntime
 from graph.storage import video_store
 from graph.storage.video_store import Record
 from stages.errors import StageLost, Unavailable
@@ -33,7 +33,7 @@ class Attempt:
 
 
 class VideoJobs:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: ServerRuntime) -> None:
         self.runtime, self.storage, self.lease_s = runtime, runtime.storage, runtime.config.job_lease_s
         self.set_request_id: Callable[[str], None] = lambda _: None  # names a job in the log lines of its task
         self._running: dict[str, Attempt] = {}  # by lease

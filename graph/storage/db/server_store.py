@@ -10,7 +10,7 @@ from graph.config.api_keys import ApiKey
 from graph.storage.db import job_owners, version_1
 from graph.storage.db.schema import files, jobs
 from graph.storage.db.servers import ServerRegistry
-from graph.storage.db.store import UNFINISHED, Condition, Record, Row, Store
+from graph.storage.db.store import UNFINISHED, Condition, JobStore, Record, Row
 from graph.storage.owners.matching import KEYLESS, label
 from stages.checkpoint import Checkpoint
 
@@ -29,7 +29,7 @@ class ServerStore:
     """`models` are those that run jobs, by served name. Servers that were given one `database` need no `registry`."""
 
     def __init__(
-        self, store: Store, models: Mapping[str, Checkpoint], keys: Sequence[ApiKey], registry: ServerRegistry | None
+        self, store: JobStore, models: Mapping[str, Checkpoint], keys: Sequence[ApiKey], registry: ServerRegistry | None
     ) -> None:
         self.store, self.models, self.keys, self.registry = store, models, keys, registry
         self.checkpoints = {name: checkpoint_id(checkpoint) for name, checkpoint in models.items()}

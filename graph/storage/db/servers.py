@@ -10,13 +10,13 @@ import sqlalchemy as sql
 
 from graph.storage.db import locks
 from graph.storage.db.schema import jobs, servers
-from graph.storage.db.store import Condition, Store
+from graph.storage.db.store import Condition, JobStore
 
 
 class ServerRegistry:
     """A server holds one record while it runs. `instance` is a name that only its own replicas have."""
 
-    def __init__(self, store: Store, folder: Path, instance: str) -> None:
+    def __init__(self, store: JobStore, folder: Path, instance: str) -> None:
         self.store, self.folder, self.instance = store, folder, instance
         self.id: str | None = None  # once it has joined
         self._hold: TextIO | None = None

@@ -24,7 +24,7 @@ T = TypeVar("T")
 UNFINISHED = jobs.c.expires_at.is_(None)
 
 
-class Store:
+class JobStore:
     def __init__(self, database: str, results: str, default_folder: Path | None = None) -> None:
         self.engine, self.files = connect(database), ResultFiles(results, default_folder)
         self._sqlite_file = self.engine.url.database if self.engine.dialect.name == "sqlite" else None

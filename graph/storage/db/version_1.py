@@ -17,7 +17,7 @@ import sqlalchemy as sql
 
 from graph.storage.db import locks
 from graph.storage.db.schema import files, jobs
-from graph.storage.db.store import Store
+from graph.storage.db.store import JobStore
 from graph.storage.files import sync_folder
 from stages.checkpoint import Checkpoint
 
@@ -98,7 +98,7 @@ def recognise(db: sql.Connection, models: Mapping[str, Checkpoint]) -> list[tupl
     return found
 
 
-def locate_files(store: Store) -> None:
+def locate_files(store: JobStore) -> None:
     """Records which of the files with no location are in this server's results store, so that any server finds them."""
     unknown = store.rows(sql.select(files.c.name).where(files.c.location.is_(None)))
     if found := [file.name for file in unknown if store.files.own.exists(file.name)]:
