@@ -54,7 +54,7 @@ def generate_all(settings: list[str], count: int) -> list[Generated]:
     torch.set_num_threads(1)
     torch.compiler.reset()
     (ar, dit, vae), generated = load_stages(settings, "ar", "dit", "vae"), []
-    task: Any = open_model(None).images
+    task: Any = open_model(None).tasks["images"]
     frame, sampling = (
         task.sizes.frame(task.sizes.default),
         Sampling(task.defaults["temperature"], task.defaults["top_p"]),

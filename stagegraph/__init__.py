@@ -10,7 +10,7 @@ __all__ = ["Pipeline", "RequestError"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that the client and the command's help import no Ray."""
+    """On first use, so that the client and the command's help do not import the server."""
     if name in __all__:
         return pkgutil.resolve_name(f"stagegraph.pipeline:{name}")
     raise AttributeError(f"module 'stagegraph' has no attribute {name!r}")

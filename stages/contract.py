@@ -418,8 +418,3 @@ class Model:
         named = {**tasks.pop("tasks", {}), **({"images": images} if images else {}), **tasks}
         present = {name: task for name, task in named.items() if task is not None}
         vars(self).update(checkpoint=checkpoint, stages=stages, tasks=present, about=about)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("images", "text", "speech", "align", "video", "rollouts"):
-            return self.tasks.get(name)
-        raise AttributeError(name)

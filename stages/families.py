@@ -13,6 +13,7 @@ from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
 from stages.models import bagel, causal_lm, glm_image, lance, piper, qwen3_aligner, qwen3_tts, qwen_image, wav2vec2
+from stages.models.piper import files as piper_files
 
 FAMILIES = (piper, glm_image, qwen_image, bagel, lance, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
 ALIGNERS = ((piper, wav2vec2.DEFAULT), (qwen3_tts, qwen3_aligner.RELEASED))
@@ -30,7 +31,7 @@ def open_model(name: str | None, *, dummy: bool = False, revision: str | None = 
         if outline := next((each[name] for each in outlines if name in each), None):
             name, revision = str(outline), None  # an outline stands for every revision, and needs no network
     checkpoint = (
-        piper.find(piper.DEFAULT if name == VOICE_NAME else name, revision)
+        piper_files.find(piper_files.DEFAULT if name == VOICE_NAME else name, revision)
         or lance.find(name, dummy=dummy, revision=revision)
         or Checkpoint.find(name, dummy=dummy, revision=revision)
     )

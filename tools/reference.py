@@ -125,7 +125,7 @@ def _key_rows(model: type[BaseModel], inherited: type[BaseModel] | None) -> Iter
 def _stage_rows() -> Iterator[Row]:
     """A family's outlines describe its stages with no weights and no network."""
     models = [(family.NAME, open_model(name, dummy=True)) for family in FAMILIES for name in family.OUTLINES]
-    stages = [(family, spec) for family, model in models if not model.align for spec in model.stages]
+    stages = [(family, spec) for family, model in models if "align" not in model.tasks for spec in model.stages]
     for family, spec in [*stages, ("Chat models", causal_lm.STAGE)]:
         keys = [*spec.settings, *(["hold_for_backlog"] if spec.feeds else [])]
         yield family, f"`{spec.name}`", code_list(sorted(keys))

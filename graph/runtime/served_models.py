@@ -35,7 +35,7 @@ def open_served_models(config: Config) -> ServedModels:
         whole.models.update(part.models)
         whole.sections.update(dict.fromkeys(part.models, index))
         reasons = part.missing | reasons
-    if any(model.speech for model in whole.models.values()):
+    if any("speech" in model.tasks for model in whole.models.values()):
         reasons.pop("speech", None)
     return dataclasses.replace(whole, missing=reasons)
 
@@ -47,12 +47,12 @@ def _open_section(config: ModelConfig) -> ServedModels:
         if getattr(config, f"{key}_revision") and getattr(config, key) in (None, "none"):
             raise BadSetup(f"{key}_revision: needs a hub id in {key}")
     main = open_model(config.model, dummy=dummy, revision=config.revision)
-    if main.align:
+    if "align" in main.tasks:
         raise BadSetup(f"model: {config.model!r} is an aligner; name it in aligner=, beside a speech model")
     models, missing = {config.served_model_name or config.model or DEMO_NAME: main}, {}
 
     if config.speech_model not in (None, "none"):
-        if main.speech or config.speech_model in models:
+        if "speech" in main.tasks or config.speech_model in models:
             raise BadSetup("speech_model: model= is a speech model already, or is served under this name")
         models[str(config.speech_model)] = _open(config, "speech_model", "speech")
     elif config.model is None and config.speech_model is None:
@@ -61,7 +61,7 @@ def _open_section(config: ModelConfig) -> ServedModels:
         except BadSetup as error:
             missing["speech"] = f"the default voice could not be fetched ({error}); restart online, or set speech_model"
 
-    name = next((name for name, model in models.items() if model.speech), None)
+    name = next((name for name, model in models.items() if "speech" in model.tasks), None)
     if name is None:
         missing.setdefault("speech", "this server has no speech model; start it with speech_model=")
         if config.aligner not in (None, "none"):
@@ -87,11 +87,11 @@ def _open(config: ModelConfig, key: str, task: str) -> Model:
         model = open_model(name, dummy=config.load_format == "dummy", revision=revision)
     except BadSetup as error:
         raise BadSetup(f"{key}: {str(error).removeprefix('model: ')}") from None
-    if getattr(model, task) is None:
+    if task not in model.tasks:
         raise BadSetup(f"{key}: {name!r} is another kind of model")
     return model
 
 
 def _joined(voice: Model, aligner: Model) -> Model:
     stages = (dataclasses.replace(spec, checkpoint=aligner.checkpoint) for spec in aligner.stages)
-    return dataclasses.replace(voice, stages=(*voice.stages, *stages), tasks={**voice.tasks, "align": aligner.align})
+    return dataclasses.replace(voice, stages=(*voice.stages, *stages), tasks={**voice.tasks, **aligner.tasks})

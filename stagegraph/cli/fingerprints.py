@@ -35,7 +35,8 @@ class Fingerprints:
             [self._weights(checkpoint) for checkpoint in checkpoints],
             [self._files(path.expanduser()) for section in config.sections for path in section.loras.values()],
         ]
-        clones = any(model.speech and model.speech.reference_rate for model in self.models.values())
+        self.speech_tasks = [model.tasks["speech"] for model in self.models.values() if "speech" in model.tasks]
+        clones = any(task.reference_rate for task in self.speech_tasks)
         self.voices = self._files((config.voices_dir or data_folder() / "voices").expanduser()) if clones else []
         self._file_hash = functools.cache(_file_hash)
 
@@ -45,8 +46,7 @@ class Fingerprints:
         return [self.setup, task, row, uploaded, [self._file_hash(name) for name in sources(row) if not is_url(name)]]
 
     def _names_an_uploaded_voice(self, row: Row) -> bool:
-        tasks = [model.speech for model in self.models.values() if model.speech]
-        return not all(str(row.get("voice")).casefold() in task.voices for task in tasks)
+        return not all(str(row.get("voice")).casefold() in task.voices for task in self.speech_tasks)
 
     def _weights(self, checkpoint: Checkpoint) -> list[Any]:
         if checkpoint.revision is not None:

@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
         settings.setdefault("speech_model", "none")  # so that the demo's images need no download
     fingerprints = Fingerprints(settings, args.out)
     main = next(iter(fingerprints.models.values()))
-    task = args.task or next(task for task in ROUTES if getattr(main, task))
+    task = args.task or next(task for task in ROUTES if task in main.tasks)
     rows, seen = dict[str, Row](), collections.Counter[str]()
     for row in requests:
         key = hashlib.sha256(json.dumps(fingerprints.of(task, row), sort_keys=True).encode()).hexdigest()

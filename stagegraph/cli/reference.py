@@ -20,7 +20,7 @@ MIN_PSNR_DB = 25  # the tolerance on a GPU, where the two implementations round 
 
 
 def compare(model: Model, args: Namespace) -> int:
-    checkpoint, task = model.checkpoint, model.images
+    checkpoint, task = model.checkpoint, model.tasks.get("images")
     class_name = checkpoint.read("model_index.json", required=False).get("_class_name", "?")
     pipeline_class = getattr(diffusers, class_name, None)
     if pipeline_class is None or task is None:

@@ -61,7 +61,7 @@ def test_a_changed_config_source_or_weight_file_makes_the_result_again(tmp_path,
 
 
 def test_a_notice_is_shown_and_recorded(stand_in, tmp_path, capsys):
-    stand_in(images=dataclasses.replace(STAND_IN.images, edit_notice="It does not edit."))
+    stand_in(images=dataclasses.replace(STAND_IN.tasks["images"], edit_notice="It does not edit."))
     photo(48, 32).save("source.png")
     assert main(["generate", "-p", "a cat", "-s", "image=source.png"]) == 0
     assert "'a cat': It does not edit." in capsys.readouterr().err

@@ -24,7 +24,7 @@ def test_a_broken_plugin_is_named_and_stops_no_other_model(tmp_path, monkeypatch
     (info / "entry_points.txt").write_text(f"[stagegraph.families]\nbroken = {tmp_path.name}\n")
     (tmp_path / f"{tmp_path.name}.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
-    assert open_model("zai-org/GLM-Image", dummy=True).images
+    assert open_model("zai-org/GLM-Image", dummy=True).tasks["images"]
     with pytest.raises(BadSetup, match=f"plugin broken .*{cause}"):
         open_model(str(tmp_path))
 

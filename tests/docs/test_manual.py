@@ -64,7 +64,7 @@ def short(value):
 @pytest.fixture(scope="module")
 def servers(qwen, tmp_path_factory):
     """For a page's example, a client of a server that can answer it."""
-    video = videos.STAND_IN.video
+    video = videos.STAND_IN.tasks["video"]
     sizes = dataclasses.replace(video.limits.sizes, sides=(16, 1024), default=Size(64, 48))
     wide = dataclasses.replace(video, limits=dataclasses.replace(video.limits, sizes=sizes))
     starts = {

@@ -41,7 +41,7 @@ def film(lance, golden):
         golden.prompt, sizes.VIDEOS.frame(size), count, 12, 1, 1, golden.seed, first, clip, False, settings
     )
     with mock.patch.object(Mp4Writer, "add", autospec=True, side_effect=Mp4Writer.add) as add:
-        (video,) = lance.run(lance.model.video, request)
+        (video,) = lance.run(lance.model.tasks["video"], request)
     pieces = [call.args[1] for call in add.call_args_list]
     assert [len(piece) for piece in pieces] == [1] + [4] * (video.frames // 4)
     return np.concatenate(pieces)
@@ -111,5 +111,5 @@ def test_a_subfolder_picks_one_set_of_weights(root, dummy):
     both, still, moving = (open_model(f"{root}{end}", dummy=dummy) for end in ("", "/Lance_3B", "/Lance_3B_Video"))
     names = [[spec.name for spec in model.stages] for model in (both, still, moving)]
     assert names == [["mot", "mot_video", "vae"], ["mot", "vae"], ["mot_video", "vae"]]
-    assert (still.video, still.text.sight.clips) == (None, None)
-    assert moving.video is not None
+    assert (still.tasks.get("video"), still.tasks["text"].sight.clips) == (None, None)
+    assert "video" in moving.tasks

@@ -14,6 +14,7 @@ import pytest
 from stages.errors import BadRequest, BadSetup
 from stages.models import piper
 from stages.models.piper import code2wav, files, talker
+from stages.models.piper import files as piper_files
 from stages.models.piper.english import pronounce
 from stages.requests.speech import SpeechParams, Truncated
 from tests.support.models.glm_stages import run_together
@@ -118,7 +119,7 @@ def test_phonemes(text, british, sounds):
     ],
 )
 def test_what_a_voice_cannot_do_is_refused(field, params, text):
-    task = model().speech
+    task = model().tasks["speech"]
     task.check(SpeechParams("john", "english", options=task.defaults), words("Ærø's café, 5 μm"))
     with pytest.raises(BadRequest) as caught:
         task.check(params, words(text))
@@ -126,7 +127,7 @@ def test_what_a_voice_cannot_do_is_refused(field, params, text):
 
 
 def test_the_default_voices_come_from_the_cache_when_offline(monkeypatch):
-    task = model().speech
+    task = model().tasks["speech"]
     assert task.voices == {"ljspeech": "english", "john": "english"}
     assert (task.stock_voices["alloy"], task.stock_voices["onyx"]) == ("ljspeech", "john")
 
@@ -134,20 +135,20 @@ def test_the_default_voices_come_from_the_cache_when_offline(monkeypatch):
         raise ConnectionError
 
     monkeypatch.setattr(files, "get_hf_file_metadata", unreachable)
-    assert piper.find("rhasspy/piper-voices") == model().checkpoint
+    assert piper_files.find("rhasspy/piper-voices") == model().checkpoint
     with pytest.raises(BadSetup, match=r"did not give en_US-nobody-low\.onnx"):
-        piper.find("en_US-nobody-low")
+        piper_files.find("en_US-nobody-low")
 
 
 def test_voices_on_disk(tmp_path):
-    assert [piper.find(name) for name in (str(tmp_path), "org/model", "stagegraph-demo")] == [None] * 3
+    assert [piper_files.find(name) for name in (str(tmp_path), "org/model", "stagegraph-demo")] == [None] * 3
     single = add_voice(tmp_path, "Mine")
     add_voice(tmp_path, "en_GB-choir-low", speaker_id_map={"Alto": 0, "Bass": 1})
-    checkpoint = piper.find(str(tmp_path))
+    checkpoint = piper_files.find(str(tmp_path))
     assert piper.recognises(checkpoint)
     assert not piper.recognises(dataclasses.replace(checkpoint, files=()))
-    assert list(piper.describe(checkpoint).speech.voices) == ["mine", "choir", "choir-alto", "choir-bass"]
-    assert list(piper.describe(piper.find(str(single))).speech.voices) == ["mine"]
+    assert list(piper.describe(checkpoint).tasks["speech"].voices) == ["mine", "choir", "choir-alto", "choir-bass"]
+    assert list(piper.describe(piper_files.find(str(single))).tasks["speech"].voices) == ["mine"]
 
 
 @pytest.mark.parametrize(("size", "cause"), [(10**6, "cut short"), (0, "not a Piper voice"), (None, "cannot read")])
@@ -158,7 +159,7 @@ def test_a_damaged_voice_is_refused(tmp_path, size, cause):
     if size is not None:
         path.write_bytes(content[:size])
     with pytest.raises(BadSetup, match=cause):
-        piper.find(str(tmp_path))
+        piper_files.find(str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_a_damaged_voice_is_refused(tmp_path, size, cause):
     ],
 )
 def test_an_unusable_voice_is_refused(tmp_path, monkeypatch, changes, cause):
-    checkpoint = piper.find(str(add_voice(tmp_path, "other", **changes)))
+    checkpoint = piper_files.find(str(add_voice(tmp_path, "other", **changes)))
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     with pytest.raises(BadSetup, match=cause):
         piper.describe(checkpoint)

@@ -73,7 +73,7 @@ def test_a_word_cannot_spell_a_control_token(stage):
 
 def test_refusals(folder, stage, tmp_path):
     with pytest.raises(BadRequest, match=r"language: .*'dutch'"):
-        qwen3_aligner.describe(Checkpoint(str(folder))).align.check((), "dutch")
+        qwen3_aligner.describe(Checkpoint(str(folder))).tasks["align"].check((), "dutch")
     with pytest.raises(BadRequest, match="end at 400 s"):
         align(stage, "a", wave=np.zeros(401 * RATE, np.float32))
     (tmp_path / "config.json").write_text(json.dumps({"thinker_config": {}, "timestamp_token_id": 1}))

@@ -39,7 +39,7 @@ SPEECH_PARAMS = {field.name for field in dataclasses.fields(SpeechParams)}
 class Speaker:
     def __init__(self, folder, *, dummy=False, **options):
         self.model = qwen3_tts.describe(Checkpoint(str(folder), dummy=dummy))
-        self.task, self.options = self.model.speech, StageOptions(self.model.checkpoint, **options)
+        self.task, self.options = self.model.tasks["speech"], StageOptions(self.model.checkpoint, **options)
         self.talker, self.code2wav = (load_stage(spec, self.options) for spec in self.model.stages)
 
     def passage(self, text=golden.TEXT, words=(), index=0, **fields):
@@ -258,7 +258,7 @@ def test_refusals_name_their_field(speakers, checkpoint, field, fields):
 def test_the_small_model_refuses_instructions_and_a_checkpoint_sets_the_defaults(folders, tmp_path):
     edited(folders["custom"], tmp_path, tts_model_size="0b6")
     (tmp_path / "generation_config.json").write_text('{"subtalker_top_k": 7}')
-    task = qwen3_tts.describe(Checkpoint(str(tmp_path))).speech
+    task = qwen3_tts.describe(Checkpoint(str(tmp_path))).tasks["speech"]
     assert (task.defaults["subtalker_top_k"], task.defaults["top_k"]) == (7, 50)
     with pytest.raises(BadRequest, match="instructions"):
         task.check(SpeechParams(instructions="Sing."), ())
@@ -293,7 +293,7 @@ from stages.models import qwen3_tts as family
 from stages.checkpoint import Checkpoint
 for name, folder in family.OUTLINES.items():
     assert family.recognises(checkpoint := Checkpoint(str(folder), dummy=True))
-    assert name.endswith(family.describe(checkpoint).speech.variant)
+    assert name.endswith(family.describe(checkpoint).tasks["speech"].variant)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

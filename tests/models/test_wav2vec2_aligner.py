@@ -82,14 +82,14 @@ def test_audio_too_short_for_its_text(aligner, samples):
 
 
 def test_what_the_aligner_lacks_is_refused(model):
-    model.align.check(words("Ærø's café & 12"), "english")
+    model.tasks["align"].check(words("Ærø's café & 12"), "english")
     for field, said, language in [
         ("language", (), "german"),
         ("word_timestamps", words("привет"), None),
         ("word_timestamps", words("12", english=False), None),
     ]:
         with pytest.raises(BadRequest) as caught:
-            model.align.check(said, language)
+            model.tasks["align"].check(said, language)
         assert caught.value.field == field
 
 

@@ -160,7 +160,7 @@ def test_a_revision_that_cannot_be_honoured_is_refused(hub, keys, words):
 
 def test_random_weights_of_a_released_model_need_no_hub(hub):
     hub.down = True
-    assert open_model("zai-org/GLM-Image", dummy=True, revision="v1").images
+    assert open_model("zai-org/GLM-Image", dummy=True, revision="v1").tasks["images"]
 
 
 def test_bagel_with_a_trailing_comma_in_its_config_gives_the_same_picture(tmp_path):

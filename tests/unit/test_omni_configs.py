@@ -104,7 +104,7 @@ stages:
 """)
     [model] = open_served_models(load_config({"config": file, **TTS})).models.values()
     wanted = {"temperature": 0.7, "seed": 5, "subtalker_top_k": 9, "initial_codec_chunk_frames": 4}
-    assert model.speech.defaults.items() >= wanted.items()
+    assert model.tasks["speech"].defaults.items() >= wanted.items()
 
 
 def test_qwen_image_is_one_stage_of_theirs(saved):
@@ -143,5 +143,5 @@ def test_a_refusal_names_its_key(saved, text, key):
 def test_a_tasks_own_defaults_win():
     defaults = {"size": "64x32", "seed": 3, "video": {"size": "48x48", "num_frames": 5}}
     [model] = open_served_models(load_config({"model": str(LANCE), "defaults": defaults})).models.values()
-    assert (model.images.sizes.default, model.video.limits.sizes.default) == ((64, 32), (48, 48))
-    assert (model.text.defaults["seed"], model.video.defaults["num_frames"]) == (3, 5)
+    assert (model.tasks["images"].sizes.default, model.tasks["video"].limits.sizes.default) == ((64, 32), (48, 48))
+    assert (model.tasks["text"].defaults["seed"], model.tasks["video"].defaults["num_frames"]) == (3, 5)

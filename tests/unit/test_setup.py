@@ -131,7 +131,7 @@ def test_random_weights_need_only_the_configs(checkpoint, tmp_path):
 
 
 def test_every_size_has_a_canvas_that_covers_it_and_every_source_fits():
-    sizes, rng = open_model("zai-org/GLM-Image", dummy=True).images.sizes, random.Random(0)
+    sizes, rng = open_model("zai-org/GLM-Image", dummy=True).tasks["images"].sizes, random.Random(0)
     for _ in range(3000):
         size = Size(rng.randint(32, 2048), rng.randint(32, 2048))
         assert all(

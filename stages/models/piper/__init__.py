@@ -7,14 +7,12 @@ from pathlib import Path
 from stages.checkpoint import Checkpoint
 from stages.contract import Model, StageSpec
 from stages.errors import BadRequest
-from stages.models.piper.files import DEFAULT, find, model_files
+from stages.models.piper.files import model_files
 from stages.models.piper.voices import Voice, read_voices
 from stages.requests.speech import SpeechParams, Word
 from stages.speech.flow import talk
 from stages.speech.letters import fold, script
 from stages.tasks.speech import SpeechTask
-
-__all__ = ["DEFAULT", "NAME", "OUTLINES", "describe", "find", "recognises"]
 
 NAME = "Piper"
 OUTLINES: dict[str, Path] = {}

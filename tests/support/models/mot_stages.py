@@ -88,7 +88,7 @@ class MotStages:
 
     def generate(self, prompt="a cat", size=None, source=None, *, seed=1, steps=4, lossless=False, **options):
         """The picture's pixels. `thought` is then what came with it."""
-        task, sources = self.model.images, () if source is None else (source,)
+        task, sources = self.model.tasks["images"], () if source is None else (source,)
         size = Size(*size) if size else task.sizes.given(options).like(size_of(source))
         frame = task.sizes.frame(size)
         request = ImageRequest(prompt, frame, steps, 4.0, seed, GREEDY, sources, lossless=lossless, options=options)
@@ -105,5 +105,5 @@ class MotStages:
     def ask(self, *parts, max_tokens=16, **options):
         """The answer's tokens and text."""
         request = TextRequest((ChatMessage("user", "", parts),), 0, GREEDY, max_tokens, options=options)
-        deltas = self.run(self.model.text, request)
+        deltas = self.run(self.model.tasks["text"], request)
         return [token for delta in deltas for token in delta.tokens], "".join(delta.text for delta in deltas)

@@ -7,6 +7,7 @@ import numpy as np
 from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.models import piper
+from stages.models.piper import files as piper_files
 from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
 
@@ -15,7 +16,7 @@ RATE = 22_050
 
 @functools.cache
 def model():
-    return piper.describe(piper.find(piper.DEFAULT))
+    return piper.describe(piper_files.find(piper_files.DEFAULT))
 
 
 @functools.cache

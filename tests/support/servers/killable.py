@@ -58,7 +58,7 @@ def serve(listener, folder, settings):
     os.environ["XDG_DATA_HOME"] = str(folder / "data")
     job_runner.REST_S, job_runner.POLL_S = 0.005, 0.1
     logging.getLogger("ray.serve").addHandler(logging.FileHandler(folder / "log"))
-    model = dataclasses.replace(STAND_IN, video=dataclasses.replace(STAND_IN.video, flow=film))
+    model = dataclasses.replace(STAND_IN, video=dataclasses.replace(STAND_IN.tasks["video"], flow=film))
     sources = settings.pop("checkpoints", {settings.pop("name", "stand-in"): "stand-in"})  # by served name
     models = {name: dataclasses.replace(model, checkpoint=Checkpoint(source)) for name, source in sources.items()}
     served = ServedModels(models, {"speech": "none"})
