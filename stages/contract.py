@@ -187,11 +187,6 @@ class StageSpec:
     retry: bool = True  # False if a call must never be made twice, or if its inputs are too long to keep for a replay
 
 
-def address(model: str, stage: str) -> str:
-    """What a stage is called on a server, and in its log."""
-    return f"{model}/{stage}"
-
-
 class Stages(Protocol):
     """A flow's way to its stages, whether they are Serve deployments or in this process."""
 

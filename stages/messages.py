@@ -139,3 +139,8 @@ class ReplicaState:
     backlog: Backlog
     rank_pids: Sequence[int] = ()
     gpus: Sequence[str] = ()  # the id that Ray gave each rank, on its node
+
+
+def address(model: str, stage: str) -> str:
+    """What a stage is called on a server, and in its log."""
+    return f"{model}/{stage}"

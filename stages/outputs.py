@@ -46,6 +46,7 @@ class Event:
     sample: int
     item: Any  # an output of the flow, or a stage's Progress or Report
     stage: str | None = None  # set for the last two
+    model: str | None = None  # the served name of the stage's model, unless `stage` is an address
 
 
 class OutputAccumulator:

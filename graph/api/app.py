@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
+from importlib.metadata import entry_points
 
 from fastapi import FastAPI
 
@@ -47,6 +48,8 @@ def create_app(
     openapi.install(app)
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):
         app.include_router(routes.router)
+    for plugin in entry_points(group="stagegraph.routes"):
+        app.include_router(plugin.load())
     weights.install(app)
     address.install(app)
     # The middleware that is installed last sees a request first.

@@ -15,8 +15,9 @@ from graph.deploy.layouts import Demand, Placement
 from graph.deploy.placement import Gpus, place
 from graph.runtime.served_models import ServedModels
 from stages.ar.engine_support import check_options
-from stages.contract import StageOptions, StageSpec, address
+from stages.contract import StageOptions, StageSpec
 from stages.errors import BadSetup
+from stages.messages import address
 from stages.weights.names import Scaling, lora_file
 from stages.weights.store import fresh_folder
 

@@ -12,9 +12,9 @@ from typing import Any, Self
 from graph.runtime.sent_inputs import SentInputs
 from graph.runtime.sent_outputs import Diverged, SentOutputs
 from graph.runtime.stage_table import StageHandle
-from stages.contract import Model, address
+from stages.contract import Model
 from stages.errors import BatchOOMError, OutOfMemory, RetriesExhaustedError, StageLost, Unavailable
-from stages.messages import CallContext, Progress, Report
+from stages.messages import CallContext, Progress, Report, address
 from stages.outputs import Event
 from stages.requests.context import RequestContext
 
@@ -135,7 +135,7 @@ class StageClient:
         ):
             async for item in items:
                 if isinstance(item, Progress | Report):
-                    self.emit(Event(self.sample, item, stage))
+                    self.emit(Event(self.sample, item, stage, self.context.model_name if self.context else None))
                 else:
                     yield item
 

@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 from prometheus_client import Metric
 
-from stages.contract import address
-from stages.messages import CallContext, Command, ReplicaState
+from stages.messages import CallContext, Command, ReplicaState, address
 
 
 class StageHandle(Protocol):

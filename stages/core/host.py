@@ -39,7 +39,7 @@ class StageHost:
     ) -> None:
         self.address, self.spec, self.node, self.gpus = address, spec, node or socket.gethostname(), gpus
         self._next_stage = next_stage
-        self.loop = StepLoop(lambda: self._set_up(build()), step_timeout_s, on_step=self._record_step)
+        self.loop = StepLoop(lambda: self._set_up(build()), step_timeout_s, self._record_step, address)
         self.ready = self.loop.ready
 
     async def submit(

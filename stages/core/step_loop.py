@@ -97,7 +97,9 @@ class StepLoop:
         build: Callable[[], Stage[Any]],
         step_timeout_s: float | None = None,
         on_step: Callable[[int, float], None] | None = None,
+        address: str = "",
     ) -> None:
+        self.address = address  # for the log
         self.ready: Future[None] = Future()
         self.stopped: Future[BaseException] = Future()  # why it can serve no more
         self.on_step = on_step  # told each step's batch size and seconds
@@ -214,8 +216,8 @@ class StepLoop:
     def _watch(self, timeout_s: float) -> None:
         while not wait([self.stopped], min(timeout_s / 4, 5)).done:
             if time.monotonic() - self._busy_since > timeout_s:
-                log.error("%s is stuck: a step has taken over %g s", type(self.stage).__name__, timeout_s)
-                self.fail(StageLost(type(self.stage).__name__))
+                log.error("Stage %s is stuck: a step has taken over %g s", self.address, timeout_s)
+                self.fail(StageLost(self.address))
 
     def _take_arrivals(self) -> Iterator[Call]:
         with contextlib.suppress(IndexError):  # `fail` has taken the rest, on another thread
@@ -321,7 +323,7 @@ class StepLoop:
         except Exception as error:
             if not isinstance(error, BadRequest):
                 context = calls[0].log_context if calls else contextvars.copy_context()
-                context.run(log.exception, "%s failed on %d request(s)", type(self.stage).__name__, len(calls))
+                context.run(log.exception, "Stage %s failed on %d request(s)", self.address, len(calls))
             error.__cause__ = error.__context__ = None
             failure = error.with_traceback(None)
         finally:
@@ -339,7 +341,7 @@ class StepLoop:
             if not isinstance(failure, BadRequest):
                 self.stage.recover()
         except Exception:
-            failure = StageLost(type(self.stage).__name__)
+            failure = StageLost(self.address)
             raise
         finally:
             for call in calls:

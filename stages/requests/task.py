@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 from urllib.parse import quote
 
-from stages.messages import Progress, Report
+from stages.messages import Progress, Report, address
 from stages.outputs import Event, Modality, Output, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.requests.fields import Fields
@@ -35,14 +35,16 @@ class Generation(Generic[F]):
         return ignored_header(self.ignored)
 
     @property
-    def stage_names(self) -> Sequence[str]:
-        """The stages that its metrics list."""
-        return self.context.stage_names
+    def contexts(self) -> Sequence[RequestContext]:
+        """Of the models whose stages its events and metrics give by name. Any other stage is given by its address."""
+        return [self.context]
 
     async def events(self, view: OutputKind = OutputKind.DELTA, name: str | None = None) -> AsyncGenerator[Event, None]:
         """Runs the request, and gives its outputs and its stages' progress. Closing the stream stops the work."""
         async with contextlib.aclosing(self.context.run(self.flow, self.samples, view, name)) as events:
             async for event in events:
+                if event.model and event.stage and all(event.model != each.model_name for each in self.contexts):
+                    event = Event(event.sample, event.item, address(event.model, event.stage))
                 if self.frees_uploads(event):
                     self.context.uploads.release()
                 if isinstance(event.item, Report):
@@ -82,7 +84,9 @@ class Generation(Generic[F]):
         """Times are for one sample: the one named, or the mean."""
         reports = [event for event in self.reports if sample in (None, event.sample)]
         count = len(self.samples) if sample is None else 1
-        return summarise(reports, self.stage_names, count, detailed=detailed, reason=reason)
+        stages = [stage for each in self.contexts for stage in each.stage_names]
+        stages += dict.fromkeys(event.stage for event in reports if event.stage and event.stage not in stages)
+        return summarise(reports, stages, count, detailed=detailed, reason=reason)
 
 
 class Task(ABC):

@@ -86,8 +86,8 @@ class SpokenChat(TextGeneration):
         self._encoders: dict[int, encoding.AudioEncoder] = {}  # by choice
 
     @property
-    def stage_names(self) -> Sequence[str]:
-        return [*self.context.stage_names, *self.synthesizer.context.stage_names]
+    def contexts(self) -> Sequence[RequestContext]:
+        return [self.context, self.synthesizer.context]
 
     async def choice(self, index: int, final: Mapping[Modality, Output]) -> Json:
         choice, wave = await super().choice(index, final), final[Modality.AUDIO].data[Modality.AUDIO]

@@ -72,7 +72,7 @@ def test_a_cut_answer_fails_its_row_unless_the_row_set_the_limit(stand_in, tmp_p
     async def cut(request, stages):
         yield Output(Modality.TEXT, "Half of", (1, 2), finish_reason="length")
 
-    stand_in(text=dataclasses.replace(STAND_IN.text, flow=cut))
+    stand_in(text=dataclasses.replace(STAND_IN.tasks["text"], flow=cut))
     assert main(["generate", "--task", "text", "-p", "Why?"]) == 1
     assert ("set max_tokens" in capsys.readouterr().err, list(tmp_path.glob("outputs/*"))) == (True, [])
     assert main(["generate", "--task", "text", "-p", "Why?", "-s", "max_tokens=2"]) == 0

@@ -120,7 +120,7 @@ def test_every_route_admits_a_request_before_it_decodes(decoded, monkeypatch):
         yield Output(Modality.TEXT, "a", (1,), finish_reason="stop")
 
     monkeypatch.setattr(video_store, "MAX_UNFINISHED", 0)
-    model = dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, flow=hold))
+    model = dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.tasks["text"], flow=hold))
     with ThreadPoolExecutor(3) as pool, serving(model, max_requests=1) as http:
         for route in ("/v1/images/generations", SYNC):
             pool.submit(http.post, route, json={"prompt": "hold"})
@@ -215,7 +215,7 @@ def test_frames_are_scaled_as_they_are_read_and_given_back_once_the_answer_begin
         yield Output(Modality.TEXT, "b", (2,), finish_reason="stop")
 
     sight = VisionLimits(lance_sizes.PICTURES, lance_sizes.WATCHED)
-    model = dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, flow=answer, sight=sight))
+    model = dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.tasks["text"], flow=answer, sight=sight))
     video = video_url(encode_video(numbered_frames(2, 1920, 1080), rate=1, options={"preset": "ultrafast"}))
     body = {"messages": [{"role": "user", "content": [{"video_url": video}]}]}
     with ThreadPoolExecutor(2) as pool, serving(model, max_decode_mb=256) as http:

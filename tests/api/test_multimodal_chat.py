@@ -90,7 +90,9 @@ def test_bad_parts_are_refused(http, parts, words):
     ("sight", "part", "words"), [(None, PICTURE, "only text,"), (VisionLimits(SIZES), VIDEO, "pictures,")]
 )
 def test_a_model_refuses_what_it_cannot_see(sight, part, words):
-    with serve_stand_in(dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.text, sight=sight))) as http:
+    with serve_stand_in(
+        dataclasses.replace(STAND_IN, text=dataclasses.replace(STAND_IN.tasks["text"], sight=sight))
+    ) as http:
         reply = ask(http, QUESTION, part)
         assert (refused_param(reply), words in reply.text) == ("messages", True), reply.text
 

@@ -5,18 +5,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import ClassVar
-from unittest import mock
 
 import pytest
-from fastapi import Request
+from fastapi import APIRouter, Request
 from pydantic import Field
 
-from graph.api.app import create_app
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import describe
+from graph.api.common.describe import describe_route
 from graph.api.common.replies import respond
-from stages.checkpoint import Checkpoint
 from stages.contract import Job, Model, Stage, StageSpec
 from stages.errors import BadSetup
 from stages.outputs import Modality, Output
@@ -61,12 +58,19 @@ class RotationStage(Stage):
 
 
 async def rotate(request, stages):
+    if request["text"] == "chain":
+        other = await stages.context.resolve("rotation", {"model": "second", "text": "a"})
+        async for item in other.subflow():
+            yield item
+        return
     yield Output(Modality.TEXT, await stages.call("rotor", request), finish_reason="stop")
 
 
 class Rotation(Generation):
     async def reply(self):
         [final] = await self.results()
+        if self.fields.text == "chain":
+            return self.metrics(detailed=True)
         return {"text": final[Modality.TEXT].text, "seed": self.samples[0]["seed"], "request": self.context.id}
 
 
@@ -91,25 +95,34 @@ class RotationTask(Task):
         return dataclasses.replace(self, **values)
 
 
-def app_with_route(*arguments):
-    app = create_app(*arguments)
+NAME = "rotor"
+router = APIRouter()
 
-    @app.post(ROUTE, **describe(RotationFields))
-    async def rotations(http: Request):
-        generation = await request_context(http).resolve("rotation", await read_fields(http))
-        return await respond(generation, await generation.reply())
 
-    return app
+def recognises(checkpoint):
+    return NAME in checkpoint.read("config.json", required=False)
+
+
+def describe(checkpoint):
+    return Model(checkpoint, (StageSpec("rotor", f"{__name__}:RotationStage", 1),), rotation=RotationTask())
+
+
+@router.post(ROUTE, **describe_route(RotationFields))
+async def rotations(http: Request):
+    generation = await request_context(http).resolve("rotation", await read_fields(http))
+    return await respond(generation, await generation.reply())
 
 
 @pytest.fixture
-def serve():
-    model = Model(Checkpoint("rotor"), (StageSpec("rotor", f"{__name__}:RotationStage", 1),), rotation=RotationTask())
-    with (
-        mock.patch("graph.runtime.served_models.open_model", return_value=model),
-        mock.patch("tests.support.servers.in_process.create_app", app_with_route),
-    ):
-        yield lambda **settings: serve_in_process(model="rotor", **settings)
+def serve(tmp_path, monkeypatch):
+    (info := tmp_path / "rotor-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: rotor\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        f"[stagegraph.families]\nrotor = {__name__}\n[stagegraph.routes]\nrotations = {__name__}:router\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "config.json").write_text('{"rotor": true}')
+    return lambda **settings: serve_in_process(model=str(tmp_path), **settings)
 
 
 def test_it_is_served_with_the_shared_rules_for_fields(serve):
@@ -150,3 +163,10 @@ def test_admission_and_the_deadline_hold_for_it(serve):
             assert api.post(ROUTE, json={"text": "hold"}, headers={"x-request-timeout": "0.2"}).status_code == 504
         finally:
             RELEASED.set()
+
+
+def test_the_metrics_name_another_models_stage_by_its_address(serve, tmp_path):
+    with serve(served_model_name="first", models=[{"model": str(tmp_path), "served_model_name": "second"}]) as api:
+        metrics = api.post(ROUTE, json={"model": "first", "text": "chain"}).json()
+    assert list(metrics["stage_durations"]) == ["rotor", "second/rotor", "queue_wait_ms"]
+    assert metrics["stage_durations"]["rotor"] == 0

@@ -112,8 +112,8 @@ def test_a_speaker_embedding_stands_in_for_its_recording(speakers):
 
 def test_recordings_are_encoded_once_and_few_are_kept(speakers, monkeypatch):
     speaker, runs = speakers["base"], []
-    monkeypatch.setattr(cloning, "REMEMBERED", 4)
-    speaker.talker.cloner.remembered.clear()
+    monkeypatch.setattr(cloning, "CACHE_ENTRIES", 4)
+    speaker.talker.cloner.cache.clear()
     with speaker.talker.cloner.encoder.register_forward_hook(lambda *_: runs.append(seed)):
         for seed in (1, 2, 1, 3, 1, 2):
             speaker.talk(reference=Reference(golden.recording(seed), "Ah."), max_tokens=1)
@@ -121,7 +121,7 @@ def test_recordings_are_encoded_once_and_few_are_kept(speakers, monkeypatch):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-def test_company_changes_nothing(speakers, monkeypatch, padded):
+def test_the_batch_changes_nothing(speakers, monkeypatch, padded):
     speaker = speakers["custom"]
     passages = [
         speaker.passage("One.", voice="ryan", seed=1),

@@ -168,7 +168,11 @@ def test_edit_plus_matches_diffusers(tmp_path, monkeypatch):
         monkeypatch.setattr(name, 128 * 128)
     pipeline, sources = build_pipeline("QwenImageEditPlusPipeline", zero_cond_t=True), [photo(90, 200), photo(333, 250)]
     pipeline.save_pretrained(tmp_path)
-    assert open_model(str(tmp_path)).tasks["images"].sizes.for_edit([Size(*each.size) for each in sources]) == (1184, 896)
+    sizes = open_model(str(tmp_path)).tasks["images"].sizes
+    assert sizes.for_edit([Size(*each.size) for each in sources]) == (
+        1184,
+        896,
+    )
     exact = run(pipeline, "a cat", image=sources, steps=2, negative_prompt="grey")
     with serve_in_process(model=str(tmp_path)) as api, Client(str(api.base_url)) as trainer:
         asked = {"negative_prompt": "grey", "mm_token_type_ids": False}  # diffusers' positions on transformers 5

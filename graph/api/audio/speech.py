@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import EVENTS, FILE, describe
+from graph.api.common.describe import EVENTS, FILE, describe_route
 from graph.api.common.replies import respond
 from stages.tasks.speech_fields import SpeechFields
 from stages.tasks.speech_generation import SpeechGeneration
@@ -23,7 +23,7 @@ class SpeechEvents(sse.EventStream):
         return sse.data({"type": "speech.audio.error", "error": error}, named=True)
 
 
-@router.post("/v1/audio/speech", **describe(SpeechFields, more={"ref_audio": FILE}, replies=["audio/*", EVENTS]))
+@router.post("/v1/audio/speech", **describe_route(SpeechFields, more={"ref_audio": FILE}, replies=["audio/*", EVENTS]))
 async def speech(http: Request) -> Response:
     generation: SpeechGeneration = await request_context(http).resolve("speech", await read_fields(http))
     if generation.fields.wants_events:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import FILE, describe
+from graph.api.common.describe import FILE, describe_route
 from graph.runtime.context import Context
 from stages.errors import BadRequest
 from stages.requests.fields import Fields
@@ -45,14 +45,14 @@ async def models(http: Request) -> dict[str, Any]:
     return {"models": [{"id": name, "name": name} for name in names]}
 
 
-@router.get("/v1/audio/voices", **describe(query=Query))
+@router.get("/v1/audio/voices", **describe_route(query=Query))
 async def voices(http: Request) -> dict[str, Any]:
     context, task = _context(http)
     uploaded = await asyncio.to_thread(context.runtime.voices.describe_all, context.key) if task.reference_rate else []
     return {"voices": [*task.voices, *(info["name"] for info in uploaded)], "uploaded_voices": uploaded}
 
 
-@router.post("/v1/audio/voices", **describe(Upload, more={"audio_sample": FILE}, query=Query))
+@router.post("/v1/audio/voices", **describe_route(Upload, more={"audio_sample": FILE}, query=Query))
 async def upload(http: Request) -> dict[str, Any]:
     """The reply has both vLLM-Omni's shape and OpenAI's."""
     (context, task), fields = _context(http), Upload.checked(await read_fields(http))

@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import EVENTS, JSON, LINK, TEXT, describe, list_of, object_of
+from graph.api.common.describe import EVENTS, JSON, LINK, TEXT, describe_route, list_of, object_of
 from graph.api.common.replies import json_reply
 from stages.requests.fields import Fields
 from stages.requests.image_fields import ImageFields
@@ -29,7 +29,7 @@ class Abort(Fields):
 
 @router.post(
     "/v1/chat/completions",
-    **describe(ImageFields, TextFields, without=["prompt", "response_format"], more=MORE, replies=[JSON, EVENTS]),
+    **describe_route(ImageFields, TextFields, without=["prompt", "response_format"], more=MORE, replies=[JSON, EVENTS]),
 )
 async def completions(http: Request) -> Response:
     generation = await resolve_chat(await read_fields(http), request_context(http))
@@ -39,7 +39,7 @@ async def completions(http: Request) -> Response:
     return await json_reply(lambda: reply, generation.headers)
 
 
-@router.post("/v1/chat/completions/{name}/abort", **describe(Abort))
+@router.post("/v1/chat/completions/{name}/abort", **describe_route(Abort))
 async def abort(http: Request, name: str) -> dict[str, Any]:
     """Ends the choice `index` of an answer in words that is being streamed, or else all of them."""
     index = Abort.checked(await read_fields(http)).index

@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 JSON, EVENTS = "application/json", "text/event-stream"
 
 
-def describe(
+def describe_route(
     *body: type[BaseModel],
     required: Sequence[str] | None = None,
     without: Sequence[str] = (),

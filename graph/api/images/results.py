@@ -5,7 +5,7 @@ import secrets
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from graph.api.common.describe import describe
+from graph.api.common.describe import describe_route
 
 LIFETIME_S = 3600
 NAME = re.compile(r"[\w-]{32}\.(png|jpeg|webp|gif)", re.ASCII)
@@ -19,7 +19,7 @@ async def keep(http: Request, picture: bytes, extension: str) -> str:
     return str(http.url_for("result", name=name))
 
 
-@router.get("/v1/images/content/{name}", **describe(replies=["image/*"]))
+@router.get("/v1/images/content/{name}", **describe_route(replies=["image/*"]))
 async def result(http: Request, name: str) -> Response:
     if not (named := NAME.fullmatch(name)) or not (
         data := await http.app.state.runtime.storage.use(lambda s: s.result(name))

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from graph.api.common import sse
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import EVENTS, IMAGE, JSON, describe, one_or_more
+from graph.api.common.describe import EVENTS, IMAGE, JSON, describe_route, one_or_more
 from graph.api.common.replies import respond
 from graph.api.images import results
 from stages.errors import BadRequest
@@ -24,13 +24,13 @@ SOURCES = dict.fromkeys(SOURCE_FIELDS, one_or_more(IMAGE))
 router = APIRouter()
 
 
-@router.post("/v1/images/generations", **describe(ImageFields, replies=REPLIES))
+@router.post("/v1/images/generations", **describe_route(ImageFields, replies=REPLIES))
 async def generations(http: Request) -> Response:
     refuse_sources(fields := await read_fields(http))
     return await _answer(http, fields, "image_generation")
 
 
-@router.post("/v1/images/edits", **describe(ImageFields, more=SOURCES, replies=REPLIES))
+@router.post("/v1/images/edits", **describe_route(ImageFields, more=SOURCES, replies=REPLIES))
 async def edits(http: Request) -> Response:
     if not (sources := pop_sources(fields := await read_fields(http))):
         raise BadRequest("image", "an edit needs at least one picture")

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import IMAGE, TEXT, describe, list_of, one_or_more
+from graph.api.common.describe import IMAGE, TEXT, describe_route, list_of, one_or_more
 from graph.api.common.replies import respond
 from stages.requests.image_fields import SOURCE_FIELDS, ImageFields
 from stages.tasks.rollout_fields import MAX_NUMBERS, NEGATIVE, PROMPT, RolloutFields
@@ -18,7 +18,7 @@ router = APIRouter()
 
 @router.post(
     "/v1/rollouts",
-    **describe(ImageFields, RolloutFields, required=(), more=ARRAYS, replies=["application/octet-stream"]),
+    **describe_route(ImageFields, RolloutFields, required=(), more=ARRAYS, replies=["application/octet-stream"]),
 )
 async def rollouts(http: Request) -> Response:
     generation = await request_context(http).resolve("rollouts", await read_fields(http, max_numbers=MAX_NUMBERS))

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from graph.api.common.body import read_fields
 from graph.api.common.body_limits import chunks
-from graph.api.common.describe import describe
+from graph.api.common.describe import describe_route
 from graph.api.middleware.auth import bearer
 from graph.api.rl.weight_uploads import Update, Updates, reporting_full_disk
 from graph.runtime.weight_versions import WeightVersionManager
@@ -93,7 +93,7 @@ async def state(versions: Versions) -> dict[str, Any]:
     return _weights_reply(versions, versions.current)
 
 
-@router.post("/v1/weights", **describe(FromFiles))
+@router.post("/v1/weights", **describe_route(FromFiles))
 async def from_files(http: Request, versions: Versions) -> dict[str, Any]:
     fields, update = FromFiles.checked(await read_fields(http)), Update(versions)
     scaling = fields.scaling()
@@ -108,7 +108,7 @@ async def from_files(http: Request, versions: Versions) -> dict[str, Any]:
     return _weights_reply(versions, await asyncio.shield(apply()))  # a client that leaves does not tear a commit
 
 
-@router.post("/v1/weights/resume", **describe(Resume))
+@router.post("/v1/weights/resume", **describe_route(Resume))
 async def resume(http: Request, versions: Versions) -> dict[str, Any]:
     fields = Resume.checked(await read_fields(http))
     with reporting_full_disk():
@@ -127,7 +127,7 @@ async def bucket(http: Request, update: OpenUpdate, index: str) -> dict[str, Any
     return {"tensors": await update.receive(int(index), chunks(http))}
 
 
-@router.post("/v1/weights/updates/{name}/commit", **describe(FromBuckets))
+@router.post("/v1/weights/updates/{name}/commit", **describe_route(FromBuckets))
 async def commit(http: Request, update: OpenUpdate) -> dict[str, Any]:
     fields = FromBuckets.checked(await read_fields(http))
     work = update.commit(fields.buckets, fields.scaling(), remove_lora=fields.remove_lora, base_id=fields.weights_id)

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from graph.api.common.body import read_fields
 from graph.api.common.context import request_context
-from graph.api.common.describe import IMAGE, LINK, TEXT, describe, object_of
+from graph.api.common.describe import IMAGE, LINK, TEXT, describe_route, object_of
 from graph.api.common.replies import respond
 from graph.api.images.results import download
 from graph.storage.video_store import ID, LIFETIME_S, Record, new_id
@@ -41,19 +41,19 @@ class Content(Fields):
     variant: Literal["video", "thumbnail", "spritesheet"] = "video"
 
 
-@router.post("", **describe(VideoFields, more=dict.fromkeys(SOURCES, SOURCE)))
+@router.post("", **describe_route(VideoFields, more=dict.fromkeys(SOURCES, SOURCE)))
 async def create(http: Request) -> Response:
     return await _start(http, await read_fields(http))
 
 
-@router.post("/edits", **describe(VideoFields, required=["prompt", "video"], more={"video": SOURCE}))
+@router.post("/edits", **describe_route(VideoFields, required=["prompt", "video"], more={"video": SOURCE}))
 async def edit(http: Request) -> Response:
     if not (fields := await read_fields(http)).get("video"):
         raise BadRequest("video", "an edit needs a video, or the id of a completed one")
     return await _start(http, fields)
 
 
-@router.post("/{name}/remix", **describe(VideoFields))
+@router.post("/{name}/remix", **describe_route(VideoFields))
 async def remix(http: Request, name: str) -> Response:
     if "video" in (fields := await read_fields(http)):
         raise BadRequest("video", "a remix is made from the video in its path")
@@ -66,13 +66,13 @@ async def extend() -> Response:
     raise BadRequest("video", "cannot be extended; send its last frame to /v1/videos as input_reference")
 
 
-@router.post("/sync", **describe(VideoFields, more=dict.fromkeys(SOURCES, SOURCE), replies=["video/mp4"]))
+@router.post("/sync", **describe_route(VideoFields, more=dict.fromkeys(SOURCES, SOURCE), replies=["video/mp4"]))
 async def sync(http: Request) -> Response:
     generation = await request_context(http).resolve("video", await read_fields(http))
     return await respond(generation, await generation.reply())
 
 
-@router.get("", **describe(query=Page))
+@router.get("", **describe_route(query=Page))
 async def listing(http: Request) -> dict[str, Any]:
     page = Page.checked(_query(http))
     found = await http.app.state.runtime.videos.page(
@@ -89,7 +89,7 @@ async def retrieve(http: Request, name: str) -> Response:
     return JSONResponse(await _job(http, name), headers=POLLING)
 
 
-@router.get("/{name}/content", **describe(query=Content, replies=["video/mp4", "image/*"]))
+@router.get("/{name}/content", **describe_route(query=Content, replies=["video/mp4", "image/*"]))
 async def content(http: Request, name: str) -> Response:
     variant, store = Content.checked(_query(http)).variant, http.app.state.runtime.videos
     record = await _completed(http, name)
