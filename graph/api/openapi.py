@@ -1,4 +1,4 @@
-"""`/openapi.json`. Each route describes itself with `describe`, and this adds what all of them share."""
+"""`/openapi.json`. Each route describes itself with `describe_route`, and this adds what all of them share."""
 
 from typing import Any
 

@@ -32,6 +32,8 @@ from tests.support.models.qwen_reference import lora, run
 from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import refused_param
 
+pytestmark = pytest.mark.slow
+
 KEY, ROLLOUTS, MIB = "sesame", "/v1/rollouts", 2**20
 FORM = {"content-type": "application/x-www-form-urlencoded"}
 

@@ -39,6 +39,8 @@ from tests.support.videos import (
     video_url,
 )
 
+pytestmark = pytest.mark.slow
+
 SYNC = f"{VIDEOS}/sync"
 PICTURE, FILM = data_url(Image.fromarray(numbered_frames(1)[0])), video_url(encode_video(numbered_frames(6)))
 # Each route with each kind of source that it takes.

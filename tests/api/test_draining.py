@@ -22,6 +22,8 @@ from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import SPEECH
 from tests.support.videos import STAND_IN, VIDEOS, CountingStage
 
+pytestmark = pytest.mark.slow
+
 HELD = QUICK | {"prompt": "hold"}
 
 

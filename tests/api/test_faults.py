@@ -31,6 +31,8 @@ from tests.support.api_client import (
 from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import refused_param
 
+pytestmark = pytest.mark.slow
+
 LONG = QUICK | {"num_inference_steps": 200, "size": "512x512"}
 
 

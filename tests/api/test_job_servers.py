@@ -24,6 +24,8 @@ from tests.support.servers.ray_serve import free_port
 from tests.support.videos import VIDEOS
 from tests.support.voice_store import put_voice, voice_names, voices_of
 
+pytestmark = pytest.mark.slow
+
 
 def change_rows(folder, statement):
     (path,) = folder.rglob("jobs.sqlite")

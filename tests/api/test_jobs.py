@@ -28,6 +28,8 @@ from tests.support.jobs_client import JOB_FIELDS, create_job, job_content, job_i
 from tests.support.servers.killable import ingress, ingress_with_small_disk
 from tests.support.videos import VIDEOS, decode_video, video_url
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = Path(__file__).parents[1] / "golden/jobs_1"
 
 

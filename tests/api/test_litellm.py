@@ -5,8 +5,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.api_client import decode_image, pixel_distance
 from tests.support.servers.all_routes import PHOTO, default_image, serve_all_routes
+
+pytestmark = pytest.mark.slow
 
 CALLS = """
 import io, json, sys, litellm

@@ -22,6 +22,8 @@ from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import SPEECH, VOICES, audio_url, recording
 from tests.support.videos import VIDEOS, encode_video, numbered_frames, video_url
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 8)), int(os.environ.get("FUZZ_SEED", 7))
 KEYS = {"authorization": "Bearer k"}
 SMALL = {"size": "32x32", "num_inference_steps": 2}

@@ -174,6 +174,7 @@ class BlankPage(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b"<!doctype html><title>Another site</title>")
 
 
+@pytest.mark.slow
 def test_in_chromium_another_origin_can_do_nothing_until_it_is_allowed():
     from tests.support.browser import chromium
 

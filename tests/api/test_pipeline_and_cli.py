@@ -22,6 +22,8 @@ from tests.support.models.tiny_glm import photo
 from tests.support.servers.in_process import serve_in_process
 from tests.support.videos import STAND_IN, decode_video
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("-s", "size=64x64", "-s", "num_inference_steps=2")
 
 

@@ -119,7 +119,7 @@ def batching(qwen):
         yield api, trainer
 
 
-def test_company_changes_no_row(batching, monkeypatch):
+def test_batching_changes_no_row(batching, monkeypatch):
     api, trainer = batching
     asked = [
         SMALL | {"prompt": "z" * (1 + 20 * i), "num_inference_steps": 6 + i, "n": 2, "algorithm": "flow_grpo"}
@@ -210,6 +210,7 @@ def test_lossy_servers_give_no_log_probabilities(qwen, setting):
         assert reply.status_code == (400 if "quantization" in setting else 200)
 
 
+@pytest.mark.slow
 def test_the_example_learns(tmp_path):
     online_dpo.make(tmp_path)
     with (

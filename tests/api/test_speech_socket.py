@@ -21,6 +21,8 @@ from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import SPEECH, SpeechSocket, post_speech, same_audio, samples, speech_samples
 
+pytestmark = pytest.mark.slow
+
 LIMITS = "graph.api.audio.socket_connection"
 
 

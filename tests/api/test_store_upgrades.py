@@ -24,6 +24,8 @@ from tests.support.servers.killable import FORKS, ingress
 from tests.support.videos import STAND_IN, VIDEOS
 from tests.support.voice_store import voice_names
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = Path(__file__).parents[1] / "golden"
 VERSIONS = range(1, len(schema.MIGRATIONS) + 2)
 

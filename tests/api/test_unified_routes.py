@@ -84,7 +84,7 @@ def test_lance_states_its_limits(lance):
         assert (refused_param(reply), words in reply.text) == (name, True), reply.text
 
 
-def test_bagel_draws_or_answers_on_one_route():
+def test_bagel_generates_or_answers_on_one_route():
     with serve_in_process(model=str(BAGEL)) as bagel:
         golden = case("bagel", "t2i")
         extra = {"height": 48, "width": 80, "seed": golden.seed, "extra_params": golden.settings}

@@ -34,6 +34,8 @@ from tests.support.speech_client import (
     upload_voice,
 )
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Hello there. Good day."
 
 

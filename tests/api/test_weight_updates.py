@@ -17,6 +17,8 @@ from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import refused_param
 from tests.support.trainer_client import BLOCK, FIELDS, KEY, SOME_WEIGHTS, check_rollout, reference_latents
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def api(qwen, tmp_path, request):

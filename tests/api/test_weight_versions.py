@@ -19,6 +19,8 @@ from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import refused_param
 from tests.support.trainer_client import FIELDS, KEY, SOME_WEIGHTS, check_rollout
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trainer():

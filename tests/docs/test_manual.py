@@ -93,6 +93,7 @@ def addressed(text, client):
 
 
 @pytest.mark.parametrize(("page", "script"), blocks("sh"), ids=short)
+@pytest.mark.slow
 def test_commands(page, script, servers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "glm_image.yaml").write_text(LEGACY)
@@ -140,6 +141,7 @@ def _parse_only(module, arguments):
 
 
 @pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")}))
+@pytest.mark.slow
 def test_programs(page, servers, qwen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clip = base64.b64encode(videos.encode_video(videos.numbered_frames(5))).decode()

@@ -53,7 +53,7 @@ def test_the_judge_accepts_the_scene_and_no_other():
 
 
 @pytest.mark.parametrize(("size", "count"), [("auto", 4), ("512x512", 1)])
-def test_it_draws_prompts_that_it_never_saw(demo, size, count):
+def test_it_follows_prompts_that_it_never_saw(demo, size, count):
     right = 0
     for seed, (scene, prompt) in enumerate(itertools.islice(judge.unseen(), count)):
         right += judge.shows(

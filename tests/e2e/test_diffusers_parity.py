@@ -62,7 +62,7 @@ def test_edit_matches_diffusers_modules(client, reference, sizes, guidance):
     assert pixel_distance(images_of(reply)[0], theirs) <= 1
 
 
-def test_company_changes_nothing(client):
+def test_batching_changes_nothing(client):
     rng = random.Random(0)
     requests = [
         {

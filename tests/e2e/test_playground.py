@@ -88,7 +88,7 @@ def test_each_model_declares_how_many_images_it_edits(qwen):
     assert found == [[0, 0], [0, 1], [0, 4]]
 
 
-def test_a_newcomer_draws_an_example_by_keyboard(browser, demo):
+def test_a_newcomer_generates_an_example_by_keyboard(browser, demo):
     with visiting(browser, demo) as page:
         expect(page.get_by_role("tab")).to_have_text(["Picture", "Speech"])
         expect(page.locator(".stage strong")).to_have_text(list(stage_status(demo)))

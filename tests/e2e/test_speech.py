@@ -163,7 +163,7 @@ def test_speed_and_rate(api):
     assert "rate=8000" in reply.headers["content-type"]
 
 
-def test_company_changes_nothing(api):
+def test_batching_changes_nothing(api):
     orders = list(zip(VARIED, ("ljspeech", "john", "alloy", "onyx"), strict=False))
     alone = [speech_samples(api, text, voice=voice) for text, voice in orders]
     with ThreadPoolExecutor(4) as pool:

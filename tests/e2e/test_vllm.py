@@ -185,7 +185,7 @@ class TestGlmImage:
         assert {name.split(".")[0] for name in stages[1].model.state_dict()} == {"visual", "vqmodel"}
 
 
-def test_the_server_draws_diffusers_picture(wide):
+def test_the_server_gives_diffusers_image(wide):
     reference, source = tiny_glm.Reference(wide), tiny_glm.photo(96, 64)
     settings = {"seed": 1, "steps": 2, "guidance": 1.5}
     with (

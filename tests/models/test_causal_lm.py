@@ -179,6 +179,7 @@ def test_a_gpu_build_of_vllm_is_refused_on_a_cpu(lm, monkeypatch):
         check_options(StageOptions(checkpoint, engine="vllm"))
 
 
+@pytest.mark.slow
 def test_without_vllm_the_start_stops_with_the_install_command():
     script = "import sys; sys.modules.update(vllm=None, torch=None); import graph; graph.app({'engine': 'vllm'})"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -311,5 +312,5 @@ def test_harmless_fields_pass_and_unknown_ones_are_named(api):
     assert (reply.status_code, reply.headers["x-ignored-fields"]) == (200, "user,extra_params.colour")
 
 
-def test_a_text_model_draws_no_pictures(api):
+def test_a_text_model_generates_no_images(api):
     assert api.post(GENERATIONS, json={"prompt": "a cat"}).status_code == 400

@@ -10,6 +10,8 @@ from tests.support.api_client import pixel_distance
 from tests.support.models.glm_stages import GlmStages, request
 from tests.support.models.tiny_glm import photo
 
+pytestmark = pytest.mark.slow
+
 
 def held_bytes(module):
     storages = {
@@ -37,7 +39,7 @@ def test_8_bit_layers_hold_their_error_at_any_scale(kind, products, bound):
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
-def test_quantised_stages_are_smaller_and_draw_nearly_the_same(kind):
+def test_quantised_stages_are_smaller_and_generate_nearly_the_same(kind):
     plain, narrow = GlmStages(None), GlmStages(None, quantization=kind)
     assert held_bytes(narrow.ar.model) < 0.7 * held_bytes(plain.ar.model)
     assert held_bytes(narrow.dit.dit.model) < 0.7 * held_bytes(plain.dit.dit.model)

@@ -25,6 +25,8 @@ from tests.support.models.mot_stages import BAGEL, LANCE, MotStages, case, max_d
 from tests.support.servers.in_process import serve_in_process
 from tests.support.videos import VIDEOS, encode_video, video_url
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"resolution": "video_192p"}
 
 

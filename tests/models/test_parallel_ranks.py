@@ -20,6 +20,8 @@ from tests.support.models.glm_stages import GlmStages, cache_options, request
 from tests.support.models.qwen_stages import denoiser, message
 from tests.support.models.tiny_glm import photo
 
+pytestmark = pytest.mark.slow
+
 CACHE = cache_options(residual_diff_threshold=0.5, max_warmup_steps=2, enable_taylorseer=True)
 # With their text, these have 5, 31 and 25, 60 and 5, and 17 tokens; the model has 2 heads.
 REQUESTS = [
@@ -51,7 +53,7 @@ def draw_all(folder, qwen, rank, count, store, results):
 
 
 @pytest.mark.parametrize("count", MESHES)
-def test_ranks_draw_the_single_rank_picture(checkpoint, qwen, tmp_path, count):
+def test_ranks_give_the_single_rank_image(checkpoint, qwen, tmp_path, count):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [__name__, "stages.models.glm_image.ar", "stages.models.glm_image.dit", "stages.flow.step_cache"]

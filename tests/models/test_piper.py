@@ -20,6 +20,8 @@ from stages.requests.speech import SpeechParams, Truncated
 from tests.support.models.glm_stages import run_together
 from tests.support.models.piper_stages import RATE, model, passage, run, speak, stages, words
 
+pytestmark = pytest.mark.slow
+
 TEXT = "In 1863, the old lighthouse keeper walked slowly down to the harbour and never came back."
 QUIET = {"noise_scale": 0, "noise_w": 0, "sentence_silence": 0}
 

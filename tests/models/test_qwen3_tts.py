@@ -137,7 +137,7 @@ def test_the_batch_changes_nothing(speakers, monkeypatch, padded):
         assert np.array_equal(speaker.wave(job.outputs), speaker.wave(solo))
 
 
-def test_each_seed_passage_and_sampling_option_has_its_own_draw(speakers):
+def test_each_seed_passage_and_sampling_option_has_its_own_samples(speakers):
     changes = [{}, {"seed": 1}, {"seed": -1}, {"index": 1}, {"repetition_penalty": 0.2}]
     changes += [{"do_sample": False}, {"subtalker_dosample": False}]
     for prefix in ("", "subtalker_"):

@@ -149,6 +149,7 @@ def test_one_step_works_and_a_cut_prompt_is_owned_up_to(api):
     assert refused_param(api.post(GENERATIONS, json=QUICK | {"max_sequence_length": 1025})) == "max_sequence_length"
 
 
+@pytest.mark.slow
 def test_an_edit_matches_diffusers(tmp_path):
     pipeline, source = build_pipeline("QwenImageEditPipeline", num_layers=1), photo(150, 97)
     pipeline.save_pretrained(tmp_path)

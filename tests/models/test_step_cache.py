@@ -9,6 +9,8 @@ from tests.support.api_client import pixel_distance
 from tests.support.models import tiny_glm
 from tests.support.models.glm_stages import GlmStages, cache_options, request, run_together
 
+pytestmark = pytest.mark.slow
+
 SOMETIMES = {"residual_diff_threshold": 0.5, "max_warmup_steps": 2}
 
 
@@ -48,7 +50,7 @@ def test_same_picture_as_cache_dit_on_diffusers(checkpoint, config):
     assert pixel_distance(chain.generate(dataclasses.replace(message, lossless=True)), picture) > 1
 
 
-def test_company_and_cancellation_change_nothing(checkpoint):
+def test_batching_and_cancellation_change_nothing(checkpoint):
     chain, rng = GlmStages(checkpoint, **cache_options(**SOMETIMES, enable_taylorseer=True)), random.Random(0)
     source = (np.asarray(tiny_glm.photo(64, 64)),)
     requests = [

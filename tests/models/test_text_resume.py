@@ -15,6 +15,8 @@ from stages.text_messages import TextDelta
 from tests.support.models import mot_stages
 from tests.support.models.tiny_lm import first_stage, greedy, request, save_lm, tokens, user
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def lm(tmp_path_factory):

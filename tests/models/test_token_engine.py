@@ -14,7 +14,7 @@ from tests.support.models.glm_stages import GlmStages, request, run_together
 
 
 @pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(1, 1, 30), (0.6, 0.75, 30), (1.5, 0.9, 6), (1, 0.01, 30)])
-def test_draws_follow_transformers_distribution(temperature, top_p, top_k):
+def test_samples_follow_transformers_distribution(temperature, top_p, top_k):
     logits, draws = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2, 40_000
     scores = logits
     for warper in (TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
@@ -28,7 +28,7 @@ def test_draws_follow_transformers_distribution(temperature, top_p, top_k):
 
 
 @pytest.mark.parametrize("guesses", [1, 7])
-def test_guessing_ahead_gives_the_same_tokens_alone_and_in_company(checkpoint, guesses):
+def test_speculation_gives_the_same_tokens_alone_and_batched(checkpoint, guesses):
     plain, fast = GlmStages(checkpoint).ar, GlmStages(checkpoint, speculative_tokens=guesses).ar
     messages = [request("x" * seed, 32 * seed, 64, seed=seed, sampling=Sampling(seed - 1, 0.9)) for seed in (1, 2, 3)]
     expected = [plain.run_alone(message)[0].generated for message in messages]

@@ -18,6 +18,8 @@ from stages.models.wav2vec2.viterbi import best_path, frames_needed
 from stages.requests.speech import AlignRequest
 from tests.support.models.piper_stages import RATE, passage, speak, words
 
+pytestmark = pytest.mark.slow
+
 TEXTS = (
     "No no no, Dr. Smith paid $3.50 in 1863.",
     "The FBI's café closed at 9:30, and nobody knew why.",

@@ -26,6 +26,8 @@ from tests.support.models.glm_stages import GlmStages, request
 from tests.support.models.mot_stages import BAGEL, LANCE
 from tests.support.models.tiny_speech import save_qwen3_aligner, save_qwen3_tts
 
+pytestmark = pytest.mark.slow
+
 NAME = "someone/tiny"
 VAE = "vae/diffusion_pytorch_model.safetensors"
 UNNEEDED = {"trainer_state.json": b"{}", "vae/diffusion_pytorch_model.fp16.safetensors": b"never read"}

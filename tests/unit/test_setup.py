@@ -158,6 +158,7 @@ def test_every_size_has_a_canvas_that_covers_it_and_every_source_fits():
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_packages_keep_to_their_sides(code, absent):
     check = f"{code}; import sys; print([name for name in {absent} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).splitlines()[-1] == "[]"

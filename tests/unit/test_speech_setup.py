@@ -16,6 +16,8 @@ from tests.support.paths import ROOT
 from tests.support.servers.in_process import serve_in_process
 from tests.support.speech_client import SPEECH, refused_param
 
+pytestmark = pytest.mark.slow
+
 WITH_NO_HUB = """
 from tests.support.api_client import CHAT, GENERATIONS
 from tests.support.speech_client import SPEECH, VOICES
