@@ -48,6 +48,7 @@ def planned(**args):
     return {each.deployment: each for each in plan_stages(config, open_served_models(config))}
 
 
+@pytest.mark.slow
 def test_a_legacy_file_gives_its_defaults_and_none_of_its_limits(saved, checkpoint, reference):
     args = {"config": saved(LEGACY), "model": str(checkpoint)}
     assert planned(**args) == planned(model=str(checkpoint))
