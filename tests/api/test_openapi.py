@@ -129,7 +129,7 @@ def test_schemathesis_finds_no_500(api):
         def fuzz(operation, data, mode):
             case = data.draw(operation.as_strategy(generation_mode=mode))
             steer(case, len(statuses := seen[operation.label]), real)
-            reply = case.call(base_url=str(api.base_url), headers=KEYS)
+            reply = case.call(base_url=str(api.base_url), headers=KEYS, timeout=120)
             statuses.append(reply.status_code)
             if reply.status_code >= 500 or b'"server_error"' in reply.content:  # a stream's fault comes in a 200
                 faults.append((operation.label, ascii(case.body)[:600], reply.content[-200:]))

@@ -107,13 +107,18 @@ def test_metrics_count_what_was_done_and_the_dashboard_asks_only_for_them(nodes)
         assert all(labels <= exported[name] for name in used), query
 
 
-def test_a_backlog_adds_denoisers_that_take_a_share_of_it_and_then_go(nodes):
+def test_a_backlog_adds_denoisers_that_take_a_share_of_it_and_then_go(nodes, tmp_path):
+    """The backlog stays until a second denoiser has taken some of it, however long a replica takes to start."""
     assert counts(nodes)["dit"] == 1
+    shared = tmp_path / "shared"
+    fields = {"prompt": f"repeat in dit until {shared}", "size": "2048x2048", "num_inference_steps": 7}
     with ThreadPoolExecutor(12) as pool:
-        replies = [pool.submit(draw, nodes, size="2048x2048", num_inference_steps=7) for _ in range(12)]
+        replies = [pool.submit(draw, nodes, **fields) for _ in range(12)]
         seen = []
         while not all(reply.done() for reply in replies):
             seen.append(counts(nodes))
+            if stage_status(nodes)["dit"]["running"] == 2:
+                shared.touch()
             time.sleep(0.3)
     assert len({reply.result().json()["data"][0]["b64_json"] for reply in replies}) == 1
     assert {name: max(each[name] for each in seen) for name in STAGES} == {"ar": 1, "dit": 2, "vae": 1}

@@ -155,7 +155,7 @@ def test_a_client_that_leaves_stops_its_work(client, stage, stream):
     before = batched_steps(client, stage)
     with abandoned_request(client, QUICK | SLOW[stage] | {"stream": stream, "n": count}):
         wait_until(lambda: stage_status(client)[stage]["running"])
-    wait_until(lambda: not any(load(client, name) for name in ("ar", "dit", "vae")), timeout=15)
+    wait_until(lambda: not any(load(client, name) for name in ("ar", "dit", "vae")))
     assert batched_steps(client, stage) - before < count * steps / 4, "the stage went on with the request"
 
 

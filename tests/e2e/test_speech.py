@@ -227,11 +227,11 @@ def test_the_rest_of_the_text_is_not_spoken_once_a_listener_leaves(api):
         lines = reply.iter_lines()
         next(line for line in lines if "speech.timestamps" in line)
         wait_until(lambda: busy(api))
-    wait_until(lambda: quiet(api, 1), timeout=6)
+    wait_until(lambda: quiet(api, 1))
     with SpeechSocket(api, split_granularity="sentence", word_timestamps=True) as ws:
         ws.send("input.text", text=LONG)
         ws.until("audio.done")
-    wait_until(lambda: quiet(api, 1), timeout=6)
+    wait_until(lambda: quiet(api, 1))
     assert 2 <= batched_steps(api, "aligner") - before < len(read(LONG))
 
 

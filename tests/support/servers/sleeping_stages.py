@@ -48,7 +48,10 @@ def cost(request: ImageRequest) -> float:
 
 
 class SleepingStage(Stage[SleepJob]):
-    """The prompt `raise in dit` fails that stage's step, and `exit in dit` ends its process."""
+    """The prompt `raise in dit` fails that stage's step, and `exit in dit` ends its process.
+
+    With `repeat in dit until PATH`, that stage repeats the job's last step until the file exists.
+    """
 
     name: str
 
@@ -68,6 +71,9 @@ class SleepingStage(Stage[SleepJob]):
                 os._exit(1)
             if job.request.prompt == f"raise in {self.name}":
                 raise ArithmeticError("as asked")
+            _, repeats, path = job.request.prompt.partition(f"repeat in {self.name} until ")
+            if repeats and job.done + 1 == job.total and not os.path.exists(path):
+                continue
             job.digest, job.done = hashlib.sha256(job.digest + self.name.encode()).digest(), job.done + 1
             if job.done == job.total:
                 job.outputs.append(self.output(job))
