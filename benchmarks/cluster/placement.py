@@ -39,7 +39,7 @@ from tests.support.servers.ray_serve import Process, local_cluster
 # the placement weights of each family's three stages
 WEIGHTS = {"glm": (23, 16, 6), "qwen": (16, 41, 4), "tts": (10, 2, 3)}
 SCALING = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 3600, "target_backlog_s": 0.01}
-STEP_TIMEOUT_S = 150
+STEP_TIMEOUT_S = 400  # a dozen replicas start at once, which takes minutes on one slow core
 DIT = "0/dit"  # the models are served under their indices
 RESULT = "RESULT "
 
