@@ -32,7 +32,7 @@ from graph.deploy.plan import Plan, plan_stages
 from graph.runtime.served_models import ServedModels
 from graph.serve.handle import ServeStageHandle
 from stages.messages import ImageRequest, ReplicaState, Sampling
-from stages.sizes import Size
+from stages.sizes import Frame, Size
 from tests.support.servers import sleeping_stages
 from tests.support.servers.ray_serve import Process, local_cluster
 
@@ -131,7 +131,7 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
 
 @contextlib.contextmanager
 def backlog(handle: ServeStageHandle, calls: int) -> Iterator[None]:
-    frame = next(iter(sleeping_stages.served().models.values())).images.sizes.frame(Size(1024, 1024))  # type: ignore[union-attr]
+    frame = Frame(Size(1024, 1024), Size(1024, 1024))
     request = ImageRequest(prompt="a", frame=frame, seed=0, steps=10_000, guidance=1.0, sampling=Sampling(1.0))
 
     async def call() -> None:
