@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from graph.storage import video_store
-from tests.support.api_client import CHAT, GENERATIONS, data_url, encode_image, stage_status, wait_until
+from tests.support.api_client import CHAT, GENERATIONS, data_url, encode_image, in_flight, wait_until
 from tests.support.speech_client import refused_param
 from tests.support.videos import (
     FLOW_REQUESTS,
@@ -67,10 +67,6 @@ def asked(reply):
     return FLOW_REQUESTS[-1]
 
 
-def busy(http):
-    return sum(row["running"] + row["queued"] for row in stage_status(http).values())
-
-
 def test_the_openai_client_makes_fetches_and_deletes_a_video(sdk):
     job = sdk.create_and_poll(prompt="a boat ⛵", model="sora-2", seconds="4", size="70x38", poll_interval_ms=20)
     assert (job.object, job.status, job.progress, job.error) == ("video", "completed", 100, None)
@@ -124,12 +120,12 @@ def test_progress_is_true_and_deleting_stops_the_work(http):
     running = begin(http, "hold", num_inference_steps=10)
     assert once(http, running, progress=45)["status"] == "in_progress"
     waiting = begin(http, "hold", num_inference_steps=30)
-    wait_until(lambda: busy(http) == 2)
+    wait_until(lambda: in_flight(http) == 2)
     assert once(http, waiting, status="queued")["progress"] == 0
     assert http.get(f"{running}/content").status_code == 404
     assert http.delete(running).json()["deleted"]
     once(http, waiting, progress=45)
-    assert (busy(http), http.get(running).status_code) == (1, 404)
+    assert (in_flight(http), http.get(running).status_code) == (1, 404)
     CountingStage.go.set()
     once(http, waiting, status="completed", progress=100)
     part = http.get(f"{waiting}/content", headers={"range": "bytes=4-7"})
@@ -262,7 +258,7 @@ def test_a_source_may_come_in_any_of_vllm_omnis_fields(http):
     ],
 )
 def test_bad_input_is_refused_before_any_work(http, fields, name, words):
-    wait_until(lambda: not busy(http))
+    wait_until(lambda: not in_flight(http))
     before = CountingStage.opened
     for route in (VIDEOS, SYNC):
         reply = http.post(route, json={"prompt": "a boat", **fields})

@@ -108,7 +108,7 @@ def test_metrics_count_what_was_done_and_the_dashboard_asks_only_for_them(nodes)
 
 
 def test_a_backlog_adds_denoisers_that_take_a_share_of_it_and_then_go(nodes, tmp_path):
-    """The backlog stays until a second denoiser has taken some of it, however long a replica takes to start."""
+    """The backlog stays until a second denoiser has taken some of it, since a replica may start slowly."""
     assert counts(nodes)["dit"] == 1
     shared = tmp_path / "shared"
     fields = {"prompt": f"repeat in dit until {shared}", "size": "2048x2048", "num_inference_steps": 7}

@@ -22,6 +22,7 @@ from tests.support.api_client import (
     encode_image,
     generate_image,
     images_of,
+    in_flight,
     pixel_distance,
     sse_events,
     stage_status,
@@ -155,7 +156,7 @@ def test_a_client_that_leaves_stops_its_work(client, stage, stream):
     before = batched_steps(client, stage)
     with abandoned_request(client, QUICK | SLOW[stage] | {"stream": stream, "n": count}):
         wait_until(lambda: stage_status(client)[stage]["running"])
-    wait_until(lambda: not any(load(client, name) for name in ("ar", "dit", "vae")))
+    wait_until(lambda: not in_flight(client))
     assert batched_steps(client, stage) - before < count * steps / 4, "the stage went on with the request"
 
 

@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed
 
 from stages.requests.speech import Passage, SpeechParams
 from stages.speech.sentences import read
-from tests.support.api_client import CHAT, GENERATIONS, batched_steps, sse_events, stage_status, wait_until
+from tests.support.api_client import CHAT, GENERATIONS, batched_steps, in_flight, sse_events, wait_until
 from tests.support.models import piper_stages
 from tests.support.servers.ray_serve import serving
 from tests.support.speech_client import (
@@ -207,15 +207,11 @@ def test_a_refusal_comes_before_any_audio(api, delivery):
     assert api.post(SPEECH, json=asked).status_code == (400 if delivery == "audio" else 200)
 
 
-def busy(api):
-    return sum(row["running"] + row["queued"] for row in stage_status(api).values())
-
-
 def quiet(api, seconds):
     """Whether no stage is seen at work for this long."""
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        if busy(api):
+        if in_flight(api):
             return False
     return True
 
@@ -226,7 +222,7 @@ def test_the_rest_of_the_text_is_not_spoken_once_a_listener_leaves(api):
     with api.stream("POST", SPEECH, json={"input": LONG, "stream": True, "word_timestamps": True}) as reply:
         lines = reply.iter_lines()
         next(line for line in lines if "speech.timestamps" in line)
-        wait_until(lambda: busy(api))
+        wait_until(lambda: in_flight(api))
     wait_until(lambda: quiet(api, 1))
     with SpeechSocket(api, split_granularity="sentence", word_timestamps=True) as ws:
         ws.send("input.text", text=LONG)
@@ -248,7 +244,7 @@ def test_a_listener_who_stalls_holds_up_only_their_own_request(api):
         assert len(speech_samples(api, "Hello."))
         ready = 0
         slow.setblocking(False)
-        while not busy(api):  # had it run to the end, all 12 MB would come with no more work
+        while not in_flight(api):  # had it run to the end, all 12 MB would come with no more work
             with contextlib.suppress(BlockingIOError):
                 ready += len(slow.recv(2**20))
             assert ready < 2**21
