@@ -17,9 +17,7 @@ from PIL import Image
 from ray.serve import Application
 
 from graph.config.load import load_config
-from graph.ingress import build
 from graph.runtime.served_models import ServedModels
-from graph.serve import local_ray
 from stages.checkpoint import Checkpoint
 from stages.contract import Feeds, ImageTask, Job, Model, Stage, StageOptions, Stages, StageSpec
 from stages.messages import ImageRequest, Picture, Usage
@@ -151,6 +149,9 @@ def served(*, realtime: bool = False, **times: Any) -> ServedModels:
 
 def app(args: dict[str, Any]) -> Application:
     """`args` may hold the fields of `Times` and those of `graph:app`. With `realtime`, the vae is called over gRPC."""
+    from graph.ingress import build  # here, since each stage's replica imports this module and needs none of the API
+    from graph.serve import local_ray
+
     config = load_config({key: value for key, value in args.items() if key not in (*TIMES, "realtime")})
     local_ray.start_for_serve_run()
     return build(config, served(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))
