@@ -12,7 +12,7 @@ from stages.cache_config import CacheConfig
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, Conflict
 from stages.messages import CallContext, Command, Encoding, ImageRequest, Pixels, Usage
-from stages.requests.context import RequestContext, Upload
+from stages.requests.context import Flow, RequestContext, Upload
 from stages.requests.fields import sampling_of, seed_of
 from stages.requests.image_fields import (
     MAX_SOURCES,
@@ -197,6 +197,13 @@ class Stages(Protocol):
 
     async def call(self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None) -> Any:
         """The stage's last output for this message."""
+
+    def delegate(self, flow: Flow, request: Any, *stages: str) -> AsyncIterator[Any]:
+        """The outputs of `flow(request, self)`, a flow that calls only the named stages. The default is all of them.
+
+        If those stages are colocated, the flow runs in their replica, so the messages between them are not serialised.
+        It is then retried as a whole, like one call to a stage, and it does not wait for its outputs to be read.
+        """
 
 
 @dataclass(frozen=True)

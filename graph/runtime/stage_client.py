@@ -16,7 +16,7 @@ from stages.contract import Model
 from stages.errors import BatchOOMError, OutOfMemory, RetriesExhaustedError, StageLost, Unavailable
 from stages.messages import CallContext, Progress, Report, address
 from stages.outputs import Event
-from stages.requests.context import RequestContext
+from stages.requests.context import Flow, RequestContext
 
 MAX_OOM_RETRIES = 10  # each halves the stage's batches
 PAUSE_S = 0.2
@@ -69,6 +69,9 @@ class StageClient:
         async for item in self._outputs(stage, message, inputs, None):
             last.append(item)
         return last[-1]
+
+    def delegate(self, flow: Flow, request: Any, *stages: str) -> AsyncIterator[Any]:
+        return flow(request, self)
 
     async def aclose(self) -> None:
         """Stops every stage that still works for this sample. Oldest first, as a stream may be reading a later one."""
