@@ -142,6 +142,7 @@ class StageOptions:
     ulysses_degree: int = 1
     loras: dict[str, str] = field(default_factory=dict)  # paths, by the names that requests may give
     store: str | None = None  # the folder of committed weight updates, if the server takes any
+    colocated: bool = False  # other stages run in the same process, each on its own thread
 
     @property
     def ranks(self) -> int:
@@ -190,12 +191,22 @@ class StageSpec:
 class Stages(Protocol):
     """A flow's way to its stages, whether they are Serve deployments or in this process."""
 
-    context: RequestContext  # through which the flow can call a task of any served model
+    @property
+    def context(self) -> RequestContext:
+        """Through it, the flow can call a task of any served model."""
 
-    def stream(self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None) -> AsyncIterator[Any]:
-        """The stage's outputs for this message, as they are made. Each of `inputs` goes to the running job."""
+    def stream(
+        self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None, *, by_reference: bool = False
+    ) -> AsyncIterator[Any]:
+        """The stage's outputs for this message, as they are made. Each of `inputs` goes to the running job.
 
-    async def call(self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None) -> Any:
+        With `by_reference`, an array of over 1 MiB may stay in its replica. The flow then gets a stand-in that has only
+        `shape` and `dtype`. If the flow puts that in a later message, the stage that is called gets the array.
+        """
+
+    async def call(
+        self, stage: str, message: Any, inputs: AsyncIterable[Any] | None = None, *, by_reference: bool = False
+    ) -> Any:
         """The stage's last output for this message."""
 
     def delegate(self, flow: Flow, request: Any, *stages: str) -> AsyncIterator[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,14 @@ class Weights:
     lora_scale: float = 1.0
 
 
+class ProgressLevel(IntEnum):
+    """How much of a call's progress has a reader. A stage sends no more, since each message costs CPU at both ends."""
+
+    NONE = 0
+    START = 1  # that the stage has accepted the call, and that its first step has run
+    ALL = 2
+
+
 @dataclass(frozen=True)
 class CallContext:
     """What a stage is told of the request that a call belongs to."""
@@ -38,6 +47,7 @@ class CallContext:
     key_name: str | None = None  # of the request's API key, and never its secret
     deadline: float | None = None  # in Unix time, since a monotonic clock means nothing on another node
     trace: str | None = None  # a W3C traceparent
+    progress: ProgressLevel = ProgressLevel.ALL
 
 
 class Command:

@@ -91,11 +91,9 @@ async def run_case(names: Sequence[str], denoisers: int, gpus: int) -> dict[str,
     plans, result = planned(names, denoisers), dict[str, Any](faults=[], steps={})
     counts = {name: each.config.initial_replicas for name, each in plans.items()}
     targets = []
-    for name, each in plans.items():
+    for each in plans.values():
         deployment = stage_deployment(each).options(graceful_shutdown_timeout_s=0, health_check_period_s=0.5)
-        targets.append(
-            serve.RunTarget(deployment.bind(name, each.spec, each.options, None), each.deployment, route_prefix=None)
-        )
+        targets.append(serve.RunTarget(deployment.bind([each.hosted], {}), each.deployment, route_prefix=None))
 
     async def check(step: str, dead: Sequence[int] = ()) -> dict[str, list[ReplicaState]]:
         deadline, replicas = time.monotonic() + STEP_TIMEOUT_S, dict[str, list[ReplicaState]]()

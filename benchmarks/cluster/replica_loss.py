@@ -20,7 +20,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with local_cluster(1, 1, **QUICK_DEATH) as cluster, ThreadPoolExecutor(2) as pool:  # type: ignore[arg-type]
         (config := cluster.home / "config.yaml").write_text(json.dumps({"num_gpus": 0, "stages": STAGES}))
-        arguments = f"config={config}", "dit_step_s=45", "vae_s=2", "realtime=1"
+        arguments = f"config={config}", "dit_step_s=45", "vae_s=2"
         with serving(*arguments, target="tests.support.servers.sleeping_stages:app", cluster=cluster) as server:
             client = httpx.Client(base_url=server.url, timeout=90)
 

@@ -28,6 +28,17 @@ def _listed(given: Any) -> Any:
     return str(given).split(",") if isinstance(given, str | int) else given
 
 
+def _grouped(given: Any) -> Any:
+    """One list of stage names stands for a list of such groups. On the command line, commas join the names."""
+    if given in (None, "auto", "none"):
+        return given
+    if isinstance(given, str):
+        given = json.loads(given) if given.startswith("[") else given.split(",")
+    if not isinstance(given, list | tuple):
+        raise ValueError("must be auto, none, a list of stage names, or a list of such lists")
+    return [given] if given and isinstance(given[0], str) else given
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -160,6 +171,14 @@ class ModelConfig(Settings):
     )
     stages: Annotated[dict[str, StageConfig], BeforeValidator(from_json)] = Field(
         default={}, description="The keys of single stages, by stage name."
+    )
+    colocate: Annotated[tuple[tuple[Name, ...], ...] | Literal["auto", "none"] | None, BeforeValidator(_grouped)] = (
+        Field(
+            default=None,
+            description="A list of stages that run in one replica, or several such lists. `auto` colocates those that "
+            "would share a device anyway and have no placement or scaling keys. The default is `none`, or `auto` for "
+            "the demo's voice.",
+        )
     )
 
 

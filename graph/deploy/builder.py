@@ -1,4 +1,4 @@
-"""Turns plans into Serve deployments, one for each stage, and gives the ingress its options."""
+"""Turns plans into Serve deployments: one for each stage or group of colocated stages, and one for the ingress."""
 
 import logging
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from graph.config.schema import Config
+from graph.deploy.colocation import group_name
 from graph.deploy.gpus import find_gpus
 from graph.deploy.plan import INGRESS, Plan, plan_stages
 from graph.runtime.served_models import ServedModels
@@ -16,17 +17,18 @@ from graph.serve import local_ray, ray_internals
 from graph.serve.autoscaling import BacklogAutoscalingPolicy
 from graph.serve.handle import ServeStageHandle
 from graph.serve.ingress_router import IngressRouter
+from graph.serve.packets import GRPC_BYTES
 from graph.serve.replica import StageReplica
 from graph.serve.reservation import reserving
 from graph.serve.router import LeastBacklogRouter
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
 COMMON: dict[str, Any] = {"max_ongoing_requests": 10_000, "logging_config": {"enable_access_log": False}}
-# For both ends of a realtime stage's calls: one event loop, and room for a recording to clone.
-REALTIME = {
+# For both ends of a call to a stage: one event loop, which saves a change of thread for each message, and room in gRPC.
+REPLICA_ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**28),
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2 * GRPC_BYTES),
 }
 DRAIN_S = 3600
 log = logging.getLogger("ray.serve")
@@ -41,49 +43,53 @@ def plan_deployments(config: Config, served: ServedModels, *, local: bool = Fals
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in served.missing.items():
         log.info("No %s: %s", "speech" if task == "speech" else "word times", why)
-    log.info("Placement: %s", "; ".join(f"{each.address} on {each.placement.where}" for each in plans))
+    places = {group_name(each.group): each.placement.where for each in plans}
+    log.info("Placement: %s", "; ".join(f"{name} on {where}" for name, where in places.items()))
     return plans
 
 
 def bind_stages(plans: Sequence[Plan]) -> dict[str, serve.Application]:
-    """By address."""
-    stages: dict[str, serve.Application] = {}
-    for each in reversed(plans):  # a stage that holds work needs a handle to a later one
-        next_stage = stages[each.holds_for] if each.holds_for else None
-        stages = {
-            each.address: stage_deployment(each).bind(each.address, each.spec, each.options, next_stage),
-            **stages,
-        }
-    return stages
+    """By address. Colocated stages have the same one."""
+    by_address, stages = {each.address: each for each in plans}, dict[str, serve.Application]()
+
+    def bound(address: str) -> serve.Application:
+        if address not in stages:
+            group = [by_address[key] for key in by_address[address].group]
+            fed = {each.holds_for for each in group if each.holds_for and each.holds_for not in each.group}
+            next_stages = {key: bound(key) for key in sorted(fed)}
+            application = stage_deployment(group[0]).bind([each.hosted for each in group], next_stages)
+            stages.update(dict.fromkeys(group[0].group, application))
+        return stages[address]
+
+    return {address: bound(address) for address in by_address}
 
 
 def stage_handle(stage: Plan, handle: DeploymentHandle) -> ServeStageHandle:
     """A queued call that is moved may just have begun, so those of a stage that allows no retry stay where they are."""
     rebalance = stage.config.max_replicas > 1 and stage.spec.retry and not stage.holds_for
-    return ServeStageHandle(stage.address, handle, grpc=stage.spec.realtime, rebalance=rebalance)
+    parts = (key.rpartition("/") for key in stage.group if len(stage.group) > 1)
+    colocated = frozenset(name for model, _, name in parts if model == stage.model)
+    return ServeStageHandle(stage.address, handle, colocated=colocated, rebalance=rebalance)
 
 
 def ingress_deployment(config: Config, ingress: type) -> serve.Deployment:
     # Left to Ray, an ingress could land on a GPU node, and keep it from being given back.
     node = {config.ingress_resource: 1} if config.ingress_resource else {ray_internals.HEAD_NODE_RESOURCE: 0.001}
     # On one event loop, the ingress accepts requests no faster than it reads them, which its router counts on.
-    options: dict[str, Any] = {"ray_actor_options": _actor_options(0, {}, realtime=True) | {"resources": node}}
+    options: dict[str, Any] = {"ray_actor_options": _actor_options(0, {}) | {"resources": node}}
     options["request_router_config"] = RequestRouterConfig(request_router_class=IngressRouter)  # type: ignore[arg-type]
     options |= {"num_replicas": config.ingress_replicas, "graceful_shutdown_timeout_s": config.drain_timeout_s}
     deployment: serve.Deployment = serve.deployment(name=INGRESS, **options, **COMMON)(ingress)
     return deployment
 
 
-def _actor_options(gpus: float, env: dict[str, str], *, realtime: bool) -> dict[str, Any]:
-    env = (REALTIME if realtime else {}) | env
-    return {"num_cpus": 0, "num_gpus": gpus} | ({"runtime_env": {"env_vars": env}} if env else {})
+def _actor_options(gpus: float, env: dict[str, str]) -> dict[str, Any]:
+    return {"num_cpus": 0, "num_gpus": gpus, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT | env}}
 
 
 def stage_deployment(stage: Plan) -> serve.Deployment:
-    actor, max_replicas = (
-        _actor_options(stage.share, stage.config.env, realtime=stage.spec.realtime),
-        stage.config.max_replicas,
-    )
+    """For the stage's whole group."""
+    actor, max_replicas = _actor_options(stage.share, stage.config.env), stage.config.max_replicas
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, max_replicas / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(
@@ -96,16 +102,9 @@ def stage_deployment(stage: Plan) -> serve.Deployment:
         options["num_replicas"] = stage.replicas
     if stage.config.graceful_shutdown_timeout_s is not None:
         options["graceful_shutdown_timeout_s"] = stage.config.graceful_shutdown_timeout_s
-    if max_replicas > 1 or stage.spec.realtime:
-        period_s = (
-            max(0.5, max_replicas / 32) if max_replicas > 1 else 10
-        )  # each report passes through Serve's one controller
-        routing: dict[str, Any] = {
-            "request_router_class": LeastBacklogRouter,
-            "request_router_kwargs": {"period_s": period_s},
-        }
-        routing["request_routing_stats_period_s"] = period_s
-        options["request_router_config"] = RequestRouterConfig(**routing)
+    period_s = max(0.5, max_replicas / 32) if max_replicas > 1 else 10  # each report passes through one controller
+    routing: dict[str, Any] = {"request_router_class": LeastBacklogRouter, "request_routing_stats_period_s": period_s}
+    options["request_router_config"] = RequestRouterConfig(request_router_kwargs={"period_s": period_s}, **routing)
     if stage.placement.reserved:
         options |= reserving(stage.placement.reserved)
     if stage.options.ranks > 1:

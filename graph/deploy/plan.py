@@ -11,8 +11,10 @@ from safetensors import SafetensorError
 
 from graph.config.devices import count_gpus
 from graph.config.schema import Config, ModelConfig, StageConfig
+from graph.deploy.colocation import Group, automatic_groups, group_name, listed_groups, shared_configs
 from graph.deploy.layouts import Demand, Placement
 from graph.deploy.placement import Gpus, place
+from graph.runtime.local_stages import HostedStage
 from graph.runtime.served_models import ServedModels
 from stages.ar.engine_support import check_options
 from stages.contract import StageOptions, StageSpec
@@ -34,11 +36,16 @@ class Plan:
     holds_for: str | None  # the address of the stage during whose backlog this one holds new work
     model: str  # as it is served
     deployment: str  # its name in Ray Serve
+    group: Group  # the stages of that deployment, which have one placement and the same replicas
     config: StageConfig = field(compare=False)
 
     @property
     def address(self) -> str:
         return address(self.model, self.spec.name)
+
+    @property
+    def hosted(self) -> HostedStage:
+        return HostedStage(self.address, self.spec, self.options, self.holds_for)
 
     @property
     def share(self) -> float:
@@ -61,10 +68,9 @@ def plan_stages(
             # The model's other stages look in the store to see whether it is asleep.
             tunings |= {key: {"store": tuning["store"]} for key in specs if owners[key][0] == owners[trained][0]}
             tunings[trained] = tuning
-    demands = [_demand(key, spec, configs[key]) for key, (_, spec) in owners.items()]
     gpus = gpus or Gpus(count_gpus() if config.stated_gpus is None else config.stated_gpus)
-    placements = place(demands, gpus, {each.address: each.placement for each in running})
-    plans, deployments = [], _deployment_names(served, running)
+    groups, placements = _group_and_place(config, served, configs, gpus, running)
+    plans, deployments = [], _deployment_names(served, groups, running)
     for key, (name, spec) in owners.items():
         placement, checkpoint = placements[key], spec.checkpoint or served.models[name].checkpoint
         stage = configs[key].limited_to(placement.max_replicas)
@@ -77,43 +83,84 @@ def plan_stages(
         holds_for = address(name, spec.feeds.stage) if spec.feeds else None
         # Held work would mislead the autoscaler of either stage, so then it is held only if the config asks for that.
         scales = stage.autoscaling_config or (holds_for and configs[holds_for].autoscaling_config)
-        if not given.pop("hold_for_backlog", holds_for in placement.neighbours and not scales):
+        beside = holds_for in groups[key] or (holds_for and group_name(groups[holds_for]) in placement.neighbours)
+        if not given.pop("hold_for_backlog", beside and placement.share and not scales):
             holds_for = None
         if given.get("quantization") == "none":
             del given["quantization"]
         if stage.engine == "vllm" and given.setdefault("deterministic", False):
             raise BadSetup("deterministic: engine vllm cannot honour it; leave it out, or set engine: builtin")
-        options = StageOptions(checkpoint, gpu=placement.share > 0, **given, **tunings.get(key, {}))
+        options = StageOptions(
+            checkpoint, gpu=placement.share > 0 and not spec.cpu_only, **given, **tunings.get(key, {})
+        )
         _check(spec, options)
         if not options.deterministic:
             cause = "engine is vllm" if options.engine == "vllm" else "deterministic is false"
             log.warning("Stage %s may give another result for the same seed, as its %s", key, cause)
         spec = replace(spec, checkpoint=checkpoint)
-        plans.append(Plan(spec, options, stage.num_replicas, placement, holds_for, name, deployments[key], stage))
+        replicas = stage.num_replicas
+        plans.append(Plan(spec, options, replicas, placement, holds_for, name, deployments[key], groups[key], stage))
     return plans
 
 
-def _deployment_names(served: ServedModels, running: Sequence[Plan]) -> dict[str, str]:
+def _group_and_place(
+    config: Config, served: ServedModels, configs: dict[str, StageConfig], gpus: Gpus, running: Sequence[Plan]
+) -> tuple[dict[str, Group], dict[str, Placement]]:
+    """Each stage's group and that group's placement, by address. The stages of a group get their shared `configs`."""
+    by_model = {name: {address(name, spec.name): spec for spec in m.stages} for name, m in served.models.items()}
+    specs = {key: spec for own in by_model.values() for key, spec in own.items()}
+    sections = {name: config.sections[served.sections.get(name, 0)] for name in served.models}
+    groups: dict[str, Group] = {key: (key,) for key in specs}
+
+    def join(group: Group) -> None:
+        configs.update(shared_configs(sections[group[0].rpartition("/")[0]], group, specs, configs))
+        groups.update(dict.fromkeys(group, group))
+
+    def placed() -> dict[str, Placement]:
+        demands = [
+            _demand(group_name(group), sum(specs[key].weight for key in group), configs[group[0]])
+            for group in dict.fromkeys(groups.values())
+        ]
+        placements = place(demands, gpus, {group_name(each.group): each.placement for each in running})
+        return {key: placements[group_name(group)] for key, group in groups.items()}
+
+    for index, section in enumerate(config.sections):
+        own = {key: spec for key, spec in specs.items() if served.sections.get(key.rpartition("/")[0], 0) == index}
+        for group in listed_groups(section, own):
+            join(group)
+    for group in {each.group for each in running if len(each.group) > 1}:
+        join(group)
+    apart, deployed = placed(), {each.model for each in running}
+    for name, section in sections.items():
+        demo_voice = not (section.model or section.speech_model) and "speech" in served.models[name].tasks
+        if name not in deployed and (section.colocate or (demo_voice and "auto")) == "auto":
+            for group in automatic_groups(section, by_model[name], configs, apart):
+                join(group)
+    return groups, placed()
+
+
+def _deployment_names(served: ServedModels, groups: Mapping[str, Group], running: Sequence[Plan]) -> dict[str, str]:
     """By address. They are the stages' own names, with the model's name in front if any of those is taken.
 
     Serve's config files refer to deployments by name, and Serve puts the name in the names of log files.
     """
     names = {each.address: each.deployment for each in running}
     for name, model in served.models.items():
-        stages = [spec.name for spec in model.stages if address(name, spec.name) not in names]
+        keys = [key for spec in model.stages if (key := address(name, spec.name)) not in names]
+        stages = {key: group_name(groups[each]).rpartition("/")[2] for each in keys for key in groups[each]}
         short = re.sub(r"[^A-Za-z0-9.-]+", "-", name)[-48:].strip(".-")
         for prefix in ("", f"{short}_", f"{short}-{hashlib.sha256(name.encode()).hexdigest()[:8]}_"):
-            if {INGRESS, *names.values()}.isdisjoint(prefix + stage for stage in stages):
+            if {INGRESS, *names.values()}.isdisjoint(prefix + stage for stage in stages.values()):
                 break
-        names |= {address(name, stage): prefix + stage for stage in stages}
+        names |= {key: prefix + stage for key, stage in stages.items()}
     return names
 
 
-def _demand(name: str, spec: StageSpec, stage: StageConfig) -> Demand:
+def _demand(name: str, weight: float, stage: StageConfig) -> Demand:
     """A stage that scales to zero keeps the place of one replica, or it could never wake."""
     counts = (max(1, count) for count in (stage.min_replicas, stage.initial_replicas, stage.max_replicas))
     least, initial, most = counts
-    return Demand(name, spec.weight, least, initial, most, stage.ranks, stage.num_gpus)
+    return Demand(name, weight, least, initial, most, stage.ranks, stage.num_gpus)
 
 
 def _refuse_unused(config: ModelConfig, specs: Collection[StageSpec], tuning_keys: Sequence[str]) -> None:

@@ -128,6 +128,10 @@ class Uploads:
     async def add_soundtrack(self, video: bytes, sound: soundtrack.Soundtrack) -> bytes:
         return await asyncio.to_thread(soundtrack.add_soundtrack, video, sound)
 
+    @property
+    def holds_memory(self) -> bool:
+        return self._reservation is not None
+
     def release(self) -> None:
         """Frees the budget once a stage has the pixels. They are paged out, and stay readable for a retry."""
         reservation, self._reservation = self._reservation, None

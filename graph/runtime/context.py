@@ -22,7 +22,8 @@ from graph.storage.service import Storage
 from graph.storage.video_store import VideoStore
 from graph.storage.voice_store import VoiceStore
 from stages.contract import StageOptions, StageSpec
-from stages.errors import BadRequest
+from stages.errors import BadRequest, Overloaded
+from stages.messages import ProgressLevel
 from stages.outputs import Event, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.requests.fields import model_names
@@ -64,6 +65,18 @@ class ServerRuntime:
             for plan in plans
             if plan.spec.trainable
         }
+
+    def refuse_overload(self, *tasks: str) -> None:
+        """Raises `Overloaded` if a request for one of these tasks would be refused, whichever model it named."""
+        refusals = []
+        for driver in self.catalog.drivers:
+            for task in driver.model.tasks.keys() & tasks:
+                try:
+                    return driver.admission(task).check()
+                except Overloaded as refusal:
+                    refusals.append(refusal.args[0])
+        if refusals:
+            raise Overloaded(min(refusals))
 
     def context(
         self,
@@ -133,10 +146,17 @@ class Context(RequestContext):
             yield
 
     def run(
-        self, flow: Flow, samples: Sequence[Any], view: OutputKind = OutputKind.DELTA, name: str | None = None
+        self,
+        flow: Flow,
+        samples: Sequence[Any],
+        view: OutputKind = OutputKind.DELTA,
+        name: str | None = None,
+        progress: ProgressLevel = ProgressLevel.ALL,
     ) -> AsyncGenerator[Event, None]:
         self._admit_once()
-        return self.driver.run(flow, samples, view, name, self, self.task_name)
+        if self.uploads.holds_memory:  # which is freed when a stage has begun its work
+            progress = max(progress, ProgressLevel.START)
+        return self.driver.run(flow, samples, view, name, self, self.task_name, progress)
 
     async def find_voice(self, name: str, rate: int) -> Reference | None:
         return await asyncio.to_thread(self.runtime.voices.get, self.key, name, rate)

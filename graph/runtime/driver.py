@@ -14,7 +14,7 @@ from graph.runtime.stage_client import Retries, StageClient
 from graph.runtime.stage_table import StageHandle
 from stages.contract import Model
 from stages.errors import PastDeadline
-from stages.messages import ReplicaState
+from stages.messages import ProgressLevel, ReplicaState
 from stages.outputs import Event, Modality, Output, OutputAccumulator, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.streams import closing
@@ -31,8 +31,9 @@ class Run:
         samples: Sequence[Any],
         view: OutputKind,
         context: RequestContext | None,
+        progress: ProgressLevel,
     ) -> None:
-        self.driver, self.name, self.view, self.context = driver, name, view, context
+        self.driver, self.name, self.view, self.context, self.progress = driver, name, view, context, progress
         self.events = asyncio.Queue[Event | asyncio.Task[None]]()
         # Of the samples that still run, by index.
         self.accumulators = {index: dict[Modality, OutputAccumulator]() for index in range(len(samples))}
@@ -65,7 +66,10 @@ class Run:
         self._drop(sample)
 
     async def _run(self, flow: Flow, sample: int, request: Any) -> None:
-        stages = StageClient(self.driver.handles, sample, self.events.put_nowait, self.driver.retries, self.context)
+        driver = self.driver
+        stages = StageClient(
+            driver.handles, sample, self.events.put_nowait, driver.retries, self.context, self.progress
+        )
         accumulators = self.accumulators[sample]
         async with contextlib.aclosing(stages), closing(flow(request, stages)) as outputs:
             async for output in outputs:
@@ -117,10 +121,11 @@ class Driver:
         name: str | None = None,
         context: RequestContext | None = None,
         task: str = "",
+        progress: ProgressLevel = ProgressLevel.ALL,
     ) -> AsyncGenerator[Event, None]:
         """The run counts as load on that task. The first failure, or closing the stream, stops all samples."""
         admission, deadline = self.admission(task), context.deadline if context else None
-        run = Run(self, name or uuid.uuid4().hex, flow, samples, view, context)
+        run = Run(self, name or uuid.uuid4().hex, flow, samples, view, context, progress)
         try:
             with admission.holding(len(samples)):
                 for _ in run.tasks:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graph.runtime.references import ArrayRef
 from stages.text_messages import TextDelta
 
 
@@ -75,7 +76,9 @@ class SentOutputs:
 def _hash(value: Any, update: Callable[[Any], None]) -> None:
     """Equal values give equal bytes, in whatever process they were made."""
     update(type(value).__qualname__.encode())
-    if dataclasses.is_dataclass(value):
+    if isinstance(value, ArrayRef):
+        value = [value.shape, str(value.dtype), value.digest]
+    elif dataclasses.is_dataclass(value):
         value = [getattr(value, part.name) for part in dataclasses.fields(value)]
     elif isinstance(value, Mapping):
         value = list(value.items())

@@ -6,16 +6,23 @@ from typing import Any, Protocol
 
 from prometheus_client import Metric
 
+from graph.runtime.references import References
 from stages.messages import CallContext, Command, ReplicaState, address
 
 
 class StageHandle(Protocol):
     """Calls one stage, whether it is a Serve deployment or runs in this process."""
 
+    colocated: frozenset[str]  # the stages that share its replicas, itself included; empty if there are no others
+
     def submit(
-        self, message: Any, context: CallContext | None = None, inputs: AsyncIterable[Any] | None = None
+        self,
+        message: Any,
+        context: CallContext | None = None,
+        inputs: AsyncIterable[Any] | None = None,
+        references: References | None = None,
     ) -> AsyncGenerator[Any, None]:
-        """As `StepLoop.submit`, on one of the stage's replicas."""
+        """As `StepLoop.submit`, on one of the stage's replicas. Given `references`, it may leave large arrays there."""
 
     async def command(self, command: Command) -> list[Any]:
         """The answer of each replica that lived to give one."""

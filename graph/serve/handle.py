@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import dataclasses
 import logging
 import math
 import time
@@ -15,11 +16,15 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
 
+from graph.runtime.references import ArrayRef, References
 from graph.serve import ray_internals
+from graph.serve.held_values import Location, fetch
 from graph.serve.inputs import send_inputs
+from graph.serve.packets import Packet, pack, unpack
 from stages.core.commands import Sleep, Wake
-from stages.errors import FORWARDED_ERRORS, StageLost
-from stages.messages import CallContext, Command, Queued, ReplicaState, Report
+from stages.errors import StageLost
+from stages.messages import CallContext, Command, ProgressLevel, Queued, ReplicaState, Report
+from stages.outputs import Event
 from stages.streams import merge
 
 STATUS_TIMEOUT_S = 3.0
@@ -29,25 +34,43 @@ log = logging.getLogger("ray.serve")
 
 
 class ServeStageHandle:
-    """With `grpc`, calls bypass Ray's object store. With `rebalance`, queued calls are moved to idle replicas."""
+    """With `rebalance`, queued calls are moved to idle replicas."""
 
-    def __init__(self, address: str, handle: DeploymentHandle, *, grpc: bool = False, rebalance: bool = False) -> None:
-        self.handle, self.name, self.grpc, self.rebalance = handle, handle.deployment_name, grpc, rebalance
-        self.address = address
-        self.streaming = ray_internals.with_transport(handle.options(stream=True, method_name="submit"), grpc=grpc)
+    def __init__(
+        self,
+        address: str,
+        handle: DeploymentHandle,
+        *,
+        colocated: frozenset[str] = frozenset(),
+        rebalance: bool = False,
+    ) -> None:
+        self.address, self.handle, self.name = address, handle, handle.deployment_name
+        self.colocated, self.rebalance = colocated, rebalance
+        streaming = handle.options(stream=True, method_name="submit")
+        self._over_grpc = ray_internals.with_transport(streaming, grpc=True)
+        self._over_object_store = ray_internals.with_transport(streaming, grpc=False)
         self._queued: list[asyncio.Timeout] = []  # oldest first; ending one sends its call again
         self._rebalancer: asyncio.Task[None] | None = None
         self._logged_at: dict[tuple[str, type], float] = {}
 
     def submit(
-        self, message: Any, context: CallContext | None = None, inputs: AsyncIterable[Any] | None = None
+        self,
+        message: Any,
+        context: CallContext | None = None,
+        inputs: AsyncIterable[Any] | None = None,
+        references: References | None = None,
     ) -> AsyncGenerator[Any, None]:
-        return self._call(message, context, False) if inputs is None else self._call_with(message, context, inputs)
+        context = context or CallContext()
+        if inputs is not None:
+            return self._call_with(message, context, inputs)
+        if self.rebalance:
+            return self._movable_call(message, context, references)
+        return self._call(message, context, references)
 
     async def _call_with(
-        self, message: Any, context: CallContext | None, inputs: AsyncIterable[Any]
+        self, message: Any, context: CallContext, inputs: AsyncIterable[Any]
     ) -> AsyncGenerator[Any, None]:
-        async with contextlib.aclosing(self._call(message, context, True)) as outputs:
+        async with contextlib.aclosing(self._call(message, context, takes_input=True)) as outputs:
             sending = send_inputs(await anext(outputs), inputs)
             async with contextlib.aclosing(merge(outputs, sending)) as items:
                 async for item in items:
@@ -55,26 +78,45 @@ class ServeStageHandle:
                     if isinstance(item, Report):  # the job may finish before its inputs do
                         return
 
-    async def _call(self, message: Any, context: CallContext | None, takes_input: bool) -> AsyncGenerator[Any, None]:
+    async def _movable_call(
+        self, message: Any, context: CallContext, references: References | None
+    ) -> AsyncGenerator[Any, None]:
+        """It needs the first progress messages, to know whether the call is queued and when it has begun."""
+        context = dataclasses.replace(context, progress=max(context.progress, ProgressLevel.START))
         while True:
-            response: Any = self.streaming.remote(message, context, takes_input)
-            try:
-                item = await anext(response)
-                if self.rebalance and isinstance(item, Queued):
-                    yield item
-                    if (item := await self._wait_in_queue(response)) is None:
-                        response.cancel()
+            async with contextlib.aclosing(self._call(message, context, references)) as items:
+                if (first := await anext(items, None)) is None:
+                    return
+                yield first
+                if isinstance(first.item if isinstance(first, Event) else first, Queued):
+                    if (second := await self._wait_in_queue(items)) is None:
                         continue
-                while not isinstance(item, FORWARDED_ERRORS):
+                    yield second
+                async for item in items:
                     yield item
-                    item = await anext(response)
-                raise item
-            except StopAsyncIteration:
                 return
-            except (asyncio.CancelledError, RequestCancelledError, GeneratorExit) as error:
-                response.cancel()
-                task = asyncio.current_task()
-                if not self.grpc or isinstance(error, GeneratorExit) or (task and task.cancelling()):
+
+    async def _call(
+        self, message: Any, context: CallContext, references: References | None = None, *, takes_input: bool = False
+    ) -> AsyncGenerator[Any, None]:
+        packet = pack(message)
+        handle = self._over_object_store if packet.is_large else self._over_grpc
+        response: Any = handle.remote(self.address, packet, context, takes_input, references is not None)
+        with contextlib.ExitStack() as stack:
+            stack.callback(response.cancel)
+            try:
+                async for reply in response:
+                    for item in await self._receive(reply.items, references):
+                        if isinstance(item, Exception):
+                            raise item
+                        yield item
+                    if reply.holding:
+                        if references:
+                            references.held.enter_context(stack.pop_all())
+                        return
+                stack.pop_all()
+            except (asyncio.CancelledError, RequestCancelledError):
+                if (task := asyncio.current_task()) and task.cancelling():
                     raise
                 await asyncio.sleep(0.1)  # if Serve ended the call because its client left, this task is next
                 raise StageLost(self.name) from None  # the router has hung up on a dead replica
@@ -83,14 +125,24 @@ class ServeStageHandle:
             except (RayActorError, DeploymentUnavailableError) as error:
                 raise StageLost(self.name) from error
 
+    async def _receive(self, packet: Packet, references: References | None) -> Any:
+        for index, part in enumerate(packet.parts):
+            if isinstance(part, Location):
+                packet.parts[index] = await fetch(part, keep=False)
+            elif isinstance(part, ArrayRef) and references:
+                references.add(part)
+        return unpack(packet)
+
     async def command(self, command: Command) -> list[Any]:
         """With no replica, it waits for one, unless it only moves weights on or off a GPU."""
         try:
-            answers = await self.handle.broadcast("command", command).results_async(return_exceptions=True)
+            broadcast = self.handle.broadcast("command", self.address, command)
+            answers = await broadcast.results_async(return_exceptions=True)
         except DeploymentUnavailableError:
             if isinstance(command, Sleep | Wake):
                 return []
-            answers = await asyncio.gather(self.handle.command.remote(command), return_exceptions=True)  # type: ignore
+            call: Any = self.handle.command.remote(self.address, command)
+            answers = await asyncio.gather(call, return_exceptions=True)
         lost = RayActorError | StageLost | DeploymentUnavailableError
         answers = [answer for answer in answers if not isinstance(answer, lost)]
         for error in (answer for answer in answers if isinstance(answer, Exception)):
@@ -121,7 +173,7 @@ class ServeStageHandle:
     async def _ask(self, method: str) -> list[Any]:
         """The answers that come in time. Serve's own timeout would let one silent replica hide all the others."""
         try:
-            calls = await asyncio.wait_for(ray_internals.broadcast(self.handle, method), STATUS_TIMEOUT_S)
+            calls = await asyncio.wait_for(ray_internals.broadcast(self.handle, method, self.address), STATUS_TIMEOUT_S)
         except DeploymentUnavailableError:  # it has no replica, which is usual for a stage that scales to zero
             return []
         except Exception as error:  # whatever the cause, no replica can be shown to serve
@@ -144,7 +196,7 @@ class ServeStageHandle:
             "Could not ask %s of stage %s: %s", question, self.address, cause, exc_info=None if expected else error
         )
 
-    async def _wait_in_queue(self, response: Any) -> Any:
+    async def _wait_in_queue(self, items: AsyncGenerator[Any, None]) -> Any:
         """What the call's first step gives, or None if the call should go elsewhere."""
         if self._rebalancer is None or self._rebalancer.done():
             self._rebalancer = asyncio.create_task(
@@ -154,7 +206,7 @@ class ServeStageHandle:
             async with asyncio.timeout(None) as place:
                 self._queued.append(place)
                 try:
-                    return await anext(response)
+                    return await anext(items)
                 finally:
                     self._queued.remove(place)
         return None

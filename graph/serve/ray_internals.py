@@ -63,9 +63,9 @@ def with_transport(handle: DeploymentHandle, *, grpc: bool) -> DeploymentHandle:
     return handle.options(_by_reference=not grpc)
 
 
-async def broadcast(handle: DeploymentHandle, method: str) -> list[Any]:
+async def broadcast(handle: DeploymentHandle, method: str, *arguments: Any) -> list[Any]:
     """Calls every replica, and gives an awaitable for each one's answer. Serve's own API waits for all of them."""
-    return [call.get_async() for call in await handle.broadcast(method)._fetch_replica_results_async()]
+    return [call.get_async() for call in await handle.broadcast(method, *arguments)._fetch_replica_results_async()]
 
 
 def grpc_channel(replica: RunningReplica) -> Any:

@@ -1,13 +1,14 @@
-"""The Serve replica that hosts a stage."""
+"""The Serve replica that hosts a stage, or several colocated stages."""
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import os
 import pkgutil
 import socket
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,13 +19,19 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from graph.runtime.delegation import run_delegated
+from graph.runtime.local_stages import HostedStage, LocalStageHandle, start_stages
+from graph.runtime.stage_client import Delegation, NeedsIngress
+from graph.runtime.stage_table import ModelStages
 from graph.serve import ray_internals
 from graph.serve.handle import ServeStageHandle
+from graph.serve.held_values import HeldValues
 from graph.serve.inputs import InputAddress, InputReceiver
+from graph.serve.packets import Packet, pack, unpack
+from graph.serve.replies import Reply, in_batches
 from stages.contract import Stage, StageOptions, StageSpec
-from stages.core.host import StageHost
 from stages.core.step_loop import load_stage
-from stages.errors import FORWARDED_ERRORS, StageLost
+from stages.errors import FORWARDED_ERRORS, GenerationFailed, StageLost
 from stages.messages import CallContext, Command, ReplicaState
 
 log = logging.getLogger("ray.serve")
@@ -43,7 +50,7 @@ def _run_rank(spec: StageSpec, options: StageOptions, rank: int, address: tuple[
     pkgutil.resolve_name("stages.execution.ranks:follow")(spec, options, rank, address)
 
 
-def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[[], Stage[Any]], list[Any]]:
+def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[..., Stage[Any]], list[Any]]:
     """Starts the other ranks in the replica's placement group, and says how to build rank 0."""
     listener = socket.create_server((ray.util.get_node_ip_address(), 0))
     address, group = listener.getsockname()[:2], ray.util.get_current_placement_group()
@@ -56,95 +63,136 @@ def _start_ranks(spec: StageSpec, options: StageOptions) -> tuple[Callable[[], S
         ).remote(spec, options, rank, address)
         for rank, bundle in enumerate(group.bundle_specs[1:], 1)
     ]
-    return lambda: pkgutil.resolve_name("stages.execution.ranks:Leader")(
-        spec, options, address, listener.detach()
-    ), ranks
+
+    def load_leader(spec: StageSpec, options: StageOptions) -> Any:
+        return pkgutil.resolve_name("stages.execution.ranks:Leader")(spec, options, address, listener.detach())
+
+    return load_leader, ranks
+
+
+def _plain(address: str, error: Exception) -> RuntimeError:
+    """The error's own class might import torch in the caller's process."""
+    return RuntimeError(f"stage {address} failed: {type(error).__name__}")
+
+
+class ReplicaStageHandle(LocalStageHandle):
+    """Raises only errors that can cross to the ingress."""
+
+    async def submit(self, *call: Any) -> AsyncGenerator[Any, None]:  # type: ignore[override]
+        try:
+            async with contextlib.aclosing(super().submit(*call)) as items:
+                async for item in items:
+                    yield item
+        except FORWARDED_ERRORS:
+            raise
+        except Exception as error:
+            raise _plain(self.address, error) from error
 
 
 class StageReplica:
-    """Wraps a `StageHost` in what only Ray needs: ranks, Serve's hooks, and errors that can cross to the caller."""
+    """Wraps one stage, or several colocated ones, in what only Ray needs: ranks, Serve's hooks and serialising."""
 
     async def __init__(  # type: ignore[misc]
-        self, address: str, spec: StageSpec, options: StageOptions, next_stage: DeploymentHandle | None
+        self, stages: Sequence[HostedStage], next_stages: Mapping[str, DeploymentHandle]
     ) -> None:
-        """`next_stage` is given if this stage holds new work while that one has a backlog."""
+        """`next_stages` are the other deployments' stages during whose backlog one of these holds new work."""
         ray_internals.keep_replica_on_loopback()
-        _set_threads(options)
+        first = stages[0]  # the only one, if it has several ranks
+        _set_threads(max((each.options for each in stages), key=lambda options: options.gpu))
         stage_log = logging.getLogger("stages")
         stage_log.handlers, stage_log.propagate = log.handlers, False  # these name the replica and the request
         stage_log.setLevel(log.getEffectiveLevel())
-        build, ranks = _start_ranks(spec, options) if options.ranks > 1 else (lambda: load_stage(spec, options), [])
-        next_replicas = None
-        if next_stage and spec.feeds:
-            next_replicas = ServeStageHandle(address.removesuffix(spec.name) + spec.feeds.stage, next_stage).replicas
+        load, ranks = _start_ranks(first.spec, first.options) if first.options.ranks > 1 else (load_stage, [])
         runtime = ray.get_runtime_context()
         self.actor_name = runtime.get_actor_name() or ""
-        self.host = StageHost(
-            address,
-            spec,
-            build,
-            options.step_timeout_s,
-            next_stage=next_replicas,
+        self.inputs, self.held = InputReceiver(), HeldValues(self.actor_name)
+        self.hosts: dict[str, LocalStageHandle] = {}  # by address
+        self.watchers: list[asyncio.Task[None]] = []
+        for host in start_stages(
+            stages,
+            kind=ReplicaStageHandle,
+            load=load,
+            elsewhere={address: ServeStageHandle(address, handle).replicas for address, handle in next_stages.items()},
             node=runtime.get_node_id(),
             gpus=[str(each) for each in ray.get_gpu_ids()],
-        )
-        self.inputs = InputReceiver()
-        self.watchers = [asyncio.create_task(self._watch(rank)) for rank in ranks]
-        await asyncio.wrap_future(self.host.ready)
-        self.host.loop.stopped.add_done_callback(self._exit)
+        ):
+            self.hosts[host.address] = host
+            self.watchers += [asyncio.create_task(self._watch(host, rank)) for rank in ranks]
+            await asyncio.wrap_future(host.ready)
+            host.loop.stopped.add_done_callback(functools.partial(self._exit, host.address))
         gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
 
-    async def submit(self, message: Any, context: CallContext | None, takes_input: bool) -> AsyncGenerator[Any, None]:
+    async def submit(
+        self, address: str, packet: Packet, context: CallContext, takes_input: bool, by_reference: bool
+    ) -> AsyncGenerator[Reply, None]:
+        with self.held.open(by_reference=by_reference) as values:
+            async with contextlib.aclosing(in_batches(self._items(address, packet, context, takes_input))) as batches:
+                async for batch, last in batches:
+                    items = await values.withhold(pack(batch))
+                    if last and values.keys:
+                        yield Reply(items, holding=True)
+                        await asyncio.Event().wait()  # until the caller cancels
+                    elif batch:
+                        yield Reply(items)
+
+    async def command(self, address: str, command: Command) -> Any:
         try:
+            return (await self.hosts[address].command(command))[0]
+        except StageLost as loss:
+            return loss
+        except Exception as error:
+            raise _plain(address, error) from error
+
+    async def state(self, address: str) -> ReplicaState:
+        return self.hosts[address].state()
+
+    async def metrics(self, address: str) -> tuple[str, list[Metric]]:
+        return serve.get_replica_context().replica_id.unique_id, self.hosts[address].collect_metrics()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """A replica is as busy as its busiest stage."""
+        stats = [host.scaling_stats() for host in self.hosts.values()]
+        return _summed(stats) | {"busy": max(each["busy"] for each in stats)}
+
+    async def record_routing_stats(self) -> dict[str, float]:
+        return _summed([host.routing_stats() for host in self.hosts.values()])
+
+    async def check_health(self) -> None:
+        for host in self.hosts.values():
+            host.loop.check_health()
+
+    async def _items(
+        self, address: str, packet: Packet, context: CallContext, takes_input: bool
+    ) -> AsyncGenerator[Any, None]:
+        try:
+            message = unpack(await self.held.resolve(packet))
             async with contextlib.AsyncExitStack() as stack:
                 inputs = None
                 if takes_input:
                     call_id, inputs = stack.enter_context(self.inputs.open())
                     yield InputAddress(self.actor_name, call_id)
-                items = self.host.submit(message, context, inputs)
+                if isinstance(message, Delegation):
+                    items = run_delegated(message, ModelStages(self.hosts, address.rpartition("/")[0]), context)
+                else:
+                    items = self.hosts[address].submit(message, context, inputs)
                 async for item in await stack.enter_async_context(contextlib.aclosing(items)):
                     yield item
-        except FORWARDED_ERRORS as refusal:  # sent as a value, since Serve would log it as a fault
-            yield refusal
-        except Exception as error:
-            raise self._plain(error) from error
+        except (*FORWARDED_ERRORS, GenerationFailed, NeedsIngress) as refusal:
+            yield refusal  # as a value, since Serve would log it as a fault
 
-    async def command(self, command: Command) -> Any:
-        try:
-            return (await self.host.command(command))[0]
-        except StageLost as loss:
-            return loss
-        except Exception as error:
-            raise self._plain(error) from error
-
-    async def state(self) -> ReplicaState:
-        return self.host.state()
-
-    async def metrics(self) -> tuple[str, list[Metric]]:
-        return serve.get_replica_context().replica_id.unique_id, self.host.collect_metrics()
-
-    async def record_autoscaling_stats(self) -> dict[str, float]:
-        return self.host.scaling_stats()
-
-    async def record_routing_stats(self) -> dict[str, float]:
-        return self.host.routing_stats()
-
-    async def check_health(self) -> None:
-        self.host.loop.check_health()
-
-    def _exit(self, stopped: "Future[BaseException]") -> None:
+    def _exit(self, address: str, stopped: "Future[BaseException]") -> None:
         """Until a replica is dead, Serve keeps sending it calls, and among them the retries of its own."""
-        log.error("Stage %s can no longer serve: %r", self.host.address, stopped.result())
+        log.error("Stage %s can no longer serve: %r", address, stopped.result())
         os._exit(1)
 
-    def _plain(self, error: Exception) -> RuntimeError:
-        """The error's own class might import torch in the caller's process."""
-        return RuntimeError(f"stage {self.host.address} failed: {type(error).__name__}")
-
-    async def _watch(self, rank: Any) -> None:
+    async def _watch(self, host: LocalStageHandle, rank: Any) -> None:
         """A rank that ends fails the replica, which Serve then replaces with all its ranks."""
         try:
             await rank
         except RayError as error:
-            log.error("A rank of stage %s has stopped: %s", self.host.address, error)
-        self.host.loop.fail(StageLost(self.host.spec.name))
+            log.error("A rank of stage %s has stopped: %s", host.address, error)
+        host.loop.fail(StageLost(host.spec.name))
+
+
+def _summed(stats: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: sum(each[name] for each in stats) for name in stats[0]}

@@ -1,6 +1,7 @@
 """Hosts one stage in this process. A Serve replica and an in-process handle are both thin wrappers of this."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import socket
@@ -15,7 +16,7 @@ from stages.core.metrics import StageMetrics
 from stages.core.pacing import Pacer
 from stages.core.step_loop import StepLoop
 from stages.errors import FORWARDED_ERRORS
-from stages.messages import Backlog, CallContext, Command, Progress, Queued, ReplicaState, Report
+from stages.messages import Backlog, CallContext, Command, Progress, ProgressLevel, Queued, ReplicaState, Report
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class StageHost:
     """A stage's step loop, with its metrics, its pacing and its log lines. It can be used once `ready` is done.
 
     `next_stage` gives the replicas of the stage in `spec.feeds`. With it, new work is held while they have a backlog.
+    Peak memory is known only for a whole process, so each of its stages reports a `memory_share` of that.
     """
 
     def __init__(
@@ -36,9 +38,10 @@ class StageHost:
         next_stage: Callable[[], Awaitable[Sequence[ReplicaState]]] | None = None,
         node: str | None = None,
         gpus: Sequence[str] = (),
+        memory_share: float = 1.0,
     ) -> None:
         self.address, self.spec, self.node, self.gpus = address, spec, node or socket.gethostname(), gpus
-        self._next_stage = next_stage
+        self._next_stage, self._memory_share = next_stage, memory_share
         self.loop = StepLoop(lambda: self._set_up(build()), step_timeout_s, self._record_step, address)
         self.ready = self.loop.ready
 
@@ -47,6 +50,7 @@ class StageHost:
     ) -> AsyncGenerator[Any, None]:
         """As `StepLoop.submit`."""
         feeds, steps = self._next_stage and self.spec.feeds, 0
+        wanted = ProgressLevel.NONE if self.spec.realtime else (context or CallContext()).progress
         try:
             with self._pacer.hold(feeds.cost(message)) if feeds else contextlib.nullcontext() as may_start:
                 async with contextlib.aclosing(self.loop.submit(message, context, inputs, may_start)) as items:
@@ -55,10 +59,14 @@ class StageHost:
                             if not steps and sum(self.load()) > self.stage.max_batch:
                                 item = Queued(item.done, item.total)
                             steps = item.total
+                            if wanted == ProgressLevel.NONE:
+                                continue
+                            if wanted == ProgressLevel.START and item.done:
+                                wanted = ProgressLevel.NONE
                         elif isinstance(item, Report):
                             self._record_call(item, steps)
-                        if not (self.spec.realtime and isinstance(item, Progress)):
-                            yield item
+                            item = dataclasses.replace(item, peak_memory_mb=item.peak_memory_mb * self._memory_share)
+                        yield item
         except Exception as error:
             if not isinstance(error, FORWARDED_ERRORS):
                 self._metrics.failures.inc()
@@ -78,7 +86,7 @@ class StageHost:
         return ReplicaState(os.getpid(), self.node, self.device, *self.load(), self.loop.backlog(), *ranks)
 
     def collect_metrics(self) -> list[Metric]:
-        return self._metrics.collect(self.loop.backlog(), self.stage.peak_memory_mb())
+        return self._metrics.collect(self.loop.backlog(), self.stage.peak_memory_mb() * self._memory_share)
 
     def routing_stats(self) -> dict[str, float]:
         return self._load.for_routing(self.loop.backlog(), sum(self.load()))

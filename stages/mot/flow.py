@@ -45,5 +45,5 @@ def content_of(turn: ChatMessage) -> tuple[str | Pixels | Clip, ...]:
 
 async def pictures(stage: str, denoise: Denoise, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     """Denoises and decodes. Yields the previews, then the final image."""
-    async for latents in stages.stream(stage, denoise):
+    async for latents in stages.stream(stage, denoise, by_reference=True):
         yield await stages.call("vae", DecodeRequest(latents, request.frame, request.encoding))

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol, Self, TypeVar
 
-from stages.messages import Pixels, Weights
+from stages.messages import Pixels, ProgressLevel, Weights
 from stages.outputs import Event, OutputKind
 from stages.requests.speech import Reference, Wave
 from stages.requests.video import Clip, ClipLimits
@@ -98,7 +98,12 @@ class RequestContext(ABC):
 
     @abstractmethod
     def run(
-        self, flow: Flow, samples: Sequence[Any], view: OutputKind = OutputKind.DELTA, name: str | None = None
+        self,
+        flow: Flow,
+        samples: Sequence[Any],
+        view: OutputKind = OutputKind.DELTA,
+        name: str | None = None,
+        progress: ProgressLevel = ProgressLevel.ALL,
     ) -> AsyncGenerator[Event, None]:
         """Runs the flow for all samples at once, on the model's stages. A client may abort the run by its `name`."""
 

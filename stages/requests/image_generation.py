@@ -155,7 +155,7 @@ class ImageGeneration(Generation[ImageFields]):
 
 async def _as_outputs(flow: Flow, request: ImageRequest, stages: Any) -> AsyncIterator[Any]:
     """An image flow yields `Picture`, and its callers get `Output` as from any task."""
-    async with closing(flow(request, stages)) as items:
+    async with closing(stages.delegate(flow, request)) as items:
         async for item in items:
             if isinstance(item, Picture):
                 meta = {"preview": item.preview, "thought": item.thought, "notice": item.notice}

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 from urllib.parse import quote
 
-from stages.messages import Progress, Report, address
+from stages.messages import Progress, ProgressLevel, Report, address
 from stages.outputs import Event, Modality, Output, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.requests.fields import Fields
@@ -20,6 +20,7 @@ class Generation(Generic[F]):
     """A request with every default filled in. A subclass builds its task's reply."""
 
     media_type = "application/json"  # of the reply
+    stream_progress = ProgressLevel.ALL  # what a stream of its events needs; a whole reply needs none
 
     def __init__(
         self, context: RequestContext, fields: F, flow: Flow, samples: Sequence[Any], ignored: Sequence[str] = ()
@@ -41,7 +42,8 @@ class Generation(Generic[F]):
 
     async def events(self, view: OutputKind = OutputKind.DELTA, name: str | None = None) -> AsyncGenerator[Event, None]:
         """Runs the request, and gives its outputs and its stages' progress. Closing the stream stops the work."""
-        async with contextlib.aclosing(self.context.run(self.flow, self.samples, view, name)) as events:
+        progress = ProgressLevel.NONE if view == OutputKind.FINAL_ONLY else self.stream_progress
+        async with contextlib.aclosing(self.context.run(self.flow, self.samples, view, name, progress)) as events:
             async for event in events:
                 if event.model and event.stage and all(event.model != each.model_name for each in self.contexts):
                     event = Event(event.sample, event.item, address(event.model, event.stage))

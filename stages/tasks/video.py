@@ -222,7 +222,7 @@ class VideoGeneration(Generation[VideoFields]):
 
 
 async def _as_outputs(flow: Flow, sound: Any, request: VideoRequest, stages: Stages) -> AsyncIterator[Output]:
-    async with closing(flow(request, stages)) as items:
+    async with closing(stages.delegate(flow, request)) as items:
         async for item in items:
             if isinstance(item, Video):
                 file = await stages.context.uploads.add_soundtrack(item.data, sound) if sound else item.data

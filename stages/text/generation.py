@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any
 
 from stages.errors import BadRequest
+from stages.messages import ProgressLevel
 from stages.outputs import Event, Modality, Output, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.requests.task import Generation
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 
 class TextGeneration(Generation[TextFields]):
     modalities: frozenset[Modality] = frozenset({Modality.TEXT})  # a choice finishes when all of these have
+    stream_progress = ProgressLevel.START  # a stream opens once the stage has accepted the request
 
     def __init__(
         self, context: RequestContext, fields: TextFields, flow: Flow, request: TextRequest, ignored: Sequence[str]

@@ -193,6 +193,7 @@ def test_a_full_server_refuses_before_any_work(api, calls, monkeypatch):
             reply = api.post(GENERATIONS, json=QUICK | fields)
             assert (reply.status_code, reply.headers["x-should-retry"], calls["ar"]) == (429, "true", 4)
             assert 1 <= int(reply.headers["retry-after"]) <= 60
+        assert api.post(GENERATIONS, content=b"{ not parsed").status_code == 429
         assert api.get("/health").status_code == 200
         gate.set()
         assert [reply.status_code for reply in accepted] == [200] * 4

@@ -40,7 +40,23 @@ def test_the_stages_that_each_start_gets():
     assert shares(num_gpus=1, aligner="none") == {**pictures, "talker": 0, "code2wav": 0}
     assert shares(num_gpus=1, speech_model="none") == shares(num_gpus=1, model="stagegraph-demo") == pictures
     voice = {"talker": 1, "code2wav": 0.495, "aligner": 0.495}
-    assert shares(num_gpus=2, config="qwen3_tts", load_format="dummy") == voice
+    assert shares(num_gpus=2, config="qwen3_tts", load_format="dummy", colocate="none") == voice
+
+
+@pytest.mark.parametrize(
+    ("args", "deployments"),
+    [
+        ({"num_gpus": 0}, "ar dit vae talker+code2wav+aligner"),
+        ({"num_gpus": 1}, "ar dit vae talker+code2wav aligner"),
+        ({"num_gpus": 0, "stages": {"code2wav": {"num_replicas": 2}}}, "ar dit vae talker+aligner code2wav"),
+        ({"num_gpus": 0, "model": "piper"}, "talker code2wav aligner"),
+        ({"num_gpus": 1, "config": "qwen3_tts", "load_format": "dummy"}, "talker+code2wav+aligner"),
+        ({"num_gpus": 3, "config": "qwen3_tts", "load_format": "dummy"}, "talker code2wav aligner"),
+    ],
+)
+def test_the_stages_that_the_demo_and_the_presets_colocate(args, deployments):
+    plans = plan_stages(config := load_config(args), open_served_models(config))
+    assert " ".join(dict.fromkeys(each.deployment for each in plans)) == deployments
 
 
 def test_with_no_hub_pictures_work_and_the_speech_routes_say_why_they_do_not(tmp_path):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from graph.deploy.in_process import LocalStageHandle
+from graph.runtime.local_stages import LocalStageHandle
 from graph.runtime.stage_client import Retries, StageClient
 from graph.runtime.stage_table import ModelStages
 from stages.contract import Model

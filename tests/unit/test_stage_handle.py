@@ -29,7 +29,7 @@ async def answer(value):
     ],
 )
 def test_a_failure_to_get_a_state_is_logged_once(monkeypatch, caplog, answers, states, words):
-    async def broadcast(handle, method):
+    async def broadcast(handle, method, address):
         return [answer(each) for each in await answer(answers)]
 
     monkeypatch.setattr(link.ray_internals, "broadcast", broadcast)

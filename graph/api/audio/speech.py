@@ -25,7 +25,8 @@ class SpeechEvents(sse.EventStream):
 
 @router.post("/v1/audio/speech", **describe_route(SpeechFields, more={"ref_audio": FILE}, replies=["audio/*", EVENTS]))
 async def speech(http: Request) -> Response:
-    generation: SpeechGeneration = await request_context(http).resolve("speech", await read_fields(http))
+    fields = await read_fields(http, "speech")
+    generation: SpeechGeneration = await request_context(http).resolve("speech", fields)
     if generation.fields.wants_events:
         return await SpeechEvents.open(_events(generation), generation.headers)
     if generation.fields.stream_format:

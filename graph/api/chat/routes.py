@@ -32,7 +32,7 @@ class Abort(Fields):
     **describe_route(ImageFields, TextFields, without=["prompt", "response_format"], more=MORE, replies=[JSON, EVENTS]),
 )
 async def completions(http: Request) -> Response:
-    generation = await resolve_chat(await read_fields(http), request_context(http))
+    generation = await resolve_chat(await read_fields(http, "text", "images"), request_context(http))
     if generation.fields.stream:
         return await sse.EventStream.open(_events(generation.chunks()), lambda: generation.headers)
     reply = await generation.reply()

@@ -20,8 +20,12 @@ LARGE_BYTES = 4 * 2**20
 PARSERS = {False: ThreadPoolExecutor(2, "parse"), True: ThreadPoolExecutor(1, "parse-large")}
 
 
-async def read_fields(request: Request, *, max_numbers: int = 0) -> dict[str, Any]:
-    """Null means unset, so such fields are left out. `max_numbers` is for a route that takes tensors as JSON."""
+async def read_fields(request: Request, *tasks: str, max_numbers: int = 0) -> dict[str, Any]:
+    """Null means unset, so such fields are left out. `max_numbers` is for a route that takes tensors as JSON.
+
+    If every model is overloaded for the `tasks` that the route may run, the request is refused with its body unread.
+    """
+    request.app.state.runtime.refuse_overload(*tasks)
     async with body_limits.received(request) as file:
         size, arguments = file.tell(), (file, request.headers, max_numbers)
         if size <= body_limits.SMALL_BYTES and not _has_form_type(request.headers):

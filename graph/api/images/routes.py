@@ -26,13 +26,13 @@ router = APIRouter()
 
 @router.post("/v1/images/generations", **describe_route(ImageFields, replies=REPLIES))
 async def generations(http: Request) -> Response:
-    refuse_sources(fields := await read_fields(http))
+    refuse_sources(fields := await read_fields(http, "images"))
     return await _answer(http, fields, "image_generation")
 
 
 @router.post("/v1/images/edits", **describe_route(ImageFields, more=SOURCES, replies=REPLIES))
 async def edits(http: Request) -> Response:
-    if not (sources := pop_sources(fields := await read_fields(http))):
+    if not (sources := pop_sources(fields := await read_fields(http, "images"))):
         raise BadRequest("image", "an edit needs at least one picture")
     return await _answer(http, {**fields, "image": sources}, "image_edit")
 

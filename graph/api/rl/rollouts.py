@@ -21,5 +21,6 @@ router = APIRouter()
     **describe_route(ImageFields, RolloutFields, required=(), more=ARRAYS, replies=["application/octet-stream"]),
 )
 async def rollouts(http: Request) -> Response:
-    generation = await request_context(http).resolve("rollouts", await read_fields(http, max_numbers=MAX_NUMBERS))
+    fields = await read_fields(http, "rollouts", max_numbers=MAX_NUMBERS)
+    generation = await request_context(http).resolve("rollouts", fields)
     return await respond(generation, await generation.reply())

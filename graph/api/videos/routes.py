@@ -68,7 +68,7 @@ async def extend() -> Response:
 
 @router.post("/sync", **describe_route(VideoFields, more=dict.fromkeys(SOURCES, SOURCE), replies=["video/mp4"]))
 async def sync(http: Request) -> Response:
-    generation = await request_context(http).resolve("video", await read_fields(http))
+    generation = await request_context(http).resolve("video", await read_fields(http, "video"))
     return await respond(generation, await generation.reply())
 
 

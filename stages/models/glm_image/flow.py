@@ -33,7 +33,7 @@ class DenoiseRequest:
 
 async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     tokens = await stages.call("ar", request)
-    async for latents in stages.stream("dit", ar2diffusion(tokens, request)):
+    async for latents in stages.stream("dit", ar2diffusion(tokens, request), by_reference=True):
         yield await stages.call("vae", DecodeRequest(latents, request.frame, request.encoding))
 
 

@@ -72,7 +72,7 @@ class Flows:
                 [request.first_frame], resizing.for_vae, request.first_frame[None], request.frame, options
             )
             denoise = dataclasses.replace(denoise, first_frame=await stages.call("vae", Encode(first)))
-        latents = await stages.call(self.video_stage, denoise)
+        latents = await stages.call(self.video_stage, denoise, by_reference=True)
         yield await stages.call("vae", DecodeVideo(latents, request.frame, request.fps, request.frames))
 
     async def answer(self, request: TextRequest, stages: Stages) -> AsyncIterator[Output]:
@@ -101,7 +101,7 @@ async def _denoise_message(
             resize_off_loop([source], resizing.for_vit, source, options, is_video=kind == "video"),
             resize_off_loop([source], resizing.for_vae, source, request.frame, options),
         )
-        before.append(Visual(seen, await stages.call("vae", Encode(whole))))
+        before.append(Visual(seen, await stages.call("vae", Encode(whole), by_reference=True)))
     return Denoise(
         before=tuple(before),
         prompt=request.prompt,

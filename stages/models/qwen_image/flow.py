@@ -55,7 +55,9 @@ class DenoiseRequest:
 
 async def make_picture(info: ModelInfo, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     negatives = [] if request.negative_prompt is None else [request.negative_prompt]
-    prompts, negative_embeddings, sources = await _encode_inputs(info, request, [request.prompt], negatives, stages)
+    prompts, negative_embeddings, sources = await _encode_inputs(
+        info, request, [request.prompt], negatives, stages, by_reference=True
+    )
     message = DenoiseRequest(_bare(request), [each.values for each in prompts + negative_embeddings], sources)
     async for latents in stages.stream("dit", message):
         picture = await stages.call("vae", DecodeRequest(unpack(latents, request), request.frame, request.encoding))
@@ -118,7 +120,13 @@ def unpack(latents: Latents, request: ImageRequest) -> Latents:
 
 
 async def _encode_inputs(
-    info: ModelInfo, request: ImageRequest, prompts: Sequence[Prompt], negatives: Sequence[Prompt], stages: Stages
+    info: ModelInfo,
+    request: ImageRequest,
+    prompts: Sequence[Prompt],
+    negatives: Sequence[Prompt],
+    stages: Stages,
+    *,
+    by_reference: bool = False,
 ) -> tuple[list[Embedding], list[Embedding], list[Floats]]:
     """Returns the prompts' embeddings, the negative prompts' if CFG is on, and the input images' latents."""
     large = await _resized(request.sources, SOURCE_AREA)
@@ -127,7 +135,7 @@ async def _encode_inputs(
     named += [("negative_prompt", each) for each in negatives if request.guidance > 1]
     length = None if info.edits else request.options.get("max_sequence_length")
     message = EncodeRequest(named, vision_inputs, length, bool(request.options.get("mm_token_type_ids", True)))
-    embeddings = await stages.call("text_encoder", message)
+    embeddings = await stages.call("text_encoder", message, by_reference=by_reference)
     return embeddings[: len(prompts)], embeddings[len(prompts) :], [await stages.call("vae", each) for each in large]
 
 

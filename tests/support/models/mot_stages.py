@@ -68,7 +68,7 @@ class MotStages:
             own = {name: value for name, value in options.items() if name in (*spec.settings, "gpu", "enforce_eager")}
             self.stages[spec.name] = load_stage(spec, StageOptions(self.model.checkpoint, **own))
 
-    async def stream(self, stage, message):
+    async def stream(self, stage, message, by_reference=False):
         outputs = self.stages[stage].run_alone(message)
         self.stages[stage].rest()
         for output in outputs:
@@ -76,7 +76,7 @@ class MotStages:
                 self.latents = output.values
             yield output
 
-    async def call(self, stage, message):
+    async def call(self, stage, message, by_reference=False):
         return [output async for output in self.stream(stage, message)][-1]
 
     def run(self, task, request):

@@ -13,6 +13,7 @@ from graph.deploy.in_process import local_handles
 from graph.deploy.plan import plan_stages
 from graph.runtime.served_models import open_served_models
 from tests.support.api_client import wait_until
+from tests.support.servers.stand_ins import StandInHandle
 
 
 @contextlib.contextmanager
@@ -21,12 +22,15 @@ def serve_in_process(**args):
     served = open_served_models(config)
     plans = plan_stages(config, served)
     with local_handles(plans) as links, socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(served, links, config, plans), log_level="critical"))
+        app = create_app(served, {address: StandInHandle(link) for address, link in links.items()}, config, plans)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         wait_until(lambda: server.started)
         with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
-            client.links = {each.deployment: links[each.address] for each in plans}
+            client.links = {
+                each.deployment if len(each.group) == 1 else each.spec.name: links[each.address] for each in plans
+            }
             try:
                 yield client
             finally:

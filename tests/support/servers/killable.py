@@ -27,7 +27,7 @@ import uvicorn
 from graph.api.app import create_app
 from graph.api.videos import job_runner
 from graph.config.load import load_config
-from graph.deploy.in_process import LocalStageHandle
+from graph.runtime.local_stages import LocalStageHandle
 from graph.runtime.served_models import ServedModels
 from stages.checkpoint import Checkpoint
 from stages.requests.video import Video

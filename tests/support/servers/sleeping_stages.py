@@ -133,7 +133,7 @@ def _feeding(message: tuple[ImageRequest, bytes]) -> float:
     return cost(message[0])
 
 
-def served(*, realtime: bool = False, **times: Any) -> ServedModels:
+def served(**times: Any) -> ServedModels:
     defaults = {"num_inference_steps": 4, "guidance_scale": 1.0, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
     task = ImageTask(image_flow, _check, Sizes(Size(1024, 1024), 32, (32, 2048), (32, 2048), 4, 2048**2), defaults)
     stages = (
@@ -141,17 +141,17 @@ def served(*, realtime: bool = False, **times: Any) -> ServedModels:
             "ar", "tests.support.servers.sleeping_stages:Ar", 23, ("max_num_seqs",), feeds=Feeds("dit", _feeding)
         ),
         StageSpec("dit", "tests.support.servers.sleeping_stages:Dit", 16),
-        StageSpec("vae", "tests.support.servers.sleeping_stages:Vae", 6, realtime=realtime),
+        StageSpec("vae", "tests.support.servers.sleeping_stages:Vae", 6),
     )
     model = Model(Times("sleepy", None, False, (), **times), stages, images=task, about="Its stages only sleep.")
     return ServedModels({"sleepy": model}, {"speech": "this server has no speech model"})
 
 
 def app(args: dict[str, Any]) -> Application:
-    """`args` may hold the fields of `Times` and those of `graph:app`. With `realtime`, the vae is called over gRPC."""
+    """`args` may hold the fields of `Times` and those of `graph:app`."""
     from graph.ingress import build  # here, since each stage's replica imports this module and needs none of the API
     from graph.serve import local_ray
 
-    config = load_config({key: value for key, value in args.items() if key not in (*TIMES, "realtime")})
+    config = load_config({key: value for key, value in args.items() if key not in TIMES})
     local_ray.start_for_serve_run()
-    return build(config, served(realtime="realtime" in args, **{key: float(args[key]) for key in TIMES if key in args}))
+    return build(config, served(**{key: float(args[key]) for key in TIMES if key in args}))
