@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from stages.contract import Job, StageOptions
+from stages.flow.png import encode_png
 from stages.messages import DecodeRequest, Encoding, Latents, Picture
 from stages.runtime import TorchStage
 from stages.sizes import Frame, Size
@@ -32,11 +33,12 @@ def fit_to_frame(image: Image.Image, frame: Frame) -> Image.Image:
 
 
 def encode_image(image: Image.Image, request: DecodeRequest) -> Picture:
-    buffer, encoding = io.BytesIO(), request.encoding
+    image, encoding = fit_to_frame(image, request.frame), request.encoding
     if encoding.format == "raw":
-        return Picture(fit_to_frame(image, request.frame).tobytes())
-    # PNG at the default level takes several times as long, for a file about a tenth smaller.
-    fit_to_frame(image, request.frame).save(buffer, encoding.format, quality=encoding.quality, compress_level=1)
+        return Picture(image.tobytes())
+    if encoding.format == "png":
+        return Picture(encode_png(image), request.latents.preview)
+    image.save(buffer := io.BytesIO(), encoding.format, quality=encoding.quality)
     return Picture(buffer.getvalue(), request.latents.preview)
 
 
