@@ -44,6 +44,7 @@ class Job:
     usage: Usage = field(default_factory=Usage)
     skipped: list[list[int]] = field(default_factory=list)  # by guidance branch, the steps that a cache stood in for
     token_s: float = 0.0  # the engine's own time per token, if it has measured one
+    audio_s: float = 0.0  # the duration of all its outputs so far, by which a speech stage's streams are scheduled
     relayed: Any = None  # what names and rebuilds the job on a stage's other ranks
     call_context: CallContext = field(default_factory=CallContext)  # set by the step loop, after `open`
     # What the flow has sent to the running job. The step loop appends to it between steps, and the stage pops from it.

@@ -50,6 +50,25 @@ class CallContext:
     progress: ProgressLevel = ProgressLevel.ALL
 
 
+@dataclass(frozen=True)
+class Playback:
+    """A model of a listener's player, which begins with the first audio and pauses when it has none."""
+
+    dry_at: float | None = None  # the Unix time at which its audio runs out; None until it has had some
+    tempo: float = 1.0  # how many seconds of the stages' audio it plays in a second
+
+    def plus(self, audio_s: float, now: float) -> "Playback":
+        return Playback(max(self.dry_at or now, now) + audio_s / self.tempo, self.tempo) if audio_s else self
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Wraps a message whose outputs are played as they arrive. The step loop unwraps it, and schedules it by that."""
+
+    message: Any
+    playback: Playback
+
+
 class Command:
     """A message for every replica of a stage, which is handled ahead of the queued jobs."""
 

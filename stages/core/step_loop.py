@@ -5,6 +5,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import logging
 import math
 import pkgutil
@@ -17,8 +18,10 @@ from typing import Any
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.core.commands import sleep_marker
+from stages.core.outbox import Outbox
+from stages.core.playback import PlaybackScheduler
 from stages.errors import BadRequest, BatchOOMError, OutOfMemory, StageLost, is_out_of_memory
-from stages.messages import Backlog, CallContext, Command, Progress, Report, Usage
+from stages.messages import Backlog, CallContext, Command, Playback, Progress, Report, Streamed, Usage
 from stages.metering import Meter
 
 PROGRESS_PERIOD_S = 0.25
@@ -44,6 +47,7 @@ class Call:
     inputs: collections.deque[Any] | None = None
     job: Job = field(default_factory=Job)
     meter: Meter = field(default_factory=lambda: Meter(time.monotonic()))
+    playback: Playback | None = None  # of the listener who plays its outputs as they arrive
     started: float | None = None
     reported: float = 0.0
     overtake_budget: float = 0.0  # how much more work may still go ahead of this job
@@ -107,7 +111,7 @@ class StepLoop:
         self._batch_limit, self._out_of_memory_at = math.inf, 0.0
         self._arrivals = collections.deque[Call]()
         self._queue: list[Call] = []  # the opened calls, whether running or not
-        self._wakeup = threading.Event()
+        self._wakeup, self._outbox, self._streams = threading.Event(), Outbox(), PlaybackScheduler()
         self._closed = False
         self._fault: BaseException | None = None
         self._spent_s = self._work_done = 0.0  # both decay with each step
@@ -124,13 +128,11 @@ class StepLoop:
         may_start: threading.Event | None = None,
     ) -> AsyncGenerator[Any, None]:
         """Yields Progress and the stage's outputs, then a Report. Closing it stops the work."""
-        loop, results = asyncio.get_running_loop(), asyncio.Queue[Any]()
-
-        def send(item: Any) -> None:
-            with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
-                loop.call_soon_threadsafe(results.put_nowait, item)
-
+        results = asyncio.Queue[Any]()
+        send = functools.partial(self._outbox.send, asyncio.get_running_loop(), results)
         call = Call(message, send, context or CallContext(), may_start, None if inputs is None else collections.deque())
+        if isinstance(message, Streamed):
+            call.message, call.playback = message.message, message.playback
         self._arrivals.append(call)
         self._wakeup.set()
         self.check_health()  # after the append: a dying loop either sees the call or is seen here
@@ -252,9 +254,10 @@ class StepLoop:
         with self._failing(ready):
             batch = self._fill_batch(ready) if ready and self.stage.wake() else []
         if batch:
-            with self._failing(batch):
+            with self._outbox.batched(), self._failing(batch):
                 jobs = [call.job for call in batch]
                 began, before = time.monotonic(), sum(job.remaining for job in jobs)
+                audio_before = [job.audio_s for job in jobs]
                 self.stage.step(jobs)
                 for failure in (job.failure for job in jobs if job.failure and is_out_of_memory(job.failure)):
                     raise failure  # the whole batch is its cause
@@ -262,17 +265,28 @@ class StepLoop:
                     self.on_step(len(jobs), time.monotonic() - began)
                 self._spent_s = 0.95 * self._spent_s + time.monotonic() - began
                 self._work_done = 0.95 * self._work_done + before - sum(job.remaining for job in jobs)
+                self._advance_playback(batch, audio_before, time.monotonic() - began)
+                memory = self.stage.peak_memory_mb() if any(job.done >= job.total for job in jobs) else 0.0
                 for call in batch:
-                    self._send_results(call)
+                    self._send_results(call, memory)
         return bool(batch)
+
+    def _advance_playback(self, batch: Sequence[Call], audio_before: Sequence[float], step_s: float) -> None:
+        now, played_s = time.time(), 0.0
+        for call, before in zip(batch, audio_before, strict=True):
+            audio_s = call.job.audio_s - before
+            played_s += audio_s / (call.playback.tempo if call.playback else 1)
+            call.playback = call.playback and call.playback.plus(audio_s, now)
+        self._streams.stepped(step_s, played_s / len(batch))
 
     def _fill_batch(self, ready: Sequence[Call]) -> list[Call]:
         if time.monotonic() - self._out_of_memory_at > OOM_LIMIT_S:
             self._batch_limit = math.inf
         batch: list[Call] = []
         has_room = True  # once one job must wait for room, later ones may not take it
-        for call in ready:
-            if len(batch) >= min(self.stage.max_batch, self._batch_limit):
+        limit = int(min(self.stage.max_batch, self._batch_limit))
+        for call in self._streams.order(ready, limit, time.time()):
+            if len(batch) >= limit:
                 break
             if batch and not self.stage.joins([each.job for each in batch], call.job):
                 break
@@ -282,13 +296,14 @@ class StepLoop:
                 call.started = time.monotonic()
                 with self._failing([call]):
                     self.stage.start(call.job)
+                    self._streams.started(time.monotonic() - call.started)
                     if call.job.failure:
                         raise call.job.failure
                     if not call.awaits_input:
                         batch.append(call)
         return batch
 
-    def _send_results(self, call: Call) -> None:
+    def _send_results(self, call: Call, memory: float) -> None:
         job, now = call.job, time.monotonic()
         finished = job.done >= job.total
         call.meter.note(job.usage.output, now)
@@ -304,7 +319,7 @@ class StepLoop:
         elif finished:
             started = call.started or now
             self._remove(call)
-            memory, timing = self.stage.peak_memory_mb(), call.meter.timing(job.token_s)
+            timing = call.meter.timing(job.token_s)
             call.send(Report(started - call.meter.arrived, now - started, job.usage, memory, job.skipped, timing))
 
     def _remove(self, call: Call) -> None:

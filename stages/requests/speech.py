@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.messages import Playback
+
 Wave = NDArray[np.float32]  # mono, with full scale at 1
 WORD_TIMES = np.dtype([("word", object), ("start_ms", np.int32), ("end_ms", np.int32)])
 
@@ -55,6 +57,7 @@ class Passage:
     params: SpeechParams
     index: int = 0  # among the request's passages; with the seed, it seeds this one
     attempt: int = 0  # how often it has been sampled and thrown away; a talker that samples adds this to its seed
+    playback: Playback | None = None  # its listener's, as the passage begins; None if it is not streamed
 
 
 @dataclass(frozen=True)

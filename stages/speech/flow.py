@@ -7,6 +7,7 @@ A passage is one or more sentences that the talker synthesises in one call.
 """
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from stages.contract import Stages
-from stages.errors import GenerationFailed
+from stages.messages import Playback, Streamed
 from stages.outputs import Event, Modality, Output
-from stages.requests.speech import WORD_TIMES, Passage, Samples, Sentence, SpeechParams, Truncated, Wave
-from stages.speech.audio import StreamingResampler
-from stages.streams import merge
+from stages.requests.speech import WORD_TIMES, Passage, Samples, Sentence, SpeechParams, Wave
+from stages.speech.passage import PassageEnd, PassageRequest, say
+from stages.streams import closing, merge
 
 RATE = 24_000  # the sample rate that OpenAI's clients assume for PCM
 CHUNKS_AHEAD = 4  # how many chunks may be decoded while a slow client reads, or while the aligner runs
-ATTEMPTS = 3  # for a passage on which the talker never emits its end token
+MAX_PREROLL_S = 0.35
 NO_SAMPLES = np.empty(0, np.float32)
 
 
@@ -40,19 +41,11 @@ class SpeechRequest:
     first_passage: int = 0  # the index of the first passage, where this request continues an earlier one
 
 
-@dataclass(frozen=True)
-class PassageEnd:
-    """Follows a passage's last chunk."""
-
-    truncated: bool  # by the request's own max_new_tokens
-    discarded: bool = False  # the talker did not stop, so this attempt's audio is dropped
-
-
 async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output | Event]:
     """Yields a segment for each passage: its audio, its word timestamps if requested, then an empty closing chunk."""
     samples, reason, segment = 0, "stop", -1
     meta: dict[str, Any] = {"sample_rate": request.rate}
-    async with contextlib.aclosing(merge(_decode(request, stages), ahead=CHUNKS_AHEAD)) as chunks:
+    async with contextlib.aclosing(merge(_say_passages(request, stages), ahead=CHUNKS_AHEAD)) as chunks:
         async for passage, chunk in chunks:
             text = ""
             if passage.index > segment:
@@ -78,7 +71,7 @@ async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output 
 
 def talk(passage: Passage, stages: Stages) -> AsyncIterator[Any]:
     """A `SpeechTask.talk`, for a talker whose outputs code2wav takes as they are."""
-    return stages.stream("talker", passage)
+    return stages.stream("talker", Streamed(passage, passage.playback) if passage.playback else passage)
 
 
 async def _passages(request: SpeechRequest) -> AsyncIterator[Sequence[Sentence]]:
@@ -97,47 +90,49 @@ async def _passages(request: SpeechRequest) -> AsyncIterator[Sequence[Sentence]]
         yield group
 
 
-async def _talk(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[Passage, Any]]:
-    index = request.first_passage
+async def _say_passages(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[Passage, Wave | PassageEnd]]:
+    index, playback = request.first_passage, Playback(tempo=request.tempo) if request.streamed else None
     async for sentences in _passages(request):
         words = tuple(word for sentence in sentences for word in sentence.words)
         text = " ".join(sentence.text for sentence in sentences)
-        for attempt in range(1 if request.streamed else ATTEMPTS):
-            passage, truncated = Passage(text, words, request.params, index, attempt), False
-            async for message in request.talk(passage, stages):
-                if not (truncated := isinstance(message, Truncated)):
-                    yield passage, message
-            if not truncated or request.params.max_tokens is not None:
-                yield passage, PassageEnd(truncated)
-                break
-            yield passage, PassageEnd(truncated=False, discarded=True)
-        else:
-            tries = "" if request.streamed else f" in {ATTEMPTS} attempts"
-            raise GenerationFailed(
-                f"the model did not finish saying {text[:60]!r}{tries}; "
-                "try another seed or a higher temperature, or set max_new_tokens to accept a cut"
-            )
+        passage = Passage(text, words, request.params, index, playback=playback)
+        chunks = stages.delegate(
+            say, PassageRequest(request.talk, passage, request.rate, request.tempo), "talker", "code2wav"
+        )
+        if playback and playback.dry_at is None:
+            chunks = preroll(chunks, request.rate)
+        async with closing(chunks):
+            async for chunk in chunks:
+                if playback and not isinstance(chunk, PassageEnd):
+                    playback = playback.plus(len(chunk) / request.rate * request.tempo, time.time())
+                yield passage, chunk
         index += 1
 
 
-async def _decode(request: SpeechRequest, stages: Stages) -> AsyncGenerator[tuple[Passage, Wave | PassageEnd], None]:
-    resampler = StreamingResampler(request.rate, request.tempo)
-    held: list[Wave] = []
-    async with contextlib.aclosing(merge(_talk(request, stages), ahead=2)) as messages:
-        async for passage, message in messages:
-            if isinstance(message, PassageEnd):
-                if not message.discarded:
-                    for wave in filter(len, [*held, resampler.finish()]):
-                        yield passage, wave
-                    yield passage, message
-                resampler, held = StreamingResampler(request.rate, request.tempo), []
-                continue
-            async for samples in stages.stream("code2wav", message):
-                wave = resampler.add(samples)
-                if not request.streamed:
-                    held.append(wave)
-                elif len(wave):
-                    yield passage, wave
+async def preroll(
+    chunks: AsyncIterator[Wave | PassageEnd], rate: int, clock: Callable[[], float] = time.monotonic
+) -> AsyncIterator[Wave | PassageEnd]:
+    """Holds a stream's first chunks until they last twice as long as they took to come, or `MAX_PREROLL_S`.
+
+    A server that was slow with the first chunk may be as slow with the next. An idle one holds nothing back.
+    """
+    began, held, samples = clock(), [], 0
+    async with closing(chunks):
+        try:
+            async for chunk in chunks:
+                held.append(chunk)
+                if isinstance(chunk, PassageEnd):
+                    break
+                if (samples := samples + len(chunk)) / rate >= min(2 * (clock() - began), MAX_PREROLL_S):
+                    break
+        except Exception:
+            for chunk in held:
+                yield chunk
+            raise
+        for chunk in held:
+            yield chunk
+        async for chunk in chunks:
+            yield chunk
 
 
 async def _align(

@@ -45,3 +45,4 @@ class Code2WavStage(OnnxStage[DecodeJob]):
             wave = wave.ravel()[inside.start * model.hop : inside.stop * model.hop]
             job.done += len(frames)
             job.outputs.append(Samples(np.pad(wave, (0, window.silence * (job.done == job.total))), voice.rate))
+            job.audio_s = job.done * model.hop / voice.rate

@@ -87,9 +87,11 @@ class TalkerStage(OnnxStage[TalkJob]):
 
     def step(self, jobs: Sequence[TalkJob]) -> None:
         for job in jobs:
+            voice = self.voices[job.voice]
             frames = range(job.done, min(job.done + (WINDOW if job.done else FIRST_WINDOW), job.total))
             job.outputs.append(self._window(job, frames))
             job.done, job.usage = frames.stop, Usage(text=len(job.phonemes.ids), output=frames.stop)
+            job.audio_s = job.done * self.models[voice.file].hop / voice.rate
             if job.done == job.total < job.length:
                 job.outputs.append(Truncated())
 
