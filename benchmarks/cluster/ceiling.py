@@ -15,6 +15,8 @@ import psutil
 from tests.support.capacity import best_replicas
 from tests.support.servers.ray_serve import serving
 
+SLEEPING = "tests.support.servers.sleeping_stages:app"
+
 
 async def drive(url: str, clients: int, seconds: float) -> int:
     """Runs closed-loop clients for `seconds`, and returns how many requests completed in that time."""
@@ -44,20 +46,22 @@ def cpu_s(server: psutil.Process) -> Counter[str]:
     return spent
 
 
+def rate_and_cpu(url: str, clients: int, seconds: float) -> tuple[float, dict[str, float]]:
+    """Returns the requests a second of a server that this process has started, and the CPU milliseconds of each."""
+    asyncio.run(drive(url, clients, 2))
+    before = cpu_s(psutil.Process())
+    done = asyncio.run(drive(url, clients, seconds))
+    spent = cpu_s(psutil.Process()) - before
+    return done / seconds, {name: round(1000 * each / (done + clients), 1) for name, each in spent.items()}
+
+
 def measure(denoisers: int, ingresses: int, dit_s: float, clients: int, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = {"num_gpus": 0, "ingress_replicas": ingresses, "stages": {"dit": {"num_replicas": denoisers}}}
         (file := Path(folder, "config.yaml")).write_text(json.dumps(config))
-        with serving(
-            f"config={file}", f"dit_step_s={dit_s}", target="tests.support.servers.sleeping_stages:app"
-        ) as server:
-            asyncio.run(drive(server.url, clients, 2))
-            before = cpu_s(psutil.Process())
-            done = asyncio.run(drive(server.url, clients, seconds))
-            each_ms = {
-                name: round(1000 * s / (done + clients), 1) for name, s in (cpu_s(psutil.Process()) - before).items()
-            }
-    print(f"{denoisers} dit of {dit_s} s, {ingresses} ingress: {done / seconds:.1f} requests/s;", end=" ")
+        with serving(f"config={file}", f"dit_step_s={dit_s}", target=SLEEPING) as server:
+            rate, each_ms = rate_and_cpu(server.url, clients, seconds)
+    print(f"{denoisers} dit of {dit_s} s, {ingresses} ingress: {rate:.1f} requests/s;", end=" ")
     print(f"CPU ms a request {each_ms}; load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores", flush=True)
 
 

@@ -78,11 +78,11 @@ def free_port() -> int:
 class Process:
     """A command in a process group of its own."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path, cwd: Path = ROOT) -> None:
         self.log = log
         with log.open("w") as sink:
             self.popen = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=sink, stderr=sink, start_new_session=True
+                command, cwd=cwd, env=environment, stdout=sink, stderr=sink, start_new_session=True
             )
 
     def wait_for(self, words: str, timeout_s: float = 120) -> None:
@@ -176,14 +176,20 @@ def local_cluster(
 
 @contextlib.contextmanager
 def serving(
-    *arguments: str, timeout_s: float = 600, target: str = "graph:app", cluster: Cluster | None = None
+    *arguments: str,
+    timeout_s: float = 600,
+    target: str = "graph:app",
+    cluster: Cluster | None = None,
+    checkout: Path = ROOT,
 ) -> Iterator[Server]:
     """On a cluster, give `num_gpus=` or each stage's own, since the builder would count this machine's."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
         log, url, began = Path(home, "serve.log"), f"http://127.0.0.1:{port}", time.monotonic()
         command = [sys.executable, "-c", SERVE_ON_PORT % port, "run", target, *arguments]
-        process = Process(command, cluster.environment if cluster else quiet_environment(Path(home)), log)
+        environment = cluster.environment if cluster else quiet_environment(Path(home))
+        path = os.pathsep.join(filter(None, [str(checkout), environment.get("PYTHONPATH")]))
+        process = Process(command, environment | {"PYTHONPATH": path}, log, checkout)
         try:
             process.wait_for("is ready at", timeout_s)
             httpx.get(f"{url}/health", timeout=30).raise_for_status()
