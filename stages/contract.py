@@ -144,6 +144,7 @@ class StageOptions:
     loras: dict[str, str] = field(default_factory=dict)  # paths, by the names that requests may give
     store: str | None = None  # the folder of committed weight updates, if the server takes any
     colocated: bool = False  # other stages run in the same process, each on its own thread
+    attention_quantization: str = "none"  # or "fp8", or "auto" for fp8 where it can run
 
     @property
     def ranks(self) -> int:
