@@ -58,6 +58,14 @@ def test_chunks_start_short_and_equal_whole_decoding(monkeypatch, speed):
     np.testing.assert_allclose(np.concatenate([chunk.wave for chunk in chunks]), speak(message)[0], atol=2e-5)
 
 
+def test_the_costly_part_of_the_decoder_runs_on_little_context(monkeypatch):
+    vocoder, steps = next(iter(stages()[1].models.values())), []
+    monkeypatch.setattr(vocoder, "fine", lambda _, features: steps.append(features.shape[1]) or [features])
+    vocoder.decode(np.zeros((192, 100), np.float32), range(30, 62), 0)
+    assert vocoder.context > 10
+    assert 32 < steps[0] / vocoder.coarse_steps < 35
+
+
 def test_interleaved_runs_equal_solo_runs():
     cases = [("ljspeech", TEXT), ("john", "Good morning to you all."), ("john", "Is it far?"), ("ljspeech", "No.")]
     messages = [passage(text, voice=voice, seed=seed) for seed, (voice, text) in enumerate(cases)]

@@ -7,16 +7,22 @@ import numpy as np
 import onnxruntime
 
 from stages.contract import J, Stage, StageOptions
-from stages.models.piper.graph import Graph, Subgraph
+from stages.models.piper.graph import Graph, Subgraph, with_2d_convolutions
 from stages.models.piper.voices import read_voices
+
+THREADS = 2  # on any machine, since the order of a sum depends on their number
 
 
 class Session:
-    def __init__(self, graph: Graph, part: Subgraph) -> None:
+    def __init__(self, graph: Graph, part: Subgraph, *, as_2d: bool = False) -> None:
+        model = with_2d_convolutions(graph.extract(part)) if as_2d else graph.extract(part)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # one thread runs at ten times real time, and a pool would spin while idle
+        options.intra_op_num_threads = THREADS
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the other stage needs these cores
         options.enable_mem_pattern = False  # it would keep a plan for each length of input
-        self.session = onnxruntime.InferenceSession(graph.extract(part), options, providers=["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
         self.names = part.inputs
         self.has_speakers = any(given.name == "sid" for given in self.session.get_inputs())
 

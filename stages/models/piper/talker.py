@@ -16,7 +16,7 @@ from stages.models.piper.phonemes import PhonemeIds, Phonemizer
 from stages.models.piper.session import OnnxStage, Session
 from stages.requests.speech import Passage, SpeechParams, Truncated, Word
 
-FIRST_WINDOW, WINDOW = 96, 256  # frames, of 12 ms in most voices
+FIRST_WINDOW, WINDOW = 96, 384  # frames, of 12 ms in most voices
 FRAMES_PER_ID = 2.5  # an estimate, which orders the queue until the durations are known
 
 
@@ -30,8 +30,9 @@ class AcousticModel:
         """Returns the flow's output at these increasing positions, interpolated where they lie between frames."""
         around, _ = with_context(range(int(positions[0]), int(positions[-1]) + 2), self.flow_context, prior.shape[1])
         (frames,) = self.flow(speaker, prior=prior[:, around], mask=np.ones_like(prior[:1, around]))
-        known = np.arange(around.start, around.stop)
-        return np.array([np.interp(positions, known, channel) for channel in frames], np.float32)
+        low = positions.astype(np.int64) - around.start
+        high, share = np.minimum(low + 1, frames.shape[1] - 1), (positions % 1).astype(np.float32)
+        return frames[:, low] * (1 - share) + frames[:, high] * share
 
 
 @dataclass(kw_only=True, eq=False)
