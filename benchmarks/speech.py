@@ -60,15 +60,18 @@ async def time_stream(session: aiohttp.ClientSession, url: str, fields: dict[str
     return StreamTiming(first or 0.0, underrun, audio, time.perf_counter() - began)
 
 
-def report(name: str, timings: list[StreamTiming]) -> None:
+def report(name: str, timings: list[StreamTiming], wall_s: float | None = None) -> None:
+    """`wall_s` is for streams that ran at the same time."""
+    audio_s, took_s = sum(each.audio_s for each in timings), sum(each.took_s for each in timings)
     firsts = [1000 * each.first_s for each in timings]
     show(
         name,
         requests=len(timings),
         **{f"first_audio_ms_p{rank}": float(np.percentile(firsts, rank)) for rank in (50, 95, 100)},
-        underruns=sum(each.underrun_s > 0 for each in timings),
+        ran_dry=sum(each.underrun_s > 0 for each in timings),
         longest_underrun_ms=1000 * max(each.underrun_s for each in timings),
-        real_time_factor=sum(each.took_s for each in timings) / sum(each.audio_s for each in timings),
+        real_time_factor=took_s / audio_s,
+        audio_s_a_second=audio_s / (wall_s or took_s),
     )
 
 
@@ -115,6 +118,12 @@ async def measure(base: str, args: argparse.Namespace) -> None:
             limit = {"max_new_tokens": args.frames} if args.frames else {}
             return await time_stream(session, url, {"input": text, "seed": rng.getrandbits(31), **limit, **more})
 
+        async def client(until: float) -> list[StreamTiming]:
+            timings = []
+            while time.perf_counter() < until:
+                timings.append(await send(rng.choice(SENTENCES)))
+            return timings
+
         report("first after start", [await send(SENTENCES[0])])
         report("one sentence", [await send(text) for text in SENTENCES * 5])
         if args.profile:
@@ -127,10 +136,15 @@ async def measure(base: str, args: argparse.Namespace) -> None:
             report("piper-tts, 4,000 characters", time_piper_package(texts))
         for rate in args.rates:  # open-loop Poisson arrivals
             starts = np.cumsum([rng.expovariate(rate) for _ in range(round(rate * args.seconds))])
+            began = time.perf_counter()
             load = asyncio.gather(*(send(rng.choice(SENTENCES), at) for at in starts))
             if args.profile:
                 await profile(session, url, f"at {rate:g} a second", args.seconds / 25)
-            report(f"{rate:g} a second", await load)
+            report(f"{rate:g} a second", await load, time.perf_counter() - began)
+        for count in args.clients:  # a closed loop: all begin at once, and each asks again when its reply ends
+            began = time.perf_counter()
+            replies = await asyncio.gather(*(client(began + args.seconds) for _ in range(count)))
+            report(f"{count} clients", [each for some in replies for each in some], time.perf_counter() - began)
 
 
 def main() -> None:
@@ -139,7 +153,8 @@ def main() -> None:
     parser.add_argument("--url", help="time this server, ours or another, and start none")
     parser.add_argument("--long", type=int, default=6, help="how many long texts")
     parser.add_argument("--rates", type=float, nargs="*", default=[], help="requests a second")
-    parser.add_argument("--seconds", type=float, default=30, help="at each rate")
+    parser.add_argument("--clients", type=int, nargs="*", default=[], help="how many ask at once, in a closed loop")
+    parser.add_argument("--seconds", type=float, default=30, help="at each rate, and for each number of clients")
     parser.add_argument("--frames", type=int, help="where to cut a passage, since random weights do not stop")
     parser.add_argument("--profile", action="store_true", help="for a model that speaks in frames")
     parser.add_argument("--peer", action="store_true", help="time piper-tts too; it is in the espeak extra")
