@@ -46,7 +46,9 @@ class ServeStageHandle:
     ) -> None:
         self.address, self.handle, self.name = address, handle, handle.deployment_name
         self.colocated, self.rebalance = colocated, rebalance
-        streaming = handle.options(stream=True, method_name="submit")
+        streaming = handle.options(
+            stream=True, method_name="submit", request_serialization="pickle", response_serialization="pickle"
+        )
         self._over_grpc = ray_internals.with_transport(streaming, grpc=True)
         self._over_object_store = ray_internals.with_transport(streaming, grpc=False)
         self._queued: list[asyncio.Timeout] = []  # oldest first; ending one sends its call again

@@ -19,6 +19,8 @@ from stages.requests.image_fields import ImageFields
 from stages.requests.task import Generation
 from stages.streams import closing, merge
 
+SMALL_BYTES = 128 * 2**10  # of image files, which are then encoded in under a millisecond
+
 
 class ImageGeneration(Generation[ImageFields]):
     """Each output has an encoded image in `file`. In its `meta`, `preview` is None for the final image."""
@@ -61,7 +63,8 @@ class ImageGeneration(Generation[ImageFields]):
         if store and fields.response_format == "url":
             data: list[dict[str, Any]] = [{"url": await store(image, fields.output_format)} for image in images]
         else:
-            data = await asyncio.to_thread(lambda: [{"b64_json": base64.b64encode(each).decode()} for each in images])
+            self.has_small_reply = sum(map(len, images)) < SMALL_BYTES
+            data = _as_base64(images) if self.has_small_reply else await asyncio.to_thread(_as_base64, images)
         for index, item in enumerate(data):
             if index in self._thoughts:
                 item["revised_prompt"] = self._thoughts[index]
@@ -151,6 +154,10 @@ class ImageGeneration(Generation[ImageFields]):
 
     def _reported(self, sample: int | None) -> list[Report]:
         return [event.item for event in self.reports if sample in (None, event.sample)]
+
+
+def _as_base64(images: Sequence[bytes]) -> list[dict[str, Any]]:
+    return [{"b64_json": base64.b64encode(each).decode()} for each in images]
 
 
 async def _as_outputs(flow: Flow, request: ImageRequest, stages: Any) -> AsyncIterator[Any]:

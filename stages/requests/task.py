@@ -28,6 +28,7 @@ class Generation(Generic[F]):
         self.context, self.fields, self.flow, self.samples = context, fields, flow, samples
         self.ignored = list(ignored)  # the fields that have no effect
         self.created = int(time.time())
+        self.has_small_reply = False  # if so, encoding it costs less than handing that to a thread
         self.reports: list[Event] = []  # one for each call to a stage that has ended
 
     @property

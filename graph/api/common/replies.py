@@ -18,6 +18,8 @@ async def respond(generation: Generation[Any], body: Any) -> Response:
     """`body` is what the generation's `reply` gave."""
     if isinstance(body, bytes):
         return Response(body, headers=generation.headers, media_type=generation.media_type)
+    if generation.has_small_reply:
+        return Response(ENCODER.encode(body), headers=generation.headers, media_type="application/json")
     return await json_reply(lambda: body, generation.headers)
 
 
