@@ -73,6 +73,13 @@ def test_an_overloaded_stage_holds_new_streams_back_and_serves_them_in_the_end()
     assert sorted(streams, key=lambda each: each.first_audio) == streams
 
 
+def test_a_long_prefill_waits_until_a_young_stream_has_audio_to_spare():
+    young, new = Stream(1.0, 60), Stream(1.01, 60)
+    simulate([young, new], max_batch=64, start_s=0.2, step_s=0.01, audio_s=0.08)
+    assert not young.ran_dry
+    assert new.started < young.first_audio + 0.05
+
+
 def test_calls_with_no_deadline_come_between_the_urgent_streams_and_the_others():
     far, soon, sooner = (Stream(playback=Playback(at)) for at in (130.0, 100.6, 100.5))
     file, new = Stream(playback=None), Stream()
