@@ -4,4 +4,5 @@ cache_backend: cache_dit
 cache_config:
   scm_steps_mask_policy: fast # computes 20 of 50 steps
   scm_steps_policy: static
+  Fn_compute_blocks: 0
   enable_taylorseer: true

@@ -4,6 +4,7 @@ cache_backend: cache_dit
 cache_config:
   scm_steps_mask_policy: fast
   scm_steps_policy: static
+  Fn_compute_blocks: 0
   enable_taylorseer: true
 stages:
   ar: {quantization: none, max_num_seqs: 64, kv_cache_tokens: 98304} # 8-bit weights are slower in a batch

@@ -1,14 +1,16 @@
 """The step cache's settings, with vLLM-Omni's names and defaults. Imports no torch."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class CacheConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    Fn_compute_blocks: int = Field(default=1, ge=1, description="The first blocks, which always run.")
+    Fn_compute_blocks: int = Field(
+        default=1, ge=0, description="The first blocks, which always run. Only a static mask can do with 0."
+    )
     Bn_compute_blocks: int = Field(default=0, ge=0, description="The last blocks, which always run.")
     max_warmup_steps: int = Field(default=4, ge=0, description="The first steps, which are always computed.")
     residual_diff_threshold: float = Field(
@@ -38,3 +40,9 @@ class CacheConfig(BaseModel):
     force_refresh_step_policy: Literal["once", "repeat"] = Field(
         default="once", description="Whether that reset happens once or repeats."
     )
+
+    @model_validator(mode="after")
+    def _can_decide(self) -> Self:
+        if not self.Fn_compute_blocks and not (self.scm_steps_mask_policy and self.scm_steps_policy == "static"):
+            raise ValueError("Fn_compute_blocks may be 0 only with scm_steps_mask_policy and a static scm_steps_policy")
+        return self

@@ -104,6 +104,16 @@ def test_a_mask_suits_every_number_of_steps(checkpoint):
     assert (counts[1], counts[4], counts[8], counts[50]) == (0, 1, 3, 30)
 
 
+def test_with_no_first_blocks_a_skipped_step_runs_none(monkeypatch):
+    static = {"scm_steps_mask_policy": "fast", "scm_steps_policy": "static", "enable_taylorseer": True}
+    chain, ran = GlmStages(None, **cache_options(Fn_compute_blocks=0, **static)), []
+    monkeypatch.setattr(chain.dit.runtime.weights, "load_block", ran.append)
+    asked = [request("a red star", 128, 128, steps=50, lossless=on) for on in (False, True)]
+    ours, exact = (finish(chain, each).outputs[-1].values for each in asked)
+    assert ran == [*range(6)] * (20 + 50)
+    assert np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
+
+
 def test_a_forced_refresh_computes_the_warm_up_again(checkpoint):
     config = cache_options(residual_diff_threshold=1, max_continuous_cached_steps=-1, force_refresh_step_hint=8)
     assert finish(GlmStages(checkpoint, **config), request(steps=14)).skipped[0] == [4, 5, 6, 7, 12, 13]

@@ -77,6 +77,7 @@ def test_shipped_configs_load_and_exact_is_the_default():
         ({"quantization": "fp4"}, "quantization: Input should be"),
         ({"cache_config": "{"}, "cache_config"),
         ({"cache_config": '{"Fn_blocks": 1}'}, "did you mean Fn_compute_blocks?"),
+        ({"cache_config": {"Fn_compute_blocks": 0}}, "Fn_compute_blocks may be 0 only with"),
         ({"cache_backend": "cache_dit", "cache_config": {"Fn_compute_blocks": 8}}, "none of the 6 blocks"),
         ({"ulysses_degree": 2, "num_gpus": 1}, "2 ranks need a GPU each"),
         ({"engine": "vllm", "deterministic": True}, "deterministic: engine vllm cannot"),
