@@ -42,7 +42,7 @@ class DecodeJob(Job):
 class Code2WavStage(OnnxStage[DecodeJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.models = {file: Vocoder(graph) for file, graph in self.graphs()}
+        self.models = self.load(Vocoder)
 
     def open(self, message: Window) -> DecodeJob:
         return DecodeJob(window=message, total=len(message.frames))

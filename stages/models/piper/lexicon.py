@@ -1,8 +1,8 @@
 """Pronounces single English words in espeak's American phonemes, from the data files of gruut-lang-en."""
 
 import base64
-import contextlib
 import sqlite3
+import weakref
 
 import gruut_lang_en
 import pycrfsuite
@@ -14,26 +14,36 @@ NEIGHBOURS = 3  # the G2P model's context, in letters on each side
 class Lexicon:
     def __init__(self) -> None:
         folder = gruut_lang_en.get_lang_dir() / "espeak"
-        with contextlib.closing(sqlite3.connect(f"{(folder / 'lexicon.db').as_uri()}?mode=ro", uri=True)) as database:
-            query = "SELECT word, replace(phonemes, ' ', '') FROM word_phonemes WHERE pron_order = 0"
-            self.known = {word: _undo_assimilation(word, sounds) for word, sounds in database.execute(query)}
+        # The file has no index, and a dict of its words would take several times the memory of this table.
+        self._words = sqlite3.connect("file::memory:", uri=True, check_same_thread=False)
+        weakref.finalize(self, self._words.close)
+        self._words.execute("ATTACH ? AS stored", [f"{(folder / 'lexicon.db').as_uri()}?mode=ro"])
+        self._words.executescript(
+            "CREATE TABLE words (word TEXT PRIMARY KEY, sounds TEXT) WITHOUT ROWID; "
+            "INSERT INTO words SELECT word, replace(phonemes, ' ', '') FROM word_phonemes WHERE pron_order = 0; "
+            "DETACH stored"
+        )
         self.g2p = pycrfsuite.Tagger()
         self.g2p.open(str(folder / "g2p" / "model.crf"))
 
     def __getitem__(self, word: str) -> str:
         """Pronounces any word of lower-case letters and apostrophes."""
-        if word not in self.known and word.endswith("'s"):
+        if word.endswith("'s") and self._known(word) is None:
             return with_s(self[word[:-2]])
         return self.look_up(word) or self._compound(word) or self._predict(word.replace("'", ""))
 
     def look_up(self, word: str) -> str | None:
-        if word not in self.known and word.endswith("s") and word[:-1] in self.known:
-            return with_s(self.known[word[:-1]])
-        return self.known.get(word)
+        if (sounds := self._known(word)) is None and word.endswith("s") and (stem := self._known(word[:-1])):
+            return with_s(stem)
+        return sounds
+
+    def _known(self, word: str) -> str | None:
+        found = self._words.execute("SELECT sounds FROM words WHERE word = ?", [word]).fetchone()
+        return _undo_assimilation(word, found[0]) if found else None
 
     def _compound(self, word: str) -> str | None:
         for cut in range(len(word) - SHORTEST_STEM, SHORTEST_STEM - 1, -1) if len(word) < LONGEST_COMPOUND else ():
-            if (head := self.known.get(word[:cut])) and (tail := self.look_up(word[cut:])):
+            if (head := self._known(word[:cut])) and (tail := self.look_up(word[cut:])):
                 return head + tail.replace("ˈ", "ˌ")
         return None
 

@@ -1,7 +1,9 @@
 """Runs a voice's subgraphs in ONNX Runtime."""
 
-from collections.abc import Iterator
-from typing import Any
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 import onnxruntime
@@ -11,6 +13,8 @@ from stages.models.piper.graph import Graph, Subgraph, with_2d_convolutions
 from stages.models.piper.voices import read_voices
 
 THREADS = 2  # on any machine, since the order of a sum depends on their number
+LOADING_THREADS = 2
+M = TypeVar("M")
 
 
 class Session:
@@ -20,9 +24,10 @@ class Session:
         options.intra_op_num_threads = THREADS
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the other stage needs these cores
         options.enable_mem_pattern = False  # it would keep a plan for each length of input
-        self.session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as file:  # given bytes, a session would keep a copy of them
+            file.write(model.SerializeToString())
+            file.flush()
+            self.session = onnxruntime.InferenceSession(file.name, options, providers=["CPUExecutionProvider"])
         self.names = part.inputs
         self.has_speakers = any(given.name == "sid" for given in self.session.get_inputs())
 
@@ -41,7 +46,8 @@ class OnnxStage(Stage[J]):
         self.checkpoint = options.checkpoint
         self.voices = read_voices(self.checkpoint)
 
-    def graphs(self) -> Iterator[tuple[str, Graph]]:
-        """Yields each file's graph, one at a time, since each holds a whole voice's weights."""
-        for file in dict.fromkeys(voice.file for voice in self.voices.values()):
-            yield file, Graph(self.checkpoint.path(file))
+    def load(self, build: Callable[[Graph], M]) -> dict[str, M]:
+        """Builds a model from each file's graph, by file. Only a few load at once, as each holds a whole voice."""
+        paths = {voice.file: self.checkpoint.path(voice.file) for voice in self.voices.values()}
+        with ThreadPoolExecutor(LOADING_THREADS) as pool:
+            return dict(zip(paths, pool.map(lambda path: build(Graph(path)), paths.values()), strict=True))

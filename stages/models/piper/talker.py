@@ -59,7 +59,7 @@ class TalkJob(Job):
 class TalkerStage(OnnxStage[TalkJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
-        self.models = {file: AcousticModel(graph) for file, graph in self.graphs()}
+        self.models = self.load(AcousticModel)
         self.phonemizer = Phonemizer()
 
     def open(self, message: Passage) -> TalkJob:
