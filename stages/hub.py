@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 
+from stages import startup
 from stages.errors import BadSetup
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
@@ -47,7 +48,8 @@ def fetch_matching(repository: str, commit: str, patterns: Sequence[str]) -> Non
             return
     with explained(repository, f"{', '.join(patterns)} of {repository}"):
         _ask(repository, commit)
-        snapshot_download(repository, revision=commit, allow_patterns=list(patterns))
+        with _downloading(repository, ", ".join(patterns)):
+            snapshot_download(repository, revision=commit, allow_patterns=list(patterns))
 
 
 def fetch_file(repository: str, commit: str, name: str) -> Path:
@@ -55,7 +57,8 @@ def fetch_file(repository: str, commit: str, name: str) -> Path:
         return file
     with explained(repository, f"{name} of {repository}"):
         _ask(repository, commit)
-        return Path(hf_hub_download(repository, name, revision=commit))
+        with _downloading(repository, name):
+            return Path(hf_hub_download(repository, name, revision=commit))
 
 
 def fetch_vocabulary(repository: str, commit: str, part: str) -> None:
@@ -98,6 +101,17 @@ def explained(repository: str, what: str, *, lead: str = "") -> Iterator[None]:
             advice = "Check the name; for a private or gated model, set HF_TOKEN to a valid token. "
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise HubError(f"model: {lead}the hub did not give {what}. {advice}{cause}") from error
+
+
+def _downloading(repository: str, what: str) -> contextlib.AbstractContextManager[None]:
+    def fetched() -> str:
+        size = 0
+        for blob in _cache_folder(repository).glob("blobs/*"):
+            with contextlib.suppress(OSError):  # a finished download is renamed
+                size += blob.stat().st_size
+        return f"{size / 1e9:.1f} GB of the model is in the cache"
+
+    return startup.phase(f"downloading {what} of {repository}", fetched)
 
 
 def _ask(repository: str, revision: str | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from stages import startup
 from stages.contract import J, Stage, StageOptions
 from stages.core.commands import Describe, LoadWeights, Sleep, Wake
 from stages.errors import BadSetup
@@ -49,6 +50,7 @@ class TorchStage(Stage[J]):
         if self.runtime.options.loras and self.updater is None:
             raise BadSetup(f"loras: {type(self).__name__} is declared trainable, but sets no `updater`")
         self.runtime.weights.move_to_device()
+        startup.report("compiling" if self.runtime.optimized else "warming up")
         self.rehearse()
         if self.updater:
             self.updater.catch_up()

@@ -10,6 +10,7 @@ from typing import Any
 
 from prometheus_client import Metric
 
+from stages import startup
 from stages.contract import Stage, StageSpec
 from stages.core.load import Load
 from stages.core.metrics import StageMetrics
@@ -42,7 +43,7 @@ class StageHost:
     ) -> None:
         self.address, self.spec, self.node, self.gpus = address, spec, node or socket.gethostname(), gpus
         self._next_stage, self._memory_share = next_stage, memory_share
-        self.loop = StepLoop(lambda: self._set_up(build()), step_timeout_s, self._record_step, address)
+        self.loop = StepLoop(lambda: self._set_up(build), step_timeout_s, self._record_step, address)
         self.ready = self.loop.ready
 
     async def submit(
@@ -97,7 +98,9 @@ class StageHost:
     def close(self) -> None:
         self.loop.close()
 
-    def _set_up(self, stage: Stage[Any]) -> Stage[Any]:
+    def _set_up(self, build: Callable[[], Stage[Any]]) -> Stage[Any]:
+        with startup.starting(self.address):
+            stage = build()
         self.stage, self.device = stage, stage.device_name
         if self.device != "cpu" and self.gpus:
             self.device += ":" + ",".join(self.gpus)

@@ -117,6 +117,16 @@ def test_a_refusal_keeps_the_hubs_own_message(hub, checkpoint):
     assert "Invalid username or password" in refusal("en_US-john-medium")
 
 
+def test_a_starting_stage_logs_each_of_its_phases(hub, checkpoint, caplog):
+    hub.publish(NAME, checkpoint)
+    caplog.set_level("INFO", "stages")
+    with Pipeline(NAME, num_gpus=0):
+        phases = [line.partition(" is ")[2] for line in caplog.messages if line.startswith(f"Stage {NAME}/ar ")]
+    downloading = f"downloading vision_language_encoder/*.safetensors of {NAME}"
+    changes = [each for each in phases if not each.startswith("still")]
+    assert changes == ["loading", downloading, "loading", "warming up", "ready on cpu"]
+
+
 def test_a_revision_pins_every_stage_online_and_offline(hub, checkpoint, go_offline):
     def image(model, **keys):
         with Pipeline(model, num_gpus=0, **keys) as pipeline:
