@@ -18,7 +18,9 @@ RUN pip install --no-cache-dir --constraint requirements-lock.txt ".[postgres]" 
     && pip install --no-cache-dir "$(sed -n 's/^fsspec==/s3fs==/p' requirements-lock.txt)" boto3
 COPY deploy/serve.yaml deploy/
 
-ENV HF_HOME=/models XDG_DATA_HOME=/data RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Compiled kernels are kept beside the weights, so that a new container or node finds them.
+ENV HF_HOME=/models XDG_CACHE_HOME=/models/cache XDG_DATA_HOME=/data
+ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and does not tell the linker.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
 EXPOSE 8000

@@ -5,7 +5,7 @@ max_workers: 16
 idle_timeout_minutes: 5
 
 # The launcher's security group admits SSH and the cluster's own nodes, and nothing else.
-provider: {type: aws, region: us-west-2, cache_stopped_nodes: true} # a stopped node keeps its model cache
+provider: {type: aws, region: us-west-2, cache_stopped_nodes: true} # a stopped node keeps its weights and kernels
 auth: {ssh_user: ubuntu}
 
 docker:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from stages.contract import StageOptions
 from stages.errors import BadSetup
+from stages.execution import compile_cache
 from stages.execution.cuda_check import require_cuda
 from stages.execution.offload_manager import OffloadManager
 from stages.execution.quantize import QuantizedLinear
@@ -33,6 +32,13 @@ def read_weights(file: Path) -> dict[str, Tensor]:
     return torch.load(file, "cpu", weights_only=True, mmap=True) if file.suffix == ".pth" else load_file(file)
 
 
+def _empty_weights() -> Any:
+    """Within this, new parameters are on the meta device."""
+    from accelerate import init_empty_weights  # slow to import, and a stage may load no model through it
+
+    return init_empty_weights(include_buffers=False)
+
+
 class Runtime:
     """A stage's device and dtype, with the means to load, quantise and compile its modules as the options ask."""
 
@@ -41,6 +47,7 @@ class Runtime:
         self.gpu = options.gpu
         if self.gpu:
             require_cuda()
+            compile_cache.use_folder(torch.cuda.get_device_name())
         self.device = torch.device("cuda" if self.gpu else "cpu")
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
         self.optimized = self.gpu and not options.enforce_eager
@@ -55,9 +62,9 @@ class Runtime:
         With offloading or quantisation it stays in host memory until `weights.move_to_device`, which warm-up calls.
         """
         folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
-        from_transformers = issubclass(kind, PreTrainedModel)
+        from_transformers = hasattr(kind, "config_class")
         if self.checkpoint.dummy:
-            with init_empty_weights(include_buffers=False):
+            with _empty_weights():
                 config = kind.config_class.from_pretrained(folder) if from_transformers else kind.load_config(folder)
                 module = kind(config) if from_transformers else kind.from_config(config)
             self._init_random(module)
@@ -83,7 +90,7 @@ class Runtime:
     def _load_state(
         self, build: Callable[[], nn.Module], place: Path, files: Callable[[], list[Path]], renames: Renames
     ) -> nn.Module:
-        with init_empty_weights(include_buffers=False):
+        with _empty_weights():
             module = build()
         if self.checkpoint.dummy:
             self._init_random(module)
@@ -139,7 +146,10 @@ class Runtime:
         def call(*args: Any) -> Any:
             for tensor in args[:rows]:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            return (compiled if self.may_compile else compiled_or_eager)(*args)
+            if not self.may_compile:
+                return compiled_or_eager(*args)
+            with compile_cache.keyed_for(function, args):
+                return compiled(*args)
 
         return call
 

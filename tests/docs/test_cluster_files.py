@@ -131,7 +131,8 @@ class TestRayService:
         claims = {each["name"]: each["persistentVolumeClaim"]["claimName"] for each in pod(group)["volumes"]}
         shared = {each["metadata"]["name"] for each in CLAIMS if each["spec"]["accessModes"] == ["ReadWriteMany"]}
         mounts = tuple(each["mountPath"] for each in container(group)["volumeMounts"] if claims[each["name"]] in shared)
-        folders = image_environment()["HF_HOME"], ARGS["results_store"], ARGS["voices_dir"]
+        caches = image_environment()["HF_HOME"], image_environment()["XDG_CACHE_HOME"]
+        folders = *caches, ARGS["results_store"], ARGS["voices_dir"]
         assert all(folder.startswith(mounts) for folder in folders)
 
     @pytest.mark.parametrize("group", GROUPS)
