@@ -30,6 +30,7 @@ nav:
   - Operations:
       - operations/cluster.md
       - operations/placement.md
+      - operations/startup.md
       - operations/security.md
       - operations/monitoring.md
       - operations/faults.md

@@ -21,9 +21,12 @@ def application(args: dict[str, str], *, local: bool = False) -> "Application":
     """`local` says that the caller will start a Ray on this machine for it."""
     try:
         # Imported here, since each replica imports this package and would wait seconds for these.
+        from graph.serve import local_ray
+
+        local_ray.prepare_for_serve_run()  # first, so that its imports run beside those below
+
         from graph.config.load import load_config
         from graph.ingress import build
-        from graph.serve import local_ray
         from graph.storage import service
 
         service.check(config := load_config(args))

@@ -1,6 +1,5 @@
 """Joins the HTTP API to Ray Serve: the ingress deployment, and the application of which it is the entry."""
 
-import gc
 import uuid
 
 import ray
@@ -8,12 +7,11 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from graph.api.app import create_app
 from graph.config.schema import Config
 from graph.deploy import builder
 from graph.deploy.plan import Plan
 from graph.runtime.served_models import ServedModels, open_served_models
-from graph.serve import ray_internals
+from graph.serve import heap, ray_internals
 
 
 @serve.ingress()
@@ -21,6 +19,8 @@ class Ingress:
     def __init__(
         self, config: Config, served: ServedModels, plans: list[Plan], handles: dict[str, DeploymentHandle]
     ) -> None:
+        from graph.api.app import create_app  # here, since the builder needs none of the routes
+
         ray_internals.keep_replica_on_loopback()
         table = {each.address: builder.stage_handle(each, handles[each.address]) for each in plans}
         application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
@@ -28,7 +28,7 @@ class Ingress:
         self.api.state.traffic.proxied = True
         self.api.state.video_jobs.set_request_id = ray_internals.set_request_id
         self.api.state.listen_host, _ = ray_internals.http_address()
-        gc.freeze()
+        heap.settle()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api

@@ -42,10 +42,11 @@ class Ingress:
 
 
 def app(_args: dict[str, Any]) -> serve.Application:
-    from graph.deploy.builder import COMMON, REPLICA_ENVIRONMENT
+    from graph.deploy.builder import COMMON
+    from graph.serve.environment import replica_environment
 
     local_ray.start_for_serve_run()
-    options = {"ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}}, **COMMON}
+    options = {"ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": replica_environment()}}, **COMMON}
     stages = [serve.deployment(name=name, **options)(Echo).bind() for name in ("ar", "dit", "vae")]
     application: serve.Application = serve.deployment(name="ingress", **options)(Ingress).bind(*stages)
     return application

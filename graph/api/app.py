@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from importlib.metadata import entry_points
 
@@ -44,6 +45,8 @@ def create_app(
     app.state.sockets = Connections()
     if "speech" not in served.missing:
         audio_files.preload()
+    if any(each.options.gpu for each in plans):  # or the first bfloat16 array would wait over a second for this
+        importlib.import_module("ml_dtypes")
     errors.install(app)
     openapi.install(app)
     for routes in (images, rollouts, videos, chat, speech, speech_socket, voices, results, status):

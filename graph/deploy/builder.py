@@ -15,21 +15,15 @@ from graph.deploy.plan import INGRESS, Plan, plan_stages
 from graph.runtime.served_models import ServedModels
 from graph.serve import local_ray, ray_internals
 from graph.serve.autoscaling import BacklogAutoscalingPolicy
+from graph.serve.environment import replica_environment
 from graph.serve.handle import ServeStageHandle
 from graph.serve.ingress_router import IngressRouter
-from graph.serve.packets import GRPC_BYTES
 from graph.serve.replica import StageReplica
 from graph.serve.reservation import reserving
 from graph.serve.router import LeastBacklogRouter
 
 # Requests wait in each stage's own loop, where they can be batched, ordered and counted.
 COMMON: dict[str, Any] = {"max_ongoing_requests": 10_000, "logging_config": {"enable_access_log": False}}
-# For both ends of a call to a stage: one event loop, which saves a change of thread for each message, and room in gRPC.
-REPLICA_ENVIRONMENT = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2 * GRPC_BYTES),
-}
 DRAIN_S = 3600
 log = logging.getLogger("ray.serve")
 
@@ -39,6 +33,7 @@ def plan_deployments(config: Config, served: ServedModels, *, local: bool = Fals
     local_ray.join_for_serve_run()
     gpus = find_gpus(config.stated_gpus, config.devices, local=local or local_ray.serve_run_will_start())
     plans = plan_stages(config, served, gpus)
+    local_ray.import_stages(each.spec.target.partition(":")[0] for each in plans if not each.share)
     for name, model in served.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in served.missing.items():
@@ -84,12 +79,14 @@ def ingress_deployment(config: Config, ingress: type) -> serve.Deployment:
 
 
 def _actor_options(gpus: float, env: dict[str, str]) -> dict[str, Any]:
-    return {"num_cpus": 0, "num_gpus": gpus, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT | env}}
+    return {"num_cpus": 0, "num_gpus": gpus, "runtime_env": {"env_vars": replica_environment() | env}}
 
 
 def stage_deployment(stage: Plan) -> serve.Deployment:
     """For the stage's whole group."""
     actor, max_replicas = _actor_options(stage.share, stage.config.env), stage.config.max_replicas
+    if not stage.share:
+        actor["runtime_env"] |= local_ray.stage_runtime_env()
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, max_replicas / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(

@@ -8,12 +8,14 @@ import logging
 import os
 import re
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from graph.serve import ray_internals
+from graph.serve import forking, ray_internals
+from graph.serve.environment import replica_environment
 from graph.serve.shutdown import SignalHandler
 from stages.errors import BadSetup
 
@@ -27,7 +29,13 @@ PRIVATE_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-TIMEOUTS = {
+# The user's own values win over these.
+DEFAULT_ENVIRONMENT = {
+    # Idle workers would never be used, as every replica has a runtime environment of its own.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_maximum_startup_concurrency": "32",  # one for each core by default, so stages would wait their turn
+    "RAY_SERVE_SLOW_STARTUP_WARNING_S": str(24 * 3600),  # the stages report their own progress
     "RAY_gcs_server_port_wait_time_s": str(START_TIMEOUT_S),
     "RAY_agent_register_timeout_ms": str(START_TIMEOUT_S * 1000),
     "RAY_worker_register_timeout_seconds": str(START_TIMEOUT_S),
@@ -35,6 +43,31 @@ TIMEOUTS = {
 # The raylet's words when an agent has not chosen its port in time. That wait is fixed, but is skipped for a given port.
 SLOW_AGENT = "Timed out waiting for file"
 log = logging.getLogger("ray.serve")
+_fork_servers: forking.ForkServers | None = None
+
+
+def prepare() -> None:
+    """Starts the fork servers, whose imports can then overlap the builder's work and Ray's own start."""
+    global _fork_servers
+    _fork_servers = _fork_servers or forking.start(["graph.serve.replica"], _environment())
+
+
+def prepare_for_serve_run() -> None:
+    """A fork would not see reloaded code, or the packages and files of a runtime environment."""
+    address, options = _serve_run_target()
+    if address == LOCAL and not options["runtime_env"] and not ray_internals.serve_run_reloads():
+        prepare()
+
+
+def import_stages(modules: Iterable[str]) -> None:
+    """Has these modules imported once, for all the replicas that have no variables of their own."""
+    if _fork_servers:
+        _fork_servers.import_stages(modules)
+
+
+def stage_runtime_env() -> dict[str, str]:
+    """What a replica's runtime environment needs in order to share the imports of `import_stages`."""
+    return _fork_servers.runtime_env(stages=True) if _fork_servers else {}
 
 
 def start_for_serve_run() -> bool:
@@ -42,6 +75,7 @@ def start_for_serve_run() -> bool:
 
     Does nothing for any other caller, or if there is a cluster for the command to join.
     """
+    prepare_for_serve_run()
     address, options = _serve_run_target()
     if address == LOCAL:
         start(**options)
@@ -70,7 +104,9 @@ def _serve_run_target() -> tuple[str | None, dict[str, Any]]:
 
 def start(**options: Any) -> None:
     """`options` are those of `ray.init`."""
-    os.environ.update(TIMEOUTS | dict(os.environ) | PRIVATE_ENVIRONMENT)
+    os.environ.update(_environment())
+    if _fork_servers:
+        options["runtime_env"] = _fork_servers.runtime_env(stages=False)
     try:
         try:
             _init({}, options)
@@ -83,6 +119,10 @@ def start(**options: Any) -> None:
         raise BadSetup(
             f"Ray did not start: {_cause(error)}" + f"; its logs are in {error.logs}" * bool(error.logs)
         ) from None
+
+
+def _environment() -> dict[str, str]:
+    return DEFAULT_ENVIRONMENT | dict(os.environ) | replica_environment() | PRIVATE_ENVIRONMENT
 
 
 def _init(agent_ports: dict[str, int], options: dict[str, Any]) -> None:

@@ -160,7 +160,7 @@ def serve_run_options() -> dict[str, Any] | None:
     if context.command is not _require("ray.serve.scripts:run"):
         return None
     runtime_env_flags = ("runtime_env", "runtime_env_json", "working_dir")
-    _require("ray.serve.scripts:run.callback", "name", "address", "metrics_export_port", *runtime_env_flags)
+    _require("ray.serve.scripts:run.callback", "name", "reload", "address", "metrics_export_port", *runtime_env_flags)
     parse_runtime_env = _require("ray.serve.scripts:parse_runtime_env_args", *runtime_env_flags)
     return {
         "address": context.params["address"],
@@ -172,6 +172,11 @@ def serve_run_options() -> dict[str, Any] | None:
 def serve_run_application() -> str:
     """The name under which `serve run`, which must be the caller, deploys."""
     return str(click.get_current_context().params["name"])
+
+
+def serve_run_reloads() -> bool:
+    """Whether `serve run`, which must be the caller, was given `--reload`."""
+    return bool(click.get_current_context().params["reload"])
 
 
 def started_cluster_address() -> str | None:

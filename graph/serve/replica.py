@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import logging
 import os
 import pkgutil
 import socket
+import sys
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -23,7 +23,7 @@ from graph.runtime.delegation import run_delegated
 from graph.runtime.local_stages import HostedStage, LocalStageHandle, start_stages
 from graph.runtime.stage_client import Delegation, NeedsIngress
 from graph.runtime.stage_table import ModelStages
-from graph.serve import ray_internals
+from graph.serve import heap, ray_internals
 from graph.serve.handle import ServeStageHandle
 from graph.serve.held_values import HeldValues
 from graph.serve.inputs import InputAddress, InputReceiver
@@ -38,10 +38,11 @@ log = logging.getLogger("ray.serve")
 
 
 def _set_threads(options: StageOptions) -> None:
-    """Read when torch loads. Ray would allow one thread, and spinning ones would starve the other stages."""
+    """Read when torch loads. Ray would allow one thread."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ["OMP_NUM_THREADS"] = str(max(1, min(cores // options.ranks, 4 if options.gpu else 16)))
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if torch := sys.modules.get("torch"):  # a fork server has loaded it already
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 @ray.remote(num_cpus=0, max_retries=0, max_calls=1)
@@ -120,7 +121,7 @@ class StageReplica:
             self.watchers += [asyncio.create_task(self._watch(host, rank)) for rank in ranks]
             await asyncio.wrap_future(host.ready)
             host.loop.stopped.add_done_callback(functools.partial(self._exit, host.address))
-        gc.freeze()  # or a full collection would walk all that torch has loaded, and stall every stream
+        heap.settle()
 
     async def submit(
         self, address: str, packet: Packet, context: CallContext, takes_input: bool, by_reference: bool

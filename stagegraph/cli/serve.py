@@ -20,6 +20,7 @@ def run(args: Namespace) -> int:
     address = args.address or os.environ.get("RAY_ADDRESS") or local_ray.LOCAL
     if local := address == local_ray.LOCAL:
         _check_port_is_free(args.host, args.port)
+        local_ray.prepare()
     else:
         ray.init(address, namespace="serve")  # first, since the stages are placed on the cluster's GPUs
     application = graph.application(args.settings, local=local)

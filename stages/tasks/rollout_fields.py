@@ -2,11 +2,11 @@
 
 import base64
 import binascii
+import importlib
 import itertools
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
@@ -25,7 +25,7 @@ Step = Annotated[int, Field(ge=0, le=200, strict=True)]
 PROMPT = ("prompt", "prompt_token_ids", "prompt_mask", "prompt_embeds", "prompt_embeds_mask")
 NEGATIVE = ("negative_prompt", "negative_prompt_ids", *(f"negative_{name}" for name in PROMPT[2:]))
 TENSORS = (*PROMPT[1:], *NEGATIVE[1:], "latents")
-DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 DTYPES |= {"I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 
 
@@ -156,4 +156,6 @@ def _unpack(text: Any) -> dict[str, NDArray[Any]]:
     for name, about in found:
         if name not in TENSORS or about["dtype"] not in DTYPES:
             raise BadRequest(f"tensors.{name}", f"must be one of {', '.join(TENSORS)}, in one of {', '.join(DTYPES)}")
+        if about["dtype"] == "BF16":
+            importlib.import_module("ml_dtypes")  # gives NumPy that type, and takes over a second
     return {name: np.frombuffer(about["data"], DTYPES[about["dtype"]]).reshape(about["shape"]) for name, about in found}

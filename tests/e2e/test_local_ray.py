@@ -113,6 +113,15 @@ def test_the_usual_server_is_on_loopback(server, client):
     assert_all_on_loopback(server.pid)
 
 
+def test_the_usual_server_forks_its_workers_and_only_its_stages_have_torch(server):
+    processes = psutil.Process(server.pid).children(recursive=True)
+    replicas = {each.cmdline()[0]: each for each in processes if "ServeReplica" in "".join(each.cmdline()[:1])}
+    assert len(replicas) >= 4
+    for name, replica in replicas.items():
+        assert "forking/server.py" in " ".join(replica.parent().cmdline()), name
+        assert any("libtorch" in each.path for each in replica.memory_maps()) == ("ingress" not in name), name
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("command", ["serve run", "stagegraph serve"])
 def test_every_socket_is_on_loopback(command, checkpoint, tmp_path):

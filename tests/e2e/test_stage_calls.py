@@ -13,10 +13,10 @@ import pytest
 import ray
 from ray import serve
 
-from graph.deploy.builder import REPLICA_ENVIRONMENT
 from graph.runtime.local_stages import HostedStage
 from graph.runtime.references import ArrayLost, ArrayRef
 from graph.runtime.stage_client import Retries, StageClient
+from graph.serve.environment import replica_environment
 from graph.serve.handle import ServeStageHandle
 from graph.serve.held_values import fetch
 from graph.serve.replica import StageReplica
@@ -45,7 +45,7 @@ def run_on_ray():
 def deploy(*specs, replicas=1):
     ray.init()
     serve.start(proxy_location="Disabled")
-    actor = {"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}}
+    actor = {"num_cpus": 0, "runtime_env": {"env_vars": replica_environment()}}
     options = {"num_replicas": replicas, "max_ongoing_requests": 100, "ray_actor_options": actor}
     options |= {"graceful_shutdown_timeout_s": 100, "health_check_period_s": 0.5}
     targets = []

@@ -153,6 +153,8 @@ def test_every_size_has_a_canvas_that_covers_it_and_every_source_fits():
     ("code", "absent"),
     [
         ("import graph; graph.app({'config': 'fast', 'num_gpus': '0'})", ["torch", "transformers", "av"]),
+        ("import graph; graph.app({'speech_model': 'none', 'num_gpus': '0'})", ["ml_dtypes", "graph.api.app"]),
+        ("import stages.runtime, stages.flow.denoiser", ["transformers", "diffusers", "accelerate"]),
         (
             "import stages.families, stages.models.glm_image.ar, stages.models.glm_image.dit, stages.execution.ranks",
             ["ray", "graph"],

@@ -1,0 +1,132 @@
+"""The fork servers' process, which `ForkServers` starts. The names of the stages' modules come on standard input.
+
+A server forks only if the result is as good as a new process. Otherwise it hangs up, and the launcher starts one.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import resource
+import runpy
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+# A fork can use neither its parent's thread pools nor CUDA, once its parent has initialised that.
+WHILE_IMPORTING = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# What Ray, its shell and `devices` set for a worker. These are read after the fork.
+READ_LATER = {"_", "SHLVL", "PWD", "OLDPWD", "CUDA_VISIBLE_DEVICES", "SPT_NOENV", "PYTHONBREAKPOINT"}
+READ_LATER |= {"RAY_JOB_ID", "RAY_NODE_ID", "RAY_RAYLET_PID", "RAY_LD_PRELOAD_ON_WORKERS"}
+PR_SET_PDEATHSIG, CUDA_ERROR_NOT_INITIALIZED = 1, 3
+
+
+def end_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(0)
+
+
+def import_all(modules: Iterable[str]) -> None:
+    before = {name: os.environ.get(name) for name in WHILE_IMPORTING}
+    os.environ.update(WHILE_IMPORTING)
+    for module in modules:
+        with contextlib.suppress(Exception):  # the worker that needs it imports it again, and reports the error
+            importlib.import_module(module)
+    set_environment(before)
+    gc.freeze()  # a collection would write to every object, and so give each worker its own copy of their pages
+
+
+def set_environment(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def cuda_is_initialised() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED)
+
+
+def serve(listener: socket.socket, environment: Mapping[str, str]) -> None:
+    """Returns only in a fork, which has become the worker. `environment` is the one that the imports saw."""
+    if threading.active_count() > 1 or cuda_is_initialised():
+        os._exit(0)
+    while True:
+        with listener.accept()[0] as launcher, contextlib.ExitStack() as stack:
+            try:
+                streams = socket.recv_fds(launcher, 1, 3)[1]
+                for stream in streams:
+                    stack.callback(os.close, stream)
+                request = json.load(stack.enter_context(launcher.makefile("rb")))
+            except (OSError, ValueError):
+                continue
+            wanted = request["environment"]
+            changes = {name: wanted.get(name) for name, _ in wanted.items() ^ environment.items()}
+            if changes.keys() <= READ_LATER and fork():
+                listener.close()
+                become_worker(request, streams, changes)
+                try:
+                    launcher.send(b"\0")
+                except OSError:  # Ray has given up on this worker
+                    os._exit(1)
+                return
+
+
+def fork() -> bool:
+    """Whether this is the child."""
+    sys.stdout.flush()
+    return os.fork() == 0
+
+
+def become_worker(request: dict[str, Any], streams: list[int], changes: Mapping[str, str | None]) -> None:
+    os.setpgid(0, 0)  # when a worker ends, Ray kills its whole process group
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    os.chdir(request["folder"])
+    set_environment(changes)
+    resource.setrlimit(resource.RLIMIT_NOFILE, request["open_files"])
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text(request["oom_score_adj"])
+    if numpy_random := sys.modules.get("numpy.random"):  # Python's own generator is seeded again by the fork
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    sys.argv[:] = request["argv"]
+    gc.enable()
+
+
+def main() -> None:
+    parent, descriptors, modules, sys.path[:] = json.loads(sys.argv[1])
+    listener, for_stages = (socket.socket(fileno=each) for each in descriptors)
+    environment = dict(os.environ)
+    end_with_parent(parent)
+    gc.disable()
+    import_all(modules)
+    parent = os.getpid()
+    if fork():
+        end_with_parent(parent)
+        listener.close()
+        listener = for_stages
+        import_all(sys.stdin.read().split())
+    else:
+        for_stages.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the workers
+    serve(listener, environment)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
