@@ -56,7 +56,10 @@ class Settings(Strict):
         default=None, description="The engine that decodes tokens in an `ar` or `lm` stage. The default is `builtin`."
     )
     max_num_seqs: int | None = Field(
-        default=None, ge=1, le=512, description="The largest batch of a stage that decodes tokens. The default is 32."
+        default=None,
+        ge=1,
+        le=512,
+        description="The largest batch of a stage that decodes tokens. The default is 32, or 64 for speech.",
     )
     kv_cache_tokens: int | None = Field(
         default=None,

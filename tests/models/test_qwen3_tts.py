@@ -169,6 +169,17 @@ def test_chunks_sound_as_the_whole_does(speakers, monkeypatch, padded):
     assert max(len(piece.codes) for piece in pieces) < 40
 
 
+def test_both_stages_tell_the_scheduler_how_much_audio_they_have_sent(speakers):
+    speaker = speakers["endless"]
+    job = speaker.talker.open(speaker.passage(reference=Reference(golden.recording(), "Ah."), max_tokens=9))
+    speaker.talker.start(job)
+    sent = [speaker.talker.step([job]) or job.audio_s for _ in range(4)]
+    speaker.talker.release(job)
+    assert sent == pytest.approx([0.08, 0.08, 0.24, 0.24])
+    [decoded] = run_together(speaker.code2wav, job.outputs[1:], random.Random(0))
+    assert decoded.audio_s == pytest.approx(len(decoded.outputs[0].wave) / 24_000)
+
+
 def test_a_frame_reaches_exactly_as_far_as_chunks_assume(speakers):
     stage = speakers["custom"].code2wav
     sums = torch.randn(1, 30, stage.vectors.shape[1], requires_grad=True)

@@ -17,7 +17,12 @@ OUTLINES = {
 }
 STAGES = (
     StageSpec(
-        "talker", "stages.models.qwen3_tts.talker:TalkerStage", 10, ("max_num_seqs", "kv_cache_tokens"), realtime=True
+        "talker",
+        "stages.models.qwen3_tts.talker:TalkerStage",
+        10,
+        ("max_num_seqs", "kv_cache_tokens"),
+        realtime=True,
+        defaults={"max_num_seqs": 64},  # a frame takes little longer for 64 streams than for one
     ),
     StageSpec("code2wav", "stages.models.qwen3_tts.code2wav:Code2WavStage", 2, realtime=True),
 )

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 from transformers import MimiConfig
 from transformers.audio_utils import mel_filter_bank
 from transformers.models.mimi import modeling_mimi as mimi
@@ -18,7 +17,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from stages.checkpoint import ROOT
 from stages.execution.runtime import Runtime
-from stages.execution.sdpa import NON_CUDNN_BACKENDS
+from stages.execution.sdpa import one_off_attention
 from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.model_info import CODEC, REFERENCE_RATE, ModelInfo
 from stages.requests.speech import Reference, Wave
@@ -54,7 +53,7 @@ class CodecEncoder(nn.Module):
         self.quantizer = mimi.MimiSplitResidualVectorQuantizer(config)
 
     def forward(self, wave: Tensor) -> Tensor:
-        with sdpa_kernel(NON_CUDNN_BACKENDS):
+        with one_off_attention(wave):
             states = self.encoder_transformer(self.encoder(wave[None, None]).mT, use_cache=False)[0]
         return self.quantizer.encode(self.downsample(states.mT), self.groups)[:, 0].T
 

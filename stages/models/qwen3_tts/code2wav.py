@@ -67,7 +67,7 @@ class Code2WavStage(TorchStage[ChunkJob]):
             end = len(job.chunk.codes) - int(first_frames[row])
             wave = self.waves[row, (end - job.chunk.new) * hop : end * hop].cpu().numpy().copy()
             job.outputs.append(Samples(wave, self.info.codec["output_sample_rate"]))
-            job.done = 1
+            job.done, job.audio_s = 1, job.chunk.new * self.info.frame_s
 
     def rehearse(self) -> None:
         for rows in ROWS[::-1] if self.runtime.gpu else ():  # in eager mode, this still builds cuDNN's plans

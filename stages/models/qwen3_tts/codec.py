@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as omni
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from stages.execution.sdpa import NON_CUDNN_BACKENDS
+from stages.execution.sdpa import one_off_attention
 
 SHARED_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -78,7 +77,7 @@ class CodecDecoder(nn.Module):
         mask = ((age >= 0) & (age < self.window))[None, None]
         x = transformer.input_proj(self.pre_conv(frames.mT).mT)
         rotary = transformer.rotary_emb(x, places[None])
-        with sdpa_kernel(NON_CUDNN_BACKENDS):
+        with one_off_attention(x):
             for layer in transformer.layers:
                 x = layer(x, attention_mask=mask, position_embeddings=rotary)
         return transformer.output_proj(transformer.norm(x))

@@ -56,6 +56,10 @@ class ModelInfo:
         return self.codec["decoder_config"]
 
     @property
+    def frame_s(self) -> float:
+        return self.hop / self.codec["output_sample_rate"]
+
+    @property
     def clones(self) -> bool:
         return self.variant == "Base"
 

@@ -85,7 +85,9 @@ class TalkerStage(TokenStage[TalkJob]):
             else:
                 job.chunker.frames.append(frame)
             job.usage = Usage(text=job.layout.text_tokens, output=job.done - ended)
+            sent = job.chunker.sent
             job.outputs += job.chunker.take(final=job.done == job.total)
+            job.audio_s += (job.chunker.sent - sent) * self.info.frame_s
             if job.done == job.total and not ended:
                 job.outputs.append(Truncated())
 
