@@ -102,3 +102,8 @@ def test_dummy_weights(model, tmp_path):
     dummy = wav2vec2.describe(Checkpoint.find(str(tmp_path), dummy=True))
     noise = np.random.default_rng(0).standard_normal(RATE, np.float32)
     assert align(load_stage(dummy.stages[0], StageOptions(dummy.checkpoint)), noise, words("one two"))[1, 0] > 0
+
+
+def test_on_a_cpu_the_model_does_not_run_before_its_first_request(aligner, monkeypatch):
+    monkeypatch.setattr(stage.Network, "forward", lambda *_: pytest.fail("that reads all of its weights into memory"))
+    aligner.warm_up()

@@ -53,7 +53,9 @@ class AlignerStage(TorchStage[AlignJob]):
                 job.outputs.append(self._times(np.concatenate(job.scores), job.request))
 
     def rehearse(self) -> None:
-        self.run_alone(AlignRequest(np.zeros(self.rate, np.float32), (Word("a", "a"),)))
+        """A CPU has nothing to warm up, and the mapped weights stay on disk until a request asks for word times."""
+        if self.runtime.gpu:
+            self.run_alone(AlignRequest(np.zeros(self.rate, np.float32), (Word("a", "a"),)))
 
     @torch.inference_mode()
     def _log_probs(self, wave: Wave) -> NDArray[np.float32]:
