@@ -25,6 +25,8 @@ from tests.support.videos import VIDEOS, encode_video, numbered_frames, video_ur
 pytestmark = pytest.mark.slow
 
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 8)), int(os.environ.get("FUZZ_SEED", 7))
+# A stream's fault comes in a 200. A 400 may quote the same word, if the fuzzer has sent it.
+SERVER_FAULT = re.compile(rb'"type": ?"server_error"')
 KEYS = {"authorization": "Bearer k"}
 SMALL = {"size": "32x32", "num_inference_steps": 2}
 FILM = SMALL | {"prompt": "a", "model": "lance", "extra_params": {"resolution": "video_192p"}}
@@ -131,7 +133,7 @@ def test_schemathesis_finds_no_500(api):
             steer(case, len(statuses := seen[operation.label]), real)
             reply = case.call(base_url=str(api.base_url), headers=KEYS, timeout=120)
             statuses.append(reply.status_code)
-            if reply.status_code >= 500 or b'"server_error"' in reply.content:  # a stream's fault comes in a 200
+            if reply.status_code >= 500 or SERVER_FAULT.search(reply.content):
                 faults.append((operation.label, ascii(case.body)[:600], reply.content[-200:]))
             if operation.path.startswith("/v1/weights/updates"):
                 name = (case.path_parameters or {}).get("name") or reply.json().get("id")

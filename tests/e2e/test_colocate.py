@@ -60,7 +60,7 @@ def test_each_stage_keeps_its_name_progress_and_metrics(api):
 
 def test_a_failure_or_a_client_that_leaves_ends_only_its_request(api, tmp_path):
     assert draw(api, "raise in dit").status_code == 500
-    assert "stage sleepy/dit failed: ArithmeticError" in api.log.read_text()
+    wait_until(lambda: "stage sleepy/dit failed: ArithmeticError" in api.log.read_text(), 60)
     body = {"prompt": f"repeat in dit until {tmp_path / 'never'}", "stream": True, "progress": True}
     with api.stream("POST", GENERATIONS, json=body) as reply:
         lines = (json.loads(line[5:]) for line in reply.iter_lines() if line.startswith("data:"))
@@ -78,4 +78,5 @@ def test_a_lost_replica_is_retried_and_no_usage_counts_twice(api, tmp_path):
         (tmp_path / "go").touch()
         [event] = sse_events(reply.result().text)
     assert_right(event["b64_json"], prompt)
-    assert (event["usage"]["output_tokens"], "was lost" in api.log.read_text()) == (4, True)
+    assert event["usage"]["output_tokens"] == 4
+    wait_until(lambda: "was lost" in api.log.read_text(), 60)

@@ -22,10 +22,10 @@ from graph.serve.held_values import fetch
 from graph.serve.replica import StageReplica
 from stages.contract import StageOptions
 from stages.messages import Report
-from tests.support.array_stage import MAKE, READ, array_of
 from tests.support.paths import ROOT
 from tests.support.servers.ray_serve import local_cluster
-from tests.support.summing_stage import SPEC, Dialogue
+from tests.support.stages.arrays import MAKE, READ, array_of
+from tests.support.stages.summing import SPEC, Dialogue
 
 REQUEST = SimpleNamespace(model_name="m", id="r1", key_name="ann", deadline=None, trace=None)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stages.contract import Model, TextTask
 from stages.outputs import Modality, Output
-from tests.support.summing_stage import SPEC
+from tests.support.stages.summing import SPEC
 
 NAME = "adding"
 

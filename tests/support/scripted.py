@@ -9,6 +9,10 @@ from stages.core.step_loop import StepLoop
 from stages.messages import Usage
 
 
+class LoopHandle(StepLoop):
+    colocated = frozenset()
+
+
 class ScriptedStage(Stage):
     """Takes a step for each output that `script` gives for a message, and counts each as a token."""
 
@@ -34,5 +38,5 @@ def scripted_runtime(models, **config):
     served, handles = ServedModels({}), {}
     for model, (tasks, stages) in models.items():
         served.models[model] = Model(Checkpoint(model), tuple(StageSpec(name, "", 1) for name in stages), **tasks)
-        handles |= {f"{model}/{name}": StepLoop(lambda stage=stage: stage) for name, stage in stages.items()}
+        handles |= {f"{model}/{name}": LoopHandle(lambda stage=stage: stage) for name, stage in stages.items()}
     return ServerRuntime(served, handles, Config(**config))

@@ -16,8 +16,8 @@ from graph.serve.replies import in_batches
 from stages.contract import StageOptions
 from stages.errors import BadSetup
 from stages.messages import CallContext, Progress, ProgressLevel, Report, Usage
-from tests.support.array_stage import MAKE, READ, ArrayStage
 from tests.support.servers import sleeping_stages
+from tests.support.stages.arrays import MAKE, READ, ArrayStage
 
 SCALING = {"autoscaling_config": {"max_replicas": 2}}
 

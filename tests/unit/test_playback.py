@@ -17,7 +17,7 @@ from stages.requests.speech import Samples, SpeechParams
 from stages.speech.flow import SpeechRequest, preroll, speak, talk
 from stages.speech.passage import PassageEnd
 from stages.speech.sentences import read
-from tests.unit.test_step_loop import Counter, drain, until
+from tests.support.stages.counting import Counter, drain, until
 
 
 @dataclass(eq=False)

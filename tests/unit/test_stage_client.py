@@ -17,7 +17,8 @@ from graph.runtime.stage_table import ModelStages
 from stages.contract import Model
 from stages.errors import BatchOOMError, StageLost, Unavailable
 from stages.messages import Latents
-from tests.support.summing_stage import SPEC, Dialogue, SummingStage
+from tests.support.stages.counting import until
+from tests.support.stages.summing import SPEC, Dialogue, SummingStage
 
 
 def hosted(stage=SummingStage):
@@ -29,12 +30,6 @@ def hosted(stage=SummingStage):
 def client_of(table, *, retry=True, context=None):
     retries = Retries.of(Model(None, (dataclasses.replace(SPEC, retry=retry),)), 2)
     return StageClient(ModelStages(table, "org/m"), 0, lambda _: None, retries, context)
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.002)
 
 
 async def items(*values):

@@ -3,52 +3,17 @@
 import asyncio
 import contextlib
 import random
-import threading
 from concurrent.futures import Future
 
 import pytest
 
 from graph.runtime.driver import Driver
-from stages.contract import Job, Stage
+from stages.contract import Job
 from stages.core import pacing
 from stages.core.step_loop import Call, StepLoop, enqueue
 from stages.errors import BadRequest
 from stages.messages import Backlog, Report
-
-
-class Counter(Stage):
-    """A message is a number of steps. Each step waits for a permit; a job of 13 fails."""
-
-    def __init__(self, max_batch=1, permits=10**6):
-        self.max_batch, self.permits = max_batch, threading.Semaphore(permits)
-        self.batches, self.released = [], []
-
-    def open(self, message):
-        if message < 1:
-            raise BadRequest("steps", "must be positive")
-        return Job(total=message)
-
-    def step(self, jobs):
-        self.batches.append([job.total for job in jobs])
-        assert self.permits.acquire(timeout=20)
-        for job in jobs:
-            if job.total == 13:
-                raise ArithmeticError
-            job.done += 1
-            job.outputs += [job.total] * (job.done == job.total)
-
-    def release(self, job):
-        self.released.append(job.total)
-
-
-async def drain(items):
-    return [item async for item in items]
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.002)
+from tests.support.stages.counting import Counter, drain, until
 
 
 def test_short_jobs_pass_long_ones_and_none_starves():

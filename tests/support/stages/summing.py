@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stages.contract import Job, Stage, StageSpec
 
-SPEC = StageSpec("sum", "tests.support.summing_stage:SummingStage", 1)
+SPEC = StageSpec("sum", "tests.support.stages.summing:SummingStage", 1)
 
 
 @dataclass(kw_only=True, eq=False)

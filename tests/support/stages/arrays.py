@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.contract import Job, Stage, StageSpec
 
-MAKE, READ = (StageSpec(name, "tests.support.array_stage:ArrayStage", 1) for name in ("make", "read"))
+MAKE, READ = (StageSpec(name, "tests.support.stages.arrays:ArrayStage", 1) for name in ("make", "read"))
 
 
 def array_of(megabytes):
