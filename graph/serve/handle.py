@@ -144,7 +144,7 @@ class ServeStageHandle:
             if isinstance(command, Sleep | Wake):
                 return []
             call: Any = self.handle.command.remote(self.address, command)
-            answers = await asyncio.gather(call, return_exceptions=True)
+            answers = [*await asyncio.gather(call, return_exceptions=True)]
         lost = RayActorError | StageLost | DeploymentUnavailableError
         answers = [answer for answer in answers if not isinstance(answer, lost)]
         for error in (answer for answer in answers if isinstance(answer, Exception)):

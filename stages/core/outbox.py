@@ -21,7 +21,7 @@ class Outbox(threading.local):
     @contextlib.contextmanager
     def batched(self) -> Iterator[None]:
         """What this thread sends inside is delivered at the end, with one wake-up for each event loop."""
-        self._held = held = {}
+        self._held = held = dict[asyncio.AbstractEventLoop, list[Delivery]]()
         try:
             yield
         finally:
