@@ -11,6 +11,7 @@ from stages.contract import J, Stage, StageOptions
 from stages.core.commands import Describe, LoadWeights, Sleep, Wake
 from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
+from stages.execution.streams import release_cached_memory
 from stages.messages import Command, Weights
 
 
@@ -105,8 +106,7 @@ class TorchStage(Stage[J]):
     def recover(self) -> None:
         """Returns cached GPU memory to the driver, for the other stages on this GPU. Raises if the GPU is lost."""
         if self.runtime.gpu:
-            torch.cuda.synchronize()  # raises if the CUDA context is lost
-            torch.cuda.empty_cache()
+            release_cached_memory()
 
     def peak_memory_mb(self) -> float:
         return torch.cuda.max_memory_reserved() / 2**20 if self.runtime.gpu else super().peak_memory_mb()

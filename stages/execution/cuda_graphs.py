@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from stages.execution.runtime import Runtime
+from stages.execution.streams import capture_lock
 
 
 class CudaGraphCache:
@@ -35,7 +36,8 @@ class CudaGraphCache:
             return
         if (graphs := self._find((function, sizes))) is None:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            stream = torch.cuda.current_stream() if self.runtime.options.colocated else None
+            with capture_lock, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 function(*sizes)
             graphs = self._graphs[function, sizes] = [graph]
         for _ in range(count):
@@ -71,7 +73,7 @@ class CudaGraphCache:
         graphs, more = [], True
         while more:
             graphs.append(graph := torch.cuda.CUDAGraph())
-            with torch.cuda.stream(stream), self.runtime.without_compiling():
+            with capture_lock, torch.cuda.stream(stream), self.runtime.without_compiling():
                 graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 self.capturing = True
                 try:

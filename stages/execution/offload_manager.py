@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from stages.contract import StageOptions
 from stages.execution.offload import DeviceBuffer, DeviceLock, LayerPrefetcher, PinnedWeights
+from stages.execution.streams import release_cached_memory
 
 
 def _tensors(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
@@ -136,8 +137,15 @@ class OffloadManager:
         host_copies = [host_copy for group in groups if (host_copy := group.host_copy(tensor)) is not None]
         return host_copies + [tensor] * bool(tensor.untyped_storage().nbytes())
 
+    def synchronize(self) -> None:
+        """Waits until the GPU neither reads nor copies this stage's weights. Other stages' work may go on."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        if self._prefetcher and self._prefetcher.stream:
+            self._prefetcher.stream.synchronize()
+
     def _empty_cache(self) -> None:
         """Returns freed memory to the driver, for the other stages on this GPU."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+            self.synchronize()
+            release_cached_memory()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stages.contract import StageOptions
 from stages.errors import BadSetup
-from stages.execution import compile_cache
+from stages.execution import compile_cache, streams
 from stages.execution.cuda_check import require_cuda
 from stages.execution.offload_manager import OffloadManager
 from stages.execution.quantize import QuantizedLinear
@@ -48,6 +48,8 @@ class Runtime:
         if self.gpu:
             require_cuda()
             compile_cache.use_folder(torch.cuda.get_device_name())
+            if options.colocated:  # a stage is built on the thread that will run its steps
+                streams.use_own_stream()
         self.device = torch.device("cuda" if self.gpu else "cpu")
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
         self.optimized = self.gpu and not options.enforce_eager

@@ -80,13 +80,12 @@ class WeightUpdater:
             manifest, self._manifest = self.store.read(weights.manifest), None
             names = manifest.weights.keys() | self._replaced.keys()
             changed = [name for name in names if self._replaced.get(name) != manifest.weights.get(name)]
-            if self.runtime.gpu:
-                torch.cuda.synchronize()  # layerwise offload may be prefetching a block
-            _in_parallel(functools.partial(self._replace, manifest), changed)
+            self.runtime.weights.synchronize()  # layerwise offload may be prefetching a block
+            self._in_parallel(functools.partial(self._replace, manifest), changed)
             self._manifest = manifest
         parts = [(self.registered[weights.lora], weights.lora_scale)] if weights.lora else []
         if lora := self._manifest.lora:
-            tensors = dict(zip(lora, _in_parallel(self._read, lora.values()), strict=True))
+            tensors = dict(zip(lora, self._in_parallel(self._read, lora.values()), strict=True))
             parts.append((build_adapter(tensors, self._manifest.scaling), 1.0))
         self.set_loras(parts)
         self.weights = weights
@@ -137,7 +136,8 @@ class WeightUpdater:
                     return values.to(self.runtime.device)
         raise LookupError(f"the checkpoint's files do not have {name}")
 
-
-def _in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(function, items))
+    def _in_parallel(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """The threads queue their copies on the stage's stream, so that its next step waits for them."""
+        stream = torch.cuda.current_stream() if self.runtime.gpu else None
+        with ThreadPoolExecutor(THREADS, initializer=torch.cuda.set_stream, initargs=(stream,)) as pool:  # type: ignore[arg-type]
+            return list(pool.map(function, items))

@@ -23,7 +23,12 @@ def graphs(monkeypatch):
 
 def new_cache(max_entries=None):
     weights = SimpleNamespace(address_version=0)
-    runtime = SimpleNamespace(optimized=True, weights=weights, without_compiling=contextlib.nullcontext)
+    runtime = SimpleNamespace(
+        optimized=True,
+        options=SimpleNamespace(colocated=False),
+        weights=weights,
+        without_compiling=contextlib.nullcontext,
+    )
     return CudaGraphCache(runtime, max_entries)
 
 
