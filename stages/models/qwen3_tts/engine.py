@@ -1,4 +1,8 @@
-"""The token engine for the talker, which takes embeddings and generates a frame of several codes at each step."""
+"""The token engine for the talker, which generates a frame of several codes at each step.
+
+The input at each position is the sum of a text token's embedding and those of up to a frame of codes. The host keeps
+these ids, so a prefill or a frame is one CUDA graph, from the upload of its inputs to the download of its codes.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,19 +11,25 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.ar.cache import PADDING_SLOTS, KVCache
-from stages.ar.engine import TokenEngine, TokenJob, project_decode, project_prefill
+from stages.ar.engine import Project, TokenEngine, TokenJob, project_decode, project_prefill
 from stages.ar.llama import LlamaDecoder
 from stages.ar.sampling import random_keys, sample
 from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 from stages.models.qwen3_tts.chunks import Codes
 from stages.models.qwen3_tts.network import Talker
+from stages.models.qwen3_tts.staging import StagingBuffer
 
 PROMPT_ROWS = (16, 32, 64, 128, 256)  # chunk sizes for prefill, which also runs as CUDA graphs
 MIN_FRAMES = 2
+# The columns of a position's ids. Its codes are the last, as rows of the engine's `code_table`.
+START, SLOT, KEY, TEXT, CODES = range(5)
+NO_CODE, SPEAKER, FIRST_CODE = range(3)  # rows of that table: zeros, a cloned voice's embedding, and all codes
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,7 +38,8 @@ class FrameJob(TokenJob):
 
     rest_sampling: Sampling
     penalty: float
-    sampled: set[int] = field(default_factory=set)
+    ids: NDArray[np.int64] = field(init=False)  # (positions, columns)
+    sampled: NDArray[np.bool_] = field(init=False)  # by first code
 
 
 class FrameEngine(TokenEngine):
@@ -40,15 +51,16 @@ class FrameEngine(TokenEngine):
         groups, (vocabulary, codebook) = len(self.tables), self.vocabularies[:2]
         self.banned = runtime.tensor([code >= codebook and code != end for code in range(vocabulary)])
         self.is_end = runtime.tensor([code == end for code in range(vocabulary)])
-        # Input embeddings by cache slot. The text's are written at prefill, and each frame's codes are added to them.
-        self.inputs = self.logits.new_empty(self.cache.slots, talker.config.hidden_size)
-        self.inputs[:PADDING_SLOTS] = 0
-        # Static buffers for the CUDA graphs, indexed by batch row.
-        self.frames = self.tokens.new_zeros(max_batch, groups)
-        self.penalties = self.settings.new_ones(max_batch, vocabulary)
-        # temperature, top_p, top_k, and whether the end token is still masked
-        self.rest_settings = self.settings.new_ones(max_batch, 4)
-        self.prompt_starts, self.prompt_slots = (self.tokens.new_zeros(PROMPT_ROWS[-1]) for _ in range(2))
+        self.code_table = F.pad(torch.cat([table.weight for table in self.tables]), (0, 0, FIRST_CODE, 0))
+        for table, view in zip(self.tables, self.code_table[FIRST_CODE:].split(self.vocabularies), strict=True):
+            table.weight.data = view
+        self.code_offsets = np.cumsum([FIRST_CODE, *self.vocabularies[:-1]])
+        # The CUDA graphs' inputs and outputs, by batch row.
+        self.columns = CODES + groups
+        self.ids = StagingBuffer(runtime, torch.int64, max(max_batch, PROMPT_ROWS[-1]) * self.columns)
+        self.sampled = StagingBuffer(runtime, torch.bool, max_batch * vocabulary)
+        self.parameters = StagingBuffer(runtime, torch.float32, max_batch * 8)
+        self.frames = StagingBuffer(runtime, torch.int16, max_batch * groups)
         # The code predictor's sequence is one frame long, so each row has a fixed range of its KV cache.
         self.predictor = LlamaDecoder(talker.code_predictor, runtime)
         self.frame_cache = KVCache(self.predictor.shape, max_batch * groups, runtime)
@@ -56,71 +68,77 @@ class FrameEngine(TokenEngine):
         self.frame_cache.rotary[PADDING_SLOTS:] = self.predictor.rotary(indices[None] % groups)
         self.frame_slots = [PADDING_SLOTS + indices[group::groups] for group in range(groups)]
 
-    def prefill_embeddings(self, job: FrameJob, inputs: Tensor) -> None:
-        """Admits and prefills a job. `inputs` embeds the prompt, then the text that goes with each future frame."""
-        prompt = self._allocate(job, job.seed)
-        start, last = prompt.start, prompt.stop
-        self.inputs[start : start + job.length] = inputs
-        for first in range(start, last, PROMPT_ROWS[-1]):
+    def prefill_tracks(self, job: FrameJob, text: NDArray[np.int64], codes: NDArray[np.int64]) -> None:
+        """Admits and prefills a job. `text` covers its future frames too, and `codes` only its prompt."""
+        job.start = self.cache.allocate(job.length)
+        job.ids = ids = np.zeros((job.length, self.columns), np.int64)
+        job.sampled, last = np.zeros(self.vocabularies[0], bool), len(job.prompt) - 1
+        ids[:, START], ids[:, SLOT], ids[:, TEXT] = job.start, job.start + np.arange(job.length), text
+        ids[last:-1, KEY], ids[: last + 1, CODES:] = random_keys(job.seed, job.total), codes
+        for first in range(0, last, PROMPT_ROWS[-1]):  # the prompt's last position is the first frame's input
             count = min(PROMPT_ROWS[-1], last - first)
             rows = min(size for size in PROMPT_ROWS if size >= count) if self.padded else count
-            indices = np.zeros((2, rows), np.int64)
-            indices[0, :count], indices[1, :count] = start, np.arange(first, first + count)
-            self.prompt_starts[:rows].copy_(torch.from_numpy(indices[0]))
-            self.prompt_slots[:rows].copy_(torch.from_numpy(indices[1]))
+            staged = self.ids.array(rows, self.columns)
+            staged[:count], staged[count:] = ids[first : first + count], 0
             self._graphs.run(self._prefill_chunk, rows)
+            self.runtime.synchronize()
 
     def next_frames(self, jobs: Sequence[FrameJob]) -> Codes:
         """Generates one frame for each job. A frame whose first code is `end` holds no audio."""
-        self.decode(jobs, 1)
-        frames = self.frames[: len(jobs)].cpu().numpy().astype(np.int16)
-        for job, frame in zip(jobs, frames, strict=True):
-            job.sampled.add(int(frame[0]))
+        rows = min(size for size in self.sizes if size >= len(jobs)) if self.padded else len(jobs)
+        self._prepare_batch(jobs, rows)
+        self._run_steps(self._decode_step, rows, 1)
+        self.runtime.synchronize()
+        frames = self.frames.array(len(jobs), len(self.tables)).copy()
+        for job, frame, codes in zip(jobs, frames, frames + self.code_offsets, strict=True):
+            job.sampled[frame[0]], job.ids[len(job.prompt) + job.done, CODES:] = True, codes
+            job.done += 1
         return frames
 
     def capture(self) -> None:
-        super().capture()
-        self.prompt_starts.zero_()
-        self.prompt_slots.zero_()
-        for rows in PROMPT_ROWS[::-1]:
-            self._graphs.capture(self._prefill_chunk, rows)
+        self._prepare_batch([], self.max_batch)
+        for step, sizes in ((self._decode_step, self.sizes), (self._prefill_chunk, PROMPT_ROWS)):
+            for rows in sizes[::-1]:
+                self._graphs.capture(step, rows)
+        self.runtime.synchronize()
 
     def _prepare_batch(self, jobs: Sequence[Any], rows: int) -> None:
-        super()._prepare_batch(jobs, rows)
-        penalties, settings = np.ones((rows, self.vocabularies[0]), np.float32), np.ones((rows, 4), np.float32)
+        ids, parameters = self.ids.array(rows, self.columns), self.parameters.array(rows, 8)
+        sampled, (vocabulary, codebook) = self.sampled.array(rows, self.vocabularies[0]), self.vocabularies[:2]
+        ids[len(jobs) :], parameters[len(jobs) :] = 0, 1  # padding rows stay on slot 0
         for row, job in enumerate(jobs):
-            rest = job.rest_sampling
-            penalties[row, list(job.sampled)] = job.penalty
-            settings[row] = rest.temperature, rest.top_p, rest.top_k or self.vocabularies[1], job.done < MIN_FRAMES
-        self.penalties[:rows].copy_(torch.from_numpy(penalties))
-        self.rest_settings[:rows].copy_(torch.from_numpy(settings))
+            ids[row], sampled[row] = job.ids[len(job.prompt) - 1 + job.done], job.sampled
+            first, rest = _parameters(job.sampling, vocabulary), _parameters(job.rest_sampling, codebook)
+            parameters[row] = *first, *rest, job.penalty, job.done < MIN_FRAMES
+
+    def _hidden(self, ids: Tensor, project: Project, *, multi_token: bool) -> Tensor:
+        """Runs the talker on one position for each row."""
+        starts, slots = ids[:, :KEY].T.contiguous()
+        self.cache.rotary[slots] = self.model.rotary((slots - starts)[None])
+        # Summed in float64, since the order of a GPU's sum depends on the number of rows.
+        codes = F.embedding(ids[:, CODES:], self.code_table).sum(1, dtype=torch.float64).to(self.code_table.dtype)
+        attend = functools.partial(self.cache.decode, starts=starts, slots=slots, multi_token=multi_token)
+        return self.model.hidden(self.talker.embed_text(ids[:, TEXT], project) + codes, attend, project)
 
     def _prefill_chunk(self, rows: int) -> None:
-        slots = self.prompt_slots[:rows]
-        attend = functools.partial(self.cache.decode, starts=self.prompt_starts[:rows], slots=slots, multi_token=True)
-        self.model.hidden(self.inputs[slots], attend, project_prefill)
+        self._hidden(self.ids.upload(rows, self.columns), project_prefill, multi_token=True)
 
     def _decode_step(self, rows: int) -> None:
-        """Samples each row's next frame, code by code, and adds its embedding to the next slot's input."""
-        slots = self.slots[:rows]
-        attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots)
-        state = self.model.hidden(self.inputs[slots], attend, project_decode)
-        noises = self._gumbel(self.keys[slots], self.salts).split(self.vocabularies, dim=1)
-        *settings, too_early = self.rest_settings[:rows].split(1, dim=1)
-        codes = [sample(self._first_logits(state, too_early), noises[0], *self.settings[:rows].split(1, dim=1))]
-        embedded = [self.tables[0](codes[0])]
+        """Samples each row's next frame, code by code."""
+        ids, parameters = self.ids.upload(rows, self.columns), self.parameters.upload(rows, 8).split(1, dim=1)
+        state = self._hidden(ids, project_decode, multi_token=False)
+        noises = self._gumbel(ids[:, KEY].contiguous(), self.salts).split(self.vocabularies, dim=1)
+        codes = [sample(self._first_logits(state, *parameters[6:]), noises[0], *parameters[:3])]
         for group in range(1, len(self.tables)):
-            logits = self._predict([state, embedded[0]] if group == 1 else embedded[-1:], group)
-            codes.append(sample(logits, noises[group], *settings))
-            embedded.append(self.tables[group](codes[-1]))
-        self.frames[:rows].copy_(torch.stack(codes, dim=1))
-        # Summed in float64, since the order of a GPU's sum depends on the number of rows.
-        self.inputs[slots + 1] += torch.stack(embedded).sum(0, dtype=torch.float64).to(self.inputs.dtype)
+            embedded = self.tables[group - 1](codes[-1])
+            logits = self._predict([state, embedded] if group == 1 else [embedded], group)
+            codes.append(sample(logits, noises[group], *parameters[3:6]))
+        self.frames.download(torch.stack(codes, dim=1))
 
-    def _first_logits(self, state: Tensor, too_early: Tensor) -> Tensor:
-        rows = len(state)
-        logits = self.logits[:rows].copy_(project_decode(state, self.model.head)).float()
-        logits = torch.where(logits < 0, logits * self.penalties[:rows], logits / self.penalties[:rows])
+    def _first_logits(self, state: Tensor, penalty: Tensor, too_early: Tensor) -> Tensor:
+        logits = self.logits[: len(state)].copy_(project_decode(state, self.model.head)).float()
+        penalties = torch.where(self.sampled.upload(*logits.shape), penalty, 1)
+        logits = torch.where(logits < 0, logits * penalties, logits / penalties)
         return logits.masked_fill(self.banned | (self.is_end & (too_early > 0)), -torch.inf)
 
     def _predict(self, inputs: list[Tensor], group: int) -> Tensor:
@@ -133,3 +151,7 @@ class FrameEngine(TokenEngine):
             x = project_decode(x, projection)
         attend = functools.partial(self.frame_cache.decode, starts=starts, slots=slots, multi_token=multi_token)
         return project_decode(self.predictor.hidden(x, attend, project_decode)[-rows:], self.predictor.head[group - 1])
+
+
+def _parameters(sampling: Sampling, vocabulary: int) -> tuple[float, float, int]:
+    return sampling.temperature, sampling.top_p, min(sampling.top_k or vocabulary, vocabulary)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import Qwen3Config, Qwen3Model
 from transformers.activations import ACT2FN
+
+from stages.ar.engine import Project
 
 QWEN3_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -53,9 +54,6 @@ class Talker(nn.Module):
         """The embedding table of each code in a frame. The first also holds control codes, speakers and languages."""
         return [self.model.codec_embedding, *self.code_predictor.model.codec_embedding]
 
-    def embed_text(self, ids: Tensor) -> Tensor:
-        inner = self.text_projection["linear_fc1"](self.model.text_embedding(ids))
-        return self.text_projection["linear_fc2"](ACT2FN[self.config.hidden_act](inner))
-
-    def embed_frames(self, codes: Tensor) -> Tensor:
-        return torch.stack([table(ids) for table, ids in zip(self.code_tables, codes.T, strict=True)]).sum(0)
+    def embed_text(self, ids: Tensor, project: Project) -> Tensor:
+        inner = project(self.model.text_embedding(ids), self.text_projection["linear_fc1"])
+        return project(ACT2FN[self.config.hidden_act](inner), self.text_projection["linear_fc2"])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from stages.ar.stage import TokenStage
 from stages.checkpoint import ROOT
@@ -13,7 +12,7 @@ from stages.errors import BadRequest
 from stages.messages import Usage
 from stages.models.qwen3_tts.chunks import Chunker, receptive_field
 from stages.models.qwen3_tts.cloning import ReferenceEncoder
-from stages.models.qwen3_tts.engine import FrameEngine, FrameJob
+from stages.models.qwen3_tts.engine import FIRST_CODE, NO_CODE, SPEAKER, FrameEngine, FrameJob
 from stages.models.qwen3_tts.model_info import REFERENCE_RATE, ModelInfo
 from stages.models.qwen3_tts.network import Talker
 from stages.models.qwen3_tts.options import defaults, frame_limit, samplers
@@ -62,21 +61,17 @@ class TalkerStage(TokenStage[TalkJob]):
         )
 
     def start(self, job: TalkJob) -> None:
-        layout, upload = job.layout, self.runtime.tensor
-        # Each distinct id is embedded once, since most are padding.
-        ids, places = np.unique(self.prompt_builder.text_track(layout, job.total), return_inverse=True)
-        inputs = self.talker.embed_text(upload(ids))[upload(places)]
-        codes: Tensor = self.talker.code_tables[0](upload(layout.codes))
+        layout, engine = job.layout, self.engine
+        codes = np.full((len(layout), self.info.groups), NO_CODE)
+        codes[layout.codes_start :][: len(layout.codes), 0] = np.add(layout.codes, FIRST_CODE)
         if self.cloner and job.reference:
-            codes[layout.speaker_position - layout.codes_start] = self.cloner.embedding(job.reference)
+            engine.code_table[SPEAKER] = self.cloner.embedding(job.reference)  # read only by the prefill below
+            codes[layout.speaker_position, 0] = SPEAKER
             if layout.reference_frames:
                 recording = self.cloner.codes(job.reference)
                 job.chunker.continue_from(recording)
-                inputs[len(layout) - layout.reference_frames : len(layout)] += self.talker.embed_frames(
-                    upload(recording).long()
-                )
-        inputs[layout.codes_start : layout.codes_start + len(codes)] += codes
-        self.engine.prefill_embeddings(job, inputs)
+                codes[-layout.reference_frames :] = recording + engine.code_offsets
+        engine.prefill_tracks(job, self.prompt_builder.text_track(layout, job.total), codes)
 
     def step(self, jobs: Sequence[TalkJob]) -> None:
         for job, frame in zip(jobs, self.engine.next_frames(jobs), strict=True):
