@@ -9,20 +9,23 @@ import torch.nn.functional as F
 
 from stages.contract import Job, StageOptions
 from stages.execution.cuda_graphs import CudaGraphCache
+from stages.models.qwen3_tts.chunk_decoder import ChunkDecoder
 from stages.models.qwen3_tts.chunks import LONGEST_CHUNK, Chunk, conv_receptive_field, receptive_field
 from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.model_info import CODEC, ModelInfo
+from stages.models.qwen3_tts.staging import StagingBuffer
 from stages.requests.speech import Samples
 from stages.runtime import TorchStage
 
 ROWS = (1, 2, 4, 8)
-LENGTHS = (4, 16, 128)  # in frames; these and the longest possible chunk each get CUDA graphs
+# A chunk's new frames, and its length with context. These and the longest possible chunk each get CUDA graphs.
+SHAPES = ((4, 16), (LONGEST_CHUNK, 64), (LONGEST_CHUNK, 192))
 
 
 @dataclass(kw_only=True, eq=False)
 class ChunkJob(Job):
     chunk: Chunk
-    length: int  # with padding
+    shape: tuple[int, int]  # as in SHAPES, with padding
 
 
 class Code2WavStage(TorchStage[ChunkJob]):
@@ -32,75 +35,51 @@ class Code2WavStage(TorchStage[ChunkJob]):
         super().__init__(options)
         self.info = info = ModelInfo.read(options.checkpoint)
         self.codec: CodecDecoder = self.runtime.load_module(lambda: CodecDecoder(info.decoder), CODEC, "decoder.")
-        self.vectors = self.codec.vectors()
+        self.decoder, self.vectors = ChunkDecoder(self.codec), self.codec.vectors()
         # Each codebook's offset in `vectors`.
         self.codebook_offsets = self.runtime.tensor(range(info.groups)) * info.decoder["codebook_size"]
-        self.context_frames, longest = conv_receptive_field(info.decoder), receptive_field(info.decoder) + LONGEST_CHUNK
-        self.lengths = sorted({min(length, longest) for length in (*LENGTHS, longest)})
+        self.context_frames = conv_receptive_field(info.decoder)
+        longest = -(-(receptive_field(info.decoder) + LONGEST_CHUNK) // 16) * 16  # as attention kernels align masks
+        self.shapes = [*(shape for shape in SHAPES if shape[1] < longest), (LONGEST_CHUNK, longest)]
         self.padded, self.max_batch = self.runtime.gpu, ROWS[-1] if self.runtime.gpu else 1
-        self._streams = [torch.cuda.Stream() for _ in range(ROWS[-1])] if self.runtime.gpu else []
-        # Static buffers for the CUDA graphs. Padding comes after a row's frames, so the causal codec ignores it.
-        self.codes = self.codebook_offsets.new_zeros(ROWS[-1], longest, info.groups)
-        # for each row, the frame at which the convolutions begin
-        self.first_frames = self.codebook_offsets.new_zeros(ROWS[-1])
-        self.waves = torch.zeros(ROWS[-1], self._span(longest) * info.hop, device=self.runtime.device)
+        # Padding comes before a row's codes, and `frames` says how many are real.
+        self.codes = StagingBuffer(self.runtime, torch.int64, ROWS[-1] * longest * info.groups)
+        self.frames = StagingBuffer(self.runtime, torch.int64, ROWS[-1])
+        self.waves = StagingBuffer(self.runtime, torch.float32, ROWS[-1] * LONGEST_CHUNK * info.hop)
         self._graphs = CudaGraphCache(self.runtime)
 
     def open(self, message: Chunk) -> ChunkJob:
-        frames = len(message.codes)
-        length = min(length for length in self.lengths if length >= frames) if self.padded else frames
-        return ChunkJob(chunk=message, length=length, step_cost=self._span(length))
+        shape = message.new, len(message.codes)
+        if self.padded:
+            shape = next(each for each in self.shapes if each[0] >= shape[0] and each[1] >= shape[1])
+        return ChunkJob(chunk=message, shape=shape, step_cost=shape[0])
 
     def step(self, jobs: Sequence[ChunkJob]) -> None:
-        """Decodes the first job and those of its padded length, so a short first chunk never waits for long ones."""
-        length, hop = jobs[0].length, self.info.hop
-        jobs = [job for job in jobs if job.length == length]
+        """Decodes the first job and those of its padded shape, so a short first chunk never waits for long ones."""
+        (new, length), hop = jobs[0].shape, self.info.hop
+        jobs = [job for job in jobs if job.shape == (new, length)]
         rows = min(rows for rows in ROWS if rows >= len(jobs))
-        codes, first_frames = np.zeros((rows, length, self.info.groups), np.int64), np.zeros(rows, np.int64)
+        codes, frames = self.codes.array(rows, length, self.info.groups), self.frames.array(rows)
+        codes[:], frames[:] = 0, 0
         for row, job in enumerate(jobs):
-            codes[row, : len(job.chunk.codes)] = job.chunk.codes
-            first_frames[row] = max(0, len(job.chunk.codes) - job.chunk.new - self.context_frames)
-        self.codes[:rows, :length].copy_(torch.from_numpy(codes))
-        self.first_frames[:rows].copy_(torch.from_numpy(first_frames))
-        self._graphs.run(self._decode, rows, length)
-        for row, job in enumerate(jobs):
-            end = len(job.chunk.codes) - int(first_frames[row])
-            wave = self.waves[row, (end - job.chunk.new) * hop : end * hop].cpu().numpy().copy()
-            job.outputs.append(Samples(wave, self.info.codec["output_sample_rate"]))
+            codes[row, -len(job.chunk.codes) :], frames[row] = job.chunk.codes, len(job.chunk.codes)
+        self._graphs.run(self._decode, rows, new, length)
+        self.runtime.synchronize()
+        for job, wave in zip(jobs, self.waves.array(rows, new * hop), strict=False):
+            job.outputs.append(Samples(wave[-job.chunk.new * hop :].copy(), self.info.codec["output_sample_rate"]))
             job.done, job.audio_s = 1, job.chunk.new * self.info.frame_s
 
     def rehearse(self) -> None:
-        for rows in ROWS[::-1] if self.runtime.gpu else ():  # in eager mode, this still builds cuDNN's plans
-            for length in self.lengths[::-1]:
-                self._graphs.capture(self._decode, rows, length)
+        for rows in ROWS[::-1] if self.runtime.optimized else ():
+            for shape in self.shapes[::-1]:
+                self._graphs.capture(self._decode, rows, *shape)
+        self.runtime.synchronize()
         self.run_alone(Chunk(np.zeros((1, self.info.groups), np.int16), 1))
 
-    def _span(self, length: int) -> int:
-        """How many frames go through the convolutions."""
-        return min(length, self.context_frames + LONGEST_CHUNK)
-
-    def _decode(self, rows: int, length: int) -> None:
-        """Each row is decoded as a batch of one, since cuDNN and cuBLAS round differently at each batch size.
-
-        On a GPU the rows run side by side, each on its own stream.
-        """
-        if not self._streams:
-            for row in range(rows):
-                self._decode_row(row, length)
-            return
-        main = torch.cuda.current_stream()
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # for the transposed convolutions
-            for row, stream in enumerate(self._streams[:rows]):
-                stream.wait_stream(main)
-                with torch.cuda.stream(stream):
-                    self._decode_row(row, length)
-        for stream in self._streams[:rows]:
-            main.wait_stream(stream)
-
-    def _decode_row(self, row: int, length: int) -> None:
-        latents = self.codec.latents(
-            F.embedding(self.codes[row, None, :length] + self.codebook_offsets, self.vectors).sum(2)
-        )
-        places = self.first_frames[row] + torch.arange(self._span(length), device=latents.device)
-        wave = self.codec.samples(latents[:, places.clamp(max=length - 1)])[0]
-        self.waves[row, : len(wave)].copy_(wave)
+    def _decode(self, rows: int, new: int, length: int) -> None:
+        codes, frames = self.codes.upload(rows, length, self.info.groups), self.frames.upload(rows)
+        # Summed in float64, since the order of a GPU's sum depends on the number of rows.
+        embedded = F.embedding(codes + self.codebook_offsets, self.vectors).sum(2, dtype=torch.float64)
+        latents = self.decoder.latents(embedded.to(self.vectors.dtype), frames)
+        latents = F.pad(latents, (0, 0, self.context_frames + new - length, 0))  # a negative padding crops
+        self.waves.download(self.decoder.samples(latents, frames)[:, -new * self.info.hop :])

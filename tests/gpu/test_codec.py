@@ -1,0 +1,30 @@
+"""Qwen3-TTS's chunk decoder at its released size, against the plain codec in float32. Skipped with no GPU."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stages.contract import StageOptions
+from stages.core.step_loop import load_stage
+from stages.families import open_model
+from stages.models.qwen3_tts.chunks import Chunk
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_chunks_are_as_close_to_float32_as_the_plain_codec_in_bfloat16():
+    model = open_model("Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", dummy=True)
+    stage = load_stage(model.stages[1], StageOptions(model.checkpoint, gpu=True))
+    exact_codec, rng = copy.deepcopy(stage.codec).float(), np.random.default_rng(0)
+    for frames, new in ((1, 1), (7, 4), (15, 8), (47, 16), (150, 13), (596, 16)):
+        chunk = Chunk(rng.integers(0, 2048, (frames, 16), np.int16), new)
+        ours = torch.from_numpy(stage.run_alone(chunk)[0].wave).cuda()
+        sums = F.embedding(torch.from_numpy(chunk.codes).cuda() + stage.codebook_offsets, stage.vectors).float().sum(1)
+        exact, plain = (
+            codec.samples(codec.latents(sums[None].to(dtype)))[0, -len(ours) :]
+            for codec, dtype in ((exact_codec, torch.float32), (stage.codec, torch.bfloat16))
+        )
+        assert (ours - exact).norm() < 1.2 * (plain - exact).norm(), frames
