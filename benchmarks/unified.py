@@ -1,8 +1,10 @@
 """Times BAGEL and Lance over HTTP with random weights, each row optimised and then with enforce_eager.
 
 python -m benchmarks.unified
-python -m benchmarks.unified --rows lance_image lance_video --no-eager
+python -m benchmarks.unified --rows lance_image --no-eager --repeats 7
 python -m benchmarks.unified --tiny
+
+Only the row lance_video makes a video, and no row needs PyAV.
 """
 
 import argparse
@@ -56,13 +58,15 @@ class Cases:
         return time.perf_counter() - began, reply["metrics"]
 
     def time_small_image(self, steps: int) -> dict[str, Any]:
-        """A prompt of a new length must capture its CUDA graphs, so new and known lengths are timed separately."""
+        """Times prompts of lengths that the server has not seen, and then a length that it has."""
         fields: dict[str, Any] = {"num_inference_steps": steps, "quality": "lossless"}
-        self.time_image(512, **fields)
+        first, _ = self.time_image(512, **fields)
         new = [self.time_image(512, PROMPT + " 7" * (count + 1), **fields) for count in range(self.args.repeats)]
         again = [self.time_image(512, seed=seed, **fields) for seed in range(self.args.repeats)]
         return {
+            "first_request_s": first,
             "new_prompt_length_s": statistics.median(seconds for seconds, _ in new),
+            "slowest_new_s": max(seconds for seconds, _ in new),
             "known_prompt_length_s": statistics.median(seconds for seconds, _ in again),
             "stages_when_new": new[-1][1]["stage_durations"],
         }

@@ -36,6 +36,12 @@ class Span(Lane):
     context: Tensor  # (blocks, earlier tokens, keys and values, KV heads, head_dim)
     causal: bool = False
 
+    @functools.cached_property
+    def context_location(self) -> Tensor:
+        """The context's address and its number of tokens, on its device."""
+        assert self.context.is_contiguous()
+        return torch.tensor([self.context.data_ptr(), self.context.shape[1]], device=self.context.device)
+
 
 def before_attention(x: Tensor, rotary: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
     """Returns the queries, and the keys stacked with the values."""
@@ -107,17 +113,18 @@ class BlockRunner:
         """Returns the hidden states after these blocks. Small inputs run as CUDA graphs."""
         if not spans or not blocks:
             return list(states)
-        inputs = [*states, *(span.rotary for span in spans), *(span.context for span in spans)]
-        if spans[0].patches >= LARGE_TOKENS or not self.graphs.fits(inputs):
+        if not self.graphs.enabled or spans[0].patches >= LARGE_TOKENS:
             return (yield from self._run(states, spans, blocks))
-        count = len(spans)
+        # No input's shape depends on the prompt, so neither do the graphs.
+        count, contexts = len(spans), torch.stack([span.context_location for span in spans])
+        inputs = [*states, *(span.rotary for span in spans), contexts]
+        if not self.graphs.fits(inputs):
+            return (yield from self._run(states, spans, blocks, contexts=contexts))
 
         def in_place(static: Sequence[Tensor]) -> Resumable[None]:
-            tables = zip(spans, static[count : 2 * count], static[2 * count :], strict=True)
-            static_spans = [
-                dataclasses.replace(span, rotary=rotary, context=context) for span, rotary, context in tables
-            ]
-            results = yield from self._run(static[:count], static_spans, blocks, blocks_per_yield=BLOCKS_PER_GRAPH)
+            tables = zip(spans, static[count:-1], strict=True)
+            static_spans = [dataclasses.replace(span, rotary=rotary) for span, rotary in tables]
+            results = yield from self._run(static[:count], static_spans, blocks, BLOCKS_PER_GRAPH, contexts=static[-1])
             for state, result in zip(static, results, strict=False):
                 state.copy_(result)
 
@@ -130,7 +137,9 @@ class BlockRunner:
         blocks: range,
         blocks_per_yield: int = 0,
         kv_out: Sequence[Tensor] = (),
+        contexts: Tensor | None = None,
     ) -> Resumable[list[Tensor]]:
+        """With `contexts`, the spans' stacked `context_location`s, attention runs in the Triton kernel."""
         halves = [state.split([span.texts, span.patches]) for state, span in zip(states, spans, strict=True)]
         tables = [span.rotary.split([span.texts, span.patches]) for span in spans]
         experts = [
@@ -143,19 +152,30 @@ class BlockRunner:
             if count and count % blocks_per_yield == 0:
                 yield
             own = self.graphs.map_concurrently(functools.partial(self._project, block), experts)
-            kvs = [
-                torch.cat(
-                    [span.context[block], *(each[lane] for each in own)], out=kv_out[lane][block] if kv_out else None
-                )
-                for lane, span in enumerate(spans)
-            ]
-            self.graphs.map_concurrently(functools.partial(self._attend, block, spans, kvs, not kv_out), experts)
+            if contexts is not None:
+                attend_all = functools.partial(self._attend_in_place, block, own, contexts)
+            else:
+                parts = zip(spans, *(kv.split(each.sizes) for kv, each in zip(own, experts, strict=True)), strict=True)
+                kvs = [
+                    torch.cat([span.context[block], *new], out=kv_out[lane][block] if kv_out else None)
+                    for lane, (span, *new) in enumerate(parts)
+                ]
+                attend_all = functools.partial(self._attend, block, spans, kvs, not kv_out)
+            self.graphs.map_concurrently(attend_all, experts)
         return [torch.cat(parts) for parts in zip(*(each.x.split(each.sizes) for each in experts), strict=True)]
 
-    def _project(self, block: int, expert: ExpertTokens) -> Sequence[Tensor]:
-        """Computes the expert's QKV. Keeps the queries, and returns each span's keys and values."""
+    def _project(self, block: int, expert: ExpertTokens) -> Tensor:
+        """Computes the expert's QKV. Keeps the queries, and returns the keys and values."""
+        keys_values: Tensor
         expert.queries, keys_values = self._before(expert.x, expert.rotary, expert.layers[block])
-        return list(keys_values.split(expert.sizes))
+        return keys_values
+
+    def _attend_in_place(self, block: int, own: Sequence[Tensor], contexts: Tensor, expert: ExpertTokens) -> None:
+        from stages.mot.attention import denoise_attention
+
+        text_kv, latent_kv = own
+        attn_out = denoise_attention(expert.queries, text_kv, latent_kv, contexts, block)
+        expert.x = self._after(expert.x, attn_out, expert.layers[block])
 
     def _attend(
         self, block: int, spans: Sequence[Span], kvs: list[Tensor], repeated: bool, expert: ExpertTokens

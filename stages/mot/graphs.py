@@ -12,7 +12,7 @@ from stages.execution.offload import ALIGNMENT
 from stages.execution.runtime import Runtime
 
 ARENA_BYTES = 256 * 2**20
-MAX_CACHED_SHAPES = 128  # each pair of image size and prompt length needs its own graphs
+MAX_CACHED_SHAPES = 128  # each image size needs its own graphs, for each number of CFG branches and range of blocks
 
 A = TypeVar("A")
 R = TypeVar("R")

@@ -120,10 +120,11 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
             self.recover()  # frees gigabytes of workspace for the other stages on this GPU
 
     def rehearse(self) -> None:
-        # Kernels are autotuned for the first shape, so a long prompt goes first. The small image uses CUDA graphs.
-        guidance = Guidance(cfg_text_scale=4, timestep_shift=3)
-        for digits, side in ((4096, 64), (8, 32)) if self.runtime.gpu else ((2, 2),):
-            self.run_alone(Denoise(("a",), "7" * digits, "b c", (1, side, side), 1, guidance, 0))
+        # Kernels are autotuned for the first shape, so a long prompt goes first. The small image captures the CUDA
+        # graphs of 512x512, for a step with CFG and one without.
+        guidance = Guidance(cfg_text_scale=4, cfg_interval=(0.9, 1), timestep_shift=3)
+        for digits, side, steps in ((4096, 64, 1), (8, 32, 2)) if self.runtime.gpu else ((2, 2, 1),):
+            self.run_alone(Denoise(("a",), "7" * digits, "b c", (1, side, side), steps, guidance, 0))
         if self.runtime.optimized and self.runtime.gpu:
             self.engine.capture()
         parts: tuple[Part, ...] = ("77", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "777")

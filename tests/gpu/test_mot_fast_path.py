@@ -57,6 +57,37 @@ def test_graphs_serve_any_request_and_hold_no_memory(pair, monkeypatch):
     assert error(alone[0], stage.run_alone(draws[0])[-1].values) < 0.005
 
 
+def test_a_new_prompt_length_captures_no_graph(pair, monkeypatch):
+    _, tuned, plain = pair
+    guidance = Guidance(cfg_text_scale=4, timestep_shift=3)
+    first, *others = (Denoise(("77",), "7" * length, "777", (1, 7, 11), 8, guidance, 0) for length in (3, 1, 64, 700))
+    tuned.stages["mot"].run_alone(first)
+    monkeypatch.delattr(torch.cuda, "CUDAGraph")
+    for message in others:
+        assert error(*(each.stages["mot"].run_alone(message)[-1].values for each in (tuned, plain))) < 0.06
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "patches"), [(16, 2, 128, 1024), (28, 4, 128, 77), (4, 2, 12, 1)])
+def test_denoise_attention(heads, kv_heads, dim, patches):
+    from stages.mot.attention import denoise_attention
+
+    def normal(*shape):
+        return torch.randn(*shape, dim, device="cuda", dtype=torch.bfloat16)
+
+    torch.manual_seed(0)
+    contexts = [normal(3, length, 2, kv_heads) for length in (5, 0, 333)]
+    locations = torch.tensor([[each.data_ptr(), each.shape[1]] for each in contexts], device="cuda")
+    text, latent = normal(3, 2, 2, kv_heads), normal(3, patches, 2, kv_heads)
+    for q in (normal(3, 2, heads), normal(3, patches, heads)):
+        ours = denoise_attention(q.flatten(0, 1), text.flatten(0, 1), latent.flatten(0, 1), locations, 2)
+        for branch, result in enumerate(ours.float().chunk(3)):
+            kv = torch.cat([contexts[branch][2], text[branch], latent[branch]]).float()
+            k, v = kv.repeat_interleave(heads // kv_heads, 2).unbind(1)
+            weights = (torch.einsum("qhd,khd->hqk", q[branch].float(), k) / dim**0.5).softmax(-1)
+            expected = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+            torch.testing.assert_close(result, expected, atol=0.01, rtol=0.01)
+
+
 def test_answers(pair):
     family, tuned, _ = pair
     golden = case(family, "understand_released_sizes" if family == "bagel" else "x2t_image")
