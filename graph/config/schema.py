@@ -47,7 +47,7 @@ class Settings(Strict):
     """Keys for one stage or, at the top level, for every stage that has them. None is not given."""
 
     enforce_eager: bool | None = Field(
-        default=None, description="Turns off torch.compile and CUDA graphs. Every stage takes it."
+        default=None, description="Turns off torch.compile, CUDA graphs and VAE fusion. Every stage takes it."
     )
     step_timeout_s: float | None = Field(
         default=None, gt=0, description="A replica ends itself if one step takes longer than this. The default is 1800."

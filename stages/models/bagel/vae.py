@@ -10,6 +10,7 @@ from stages.checkpoint import overlaid
 from stages.contract import StageOptions
 from stages.execution.runtime import Renames
 from stages.execution.sdpa import one_off_attention
+from stages.flow.vae_fusion import fuse_decoder
 from stages.models.bagel import VAE
 from stages.mot import CELL
 from stages.mot.messages import Encode, Posterior
@@ -49,6 +50,7 @@ class VaeStage(VaeBase):
         config = overlaid(RELEASED, options.checkpoint.read("config.json", required=False).get("vae_config") or {})
         self.scale, self.shift = config["scale_factor"], config["shift_factor"]
         self.model = self.runtime.load_single_file(lambda: build(config), VAE, RENAMES)
+        fuse_decoder(self.model.decoder, self.runtime)
         if options.vae_use_tiling:
             self.model.enable_tiling()
 

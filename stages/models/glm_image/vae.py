@@ -8,6 +8,7 @@ from torch import Tensor
 from stages.contract import StageOptions
 from stages.execution.runtime import Runtime
 from stages.flow.decoder import PictureDecoder
+from stages.flow.vae_fusion import fuse_decoder
 from stages.messages import Pixels
 
 TILE = 512  # pixels a side
@@ -42,6 +43,7 @@ class VaeStage(PictureDecoder):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.vae = Autoencoder(self.runtime, keep="decoder")
+        fuse_decoder(self.vae.model.decoder, self.runtime)
 
     def decode(self, latents: Tensor) -> Tensor:
         return self.vae.decode(latents)

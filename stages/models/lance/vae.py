@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stages.contract import StageOptions
 from stages.execution.sdpa import one_off_attention
+from stages.flow.vae_fusion import fuse_decoder
 from stages.models.lance.flow import DecodeVideo
 from stages.models.lance.sizes import STRIDE, latent_frames
 from stages.models.lance.wan import DEVIATION, MEAN, load_vae
@@ -28,6 +29,7 @@ class VaeStage(VaeBase):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.model = load_vae(self.runtime)
+        fuse_decoder(self.model.decoder, self.runtime)
         self.mean, self.deviation = self.runtime.tensor([MEAN, DEVIATION])[..., None, None, None]
         self.writer = ThreadPoolExecutor(1)  # encodes the MP4 while the GPU decodes the next chunk
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from stages.contract import Job, StageOptions
 from stages.flow.decoder import PictureDecoder
+from stages.flow.vae_fusion import fuse_decoder
 from stages.messages import DecodeRequest, Pixels
 from stages.models.qwen_image.model_info import ModelInfo
 
@@ -46,6 +47,7 @@ class VaeStage(PictureDecoder):
         else:
             for name, conv in [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Conv3d)]:
                 model.set_submodule(name, SingleFrameConv(conv))
+        fuse_decoder(model.decoder, self.runtime)
         moments = [model.config.latents_mean, model.config.latents_std]
         self.mean, self.deviation = self.runtime.tensor(moments, self.runtime.dtype)[..., None, None]
 
