@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stages.contract import StageOptions
 from stages.execution.offload import DeviceBuffer, DeviceLock, LayerPrefetcher, PinnedWeights
 from stages.execution.streams import release_cached_memory
+from stages.execution.upload import move_module
 
 
 def _tensors(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
@@ -44,7 +45,7 @@ class OffloadManager:
         if self.deferred:
             self.pending.append(module)
         else:
-            module.to(self.device)
+            move_module(module, self.device)
 
     def move_to_device(self, blocks: Sequence[nn.Module] = ()) -> None:
         """Moves the loaded modules, after any fusion and quantisation. `blocks` are those to offload layerwise."""

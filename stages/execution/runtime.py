@@ -103,8 +103,7 @@ class Runtime:
             key = checkpoint_key(name, renames)
             # Axes of size one may differ: a linear layer is a convolution with a kernel of one.
             if key in stored and stored[key].squeeze().shape == empty.squeeze().shape:
-                device = "cpu" if self.weights.deferred else self.device
-                found[name] = stored[key].to(device, self.dtype).reshape(empty.shape)
+                found[name] = stored[key].to(self.dtype).reshape(empty.shape)
             else:
                 wrong.append(key)
         if wrong:
