@@ -33,7 +33,7 @@ def plan_deployments(config: Config, served: ServedModels, *, local: bool = Fals
     local_ray.join_for_serve_run()
     gpus = find_gpus(config.stated_gpus, config.devices, local=local or local_ray.serve_run_will_start())
     plans = plan_stages(config, served, gpus)
-    local_ray.import_stages(each.spec.target.partition(":")[0] for each in plans if not each.share)
+    local_ray.import_stages(each.spec.target.partition(":")[0] for each in plans)
     for name, model in served.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in served.missing.items():
@@ -85,8 +85,7 @@ def _actor_options(gpus: float, env: dict[str, str]) -> dict[str, Any]:
 def stage_deployment(stage: Plan) -> serve.Deployment:
     """For the stage's whole group."""
     actor, max_replicas = _actor_options(stage.share, stage.config.env), stage.config.max_replicas
-    if not stage.share:
-        actor["runtime_env"] |= local_ray.stage_runtime_env()
+    actor["runtime_env"] |= local_ray.stage_runtime_env()
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, max_replicas / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(
