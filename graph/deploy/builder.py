@@ -33,7 +33,7 @@ def plan_deployments(config: Config, served: ServedModels, *, local: bool = Fals
     local_ray.join_for_serve_run()
     gpus = find_gpus(config.stated_gpus, config.devices, local=local or local_ray.serve_run_will_start())
     plans = plan_stages(config, served, gpus)
-    local_ray.import_stages(each.spec.target.partition(":")[0] for each in plans)
+    local_ray.import_stages(each.spec.target.partition(":")[0] for each in plans if not each.config.env)
     for name, model in served.models.items():
         log.info("Serving %s%s. %s", name, " with random weights" * model.checkpoint.dummy, model.about or "")
     for task, why in served.missing.items():
@@ -85,7 +85,8 @@ def _actor_options(gpus: float, env: dict[str, str]) -> dict[str, Any]:
 def stage_deployment(stage: Plan) -> serve.Deployment:
     """For the stage's whole group."""
     actor, max_replicas = _actor_options(stage.share, stage.config.env), stage.config.max_replicas
-    actor["runtime_env"] |= local_ray.stage_runtime_env()
+    if not stage.config.env:  # it would wait for the shared imports, and then have to do its own
+        actor["runtime_env"] |= local_ray.stage_runtime_env()
     options = {"ray_actor_options": actor, "health_check_period_s": max(2, max_replicas / 32), **COMMON}
     if scaling := stage.config.autoscaling_config:
         policy = AutoscalingPolicy(

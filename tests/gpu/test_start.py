@@ -1,6 +1,10 @@
 """Loading onto a GPU, and stages that share a process there. Skipped where there is no GPU."""
 
 import copy
+import json
+import os
+import shlex
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from graph.serve import forking
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.execution import upload
@@ -16,6 +21,39 @@ from stages.execution.runtime import Runtime
 from stages.execution.streams import release_cached_memory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+# Ray, too, sets the variable only once the worker is running.
+WORKER = """
+import json, os, sys, some_stage, torch
+os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1]
+seen = {"forked": some_stage.importer != os.getpid(), "gpu": torch.cuda.is_available()}
+print(json.dumps(seen | {"random": torch.rand(1, device="cuda").item() if seen["gpu"] else None}))
+"""
+
+
+def run_workers(folder, statement, *devices):
+    (folder / "some_stage.py").write_text(f"import os, torch; importer = os.getpid(); {statement}")
+    (folder / "worker.py").write_text(WORKER)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        servers = forking.start([], environment := dict(os.environ))
+    try:
+        servers.import_stages(["some_stage"])
+        command = [*shlex.split(servers.runtime_env(stages=True)["py_executable"]), folder / "worker.py"]
+        return [json.loads(subprocess.check_output([*command, each], env=environment, timeout=120)) for each in devices]
+    finally:
+        servers.close()
+
+
+def test_a_fork_sees_only_its_own_gpus_and_has_its_own_random_numbers(tmp_path):
+    seen = run_workers(tmp_path, "import stages.models.glm_image.dit; assert torch.cuda.is_available()", "0", "0", "")
+    assert [(each["forked"], each["gpu"]) for each in seen] == [(True, True), (True, True), (True, False)]
+    assert seen[0]["random"] != seen[1]["random"]
+
+
+def test_a_module_that_initialises_cuda_is_not_forked(tmp_path):
+    (seen,) = run_workers(tmp_path, "torch.cuda.get_device_name()", "0")
+    assert (seen["forked"], seen["gpu"]) == (False, True)
 
 
 def test_an_uploaded_module_has_its_values_its_strides_and_its_ties(monkeypatch):
@@ -31,7 +69,7 @@ def test_an_uploaded_module_has_its_values_its_strides_and_its_ties(monkeypatch)
         assert values.stride() == expected[name].stride(), name
 
 
-def test_one_stage_captures_graphs_while_another_works_and_frees_memory():
+def test_one_stage_captures_graphs_while_another_replays_and_frees_memory():
     options, done = StageOptions(Checkpoint(""), gpu=True, colocated=True), threading.Event()
 
     def capture():
@@ -49,8 +87,10 @@ def test_one_stage_captures_graphs_while_another_works_and_frees_memory():
             done.set()
 
     def work():
-        Runtime(options)
+        graphs, count, replays = CudaGraphCache(Runtime(options)), torch.zeros((), device="cuda"), 0
         while not done.is_set():
+            graphs.run(count.add_, 1, count=20)
+            assert count.item() == (replays := replays + 20)
             assert torch.ones(2**22, device="cuda").sum().item() == 2**22
             release_cached_memory()
         return torch.cuda.current_stream().cuda_stream

@@ -60,10 +60,19 @@ def test_a_worker_with_variables_of_its_own_imports_for_itself(workers):
     assert (seen["forked"], seen["setting"]) == (False, "another")
 
 
-def test_a_module_that_starts_a_thread_is_not_forked(tmp_path):
-    workers = Workers(tmp_path, MODULE + "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
+        "import ctypes as c; libc = c.CDLL(None); libc.pthread_create(c.byref(c.c_ulong()), None, libc.pause, None)",
+    ],
+    ids=["python", "native"],
+)
+def test_a_module_that_starts_a_thread_is_not_forked(statement, tmp_path, capfd):
+    workers = Workers(tmp_path, MODULE + statement)
     try:
         assert not workers.run()["forked"]
+        assert "as an import started a thread" in capfd.readouterr().err
     finally:
         workers.servers.close()
 

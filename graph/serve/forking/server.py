@@ -14,7 +14,6 @@ import runpy
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ WHILE_IMPORTING = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # What Ray, its shell and `devices` set for a worker. These are read after the fork.
 READ_LATER = {"_", "SHLVL", "PWD", "OLDPWD", "CUDA_VISIBLE_DEVICES", "SPT_NOENV", "PYTHONBREAKPOINT"}
 READ_LATER |= {"RAY_JOB_ID", "RAY_NODE_ID", "RAY_RAYLET_PID", "RAY_LD_PRELOAD_ON_WORKERS"}
+FORK_SAFE_THREADS = {"jemalloc_bg_thd"}  # pyarrow's allocator, which does without it in a fork
 PR_SET_PDEATHSIG, CUDA_ERROR_NOT_INITIALIZED = 1, 3
 
 
@@ -59,9 +59,21 @@ def cuda_is_initialised() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED)
 
 
+def reason_not_to_fork() -> str | None:
+    """Native threads count too: a fork of a process that has used OpenMP hangs in its first parallel operation."""
+    if cuda_is_initialised():
+        return "initialised CUDA"
+    names = []
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            names.append(file.read_text().strip())
+    return "started a thread" if sum(name not in FORK_SAFE_THREADS for name in names) > 1 else None
+
+
 def serve(listener: socket.socket, environment: Mapping[str, str]) -> None:
     """Returns only in a fork, which has become the worker. `environment` is the one that the imports saw."""
-    if threading.active_count() > 1 or cuda_is_initialised():
+    if reason := reason_not_to_fork():
+        print(f"Each replica will import its libraries itself, as an import {reason}", file=sys.stderr, flush=True)
         os._exit(0)
     while True:
         with listener.accept()[0] as launcher, contextlib.ExitStack() as stack:
