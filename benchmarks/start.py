@@ -67,7 +67,7 @@ def picture_digest(server: Server, side: int) -> str:
 
 
 def time_demo(args: argparse.Namespace) -> None:
-    """Alternates the checkouts. Memory is also read after a picture and a sentence, which touch all the weights."""
+    """Alternates the checkouts. Memory is also read after a picture and a sentence, and after word timestamps."""
     checkouts = [ROOT, *([args.beside.resolve()] if args.beside else [])]
     runs: dict[Path, list[dict[str, float]]] = {checkout: [] for checkout in checkouts}
     for checkout in checkouts * args.repeats:
@@ -75,9 +75,11 @@ def time_demo(args: argparse.Namespace) -> None:
             time.sleep(SETTLE_S)
             figures = {"start_s": server.start_s, **usage(server, each_process=args.processes)}
             picture_digest(server, 256)
-            speech = {"input": PROMPT, "voice": "alloy", "word_timestamps": True}
-            httpx.post(f"{server.url}/v1/audio/speech", json=speech, timeout=600).raise_for_status()
-            runs[checkout].append(figures | {"pss_after_requests_mb": usage(server)["pss_mb"]})
+            for name, timestamps in (("pss_after_requests_mb", False), ("pss_after_timestamps_mb", True)):
+                speech = {"input": PROMPT, "voice": "alloy", "word_timestamps": timestamps}
+                httpx.post(f"{server.url}/v1/audio/speech", json=speech, timeout=600).raise_for_status()
+                figures[name] = usage(server, each_process=args.processes and timestamps)["pss_mb"]
+            runs[checkout].append(figures)
         show(str(checkout), **runs[checkout][-1])
     medians = [{key: statistics.median(run[key] for run in each) for key in each[0]} for each in runs.values()]
     if args.beside:
