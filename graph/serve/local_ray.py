@@ -42,6 +42,15 @@ DEFAULT_ENVIRONMENT = {
 }
 # The raylet's words when an agent has not chosen its port in time. That wait is fixed, but is skipped for a given port.
 SLOW_AGENT = "Timed out waiting for file"
+# Ray would hold back a line that differs from another replica's only in words with digits, until after the address.
+PROGRESS_LINES = r" -- Stage \S+ is "
+# These stay in Ray's log files. The last three are one warning that Serve's controller causes itself.
+SERVE_INTERNAL_LINES = (
+    r" -- (Got updated endpoints: |Started <ray\.serve\.|Global tracing config: )",
+    r"ray/runtime_context\.py:\d+: RayDeprecationWarning",
+    r"^Use get_actor_id\(\) instead",
+    r"^ +not self\.actor_id\.is_nil\(\)",
+)
 log = logging.getLogger("ray.serve")
 _fork_servers: forking.ForkServers | None = None
 
@@ -105,6 +114,7 @@ def _serve_run_target() -> tuple[str | None, dict[str, Any]]:
 def start(**options: Any) -> None:
     """`options` are those of `ray.init`."""
     os.environ.update(_environment())
+    ray_internals.filter_console(always=PROGRESS_LINES, never="|".join(SERVE_INTERNAL_LINES))
     if _fork_servers:
         options["runtime_env"] = _fork_servers.runtime_env(stages=False)
     try:

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import ipaddress
 import pkgutil
+import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -144,6 +145,7 @@ AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_p
 _require("ray._private.parameter:RayParams.__init__", *AGENT_PORTS)
 _require("ray._private.parameter:RayParams", "update_if_absent")
 _raylet = _require("ray._raylet", "persist_port", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
+_deduplicator = _require("ray._private.ray_logging:stderr_deduplicator", "allow_re", "skip_re")
 
 
 class NodeStartError(Exception):
@@ -187,6 +189,13 @@ def started_cluster_address() -> str | None:
 def detected_gpus() -> int:
     """How many GPUs, of any make, Ray would find on this machine."""
     return int(_accelerator_manager("GPU").get_current_node_num_accelerators())
+
+
+def filter_console(*, always: str, never: str) -> None:
+    """Adds to RAY_DEDUP_LOGS_ALLOW_REGEX and RAY_DEDUP_LOGS_SKIP_REGEX, which Ray read when it was imported."""
+    for name, pattern in (("allow_re", always), ("skip_re", never)):
+        own = getattr(_deduplicator, name)
+        setattr(_deduplicator, name, re.compile(f"{own.pattern}|{pattern}" if own else pattern))
 
 
 def is_worker() -> bool:

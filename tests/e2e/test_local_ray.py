@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -120,6 +121,13 @@ def test_the_usual_server_forks_its_workers_and_only_its_stages_have_torch(serve
     for name, replica in replicas.items():
         assert "forking/server.py" in " ".join(replica.parent().cmdline()), name
         assert any("libtorch" in each.path for each in replica.memory_maps()) == ("ingress" not in name), name
+
+
+def test_the_console_shows_each_stages_phases_before_the_address(server):
+    start, _, _ = server.log.read_text().partition(f"is ready at {server.url}")
+    for stage in ("ar", "dit", "vae"):
+        assert re.findall(rf"Stage tiny/{stage} is (?!still)(.+)", start) == ["loading", "warming up", "ready on cpu"]
+    assert not re.search("taken more than|RoutePattern|RayDeprecationWarning|is_nil", start)
 
 
 @pytest.mark.long
