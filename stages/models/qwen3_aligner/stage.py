@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.nn.attention import sdpa_kernel
 from transformers import Qwen3ASRForTokenClassification, Qwen3ASRProcessor
 
 from stages.checkpoint import ROOT
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
-from stages.execution.sdpa import NON_CUDNN_BACKENDS
+from stages.execution.sdpa import one_off_attention
 from stages.models.qwen3_aligner import RATE, check
 from stages.requests.speech import AlignRequest, Wave, Word
 from stages.runtime import TorchStage
@@ -59,7 +58,7 @@ class AlignerStage(TorchStage[AlignJob]):
         # The model is never told the language. The processor would use it only to split the text again.
         inputs, lists = self.processor.prepare_forced_aligner_inputs(wave, " ".join(parts))
         inputs = inputs.to(self.runtime.device, self.runtime.dtype)
-        with sdpa_kernel(NON_CUDNN_BACKENDS):
+        with one_off_attention(inputs["input_ids"]):
             logits = self.model(**inputs, use_cache=False).logits
         marker = self.model.config.timestamp_token_id
         [timed] = self.processor.decode_forced_alignment(logits, inputs["input_ids"], lists, marker)
