@@ -154,4 +154,4 @@ def _bare(request: ImageRequest, **changes: Any) -> ImageRequest:
 def _notice(embeddings: Sequence[Embedding]) -> str | None:
     if (cut := next((each for each in embeddings if each.cut_from), None)) is None:
         return None
-    return f"A prompt of {cut.cut_from} tokens was cut to {len(cut.values)} (max_sequence_length)."
+    return f"A prompt of {cut.cut_from} tokens was cut to {cut.values.shape[0]} (max_sequence_length)."
