@@ -1,15 +1,19 @@
 """The KV cache: one pool of token slots, in which each sequence owns a contiguous range."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stages.ar.layers import norm
 from stages.execution.runtime import Runtime
 from stages.execution.sdpa import one_off_attention
 
 PADDING_SLOTS = 2  # the first slots are scratch space for the rows that pad a batch
+
+QkNorms = tuple[Any, Any] | None  # the RMSNorm layers for each head of the queries and of the keys, as in Qwen3
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,9 @@ class AttentionShape:
 
 
 class KVCache:
-    def __init__(self, shape: AttentionShape, capacity: int, runtime: Runtime) -> None:
+    def __init__(self, shape: AttentionShape, capacity: int, runtime: Runtime, *, longest: int | None = None) -> None:
+        """`longest` bounds the length of a sequence. Attention over short sequences takes one kernel less."""
+        self.longest = longest or capacity
         self.shape, self.capacity, self.slots = shape, capacity, PADDING_SLOTS + capacity
         size = (shape.layers, 2, self.slots, shape.kv_heads, shape.head_dim)
         self.entries = torch.empty(size, dtype=runtime.dtype, device=runtime.device)
@@ -49,27 +55,43 @@ class KVCache:
     def free(self, start: int) -> None:
         del self._allocated[start]
 
-    def prefill(self, layer: int, qkv: Tensor, start: int) -> Tensor:
+    def prefill(self, layer: int, qkv: Tensor, start: int, norms: QkNorms = None) -> Tensor:
         """Stores a prompt's keys and values, and attends causally within it."""
         slots = slice(start, start + len(qkv))
-        return self._attend(self._store(layer, qkv, slots), layer, slots)
+        return self._attend(self._store(layer, qkv, slots, norms), layer, slots)
 
-    def decode(self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor, multi_token: bool = False) -> Tensor:
+    def decode(
+        self, layer: int, qkv: Tensor, starts: Tensor, slots: Tensor, multi_token: bool = False, norms: QkNorms = None
+    ) -> Tensor:
         """Caches each row's token in its slot, and attends over its sequence from `starts` up to that slot.
 
-        `multi_token` means that several rows belong to one sequence, as in speculative decoding.
+        `multi_token` means that several rows belong to one sequence, as in speculative decoding. On a GPU, `qkv` may
+        be a matmul's partial sums.
         """
         if qkv.is_cuda:
-            from stages.ar.attention import decode_attention
+            from stages.ar.kernels.attention import decode_attention
 
-            return decode_attention(qkv, self.entries[layer], self.rotary, starts, slots, self.shape.heads, multi_token)
-        rows = zip(self._store(layer, qkv, slots).split(1), starts.tolist(), slots.tolist(), strict=True)
+            weights = (norms[0].weight, norms[1].weight, norms[0].variance_epsilon) if norms else None
+            return decode_attention(
+                qkv,
+                self.entries[layer],
+                self.rotary,
+                starts,
+                slots,
+                self.shape.heads,
+                multi_token,
+                weights,
+                self.longest,
+            )
+        rows = zip(self._store(layer, qkv, slots, norms).split(1), starts.tolist(), slots.tolist(), strict=True)
         return torch.cat([self._attend(query, layer, slice(start, slot + 1)) for query, start, slot in rows])
 
-    def _store(self, layer: int, qkv: Tensor, slots: slice | Tensor) -> Tensor:
-        """Applies RoPE to queries and keys, caches keys and values, and returns the queries."""
+    def _store(self, layer: int, qkv: Tensor, slots: slice | Tensor, norms: QkNorms) -> Tensor:
+        """Applies any QK-norm and RoPE to queries and keys, caches keys and values, and returns the queries."""
         shape = self.shape
         qk, values = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads + shape.kv_heads, shape.kv_heads], 1)
+        if norms:
+            qk = torch.cat([norm(qk[:, : shape.heads], norms[0]), norm(qk[:, shape.heads :], norms[1])], 1)
         cos, sin = self.rotary[slots].split(1, dim=1)
         rotary_part = qk[..., : shape.rotary_dim]
         first, second = rotary_part.chunk(2, -1)

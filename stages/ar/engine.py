@@ -14,7 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stages.ar.cache import AttentionShape, KVCache
+from stages.ar.cache import AttentionShape, KVCache, QkNorms
+from stages.ar.layers import gated
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.contract import Job
 from stages.execution.cuda_graphs import CudaGraphCache
@@ -23,8 +24,19 @@ from stages.messages import Sampling
 
 STEPS_PER_SYNC = 16  # decode steps between two syncs with the GPU, at which requests join and leave
 
-Attend = Callable[[int, Tensor], Tensor]  # takes a layer's index and its fused QKV, before RoPE
-Project = Callable[[Tensor, nn.Module], Tensor]
+
+class Attend(Protocol):
+    def __call__(self, layer: int, qkv: Tensor, *, norms: QkNorms = None) -> Tensor:
+        """Takes a layer's index and its fused QKV, before any QK-norm and RoPE."""
+
+
+class Project(Protocol):
+    def __call__(self, x: Tensor, layer: Any, *, gate: str | None = None, partial: bool = False) -> Tensor:
+        """Applies a linear layer.
+
+        `gate` names the activation of a fused gate/up layer, whose halves are then multiplied. `partial` allows the
+        result to be a split-K matmul's partial sums, (splits, tokens, outputs), which `Attend` and `add_and_norm` take.
+        """
 
 
 class Decoder(Protocol):
@@ -59,18 +71,18 @@ class TokenJob(Job):
         return len(self.prompt) + self.total
 
 
-def project_prefill(x: Tensor, layer: nn.Module) -> Tensor:
-    projected: Tensor = layer(x)
-    return projected
+def project_prefill(x: Tensor, layer: Any, *, gate: str | None = None, partial: bool = False) -> Tensor:
+    return gated(layer(x), gate)
 
 
-def project_decode(x: Tensor, layer: Any) -> Tensor:
+def project_decode(x: Tensor, layer: Any, *, gate: str | None = None, partial: bool = False) -> Tensor:
     """Applies a linear layer batch-invariantly: a row's result does not depend on the other rows or their number."""
     if not x.is_cuda:
-        return torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else project_prefill(x, layer)
-    from stages.ar.gemm import matmul
+        return gated(torch.cat([layer(row) for row in x.split(1)]) if len(x) > 1 else layer(x), gate)
+    from stages.ar.kernels.gemm import matmul
 
-    return matmul(x, layer.weight, getattr(layer, "scale", None), layer.bias)
+    y = matmul(x, layer.weight, getattr(layer, "scale", None), layer.bias, gated=gate == "silu", partial=partial)
+    return y if gate == "silu" else gated(y, gate)
 
 
 class TokenEngine:
@@ -90,7 +102,6 @@ class TokenEngine:
         self.settings = torch.ones(rows, 3, device=runtime.device)
         self.logits = torch.empty(rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
         self.passes = 0
-        self._gumbel = runtime.compile(gumbel, rows=1)
         self._graphs = CudaGraphCache(runtime)
 
     def has_room(self, job: TokenJob) -> bool:
@@ -182,7 +193,7 @@ class TokenEngine:
         attend = functools.partial(self.cache.decode, starts=self.starts[:rows], slots=slots, multi_token=multi_token)
         hidden = self.model.hidden(self.tokens[slots], attend, project_decode)
         logits = self.logits[:rows].copy_(project_decode(hidden, self.model.head))
-        return sample(logits, self._gumbel(self.keys[slots], self.salts), *self.settings[:rows].split(1, dim=1))
+        return sample(logits, gumbel(self.keys[slots], self.salts), *self.settings[:rows].split(1, dim=1))
 
     def _decode_step(self, rows: int) -> None:
         """Decodes one token for each row, and moves the row on to the next slot."""

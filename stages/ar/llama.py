@@ -8,15 +8,9 @@ from torch import Tensor
 
 from stages.ar.cache import AttentionShape
 from stages.ar.engine import Attend, Project
-from stages.ar.layers import add_and_norm, gated, norm
+from stages.ar.layers import add_and_norm, norm
 from stages.execution.fusion import fuse
 from stages.execution.runtime import Runtime
-
-
-def norm_heads(qkv: Tensor, attention: Any, shape: AttentionShape) -> Tensor:
-    """Applies Qwen3's QK-norm to each head, before RoPE."""
-    q, k, v = qkv.unflatten(1, (-1, shape.head_dim)).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-    return torch.cat([norm(q, attention.q_norm), norm(k, attention.k_norm), v], 1).flatten(1)
 
 
 def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, quantize_inputs: bool = False) -> None:
@@ -46,11 +40,11 @@ class LlamaDecoder:
         residual = self.body.embed_tokens(tokens)
         x = norm(residual, self.norms[0])
         for index, layer in enumerate(self.body.layers):
-            qkv = project(x, layer.self_attn.qkv_proj)
-            if hasattr(layer.self_attn, "q_norm"):
-                qkv = norm_heads(qkv, layer.self_attn, self.shape)
-            x = project(attend(index, qkv), layer.self_attn.o_proj)
+            attention, mlp = layer.self_attn, layer.mlp
+            norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+            x = attend(index, project(x, attention.qkv_proj, partial=True), norms=norms)
+            x = project(x, attention.o_proj, partial=True)
             residual, x = add_and_norm(residual, x, layer.post_attention_layernorm)
-            x = project(gated(project(x, layer.mlp.gate_up_proj), self.body.config.hidden_act), layer.mlp.down_proj)
+            x = project(project(x, mlp.gate_up_proj, gate=self.body.config.hidden_act), mlp.down_proj, partial=True)
             residual, x = add_and_norm(residual, x, self.norms[index + 1])
         return x

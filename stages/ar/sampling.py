@@ -5,6 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+FUSED_VOCABULARY = 16384  # the most logits that the sampling kernel holds in one program's registers
+
 
 def random_keys(seed: int | list[int], count: int) -> NDArray[np.int64]:
     """Returns one random key for each token to sample."""
@@ -13,6 +15,10 @@ def random_keys(seed: int | list[int], count: int) -> NDArray[np.int64]:
 
 def gumbel(keys: Tensor, salts: Tensor) -> Tensor:
     """Returns Gumbel noise (rows, vocabulary) by hashing each row's key with each token's salt (SplitMix64)."""
+    if keys.is_cuda:
+        from stages.ar.kernels import sampling
+
+        return sampling.gumbel(keys, salts)
     x = keys[:, None] ^ salts
     x = (x ^ ((x >> 30) & (2**34 - 1))) * -4658895280553007687
     x = (x ^ ((x >> 27) & (2**37 - 1))) * -7723592293110705685
@@ -26,6 +32,10 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, to
     It uses the Gumbel-max trick. Unlike inverse-CDF sampling, rounding changes its result only when the best two
     candidates are nearly tied.
     """
+    if logits.is_cuda and logits.shape[1] <= FUSED_VOCABULARY:
+        from stages.ar.kernels import sampling
+
+        return sampling.sample(logits, noise, temperature, top_p, top_k)
     ranked = logits.sort(descending=True).values.float()
     beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
     # The cumulative sum is in fixed point, since a GPU adds floats in an order that depends on the batch size.

@@ -1,16 +1,20 @@
 """On a GPU, with the default options, a request gets the same bits in any batch. Skipped where there is no GPU."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from stages.ar.cache import AttentionShape, KVCache
 from stages.ar.engine import project_decode
 from stages.ar.sampling import gumbel, random_keys, sample
+from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.execution.quantize import QuantizedLinear
+from stages.execution.runtime import Runtime
 from stages.families import open_model
 from stages.messages import Sampling
 from stages.models.qwen3_tts.chunks import Chunk
@@ -33,6 +37,24 @@ def test_a_matmul_gives_a_row_the_same_bits_in_any_batch(n, k, kind):
     alone = torch.cat([project_decode(row, layer) for row in x.split(1)])
     for rows in (2, 16, 24, 32, 64, 130):
         assert torch.equal(project_decode(x[-rows:], layer), alone[-rows:]), rows
+    for fused in [{"partial": True}] + [{"gate": "silu"}] * (n % 2 == 0):
+        alone = torch.cat([project_decode(row, layer, **fused) for row in x.split(1)], -2)
+        for rows in (2, 16, 24, 64, 130):
+            assert torch.equal(project_decode(x[:rows], layer, **fused), alone[..., :rows, :]), (rows, fused)
+
+
+@pytest.mark.parametrize("shape", [AttentionShape(1, 32, 2, 128, 64), AttentionShape(1, 16, 8, 128, 128)])
+def test_attention_gives_a_row_the_same_bits_alone_and_among_the_next_tokens(shape):
+    cache = KVCache(shape, 2400, Runtime(StageOptions(Checkpoint(""), gpu=True)))
+    cache.rotary.uniform_(-1, 1)
+    norm = SimpleNamespace(weight=torch.rand(128, device="cuda").add(0.5).bfloat16(), variance_epsilon=1e-6)
+    qkv = torch.randn(2, 64, (shape.heads + 2 * shape.kv_heads) * 128, device="cuda")
+    for first in (40, 2300):
+        before, slots = cache.entries.normal_().clone(), torch.arange(first, first + 64, device="cuda")
+        starts, rows = torch.full_like(slots, 2), [slice(row, row + 1) for row in range(64)]
+        alone = [cache.decode(0, qkv[:, row].contiguous(), starts[row], slots[row], norms=(norm, norm)) for row in rows]
+        cache.entries.copy_(before)
+        assert torch.equal(cache.decode(0, qkv, starts, slots, True, (norm, norm)), torch.cat(alone))
 
 
 @pytest.mark.parametrize("vocabulary", [2048, 16384, 151_665])

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from safetensors.torch import save_file
 
 from stages.ar.cache import AttentionShape, KVCache
 from stages.ar.engine import project_decode
+from stages.ar.layers import add_and_norm
+from stages.ar.sampling import gumbel, random_keys, sample
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.core.commands import Sleep, Wake
@@ -56,6 +59,78 @@ def test_chained_rows_see_each_other():
     torch.testing.assert_close(ours.cpu().float(), plain.decode(0, qkv.float(), starts, slots), atol=0.04, rtol=0.02)
 
 
+def norm_layers(width):
+    """Returns two RMSNorm layers on the CPU, and the same on the GPU."""
+    weights = torch.rand(2, width).add(0.5).bfloat16()
+    return (
+        tuple(SimpleNamespace(weight=weight, variance_epsilon=1e-6) for weight in both)
+        for both in (weights.float(), weights.cuda())
+    )
+
+
+@pytest.mark.parametrize("multi_token", [False, True])
+@pytest.mark.parametrize("longest", [16, None])
+def test_attention_adds_partial_sums_and_applies_qk_norm(longest, multi_token):
+    torch.manual_seed(0)
+    shape, runtimes = (
+        AttentionShape(1, 16, 8, 128, 128),
+        (Runtime(StageOptions(Checkpoint(""), gpu=gpu)) for gpu in (False, True)),
+    )
+    plain, fast = (KVCache(shape, 300, runtime, longest=longest) for runtime in runtimes)
+    plain.entries.copy_(fast.entries.normal_())
+    plain.rotary.copy_(fast.rotary.uniform_(-1, 1))
+    parts, (plain_norms, norms) = torch.randn(3, 16, 32 * 128), norm_layers(128)
+    starts = torch.full((16,), 2) if multi_token else 2 + 16 * torch.arange(16)
+    slots = starts + torch.arange(16)
+    ours = fast.decode(0, parts.cuda(), starts.cuda(), slots.cuda(), multi_token, norms)
+    exact = plain.decode(0, parts.sum(0), starts, slots, multi_token, plain_norms)
+    torch.testing.assert_close(ours.cpu().float(), exact, atol=0.04, rtol=0.02)
+    torch.testing.assert_close(fast.entries.cpu().float(), plain.entries, atol=0.01, rtol=0.01)
+
+
+def test_the_residual_norm_adds_partial_sums():
+    residual, parts, (plain_norms, norms) = torch.randn(5, 1000).bfloat16(), torch.randn(3, 5, 1000), norm_layers(1000)
+    ours = torch.stack(add_and_norm(residual.cuda(), parts.cuda(), *norms))
+    exact = torch.stack(add_and_norm(residual.float(), parts.sum(0), *plain_norms))
+    torch.testing.assert_close(ours.cpu().float(), exact, atol=0.005, rtol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype"), [(16384, torch.bfloat16), (3072, torch.float32), (30, torch.bfloat16)]
+)
+def test_sampling_picks_the_tokens_that_the_cpu_does(vocabulary, dtype):
+    torch.manual_seed(0)
+    settings = torch.cartesian_prod(*map(torch.tensor, ([0, 0.5, 1.5], [0, 0.3, 0.75, 1], [1.0, 5, 25, vocabulary])))
+    keys, salts = (torch.tensor(random_keys(1, count)) for count in (len(settings), vocabulary))
+    noise, logits = gumbel(keys, salts + 1), (2 * torch.randn(len(settings), vocabulary) - 3).to(dtype)
+    torch.testing.assert_close(gumbel(keys.cuda(), salts.cuda() + 1).cpu(), noise)
+    logits[::3, 5:20] = -torch.inf
+    inputs = logits, 10 * noise, *settings.split(1, dim=1)  # strong noise, so that the cutoffs decide
+    assert torch.equal(sample(*(each.cuda() for each in inputs)).cpu(), sample(*inputs))
+
+
+@pytest.mark.parametrize("kind", [None, "fp8", "int8"])
+@pytest.mark.parametrize(("n", "k"), [(27392, 4096), (6144, 1024), (194, 72)])
+def test_a_gated_matmul(n, k, kind):
+    layer = torch.nn.Linear(k, n, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    layer = QuantizedLinear(layer, kind, torch.device("cuda"), quantize_inputs=False) if kind else layer
+    weight = layer.weight.double() * (layer.scale[:, None] if kind else 1)
+    for rows in (1, 40):
+        x = torch.randn(rows, k, device="cuda").bfloat16()
+        gate, up = (x.double() @ weight.T + layer.bias).chunk(2, 1)
+        ours = project_decode(x, layer, gate="silu").double()
+        torch.testing.assert_close(ours, gate * gate.sigmoid() * up, atol=0.005, rtol=0.005)
+
+
+def test_every_fp8_value_is_read_exactly():
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().cuda()
+    weight = values.expand(64, -1).contiguous().to(torch.float8_e4m3fn)
+    layer = SimpleNamespace(weight=weight, scale=values.new_ones(64), bias=None)
+    for size in (2.0**-16, 1, 2.0**60):
+        ours = project_decode(torch.eye(256, device="cuda").bfloat16() * size, layer)
+        assert torch.equal(ours[:, 0].float(), values * size), size
+
+
 @pytest.mark.parametrize("kind", [None, "fp8", "int8"])
 @pytest.mark.parametrize(("n", "k"), [(4608, 4096), (4096, 13696), (97, 80)])
 def test_products(n, k, kind):
@@ -68,6 +143,8 @@ def test_products(n, k, kind):
         x = torch.randn(rows, k, device="cuda").bfloat16()
         exact = x.double() @ weight.T + layer.bias
         torch.testing.assert_close(project_decode(x, layer).double(), exact, atol=0.005, rtol=0.005)
+        parts = project_decode(x, layer, partial=True).view(-1, rows, n)
+        torch.testing.assert_close(parts.double().sum(0), exact, atol=0.005, rtol=0.005)
 
 
 def test_fp8_products_are_those_that_the_cpu_imitates():

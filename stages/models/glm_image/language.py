@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stages.ar.cache import AttentionShape
 from stages.ar.engine import Attend, Project
-from stages.ar.layers import add_and_norm, gated, norm
+from stages.ar.layers import add_and_norm, norm
 from stages.execution.fusion import fuse
 from stages.execution.runtime import Runtime
 
@@ -42,8 +42,9 @@ class LanguageModel:
         residual = self.text.embed_tokens(tokens)
         x = norm(residual, self.norms[0])
         for index, layer in enumerate(self.text.layers):
-            x = project(attend(index, project(x, layer.self_attn.qkv_proj)), layer.self_attn.o_proj)
+            attention, mlp = layer.self_attn, layer.mlp
+            x = project(attend(index, project(x, attention.qkv_proj, partial=True)), attention.o_proj, partial=True)
             residual, x = add_and_norm(residual, x, layer.post_attention_layernorm, layer.post_self_attn_layernorm)
-            x = project(gated(project(x, layer.mlp.gate_up_proj), self.text.config.hidden_act), layer.mlp.down_proj)
+            x = project(project(x, mlp.gate_up_proj, gate=self.text.config.hidden_act), mlp.down_proj, partial=True)
             residual, x = add_and_norm(residual, x, self.norms[index + 1], layer.post_mlp_layernorm)
         return x

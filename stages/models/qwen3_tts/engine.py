@@ -18,7 +18,7 @@ from torch import Tensor
 from stages.ar.cache import PADDING_SLOTS, KVCache
 from stages.ar.engine import Project, TokenEngine, TokenJob, project_decode, project_prefill
 from stages.ar.llama import LlamaDecoder
-from stages.ar.sampling import random_keys, sample
+from stages.ar.sampling import gumbel, random_keys, sample
 from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 from stages.models.qwen3_tts.chunks import Codes
@@ -63,7 +63,7 @@ class FrameEngine(TokenEngine):
         self.frames = StagingBuffer(runtime, torch.int16, max_batch * groups)
         # The code predictor's sequence is one frame long, so each row has a fixed range of its KV cache.
         self.predictor = LlamaDecoder(talker.code_predictor, runtime)
-        self.frame_cache = KVCache(self.predictor.shape, max_batch * groups, runtime)
+        self.frame_cache = KVCache(self.predictor.shape, max_batch * groups, runtime, longest=groups)
         indices = torch.arange(max_batch * groups, device=runtime.device)
         self.frame_cache.rotary[PADDING_SLOTS:] = self.predictor.rotary(indices[None] % groups)
         self.frame_slots = [PADDING_SLOTS + indices[group::groups] for group in range(groups)]
@@ -127,7 +127,7 @@ class FrameEngine(TokenEngine):
         """Samples each row's next frame, code by code."""
         ids, parameters = self.ids.upload(rows, self.columns), self.parameters.upload(rows, 8).split(1, dim=1)
         state = self._hidden(ids, project_decode, multi_token=False)
-        noises = self._gumbel(ids[:, KEY].contiguous(), self.salts).split(self.vocabularies, dim=1)
+        noises = gumbel(ids[:, KEY], self.salts).split(self.vocabularies, dim=1)
         codes = [sample(self._first_logits(state, *parameters[6:]), noises[0], *parameters[:3])]
         for group in range(1, len(self.tables)):
             embedded = self.tables[group - 1](codes[-1])
