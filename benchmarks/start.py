@@ -6,6 +6,7 @@ python -m benchmarks.start weights /some/disk/glm-random
 
 import argparse
 import contextlib
+import functools
 import hashlib
 import multiprocessing
 import os
@@ -15,12 +16,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import httpx
 import psutil
 
 from benchmarks.common import RELEASED, nvidia_smi
+from stages.checkpoint import Checkpoint
 from stages.families import open_model
 from tests.support.measuring import PROMPT, show
 from tests.support.paths import ROOT
@@ -86,8 +89,8 @@ def time_demo(args: argparse.Namespace) -> None:
         show("ratio of the medians", **{key: medians[0][key] / medians[1][key] for key in medians[0]})
 
 
-def write_checkpoint(model: str, folder: Path) -> None:
-    """Saves random weights at the sizes that a diffusers pipeline's configs give, in bfloat16 if there is a GPU."""
+def write_part(checkpoint: Checkpoint, part: str, folder: Path) -> None:
+    """Saves random weights at the sizes that the part's config gives, in bfloat16 if there is a GPU."""
     import diffusers
     import torch
     import transformers
@@ -95,22 +98,26 @@ def write_checkpoint(model: str, folder: Path) -> None:
     from stages.contract import StageOptions
     from stages.execution.runtime import Runtime
 
-    checkpoint = open_model(model, dummy=True).checkpoint
+    library, name = checkpoint.read("model_index.json")[part]
+    kind = getattr(diffusers if library == "diffusers" else transformers, name)
     runtime = Runtime(StageOptions(checkpoint, gpu=torch.cuda.is_available()))
+    runtime.load(kind, part).save_pretrained(folder / part, max_shard_size="5GB")
+
+
+def write_checkpoint(model: str, folder: Path) -> None:
+    """Each part of a diffusers pipeline is written by a process of its own, which then gives the GPU's memory back."""
+    checkpoint = open_model(model, dummy=True).checkpoint
     partial = shutil.copytree(checkpoint.path("."), f"{folder}.partial", dirs_exist_ok=True)
-    for part, kind in checkpoint.read("model_index.json").items():
-        if checkpoint.path(f"{part}/config.json").is_file():
-            library = diffusers if kind[0] == "diffusers" else transformers
-            runtime.load(getattr(library, kind[1]), part).save_pretrained(Path(partial, part), max_shard_size="5GB")
+    parts = [file.parent.name for file in checkpoint.path(".").glob("*/config.json")]
+    with ProcessPoolExecutor(len(parts), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(functools.partial(write_part, checkpoint, folder=Path(partial)), parts))
     os.rename(partial, folder)
 
 
 def time_weights(args: argparse.Namespace) -> None:
     """Starts with an empty kernel cache and then with what that start left, and compares one seeded picture."""
     if not args.folder.exists():
-        writer = multiprocessing.get_context("spawn").Process(target=write_checkpoint, args=(args.model, args.folder))
-        writer.start()  # in a process of its own, which gives the GPU's memory back
-        writer.join()
+        write_checkpoint(args.model, args.folder)
     size = sum(file.stat().st_size for file in args.folder.rglob("*.safetensors"))
     show("checkpoint", gb=size / 1e9, gpu=nvidia_smi("name") or "CPU", cores=len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as cache:
