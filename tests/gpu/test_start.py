@@ -27,6 +27,7 @@ WORKER = """
 import json, os, sys, some_stage, torch
 os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1]
 seen = {"forked": some_stage.importer != os.getpid(), "gpu": torch.cuda.is_available()}
+seen["import_saw_gpu"] = getattr(some_stage, "saw", None)
 print(json.dumps(seen | {"random": torch.rand(1, device="cuda").item() if seen["gpu"] else None}))
 """
 
@@ -46,14 +47,16 @@ def run_workers(folder, statement, *devices):
 
 
 def test_a_fork_sees_only_its_own_gpus_and_has_its_own_random_numbers(tmp_path):
-    seen = run_workers(tmp_path, "import stages.models.glm_image.dit; assert torch.cuda.is_available()", "0", "0", "")
+    seen = run_workers(tmp_path, "import stages.models.glm_image.dit; saw = torch.cuda.is_available()", "0", "0", "")
     assert [(each["forked"], each["gpu"]) for each in seen] == [(True, True), (True, True), (True, False)]
+    assert seen[0]["import_saw_gpu"]
     assert seen[0]["random"] != seen[1]["random"]
 
 
-def test_a_module_that_initialises_cuda_is_not_forked(tmp_path):
+def test_a_module_that_initialises_cuda_is_not_forked(tmp_path, capfd):
     (seen,) = run_workers(tmp_path, "torch.cuda.get_device_name()", "0")
     assert (seen["forked"], seen["gpu"]) == (False, True)
+    assert "as an import initialised CUDA" in capfd.readouterr().err
 
 
 def test_an_uploaded_module_has_its_values_its_strides_and_its_ties(monkeypatch):

@@ -8,8 +8,10 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from graph.serve import forking
+from graph.serve.forking import server
 from tests.support.api_client import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
@@ -86,6 +88,23 @@ def test_workers_start_though_the_servers_have_died(tmp_path):
     wait_until(lambda: not stages.is_running() or stages.status() == psutil.STATUS_ZOMBIE)
     assert not workers.run()["forked"]
     workers.servers.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_an_import_learns_the_number_of_gpus_from_another_process(monkeypatch, tmp_path):
+    callers = []
+    monkeypatch.setattr(server, "DRIVER", tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: callers.append(os.getpid()) or 3)
+    with server.counting_gpus_elsewhere():
+        assert (torch.cuda.device_count(), callers) == (3, [])
+    assert (torch.cuda.device_count(), callers) == (3, [os.getpid()])
+
+
+def test_a_process_that_has_opened_the_driver_is_not_forked(monkeypatch, tmp_path):
+    monkeypatch.setattr(server, "DRIVER", tmp_path / "nvidiactl")
+    with server.DRIVER.open("w"):
+        assert server.reason_not_to_fork() == "initialised CUDA or NVML"
+    assert server.reason_not_to_fork() in (None, "started a thread")
 
 
 def test_forking_can_be_switched_off():

@@ -5,6 +5,7 @@ A server forks only if the result is as good as a new process. Otherwise it hang
 
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import json
@@ -14,17 +15,22 @@ import runpy
 import signal
 import socket
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-# A fork can use neither its parent's thread pools nor CUDA, once its parent has initialised that.
-WHILE_IMPORTING = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# A fork can use neither its parent's threads nor CUDA, once its parent has initialised that.
+WHILE_IMPORTING = {
+    "OMP_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # Serve imports pandas and pyarrow if they are installed
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # `torch.cuda.is_available` then calls `torch.cuda.device_count`
+}
 # What Ray, its shell and `devices` set for a worker. These are read after the fork.
 READ_LATER = {"_", "SHLVL", "PWD", "OLDPWD", "CUDA_VISIBLE_DEVICES", "SPT_NOENV", "PYTHONBREAKPOINT"}
 READ_LATER |= {"RAY_JOB_ID", "RAY_NODE_ID", "RAY_RAYLET_PID", "RAY_LD_PRELOAD_ON_WORKERS"}
-FORK_SAFE_THREADS = {"jemalloc_bg_thd"}  # pyarrow's allocator, which does without it in a fork
-PR_SET_PDEATHSIG, CUDA_ERROR_NOT_INITIALIZED = 1, 3
+DRIVER = Path("/dev/nvidiactl")
+PR_SET_PDEATHSIG = 1
 
 
 def end_with_parent(parent: int) -> None:
@@ -33,12 +39,13 @@ def end_with_parent(parent: int) -> None:
         os._exit(0)
 
 
-def import_all(modules: Iterable[str]) -> None:
+def import_all(modules: Iterable[str], context: contextlib.AbstractContextManager[None]) -> None:
     before = {name: os.environ.get(name) for name in WHILE_IMPORTING}
     os.environ.update(WHILE_IMPORTING)
-    for module in modules:
-        with contextlib.suppress(Exception):  # the worker that needs it imports it again, and reports the error
-            importlib.import_module(module)
+    with context:
+        for module in modules:
+            with contextlib.suppress(Exception):  # the worker that needs it imports it again, and reports the error
+                importlib.import_module(module)
     set_environment(before)
     gc.freeze()  # a collection would write to every object, and so give each worker its own copy of their pages
 
@@ -51,23 +58,37 @@ def set_environment(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def cuda_is_initialised() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED)
+@contextlib.contextmanager
+def counting_gpus_elsewhere() -> Iterator[None]:
+    """diffusers calls `torch.cuda.is_available` on import. Even through NVML, that opens the driver for good."""
+    if not DRIVER.exists():
+        yield
+        return
+    cuda, server = importlib.import_module("torch.cuda"), os.getpid()
+    device_count = cuda.device_count
+
+    @functools.cache
+    def count_in_child() -> int:
+        if child := os.fork():
+            return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        try:
+            os._exit(device_count())
+        finally:
+            os._exit(0)
+
+    def count() -> int:
+        """A module may keep this function, and call it in a worker."""
+        return count_in_child() if os.getpid() == server else device_count()
+
+    with mock.patch.object(cuda, "device_count", count):
+        yield
 
 
 def reason_not_to_fork() -> str | None:
     """Native threads count too: a fork of a process that has used OpenMP hangs in its first parallel operation."""
-    if cuda_is_initialised():
-        return "initialised CUDA"
-    names = []
-    for file in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # the thread has ended
-            names.append(file.read_text().strip())
-    return "started a thread" if sum(name not in FORK_SAFE_THREADS for name in names) > 1 else None
+    if any(os.path.realpath(file) == str(DRIVER) for file in Path("/proc/self/fd").iterdir()):
+        return "initialised CUDA or NVML"
+    return "started a thread" if len(os.listdir("/proc/self/task")) > 1 else None
 
 
 def serve(listener: socket.socket, environment: Mapping[str, str]) -> None:
@@ -126,13 +147,13 @@ def main() -> None:
     environment = dict(os.environ)
     end_with_parent(parent)
     gc.disable()
-    import_all(modules)
+    import_all(modules, contextlib.nullcontext())
     parent = os.getpid()
     if fork():
         end_with_parent(parent)
         listener.close()
         listener = for_stages
-        import_all(sys.stdin.read().split())
+        import_all(sys.stdin.read().split(), counting_gpus_elsewhere())
     else:
         for_stages.close()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the workers
