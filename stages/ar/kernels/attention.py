@@ -34,16 +34,22 @@ def _partner(d: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_rotated(
-    head: tl.tensor, d: tl.tensor, valid: tl.tensor, stride: int, cos: tl.tensor, sin: tl.tensor,
-    EPS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, PARTS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads queries or a key, and applies RoPE, after an RMSNorm if there is an `EPS`.
+def _load_heads(
+    heads: tl.tensor, d: tl.tensor, valid: tl.tensor, stride: int, ROTARY: tl.constexpr, PARTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Loads each channel of queries or of a key, and its partner."""
+    own = load_sum(heads + d, valid, stride, PARTS)
+    return own, load_sum(heads + _partner(d, ROTARY), valid & (d < ROTARY), stride, PARTS)
+
+
+@triton.jit
+def _rotate(
+    own: tl.tensor, partner: tl.tensor, cos: tl.tensor, sin: tl.tensor, EPS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """Applies RoPE, after an RMSNorm if there is an `EPS`.
 
     Two kernels store keys. The explicit FMA and the sum in float64 make both round in the same way.
     """
-    own = load_sum(head + d, valid, stride, PARTS)
-    partner = load_sum(head + _partner(d, ROTARY), valid & (d < ROTARY), stride, PARTS)
     rotated = tl.fma(own, cos, partner * sin)
     if EPS is not None:
         squares = tl.sum((own * own).to(tl.float64), 1, keep_dims=True).to(tl.float32)
@@ -63,10 +69,10 @@ def _store(
     cos, sin = _load_constants(rotary + slot * 2 * ROTARY, k_norm, d, DIM, ROTARY)
     head, stride = qkv + row * width + (HEADS + kv_head) * DIM, tl.num_programs(0) * width
     pdl.wait(PDL)
-    key = _load_rotated(head, d, d < DIM, stride, cos, sin, EPS, DIM, ROTARY, PARTS)
+    key, partner = _load_heads(head, d, d < DIM, stride, ROTARY, PARTS)
     value = load_sum(head + KV_HEADS * DIM + d, d < DIM, stride, PARTS)
     where = (slot * KV_HEADS + kv_head) * DIM + d
-    tl.store(keys + where, key, mask=d < DIM)
+    tl.store(keys + where, _rotate(key, partner, cos, sin, EPS, DIM), mask=d < DIM)
     tl.store(values + where, value, mask=d < DIM)
 
 
@@ -76,12 +82,21 @@ def _used_splits(cached: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr) -
 
 
 @triton.jit
+def _load_block(
+    keys: tl.tensor, values: tl.tensor, at: tl.tensor, d: tl.tensor, cached: tl.tensor,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    where, inside = at[:, None] * KV_HEADS * DIM + d, (at < cached)[:, None] & (d < DIM)
+    return tl.load(keys + where, mask=inside, other=0.0), tl.load(values + where, mask=inside, other=0.0)
+
+
+@triton.jit
 def _attend_splits(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, rotary: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, partial: tl.tensor, lse: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, EPS: tl.constexpr,
     PARTS: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, SPLITS: tl.constexpr, G: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, MULTI_TOKEN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Online softmax for one sequence and one KV head with its query heads, over some splits of the cached keys."""
     pdl.launch_next(PDL)
@@ -93,27 +108,20 @@ def _attend_splits(
         return
     g, d, block = tl.arange(0, G), tl.arange(0, D)[None, :], tl.arange(0, BLOCK)
     keys, values = keys + (start * KV_HEADS + kv_head) * DIM, values + (start * KV_HEADS + kv_head) * DIM
-    if PDL and DIM % 64 == 0:  # a cache line holds 64 channels
-        lines = tl.arange(0, BLOCK * D // 64)
-        ahead = first_split * BLOCK + lines // (D // 64)
-        offsets = tl.minimum(ahead, cached) * KV_HEADS * DIM + lines % (D // 64) * 64 % DIM
-        pdl.prefetch_lines(keys + offsets)
-        pdl.prefetch_lines(values + offsets)
+    pdl.wait(PDL and MULTI_TOKEN)  # otherwise, earlier forward passes wrote all of the cached keys
+    k, v = _load_block(keys, values, first_split * BLOCK + block, d, cached, KV_HEADS, DIM)
     q_cos, q_sin = _load_constants(rotary + slot * 2 * ROTARY, q_norm, d, DIM, ROTARY)
     k_cos, k_sin = _load_constants(rotary + slot * 2 * ROTARY, k_norm, d, DIM, ROTARY)
     heads, real = kv_head * (HEADS // KV_HEADS) + g, g < HEADS // KV_HEADS
     width = (HEADS + 2 * KV_HEADS) * DIM
     token, stride = qkv + row * width, tl.num_programs(0) * width
     pdl.wait(PDL)
-    q = _load_rotated(
-        token + heads[:, None] * DIM, d, real[:, None] & (d < DIM), stride, q_cos, q_sin, EPS, DIM, ROTARY, PARTS
-    ).to(keys.dtype.element_ty)
-    key = _load_rotated(token + (HEADS + kv_head) * DIM, d, d < DIM, stride, k_cos, k_sin, EPS, DIM, ROTARY, PARTS)
-    key, value = (
-        key.to(keys.dtype.element_ty),
-        load_sum(token + (HEADS + KV_HEADS + kv_head) * DIM + d, d < DIM, stride, PARTS),
-    )
-    value = value.to(keys.dtype.element_ty)
+    # All loads come before any arithmetic, whose barriers would make each load wait for the one before.
+    key, key_partner = _load_heads(token + (HEADS + kv_head) * DIM, d, d < DIM, stride, ROTARY, PARTS)
+    value = load_sum(token + (HEADS + KV_HEADS + kv_head) * DIM + d, d < DIM, stride, PARTS).to(v.dtype)
+    q, q_partner = _load_heads(token + heads[:, None] * DIM, d, real[:, None] & (d < DIM), stride, ROTARY, PARTS)
+    q = _rotate(q, q_partner, q_cos, q_sin, EPS, DIM).to(k.dtype)
+    key = _rotate(key, key_partner, k_cos, k_sin, EPS, DIM).to(k.dtype)
 
     # The first split caches the new token and starts its softmax from it. The loop below never reads that slot.
     tl.store(keys + cached * KV_HEADS * DIM + d, key, mask=(first_split == 0) & (d < DIM))
@@ -125,8 +133,8 @@ def _attend_splits(
         acc = tl.zeros((G, D), tl.float32) + value.to(tl.float32)
         for first in range(split * BLOCK, cached, SPLITS * BLOCK):
             at = first + block
-            where, inside = at[:, None] * KV_HEADS * DIM + d, (at < cached)[:, None] & (d < DIM)
-            k, v = tl.load(keys + where, mask=inside, other=0.0), tl.load(values + where, mask=inside, other=0.0)
+            if first != first_split * BLOCK:
+                k, v = _load_block(keys, values, at, d, cached, KV_HEADS, DIM)
             scores = tl.where((at < cached)[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             rescale, probs = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
@@ -177,7 +185,7 @@ def decode_attention(
         _store[(rows, kv_heads)](qkv, entries[0], entries[1], rotary, slots, k_norm, *sizes, **options)
     _attend_splits[(rows, kv_heads, min(splits, triton.cdiv(PROGRAMS, rows * kv_heads)))](
         qkv, entries[0], entries[1], rotary, starts, slots, q_norm, k_norm, partial, lse,
-        *sizes, dim**-0.5, splits, group, block, num_stages=1, **options,
+        *sizes, dim**-0.5, splits, group, block, multi_token, num_stages=1, **options,
     )  # fmt: skip
     if splits > 1:
         _merge_splits[(rows, heads)](
