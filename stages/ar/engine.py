@@ -23,6 +23,8 @@ from stages.execution.runtime import Runtime
 from stages.messages import Sampling
 
 STEPS_PER_SYNC = 16  # decode steps between two syncs with the GPU, at which requests join and leave
+PREFILL_ROWS = 128  # a short prompt is prefilled by a CUDA graph, in chunks of this many tokens
+SHORT_PROMPT = 4 * PREFILL_ROWS  # above this, one eager pass with the library's kernels is faster
 
 
 class Attend(Protocol):
@@ -101,6 +103,7 @@ class TokenEngine:
         self.starts, self.slots, self.last_slots = (self.tokens.new_zeros(rows) for _ in range(3))
         self.settings = torch.ones(rows, 3, device=runtime.device)
         self.logits = torch.empty(rows, len(self.salts), dtype=runtime.dtype, device=runtime.device)
+        self.prefill_indices = self.tokens.new_zeros(2, PREFILL_ROWS)  # each row's start, and its slot
         self.passes = 0
         self._graphs = CudaGraphCache(runtime)
 
@@ -115,7 +118,13 @@ class TokenEngine:
 
     def prefill(self, job: TokenJob) -> None:
         slots = self.admit(job)
-        if slots.stop > slots.start:
+        if self.padded and slots.stop - slots.start <= SHORT_PROMPT:
+            for first in range(slots.start, slots.stop, PREFILL_ROWS):
+                chunk = first + np.arange(PREFILL_ROWS)
+                indices = np.stack([np.full_like(chunk, slots.start), chunk]) * (chunk < slots.stop)
+                self.prefill_indices.copy_(torch.from_numpy(indices))
+                self._graphs.run(self._prefill_step)
+        elif slots.stop > slots.start:
             attend = functools.partial(self.cache.prefill, start=slots.start)
             self.model.hidden(self.tokens[slots], attend, project_prefill)
 
@@ -152,6 +161,12 @@ class TokenEngine:
             job.start = None
 
     def capture(self) -> None:
+        """Compiles the kernels, and captures every CUDA graph."""
+        self.prefill_indices.zero_()
+        self._graphs.capture(self._prefill_step)
+        self.capture_decode()
+
+    def capture_decode(self) -> None:
         """Compiles the decode step and captures its CUDA graph for each batch size, largest first."""
         steps = [(self._decode_step, size) for size in self.sizes[::-1]]
         if self.window > 1:
@@ -186,6 +201,12 @@ class TokenEngine:
         buffers = self.starts, self.slots, self.last_slots, self.settings
         for buffer, values in zip(buffers, (*indices, settings), strict=True):
             buffer[:rows].copy_(torch.from_numpy(values))
+
+    def _prefill_step(self) -> None:
+        """Caches the keys and values of one chunk of a prompt."""
+        starts, slots = self.prefill_indices
+        attend = functools.partial(self.cache.decode, starts=starts, slots=slots, multi_token=True)
+        self.model.hidden(self.tokens[slots], attend, project_decode)
 
     def _sample_next(self, slots: Tensor, *, multi_token: bool) -> Tensor:
         """Runs the model on the tokens in these slots, and samples the next token for each."""

@@ -126,7 +126,7 @@ class MotStage(TorchStage[TextJob | DenoiseJob]):
         for digits, side, steps in ((4096, 64, 1), (8, 32, 2)) if self.runtime.gpu else ((2, 2, 1),):
             self.run_alone(Denoise(("a",), "7" * digits, "b c", (1, side, side), steps, guidance, 0))
         if self.runtime.optimized and self.runtime.gpu:
-            self.engine.capture()
+            self.engine.capture_decode()
         parts: tuple[Part, ...] = ("77", Visual(np.zeros((1, 56, 56, 3), np.uint8)), "777")
         self.run_alone(GenerateText(parts, 0, Sampling(1.0), max_tokens=2))
 

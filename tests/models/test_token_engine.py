@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from stages.ar.engine import SHORT_PROMPT
 from stages.ar.sampling import gumbel, random_keys, sample
 from stages.errors import BadRequest
 from stages.messages import Sampling
@@ -38,6 +39,20 @@ def test_speculation_gives_the_same_tokens_alone_and_batched(checkpoint, guesses
     assert fast.engine.passes < plain.engine.passes
     for job, ids in zip(run_together(fast, messages, random.Random(0)), expected, strict=True):
         assert np.array_equal(job.outputs[0].generated, ids)
+
+
+@pytest.mark.parametrize("characters", [1, 300])
+def test_a_prompt_prefilled_in_padded_chunks_is_cached_as_in_one_pass(checkpoint, characters):
+    stage, cached = GlmStages(checkpoint).ar, []
+    for stage.engine.padded in (False, True):
+        entries, job = stage.engine.cache.entries, stage.open(request("x" * characters))
+        with torch.inference_mode():
+            entries.zero_()
+            stage.start(job)
+        assert characters < len(job.prompt) <= SHORT_PROMPT
+        cached.append(entries[:, :, job.start : job.start + job.length].clone())
+        stage.release(job)
+    torch.testing.assert_close(*cached, atol=1e-4, rtol=1e-4)
 
 
 def test_the_cache_is_shared_out_and_taken_back(checkpoint):
