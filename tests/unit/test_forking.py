@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 
@@ -31,13 +30,16 @@ class Workers:
         (folder / "some_stage.py").write_text(module)
         (folder / "worker.py").write_text(WORKER)
         self.folder, self.environment = folder, {**os.environ, "PYTHONPATH": str(folder), "SETTING": "usual"}
+        # As after `activate` and `module load`. Bash drops the first, and reformats the second.
+        self.environment |= {"PS1": "(.venv) ", "BASH_FUNC_module%%": "() { true; }"}
         with pytest.MonkeyPatch.context() as patch:
             patch.syspath_prepend(folder)
             self.servers = forking.start(["numpy.random"], self.environment)
         self.servers.import_stages(["no_such_module", "some_stage"])
 
     def run(self, **variables):
-        command = [*shlex.split(self.servers.runtime_env(stages=True)["py_executable"]), "worker.py", "--id=a b"]
+        """Through bash, as Ray starts a worker."""
+        command = ["bash", "-c", f"exec {self.servers.runtime_env(stages=True)['py_executable']} worker.py '--id=a b'"]
         environment = self.environment | variables
         return json.loads(subprocess.check_output(command, cwd=self.folder, env=environment, timeout=120))
 
@@ -57,9 +59,14 @@ def test_a_fork_shares_the_imports_and_has_the_rest_of_a_new_process(workers):
     assert first["random"] != second["random"]
 
 
-def test_a_worker_with_variables_of_its_own_imports_for_itself(workers):
-    seen = workers.run(SETTING="another")
-    assert (seen["forked"], seen["setting"]) == (False, "another")
+def test_a_worker_with_variables_of_its_own_imports_for_itself(tmp_path, capfd):
+    workers = Workers(tmp_path)
+    try:
+        seen = workers.run(SETTING="another")
+        assert (seen["forked"], seen["setting"]) == (False, "another")
+        assert "as it has its own SETTING\n" in capfd.readouterr().err
+    finally:
+        workers.servers.close()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 SWITCH = "STAGEGRAPH_FORK_WORKERS"
+# As Ray starts a worker. Bash drops variables such as a virtual environment's PS1, and both sides must have the same.
+THROUGH_BASH = ("bash", "-c", 'exec "$@"', "bash")
 
 
 class ForkServers:
@@ -31,7 +33,7 @@ class ForkServers:
             ]
             settings = json.dumps([os.getpid(), listeners, list(modules), sys.path])
             self._process = subprocess.Popen(
-                [sys.executable, "-P", HERE / "server.py", settings],
+                [*THROUGH_BASH, sys.executable, "-P", HERE / "server.py", settings],
                 env=environment,
                 stdin=subprocess.PIPE,
                 pass_fds=listeners,

@@ -107,7 +107,9 @@ def serve(listener: socket.socket, environment: Mapping[str, str]) -> None:
                 continue
             wanted = request["environment"]
             changes = {name: wanted.get(name) for name, _ in wanted.items() ^ environment.items()}
-            if changes.keys() <= READ_LATER and fork():
+            if own := ", ".join(sorted(changes.keys() - READ_LATER)):
+                print(f"A worker will import its libraries itself, as it has its own {own}", file=sys.stderr)
+            elif fork():
                 listener.close()
                 become_worker(request, streams, changes)
                 try:
