@@ -43,8 +43,12 @@ def _conv(
 
 
 def _tiling(n: int, k: int) -> tuple[int, int, int, int, int]:
-    """Returns the tile's steps, outputs and inputs, its warps and its pipelining stages."""
-    return 64, min(64, max(16, triton.next_power_of_2(n))), 32 if k % 64 else 64, 4, 4
+    """Returns the tile's steps, outputs and inputs, its warps and its pipelining stages, as tuned on an H200."""
+    if n <= 16:
+        return 64, 16, 32, 4, 4
+    if k % 64:
+        return 128, 32, 32, 4, 4
+    return (128, 64, 64, 4, 3) if k < 512 else (64, 64, 64, 4, 4)  # the narrow layers have the most steps
 
 
 def conv(
