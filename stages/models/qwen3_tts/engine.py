@@ -39,7 +39,7 @@ class FrameJob(TokenJob):
     rest_sampling: Sampling
     penalty: float
     ids: NDArray[np.int64] = field(init=False)  # (positions, columns)
-    sampled: NDArray[np.bool_] = field(init=False)  # by first code
+    sampled: bytearray = field(init=False)  # a flag for each first code
 
 
 class FrameEngine(TokenEngine):
@@ -58,7 +58,7 @@ class FrameEngine(TokenEngine):
         # The CUDA graphs' inputs and outputs, by batch row.
         self.columns = CODES + groups
         self.ids = StagingBuffer(runtime, torch.int64, max(max_batch, PROMPT_ROWS[-1]) * self.columns)
-        self.sampled = StagingBuffer(runtime, torch.bool, max_batch * vocabulary)
+        self.sampled = StagingBuffer(runtime, torch.uint8, max_batch * vocabulary)
         self.parameters = StagingBuffer(runtime, torch.float32, max_batch * 8)
         self.frames = StagingBuffer(runtime, torch.int16, max_batch * groups)
         # The code predictor's sequence is one frame long, so each row has a fixed range of its KV cache.
@@ -72,7 +72,7 @@ class FrameEngine(TokenEngine):
         """Admits and prefills a job. `text` covers its future frames too, and `codes` only its prompt."""
         job.start = self.cache.allocate(job.length)
         job.ids = ids = np.zeros((job.length, self.columns), np.int64)
-        job.sampled, last = np.zeros(self.vocabularies[0], bool), len(job.prompt) - 1
+        job.sampled, last = bytearray(self.vocabularies[0]), len(job.prompt) - 1
         ids[:, START], ids[:, SLOT], ids[:, TEXT] = job.start, job.start + np.arange(job.length), text
         ids[last:-1, KEY], ids[: last + 1, CODES:] = random_keys(job.seed, job.total), codes
         for first in range(0, last, PROMPT_ROWS[-1]):  # the prompt's last position is the first frame's input
@@ -104,10 +104,12 @@ class FrameEngine(TokenEngine):
 
     def _prepare_batch(self, jobs: Sequence[Any], rows: int) -> None:
         ids, parameters = self.ids.array(rows, self.columns), self.parameters.array(rows, 8)
-        sampled, (vocabulary, codebook) = self.sampled.array(rows, self.vocabularies[0]), self.vocabularies[:2]
+        vocabulary, codebook = self.vocabularies[:2]
+        # NumPy would release the GIL for each row, and then wait for the other threads to give it back.
+        self.sampled.array(len(jobs) * vocabulary).data[:] = b"".join(job.sampled for job in jobs)
         ids[len(jobs) :], parameters[len(jobs) :] = 0, 1  # padding rows stay on slot 0
         for row, job in enumerate(jobs):
-            ids[row], sampled[row] = job.ids[len(job.prompt) - 1 + job.done], job.sampled
+            ids[row] = job.ids[len(job.prompt) - 1 + job.done]
             first, rest = _parameters(job.sampling, vocabulary), _parameters(job.rest_sampling, codebook)
             parameters[row] = *first, *rest, job.penalty, job.done < MIN_FRAMES
 
@@ -137,7 +139,7 @@ class FrameEngine(TokenEngine):
 
     def _first_logits(self, state: Tensor, penalty: Tensor, too_early: Tensor) -> Tensor:
         logits = self.logits[: len(state)].copy_(project_decode(state, self.model.head)).float()
-        penalties = torch.where(self.sampled.upload(*logits.shape), penalty, 1)
+        penalties = torch.where(self.sampled.upload(*logits.shape) > 0, penalty, 1)
         logits = torch.where(logits < 0, logits * penalties, logits / penalties)
         return logits.masked_fill(self.banned | (self.is_end & (too_early > 0)), -torch.inf)
 
