@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from stages.contract import StageOptions
 from stages.core.step_loop import load_stage
 from stages.families import open_model
+from stages.models.qwen3_tts.chunk_decoder import ChunkDecoder
 from stages.models.qwen3_tts.chunks import Chunk
 from stages.requests.speech import Passage, SpeechParams
 from tests.support.models.glm_stages import run_together
@@ -24,7 +25,11 @@ def model():
 
 
 def test_chunks_are_as_close_to_float32_as_the_plain_codec_in_bfloat16(model):
-    stage = load_stage(model.stages[1], StageOptions(model.checkpoint, gpu=True))
+    stage = load_stage(model.stages[1], StageOptions(model.checkpoint, gpu=True, enforce_eager=True))
+    for name, weight in stage.codec.decoder.named_parameters():
+        if name.endswith(("conv2.conv.weight", "6.conv.weight")):  # so that few samples clip
+            weight *= 0.15
+    stage.decoder = ChunkDecoder(stage.codec)
     exact_codec, rng = copy.deepcopy(stage.codec).float(), np.random.default_rng(0)
     for frames, new in ((1, 1), (7, 4), (15, 8), (47, 16), (150, 13), (596, 16)):
         chunk = Chunk(rng.integers(0, 2048, (frames, 16), np.int16), new)
@@ -34,7 +39,7 @@ def test_chunks_are_as_close_to_float32_as_the_plain_codec_in_bfloat16(model):
             codec.samples(codec.latents(sums[None].to(dtype)))[0, -len(ours) :]
             for codec, dtype in ((exact_codec, torch.float32), (stage.codec, torch.bfloat16))
         )
-        assert (ours - exact).norm() < 1.2 * (plain - exact).norm(), frames
+        assert (ours - exact).norm() < min(1.2 * (plain - exact).norm(), 0.02 * exact.norm()), frames
 
 
 def test_a_seed_gives_the_same_codes_alone_and_in_any_batch(model):
