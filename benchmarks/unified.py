@@ -4,7 +4,7 @@ python -m benchmarks.unified
 python -m benchmarks.unified --rows lance_image --no-eager --repeats 7
 python -m benchmarks.unified --tiny
 
-Only the row lance_video makes a video, and no row needs PyAV.
+The image rows serve no videos, so they need neither PyAV nor SQLAlchemy.
 """
 
 import argparse
@@ -24,13 +24,14 @@ from stages.mot.flow import grid_of
 from stages.mot.messages import Grid
 from stages.sizes import Size
 from tests.support.measuring import PROMPT, show
-from tests.support.paths import ROOT
+from tests.support.paths import GOLDEN
 from tests.support.servers.ray_serve import serving
 
 ROWS = ("bagel_image", "bagel_cache", "lance_image", "lance_video")
-# Lance's two sets of weights have the same sizes, so one stage serves both rows.
-RELEASED = {"bagel": next(iter(bagel.OUTLINES)), "lance": f"{lance.RELEASED}/{lance.VIDEO}"}
-TINY = {"bagel": ROOT / "tests/golden/bagel/checkpoint", "lance": ROOT / "tests/golden/lance/checkpoint" / lance.VIDEO}
+# A server is started for each key, and runs the rows whose names begin with it.
+LANCE = {"lance_image": lance.IMAGE, "lance_video": lance.VIDEO}
+RELEASED = {"bagel": next(iter(bagel.OUTLINES))} | {row: f"{lance.RELEASED}/{folder}" for row, folder in LANCE.items()}
+TINY = {"bagel": GOLDEN / "bagel/checkpoint"} | {row: GOLDEN / "lance/checkpoint" / each for row, each in LANCE.items()}
 STEPS, SHIFT, GUIDED_ABOVE = 30, 3.5, 0.4  # Lance's defaults
 
 
@@ -125,8 +126,8 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a dry run, at the sizes of the tests' checkpoints")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="arguments as for the server")
     args = parser.parse_args()
-    for family, model in (TINY if args.tiny else RELEASED).items():
-        rows = [row for row in args.rows if row.startswith(family)]
+    for prefix, model in (TINY if args.tiny else RELEASED).items():
+        rows = [row for row in args.rows if row.startswith(prefix)]
         for eager in [False, True][: 2 - args.no_eager] if rows else ():
             settings = [f"model={model}", "load_format=dummy", f"enforce_eager={eager}", *args.set]
             settings += ["config=bagel_fast"] * ("bagel_cache" in rows)
