@@ -1,5 +1,7 @@
 """Linear layers with 8-bit weights, and one scale for each output row."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,20 @@ def quantize_rowwise(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / largest
     scaled = (rows * scale.reciprocal()).clamp(-largest, largest)
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
+
+
+class Scaled(NamedTuple):
+    """Activations that stand for `values * token_scale * column_scale + bias`. The next kernel applies those."""
+
+    values: Tensor  # (tokens, width)
+    token_scale: Tensor | None = None  # (tokens, 1)
+    column_scale: Tensor | None = None
+    bias: Tensor | None = None
+
+    def dense(self) -> Tensor:
+        y = self.values if self.token_scale is None else self.values * self.token_scale
+        y = y if self.column_scale is None else y * self.column_scale
+        return (y if self.bias is None else y + self.bias).to(self.values.dtype)
 
 
 class QuantizedLinear(nn.Module):
@@ -29,15 +45,14 @@ class QuantizedLinear(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.matmul(Scaled(*quantize_rowwise(x, "fp8")) if self.quantize_inputs else Scaled(x), x.dtype).dense()
+
+    def matmul(self, x: Scaled, dtype: torch.dtype) -> Scaled:
+        """With `quantize_inputs`, `x` is in fp8. Each token has its own scale, so its rounding depends on no other."""
         if not self.quantize_inputs:
-            y = F.linear(x, self.weight.to(x.dtype)) * self.scale
+            y = F.linear(x.values, self.weight.to(dtype))
+        elif x.values.is_cuda:
+            y = torch._scaled_mm(x.values, self.weight.T, self.one, self.one, None, None, dtype, True)
         else:
-            # The scales are applied after the matmul, where the compiler fuses them into the neighbouring kernels.
-            # Each token has its own scale, so no token's rounding depends on another.
-            quantized, scale = quantize_rowwise(x, "fp8")
-            if x.is_cuda:
-                y = torch._scaled_mm(quantized, self.weight.T, self.one, self.one, None, None, x.dtype, True)
-            else:
-                y = F.linear(quantized.float(), self.weight.float())
-            y = y * scale * self.scale
-        return (y if self.bias is None else y + self.bias).to(x.dtype)
+            y = F.linear(x.values.float(), self.weight.float()).to(dtype)
+        return Scaled(y, x.token_scale, self.scale, self.bias)

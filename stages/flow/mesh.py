@@ -1,14 +1,14 @@
 """Splits one image's denoising over ranks, by CFG parallelism and by Ulysses sequence parallelism."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
-from stages.execution.sdpa import repeated_attention
+from stages.flow import attention
 
 KeysValues = tuple[Tensor, Tensor]  # each (tokens, heads, head_dim)
 
@@ -45,21 +45,33 @@ class Mesh:
             dist.all_reduce(values)
         return values
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, length: int, context: KeysValues | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, length: int, context: KeysValues | None = None, *, into: Sequence[Tensor]
+    ) -> None:
         """Ulysses attention for this rank's shard of `length` tokens. `context` is extra, unsharded keys and values.
 
-        One all-to-all turns shards of tokens into shards of heads, and a second turns them back.
+        One all-to-all turns shards of tokens into shards of heads, and a second turns them back. The result is written
+        to `into`, which is one tensor, or two that take the first tokens and the rest.
         """
         if self.degree == 1:
-            return _attend(q, k, v, context)
+            self._attend(q, k, v, context, into)
+            return
         tokens, heads = ([len(self.share(n, part)) for part in range(self.degree)] for n in (length, q.shape[1]))
         mine, dim = self.share(q.shape[1]), q.shape[2]
         parts = self._all_to_all(torch.stack([q, k, v], 1).split(heads, 2), [(n, 3, len(mine), dim) for n in tokens])
         if context:
             context = context[0][:, mine.start : mine.stop], context[1][:, mine.start : mine.stop]
         all_q, all_k, all_v = torch.cat(parts).unbind(1)
-        attn_out = _attend(all_q, all_k, all_v, context) if mine else all_q
-        return torch.cat(self._all_to_all(attn_out.split(tokens), [(len(q), n, dim) for n in heads]), 1)
+        attn_out = all_q.new_empty(all_q.shape)
+        if mine:
+            self._attend(all_q, all_k, all_v, context, [attn_out])
+        parts = self._all_to_all(attn_out.split(tokens), [(len(q), n, dim) for n in heads])
+        attention.split_into(torch.cat(parts, 1), into)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: KeysValues | None, into: Sequence[Tensor]) -> None:
+        if context:
+            k, v = torch.cat([context[0], k]), torch.cat([context[1], v])
+        attention.attend(q, k, v, into)
 
     def _all_to_all(self, parts: tuple[Tensor, ...], shapes: list[tuple[int, ...]]) -> list[Tensor]:
         """Sends one part to each rank of the group, and receives one of the given shape from each."""
@@ -67,11 +79,3 @@ class Mesh:
         received = sent.new_empty(sum(sizes))
         dist.all_to_all_single(received, sent, sizes, [part.numel() for part in parts], group=self.group)
         return [flat.view(shape) for flat, shape in zip(received.split(sizes), shapes, strict=True)]
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, context: KeysValues | None) -> Tensor:
-    if context:
-        k, v = torch.cat([context[0], k]), torch.cat([context[1], v])
-    with repeated_attention(q):
-        q, k, v = (each[None].transpose(1, 2) for each in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)

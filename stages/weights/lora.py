@@ -22,11 +22,6 @@ Adapter = Mapping[str, LoraPair]  # by layer
 RANK_STEP = 8  # ranks are padded to a multiple of this, for the tensor cores
 
 
-def linear_with_lora(x: Tensor, layer: nn.Module, pair: LoraPair | None) -> Tensor:
-    y: Tensor = layer(x)
-    return y if pair is None else y + (x @ pair[0].T) @ pair[1]
-
-
 def build_adapter(tensors: Mapping[str, Tensor], scaling: Scaling) -> Adapter:
     """Pairs up LoRA tensors, which have the names that `Names.resolve` returns."""
     pairs = {}
@@ -81,8 +76,6 @@ class LoraLayers:
                 down[row : row + len(own_down)] = own_down
                 up[row : row + len(own_up), column : column + own_up.shape[1]] = own_up.to(up.device) * scale
                 row += len(own_down)
-            for half in (down, up) if runtime.optimized else ():
-                torch._dynamo.maybe_mark_dynamic(half, 0)
             return down, up
 
         self.pairs = {name: gather(layers) for name, layers in compiled.items()}

@@ -126,7 +126,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             self.recover()  # frees the input images' gigabytes of KV for the other stages on this GPU
 
     def rehearse(self) -> None:
-        # Kernels are autotuned for the first shape that they see, so on a GPU it is the default size.
+        # Where attention runs on cuDNN, it builds a plan for each shape. So on a GPU this is the default size.
         side = 1024 if self.runtime.gpu else 64
         frame, prior = Frame(Size(side, side), Size(side, side)), np.zeros((side // 16) ** 2, np.int64)
         request = ImageRequest("", frame, 1, 1.5, 0, Sampling(0))

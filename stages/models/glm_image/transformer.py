@@ -13,8 +13,13 @@ from torch import Tensor
 
 from stages.execution.fusion import fuse
 from stages.execution.runtime import Runtime
-from stages.flow.blocks import Lane, linear_gelu
+from stages.flow.adaln import AdaLnBlocks
+from stages.flow.blocks import Lane
+from stages.flow.fused_ops import QkNorm
 from stages.flow.mesh import KeysValues, Mesh
+
+LAYERS = ("attn1.to_qkv", "attn1.to_out.0", "ff.net.0.proj", "ff.net.2")
+EPS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -31,38 +36,8 @@ class DitLane(Lane):
     """A CFG branch with its conditioning and RoPE table, which stay on the device between steps."""
 
     condition: Condition
-    is_text: Tensor  # (tokens, 1)
+    is_text: Tensor  # (tokens,) of 0 and 1, which is each token's row in a block's modulation
     rotary: Tensor  # (tokens, 2, head_dim): cos and signed sin; the identity for text tokens
-
-
-def modulate(x: Tensor, norm: Any, shift: Tensor, scale: Tensor) -> Tensor:
-    modulated: Tensor = norm(x) * (1 + scale) + shift
-    return modulated
-
-
-def select_by_modality(is_text: Tensor, pairs: Tensor) -> list[Tensor]:
-    """From each (image, text) pair of modulation vectors, selects the one that applies to each token."""
-    return [torch.where(is_text, text, image) for image, text in pairs]
-
-
-def before_attention(x: Tensor, is_text: Tensor, rotary: Tensor, modulation: Tensor, block: Any) -> tuple[Tensor, ...]:
-    attention = block.attn1
-    qkv = attention.to_qkv(modulate(x, block.norm1.norm, *select_by_modality(is_text, modulation[:2])))
-    q, k, v = qkv.unflatten(1, (3, attention.heads, -1)).unbind(1)
-    cos, sin = rotary.split(1, dim=1)
-
-    def apply_rope(y: Tensor) -> Tensor:
-        return (y * cos + y.unflatten(2, (2, -1)).flip(2).flatten(2) * sin).to(y.dtype)
-
-    return apply_rope(attention.norm_q(q)), apply_rope(attention.norm_k(k)), v
-
-
-def after_attention(x: Tensor, is_text: Tensor, attn_out: Tensor, modulation: Tensor, block: Any) -> Tensor:
-    gate, shift, scale, feed_gate = select_by_modality(is_text, modulation[2:])
-    x = x + block.attn1.to_out[0](attn_out) * gate
-    hidden = linear_gelu(modulate(x, block.norm2, shift, scale), block.ff.net[0].proj)
-    result: Tensor = x + block.ff.net[2](hidden) * feed_gate
-    return result
 
 
 class Transformer:
@@ -70,10 +45,10 @@ class Transformer:
         self.model, self.runtime, self.blocks = model, runtime, model.transformer_blocks
         for block in self.blocks:
             block.attn1.to_qkv = fuse(block.attn1.to_q, block.attn1.to_k, block.attn1.to_v)
-            runtime.quantize(block, "attn1.to_qkv", "attn1.to_out.0", "ff.net.0.proj", "ff.net.2", quantize_inputs=True)
+            runtime.quantize(block, *LAYERS, quantize_inputs=True)
         runtime.weights.move_to_device(self.blocks)
-        self._before = runtime.compile(before_attention, rows=3)
-        self._after = runtime.compile(after_attention, rows=3)
+        self._layers = [[block.get_submodule(name) for name in LAYERS] for block in self.blocks]
+        self._adaln = AdaLnBlocks(runtime, EPS)
 
     def condition(self, glyphs: Tensor, prior: Tensor | None, context: Sequence[KeysValues] = ()) -> Condition:
         """`prior=None` gives the unconditional branch: zero embeddings, which still go through the projector."""
@@ -89,7 +64,7 @@ class Transformer:
         patch_rotary = torch.stack([cos, torch.cat([-first, second], -1)], 1)
         text_rotary = torch.stack([torch.ones_like(cos[0]), torch.zeros_like(cos[0])])
         rotary = torch.cat([text_rotary.expand(lane.texts, -1, -1), patch_rotary])
-        is_text = torch.arange(len(rotary), device=cos.device)[:, None] < lane.texts
+        is_text = (torch.arange(len(rotary), device=cos.device) < lane.texts).long()
         return DitLane(**vars(lane), condition=condition, is_text=is_text[lane.mine], rotary=rotary[lane.mine])
 
     def time_embeddings(self, timesteps: Tensor, size: Sequence[int], crop: Sequence[int] = (0, 0)) -> Tensor:
@@ -115,18 +90,19 @@ class Transformer:
             return list(states)
         x, sizes = torch.cat(list(states)), [len(state) for state in states]
         is_text, rotary = torch.cat([lane.is_text for lane in lanes]), torch.cat([lane.rotary for lane in lanes])
+        attn_out = torch.empty_like(x)
         for index in blocks:
             self.runtime.weights.load_block(index)
-            block = self.blocks[index]
-            modulation = block.norm1.linear(time).view(6, 2, -1)
-            q, k, v = self._before(x, is_text, rotary, modulation, block)
+            layers = self._layers[index]
+            modulation = self.blocks[index].norm1.linear(time).view(6, 2, -1).transpose(0, 1)
+            projected = self._adaln.before_attention(x, is_text, modulation, layers)
+            q, k, v = self._adaln.ops.norm_rope(projected, rotary, QkNorm(EPS, centred=True), interleaved=False)
             if kv_out is not None:
                 kv_out.append((k, v.contiguous()))
-            attn_out = []
-            for lane, own_q, own_k, own_v in zip(lanes, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+            for lane, *own, out in zip(lanes, *(each.split(sizes) for each in (q, k, v, attn_out)), strict=True):
                 context = lane.condition.context[index] if lane.condition.context else None
-                attn_out.append(lane.mesh.attend(own_q, own_k, own_v, lane.texts + lane.patches, context).flatten(1))
-            x = self._after(x, is_text, torch.cat(attn_out), modulation, block)
+                lane.mesh.attend(*own, lane.texts + lane.patches, context, into=[out.view_as(own[0])])
+            x = self._adaln.after_attention(x, is_text, attn_out, modulation, layers)
         return list(x.split(sizes))
 
     def project_out(self, states: Sequence[Tensor], lanes: Sequence[DitLane], time: Tensor, into: Tensor) -> None:

@@ -1,7 +1,6 @@
 """The DiT stage: denoises latents, conditioned on text embeddings and the latents of any input images."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,17 +121,16 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         job.lanes, job.times, job.cache, job.sde_sampler = (), (), None, None
 
     def rehearse(self) -> None:
-        # Kernels are autotuned for the first shape that they see, so on a GPU it is the default size.
+        # Where attention runs on cuDNN, it builds a plan for each shape. So on a GPU this is the default size.
         side, options = 1024 if self.runtime.gpu else 64, self.runtime.options
         request = ImageRequest("", Frame(Size(side, side), Size(side, side)), 1, 4.0, 0, Sampling(0))
         texts = [np.ones((count, self.dit.model.config.joint_attention_dim), np.float32) for count in (21, 6)]
         self.run_alone(DenoiseRequest(request, texts))
         if self.runtime.optimized and (options.store or options.loras):
-            # Compile the LoRA path too. The ranks differ, or the compiler would specialise on their being equal.
-            shapes, ranks = self.updater.names.shapes, itertools.count(8, 8)
-            layers = [self.updater.compiled[layer][0] for layer in self.dit.blocks[0][0].layers]
-            sizes = {layer: (next(ranks), *shapes[f"{layer}.weight"]) for layer in layers}
-            adapter = {layer: (torch.zeros(r, ins), torch.zeros(r, outs)) for layer, (r, outs, ins) in sizes.items()}
+            # A LoRA needs other variants of the fused kernels.
+            layer = "transformer_blocks.0.attn.to_q"
+            outputs, inputs = self.updater.names.shapes[f"{layer}.weight"]
+            adapter = {layer: (torch.zeros(8, inputs), torch.zeros(8, outputs))}
             self.updater.set_loras([(adapter, 1.0)])
             self.updater.weights = request.weights
             self.run_alone(DenoiseRequest(request, texts))

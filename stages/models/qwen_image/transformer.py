@@ -6,7 +6,6 @@ in one matrix, so each matmul runs once. Attention runs for each branch separate
 
 import functools
 import itertools
-import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +17,10 @@ from torch import Tensor, nn
 from stages.execution.fusion import fuse
 from stages.execution.runtime import Runtime
 from stages.execution.sdpa import repeated_attention
-from stages.flow.blocks import Lane, linear_gelu
+from stages.flow.adaln import AdaLnBlocks
+from stages.flow.blocks import Lane
+from stages.flow.fused_ops import QkNorm
 from stages.flow.mesh import Mesh
-from stages.weights.lora import LoraPair, linear_with_lora
 from stages.weights.updater import WeightUpdater, weight_names
 
 # For the image stream and the text stream: the QKV layers, attention output, MLP, QK-norms and modulation.
@@ -40,50 +40,13 @@ class DitLane(Lane):
     is_noisy: Tensor  # for this rank's tokens: False for those modulated with timestep 0
 
 
-class StreamLayers(nn.Module):
-    """One stream's layers of a block, under the same names for both, so that both run the same compiled code."""
+class StreamLayers:
+    """One stream's layers of a block, under the same names for both streams."""
 
     def __init__(self, model: nn.Module, layers: Sequence[str], others: Sequence[str]) -> None:
-        super().__init__()
-        self.layers = layers
-        self.norm_q: Any
-        self.norm_k: Any
-        self.qkv, self.out, self.ff_in, self.ff_out = map(model.get_submodule, layers)
-        self.norm_q, self.norm_k, self.modulation = map(model.get_submodule, others)
-
-
-def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + scale) + shift
-
-
-def before_attention(x: Tensor, times: Tensor, modulation: Tensor, stream: Any, pair: LoraPair | None) -> Tensor:
-    """Returns the fused QKV. `times` holds each token's row in `modulation`."""
-    return linear_with_lora(modulate(x, modulation[times, 0], modulation[times, 1]), stream.qkv, pair)
-
-
-def norm_rope_scatter(
-    qkv: Tensor, indices: Tensor, rotary: Tensor, norm_weights: list[Tensor], into: list[Tensor], eps: float
-) -> None:
-    """Applies QK-norm and RoPE to one stream, and scatters its Q, K and V into the joint sequence."""
-    *qk, into[2][indices] = qkv.unflatten(1, (3, *into[0].shape[1:])).unbind(1)
-    cos, sin = rotary.split(1, dim=1)
-    for y, norm_weight, target in zip(qk, norm_weights, into, strict=False):
-        y = F.rms_norm(y, y.shape[-1:], norm_weight, eps)
-        target[indices] = (y * cos + y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin).to(y.dtype)
-
-
-def after_attention(
-    x: Tensor, times: Tensor, attn_out: Tensor, modulation: Tensor, stream: Any, pairs: Sequence[LoraPair | None]
-) -> Tensor:
-    gate, shift, scale, feed_gate = (modulation[times, index] for index in range(2, 6))
-    x = x + linear_with_lora(attn_out, stream.out, pairs[0]) * gate
-    y = modulate(x, shift, scale)
-    y = (
-        linear_gelu(y, stream.ff_in)
-        if pairs[1] is None
-        else F.gelu(linear_with_lora(y, stream.ff_in, pairs[1]), approximate="tanh")
-    )
-    return x + linear_with_lora(y, stream.ff_out, pairs[2]) * feed_gate
+        self.layers, self.linears = layers, [model.get_submodule(name) for name in layers]
+        norm_q, norm_k, self.modulation = map(model.get_submodule, others)
+        self.qk_norm = QkNorm(EPS, q_weight=norm_q.get_parameter("weight"), k_weight=norm_k.get_parameter("weight"))
 
 
 def _attentions(
@@ -92,11 +55,12 @@ def _attentions(
     """Returns calls that fill each stream's `attn_out`, one for each run of lanes with equal lengths."""
 
     def attend(lane: DitLane, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
-        if lane.mesh.degree > 1:
-            out = lane.mesh.attend(q[0], k[0], v[0], lane.texts + lane.patches)[None]
-        else:
-            q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-            out = F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+        if len(q) == 1:
+            for *own, own_patches, own_text in zip(q, k, v, patches, text, strict=True):
+                lane.mesh.attend(*own, lane.texts + lane.patches, into=[own_text, own_patches])
+            return
+        with repeated_attention(q):
+            out = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2)
         patches.copy_(out[:, lane.text :])
         text.copy_(out[:, : lane.text])
 
@@ -131,14 +95,7 @@ class Transformer:
                 )
         runtime.weights.move_to_device(model.transformer_blocks)
         self.updater = WeightUpdater(model, "transformer", runtime, names=names, compiled=compiled)
-        self._before = runtime.compile(before_attention, rows=3)
-        use_triton = runtime.optimized and runtime.gpu and model.config.attention_head_dim.bit_count() == 1
-        self._norm_rope_scatter = (
-            pkgutil.resolve_name("stages.models.qwen_image.kernel:norm_rope_scatter")
-            if use_triton
-            else norm_rope_scatter
-        )
-        self._after = runtime.compile(after_attention, rows=4)
+        self._adaln = AdaLnBlocks(runtime, EPS)
 
     def lane(self, branch: int, embedding: Tensor, grids: Sequence[Sequence[int]], mesh: Mesh) -> DitLane:
         """`grids` has the rows and columns of the target image, then of each input image."""
@@ -193,20 +150,19 @@ class Transformer:
         qkv = [xs[0].new_empty(sum(sizes), config.num_attention_heads, config.attention_head_dim) for _ in range(3)]
         attn_out = [torch.empty_like(x) for x in xs]
         attentions = _attentions(lanes, qkv, attn_out)
-        with repeated_attention(modulations):
-            for index in blocks:
-                self.runtime.weights.load_block(index)
-                streams, own = self.blocks[index], modulations[:, index].unbind(1)
-                pairs = [[self.updater.pairs.get(layer) for layer in stream.layers] for stream in streams]
-                for i, stream in enumerate(streams):
-                    projected = self._before(xs[i], times[i], own[i], stream, pairs[i][0])
-                    self._norm_rope_scatter(
-                        projected, indices[i], rotaries[i], [stream.norm_q.weight, stream.norm_k.weight], qkv, EPS
-                    )
-                for attend in attentions:
-                    attend()
-                for i, stream in enumerate(streams):
-                    xs[i] = self._after(xs[i], times[i], attn_out[i], own[i], stream, pairs[i][1:])
+        for index in blocks:
+            self.runtime.weights.load_block(index)
+            streams, own = self.blocks[index], modulations[:, index].unbind(1)
+            pairs = [[self.updater.pairs.get(layer) for layer in stream.layers] for stream in streams]
+            for i, stream in enumerate(streams):
+                projected = self._adaln.before_attention(xs[i], times[i], own[i], stream.linears, pairs[i])
+                self._adaln.ops.norm_rope(
+                    projected, rotaries[i], stream.qk_norm, interleaved=True, into=(qkv, indices[i])
+                )
+            for attend in attentions:
+                attend()
+            for i, stream in enumerate(streams):
+                xs[i] = self._adaln.after_attention(xs[i], times[i], attn_out[i], own[i], stream.linears, pairs[i])
         joined = xs[0].new_empty(sum(sizes), xs[0].shape[1])
         joined[indices[0]], joined[indices[1]] = xs
         return list(joined.split(sizes))
