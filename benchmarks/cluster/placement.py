@@ -30,6 +30,8 @@ from graph.deploy.builder import stage_deployment
 from graph.deploy.gpus import find_gpus
 from graph.deploy.plan import Plan, plan_stages
 from graph.runtime.served_models import ServedModels
+from graph.serve import forking
+from graph.serve.environment import replica_environment
 from graph.serve.handle import ServeStageHandle
 from stages.messages import ImageRequest, ReplicaState, Sampling
 from stages.sizes import Frame, Size
@@ -146,7 +148,8 @@ def backlog(handle: ServeStageHandle, calls: int) -> Iterator[None]:
 
 async def run_cases(cases: Sequence[tuple[Sequence[str], int]], gpus: int) -> None:
     """Runs one cluster's cases. Each cluster needs its own process, since a process can be only one Ray's driver."""
-    ray.init(namespace="serve", log_to_driver=False)
+    forks = forking.start(["graph.serve.replica", sleeping_stages.__name__], os.environ)  # imports are most of a case
+    ray.init(namespace="serve", log_to_driver=False, runtime_env=forks and forks.runtime_env(stages=False))
     serve.start(proxy_location="Disabled")
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     for names, denoisers in cases:
@@ -158,7 +161,7 @@ async def run_cases(cases: Sequence[tuple[Sequence[str], int]], gpus: int) -> No
 def run_cluster(nodes: Sequence[int], cases: Sequence[tuple[Sequence[str], int]]) -> int:
     """Prints each case as it ends, and returns the number that passed."""
     passed = shown = 0
-    with local_cluster(*nodes) as cluster:
+    with local_cluster(*nodes, **replica_environment()) as cluster:
         command = [sys.executable, "-m", "benchmarks.cluster.placement", "--driver", json.dumps([cases, sum(nodes)])]
         cluster.nodes.append(driver := Process(command, cluster.environment, cluster.home / "driver.log"))
         while shown < len(cases):
