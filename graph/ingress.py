@@ -12,6 +12,7 @@ from graph.deploy import builder
 from graph.deploy.plan import Plan
 from graph.runtime.served_models import ServedModels, open_served_models
 from graph.serve import heap, ray_internals
+from graph.serve.environment import has_direct_ingress
 
 
 @serve.ingress()
@@ -19,15 +20,19 @@ class Ingress:
     def __init__(
         self, config: Config, served: ServedModels, plans: list[Plan], handles: dict[str, DeploymentHandle]
     ) -> None:
-        from graph.api.app import create_app  # here, since the builder needs none of the routes
+        from graph.api import server  # here, since the builder needs none of the API
+        from graph.api.app import create_app
 
         ray_internals.keep_replica_on_loopback()
         table = {each.address: builder.stage_handle(each, handles[each.address]) for each in plans}
-        application = f"{ray.get_runtime_context().gcs_address}/{serve.get_replica_context().app_name}"
+        name = serve.get_replica_context().app_name
+        application = f"{ray.get_runtime_context().gcs_address}/{name}"
         self.api = create_app(served, table, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
-        self.api.state.traffic.proxied = True
+        self.api.state.traffic.server_gives_ids = True
         self.api.state.video_jobs.set_request_id = ray_internals.set_request_id
-        self.api.state.listen_host, _ = ray_internals.http_address()
+        self.api.state.listen_host, port = ray_internals.http_address()
+        if has_direct_ingress():
+            server.install(self.api, self.api.state.listen_host, port, name, ray_internals.set_request_id)
         heap.settle()
 
     def __serve_build_asgi_app__(self) -> FastAPI:

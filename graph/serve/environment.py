@@ -16,6 +16,12 @@ DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # the bars would garble the log
     "TQDM_DISABLE": "1",
 }
+DIRECT_INGRESS = "STAGEGRAPH_DIRECT_INGRESS"  # a local Ray sets it
+
+
+def has_direct_ingress() -> bool:
+    """Whether the ingress listens on the API's port itself, in place of Serve's proxy."""
+    return os.environ.get(DIRECT_INGRESS) == "1"
 
 
 def replica_environment() -> dict[str, str]:

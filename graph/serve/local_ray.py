@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray import serve
 
 from graph.serve import forking, ray_internals
-from graph.serve.environment import replica_environment
+from graph.serve.environment import DIRECT_INGRESS, has_direct_ingress, replica_environment
 from graph.serve.shutdown import SignalHandler
 from stages.errors import BadSetup
 
@@ -31,6 +32,7 @@ PRIVATE_ENVIRONMENT = {
 }
 # The user's own values win over these.
 DEFAULT_ENVIRONMENT = {
+    DIRECT_INGRESS: "1",
     # Idle workers would never be used, as every replica has a runtime environment of its own.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -88,6 +90,10 @@ def start_for_serve_run() -> bool:
     address, options = _serve_run_target()
     if address == LOCAL:
         start(**options)
+        if has_direct_ingress():
+            serve.start(proxy_location="Disabled")  # `serve run` keeps the options of a Serve that is running
+            if not serve.status().proxies:
+                check_port_is_free(*ray_internals.http_address())
         SignalHandler(ray_internals.serve_run_application(), owns_ray=True).install()
     return address == LOCAL
 
@@ -131,8 +137,18 @@ def start(**options: Any) -> None:
         ) from None
 
 
+def check_port_is_free(host: str, port: int) -> None:
+    """Ingress replicas and Serve's proxies share their port, so a second server would get half of the requests."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        advice = "`stagegraph serve` takes another --host or --port"
+        raise BadSetup(f"cannot listen on {host}:{port} ({error}); {advice}") from None
+
+
 def _environment() -> dict[str, str]:
-    return DEFAULT_ENVIRONMENT | dict(os.environ) | replica_environment() | PRIVATE_ENVIRONMENT
+    proxied = {DIRECT_INGRESS: "0"} if ray_internals.serve_run_needs_proxy() else {}
+    return DEFAULT_ENVIRONMENT | dict(os.environ) | replica_environment() | PRIVATE_ENVIRONMENT | proxied
 
 
 def _init(agent_ports: dict[str, int], options: dict[str, Any]) -> None:

@@ -124,7 +124,7 @@ def keep_replica_on_loopback() -> None:
 
 
 def http_address() -> tuple[str, int]:
-    """The host and port on which Serve's proxies listen."""
+    """The host and port of Serve's HTTP options, on which its proxies or a direct ingress listen."""
     options = _serve_client().http_config
     return options.host, options.port
 
@@ -162,7 +162,8 @@ def serve_run_options() -> dict[str, Any] | None:
     if context.command is not _require("ray.serve.scripts:run"):
         return None
     runtime_env_flags = ("runtime_env", "runtime_env_json", "working_dir")
-    _require("ray.serve.scripts:run.callback", "name", "reload", "address", "metrics_export_port", *runtime_env_flags)
+    _require("ray.serve.scripts:run.callback", "name", "reload", "route_prefix", "address", "metrics_export_port")
+    _require("ray.serve.scripts:run.callback", *runtime_env_flags)
     parse_runtime_env = _require("ray.serve.scripts:parse_runtime_env_args", *runtime_env_flags)
     return {
         "address": context.params["address"],
@@ -179,6 +180,13 @@ def serve_run_application() -> str:
 def serve_run_reloads() -> bool:
     """Whether `serve run`, which must be the caller, was given `--reload`."""
     return bool(click.get_current_context().params["reload"])
+
+
+def serve_run_needs_proxy() -> bool:
+    """Whether the caller is `serve run` with a flag that only Serve's proxy can honour."""
+    if serve_run_options() is None:
+        return False
+    return serve_run_reloads() or click.get_current_context().params["route_prefix"] != "/"
 
 
 def started_cluster_address() -> str | None:

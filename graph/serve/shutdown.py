@@ -78,10 +78,10 @@ class SignalHandler:
 
 
 def _wait_for_slow_readers(port: int, deadline: float) -> None:
-    """Serve's proxy still holds what a client has not read of a finished reply, and would take that with it."""
+    """The HTTP server still holds what a client has not read of a finished reply, and would take that with it."""
     time.sleep(LOOK_S)
     reading = unsent_connections(port)
     while reading and time.monotonic() < deadline:
         before = unsent_connections(port)
         time.sleep(LOOK_S)
-        reading &= before | unsent_connections(port)  # one look could fall between two of the proxy's writes
+        reading &= before | unsent_connections(port)  # one look could fall between two of the server's writes

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import time
 from argparse import Namespace
 
@@ -12,6 +11,7 @@ from ray import serve
 
 import graph
 from graph.serve import local_ray
+from graph.serve.environment import has_direct_ingress
 from graph.serve.shutdown import SignalHandler
 from stages.errors import BadSetup
 
@@ -19,7 +19,7 @@ from stages.errors import BadSetup
 def run(args: Namespace) -> int:
     address = args.address or os.environ.get("RAY_ADDRESS") or local_ray.LOCAL
     if local := address == local_ray.LOCAL:
-        _check_port_is_free(args.host, args.port)
+        local_ray.check_port_is_free(args.host, args.port)
         local_ray.prepare()
     else:
         ray.init(address, namespace="serve")  # first, since the stages are placed on the cluster's GPUs
@@ -33,7 +33,8 @@ def run(args: Namespace) -> int:
         stack.callback(ray.shutdown)
         SignalHandler("default", owns_ray=local).install()
         try:
-            serve.start(proxy_location="HeadOnly", http_options={"host": args.host, "port": args.port})
+            proxy = "Disabled" if has_direct_ingress() else "HeadOnly"
+            serve.start(proxy_location=proxy, http_options={"host": args.host, "port": args.port})
             stack.callback(serve.shutdown if local else lambda: serve.delete("default"))
             serve.run(application)
         except (RuntimeError, TimeoutError) as error:
@@ -43,10 +44,3 @@ def run(args: Namespace) -> int:
         while True:
             time.sleep(3600)
     return 0
-
-
-def _check_port_is_free(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, OverflowError) as error:
-        raise BadSetup(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None

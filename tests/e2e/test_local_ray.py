@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +14,9 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.api_client import generate_image
+from tests.support.api_client import GENERATIONS, QUICK, generate_image, wait_until
 from tests.support.paths import ROOT
-from tests.support.servers.ray_serve import SERVE_ON_PORT, Process, free_port, quiet_environment
+from tests.support.servers.ray_serve import SERVE_ON_PORT, Process, free_port, quiet_environment, serving
 
 # Runs a command up to the point where Ray would start its first process, and prints what it was about to do.
 DRY_RUN = """
@@ -43,6 +44,7 @@ services.start_api_server = dashboard = mock.Mock(return_value=("", None))
 services.node_ip_address_from_perspective = lambda _=None: "127.0.0.2"  # stands for the address on a network
 main(sys.argv[2:]) if sys.argv[1] == "stagegraph" else cli(sys.argv[2:])
 """
+SLEEPING = "tests.support.servers.sleeping_stages:app"
 SERVE_RUN, SMALL = ["serve", "run", "graph:app"], ["num_gpus=0", "speech_model=none"]
 
 
@@ -102,7 +104,7 @@ def assert_all_on_loopback(pid):
                     if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
                         outside.append((name, each.status, end))
     assert outside == []
-    for part in ("raylet", "gcs_server", "DashboardAgent", "RuntimeEnvAgent", "ProxyActor", "ServeController"):
+    for part in ("raylet", "gcs_server", "DashboardAgent", "RuntimeEnvAgent", "default:ingress", "ServeController"):
         assert any(part in name for name in listening), (part, list(listening))
     replicas = [ports for name, ports in listening.items() if "ServeReplica" in name]
     assert len(replicas) >= 2
@@ -121,6 +123,61 @@ def test_the_usual_server_forks_its_workers_and_only_its_stages_have_torch(serve
     for name, replica in replicas.items():
         assert "forking/server.py" in " ".join(replica.parent().cmdline()), name
         assert any("libtorch" in each.path for each in replica.memory_maps()) == ("ingress" not in name), name
+
+
+def listeners(server):
+    """The processes that listen on the API's port."""
+    port, found = httpx.URL(server.url).port, []
+    for process in psutil.Process(server.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if any((each.status, each.laddr.port) == (psutil.CONN_LISTEN, port) for each in process.net_connections()):
+                found.append(process)
+    return found
+
+
+def test_the_usual_ingress_listens_itself_and_passes_on_a_requests_id(server, client):
+    assert ["default:ingress" in each.cmdline()[0] for each in listeners(server)] == [True]
+    assert client.post(GENERATIONS, json=QUICK, headers={"x-request-id": "direct-1"}).status_code == 200
+    wait_until(lambda: "direct-1 -- Stage tiny/vae ran" in server.log.read_text(), 20)
+    assert client.get("/-/routes").json() == {"/": "default"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_direct_ingress_that_dies_is_replaced_on_the_same_port(count):
+    with serving("num_gpus=0", f"ingress_replicas={count}", target=SLEEPING) as server:
+        with httpx.Client(base_url=server.url) as api:
+            before, old = generate_image(api), listeners(server)
+            assert len(old) == count
+            for process in old:
+                process.kill()
+        wait_until(lambda: len(set(listeners(server)) - set(old)) == count)
+        with httpx.Client(base_url=server.url) as api:
+            assert generate_image(api) == before
+
+
+@pytest.mark.long
+def test_a_route_prefix_keeps_the_proxy(tmp_path):
+    port = free_port()
+    words = [sys.executable, "-c", SERVE_ON_PORT % port, "run", "--route-prefix=/api", SLEEPING, "num_gpus=0"]
+    server = Process(words, quiet_environment(tmp_path), tmp_path / "log")
+    try:
+        server.wait_for("is ready at")
+        assert [httpx.get(f"http://127.0.0.1:{port}{at}/health").status_code for at in ("/api", "")] == [200, 404]
+    finally:
+        server.kill()
+
+
+@pytest.mark.long
+def test_serve_run_does_not_share_its_port_with_another_server(tmp_path):
+    with socket.create_server(("127.0.0.1", port := free_port()), reuse_port=True):
+        words = [sys.executable, "-c", SERVE_ON_PORT % port, "run", "graph:app", *SMALL]
+        server = Process(words, quiet_environment(tmp_path), tmp_path / "log")
+        try:
+            assert server.popen.wait(100) == 1
+        finally:
+            server.kill()
+    assert f"stagegraph: cannot listen on 127.0.0.1:{port}" in server.log.read_text()
 
 
 def test_the_console_shows_each_stages_phases_before_the_address(server):
@@ -161,14 +218,7 @@ def with_agents_that(statement, home):
 @pytest.mark.long
 def test_ray_starts_though_its_agents_take_longer_than_it_would_wait(tmp_path):
     port = free_port()
-    words = [
-        sys.executable,
-        "-c",
-        SERVE_ON_PORT % port,
-        "run",
-        "tests.support.servers.sleeping_stages:app",
-        "num_gpus=0",
-    ]
+    words = [sys.executable, "-c", SERVE_ON_PORT % port, "run", SLEEPING, "num_gpus=0"]
     server = Process(words, with_agents_that("time.sleep(35)", tmp_path), tmp_path / "log")
     try:
         server.wait_for("is ready at", 280)

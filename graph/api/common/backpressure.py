@@ -1,7 +1,7 @@
 """Makes a reply wait for a client that reads slowly.
 
-Serve's proxy takes all that a replica sends, and holds what the client has not read. So the replica checks the
-proxy's socket, which Linux shows if both are on one machine. Elsewhere the reply does not wait.
+The HTTP server takes all that the app sends, and holds what the client has not read. So the app checks the server's
+socket, which Linux shows unless it is that of a Serve proxy on another machine. Then the reply does not wait.
 """
 
 import asyncio

@@ -27,7 +27,7 @@ class HttpMetrics:
 
     def __init__(self) -> None:
         self.name, self.registry = uuid.uuid4().hex[:8], CollectorRegistry()
-        self.proxied = False  # Serve's proxy gives each request an id, and puts it in the reply and in every log line
+        self.server_gives_ids = False  # whether the server puts a request's id in its reply and in every log line
         self.requests = Counter("stagegraph_requests", "HTTP requests", ["route", "status"], registry=self.registry)
         self.seconds = Histogram(
             "stagegraph_request_seconds", "To the end of the reply", ["route"], buckets=SECONDS, registry=self.registry
@@ -50,7 +50,7 @@ class MetricsMiddleware:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         began, status = time.monotonic(), 499  # the client left
-        own_id = "" if self.traffic.proxied else Headers(scope=scope).get(HEADER) or str(uuid.uuid4())
+        own_id = "" if self.traffic.server_gives_ids else Headers(scope=scope).get(HEADER) or str(uuid.uuid4())
         scope["request_id"] = own_id or Headers(scope=scope).get(HEADER)
 
         async def sending(message: Message) -> None:

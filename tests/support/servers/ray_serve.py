@@ -24,8 +24,10 @@ from tests.support.paths import ROOT
 # `serve run` itself, but for two settings that it has no option for: the port, and one proxy for a machine's nodes.
 SERVE_ON_PORT = (
     "from ray.serve import scripts; start = scripts._private_api.serve_start; "
-    "own = {'proxy_location': 'HeadOnly', 'http_options': {'port': %d}}; "
-    "scripts._private_api.serve_start = lambda **options: start(**options | own); scripts.cli()"
+    "own = lambda proxies: {'http_options': {'port': %d}, "
+    "'proxy_location': 'Disabled' if proxies == 'Disabled' else 'HeadOnly'}; "
+    "scripts._private_api.serve_start = lambda **options: start(**options | own(options.get('proxy_location'))); "
+    "scripts.cli()"
 )
 # A worker joins as those of `ray.cluster_utils` do, since `ray start --address` will not stay on loopback.
 WORKER = (
