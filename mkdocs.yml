@@ -21,6 +21,7 @@ nav:
       - guides/chat.md
       - guides/video.md
       - guides/unified.md
+      - guides/diffusers.md
       - guides/rollouts.md
       - guides/command.md
       - guides/playground.md

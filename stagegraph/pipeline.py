@@ -25,7 +25,7 @@ from graph.runtime.served_models import open_served_models
 from stagegraph.client import Client, Rollouts, ServerError
 
 Media = Image.Image | os.PathLike[str] | bytes | str  # a string is a file's path or a URL
-MEDIA_FIELDS = {"image", "ref_audio", "input_reference", "video"}
+MEDIA_FIELDS = {"image", "mask", "mask_image", "ref_audio", "input_reference", "video"}
 
 
 class RequestError(ServerError):

@@ -59,7 +59,7 @@ class Checkpoint:
             hub.fetch_vocabulary(self.source, self.revision, name)
         if weights and not self.headers_only:
             try:
-                hub.fetch_matching(self.source, self.revision, [_weights_pattern(name)])
+                hub.fetch_matching(self.source, self.revision, self._files_to_fetch(name))
             except hub.HubError:
                 # The cache will do if it lacks only files that are not loaded, such as another precision's.
                 needed = self.weight_files(name)
@@ -138,6 +138,12 @@ class Checkpoint:
             if not self.file(name).is_file():
                 raise BadSetup(f"model: {self.source} has no {name} (for random weights, set load_format: dummy)")
             _check_file(self.file(name))
+
+    def _files_to_fetch(self, part: str) -> list[str]:
+        """A part may also be there in variants, such as fp16, which are never loaded."""
+        offered = fnmatch.filter(self._listing(), _weights_pattern(part))
+        has_variants = any(re.search(r"\.(fp16|bf16|fp32|non_ema|ema)[.-]", name) for name in offered)
+        return (has_variants and self.weight_files(part)) or [_weights_pattern(part)]
 
     def _listing(self) -> list[str]:
         """The hub's files for this commit, as far as the cache knows them."""

@@ -188,6 +188,7 @@ class StageSpec:
     realtime: bool = False  # a listener waits for each of its many small messages; it sends no Progress
     defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # its own, for fields of StageOptions
     retry: bool = True  # False if a call must never be made twice, or if its inputs are too long to keep for a replay
+    note: str | None = None  # what `stagegraph check` tells the operator about this stage
 
 
 class Stages(Protocol):

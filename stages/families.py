@@ -12,7 +12,18 @@ from typing import Any
 from stages.checkpoint import ROOT, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
-from stages.models import bagel, causal_lm, glm_image, lance, piper, qwen3_aligner, qwen3_tts, qwen_image, wav2vec2
+from stages.models import (
+    bagel,
+    causal_lm,
+    generic,
+    glm_image,
+    lance,
+    piper,
+    qwen3_aligner,
+    qwen3_tts,
+    qwen_image,
+    wav2vec2,
+)
 from stages.models.piper import files as piper_files
 
 FAMILIES = (piper, glm_image, qwen_image, bagel, lance, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
@@ -22,12 +33,17 @@ ENTRY_POINT = "stagegraph.families"
 log = logging.getLogger(__name__)
 
 
-def open_model(name: str | None, *, dummy: bool = False, revision: str | None = None) -> Model:
-    """Describes the checkpoint in a folder or at a hub id, or else the demo. `revision` is a branch, tag or commit."""
+def open_model(
+    name: str | None, *, dummy: bool = False, revision: str | None = None, family: str | None = None
+) -> Model:
+    """Describes the checkpoint in a folder or at a hub id, or else the demo. `revision` is a branch, tag or commit.
+
+    The built-in families are asked first, then the plugins, then the generic one. `family="diffusers"` picks that.
+    """
     if name is None or name == DEMO_NAME:
         name = str(glm_image.DEMO)
     elif dummy:
-        outlines = (getattr(family, "OUTLINES", {}) for family in (*FAMILIES, *_plugins()[0].values()))
+        outlines = (getattr(each, "OUTLINES", {}) for each in (*FAMILIES, *_plugins()[0].values()))
         if outline := next((each[name] for each in outlines if name in each), None):
             name, revision = str(outline), None  # an outline stands for every revision, and needs no network
     checkpoint = (
@@ -35,7 +51,7 @@ def open_model(name: str | None, *, dummy: bool = False, revision: str | None = 
         or lance.find(name, dummy=dummy, revision=revision)
         or Checkpoint.find(name, dummy=dummy, revision=revision)
     )
-    return _describe(checkpoint, name)
+    return generic.describe(checkpoint) if family == generic.NAME else _describe(checkpoint, name)
 
 
 def open_default_aligner(voice: Model) -> Model | None:
@@ -65,7 +81,12 @@ def _describe(checkpoint: Checkpoint, name: str) -> Model:
             raise
         except Exception as error:
             faults.append(_fault(label, error))
-    known = ", ".join(str(family.NAME) for family in (*FAMILIES, *plugins.values()))
+    if generic.recognises(checkpoint):
+        try:
+            return generic.describe(checkpoint)
+        except BadSetup as error:
+            raise BadSetup("; ".join([str(error), *faults])) from error
+    known = ", ".join(str(family.NAME) for family in (*FAMILIES, *plugins.values(), generic))
     raise BadSetup("; ".join([f"model: {name!r} is not in the layout of a supported family ({known})", *faults]))
 
 

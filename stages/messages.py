@@ -117,6 +117,7 @@ class Picture:
     preview: int | None = None
     thought: str | None = None  # the reasoning text that a model generated before the image
     notice: str | None = None
+    flagged: bool | None = None  # the verdict of the model's safety checker, if it has one
 
 
 @dataclass(frozen=True)

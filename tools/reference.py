@@ -17,7 +17,7 @@ from graph.config.schema import Config, ModelConfig, Settings, StageConfig
 from graph.runtime.served_models import ServedModels
 from stages.cache_config import CacheConfig
 from stages.families import FAMILIES, open_model
-from stages.models import causal_lm
+from stages.models import causal_lm, generic
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "docs/reference"
@@ -126,7 +126,11 @@ def _stage_rows() -> Iterator[Row]:
     """A family's outlines describe its stages with no weights and no network."""
     models = [(family.NAME, open_model(name, dummy=True)) for family in FAMILIES for name in family.OUTLINES]
     stages = [(family, spec) for family, model in models if "align" not in model.tasks for spec in model.stages]
-    for family, spec in [*stages, ("Chat models", causal_lm.STAGE)]:
+    for family, spec in [
+        *stages,
+        ("Chat models", causal_lm.STAGE),
+        *(("Diffusers pipelines", each) for each in generic.STAGES),
+    ]:
         keys = [*spec.settings, *(["hold_for_backlog"] if spec.feeds else [])]
         yield family, f"`{spec.name}`", code_list(sorted(keys))
 

@@ -145,6 +145,11 @@ class ModelConfig(Settings):
         default=None, description="A folder or a hub id, with safetensors weights. The default is the demo model."
     )
     revision: Revision | None = Field(default=None, description="A branch, tag or commit of `model` on the hub.")
+    family: Literal["auto", "diffusers"] = Field(
+        default="auto",
+        description="`diffusers` runs `model` with diffusers' own pipeline, even if a built-in family or a plugin "
+        "recognises it.",
+    )
     served_model_name: Name | None = Field(
         default=None, description="The name that clients use. The default is `model`."
     )

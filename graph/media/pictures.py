@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
@@ -40,12 +40,14 @@ def probe_picture(data: bytes) -> Size:
     return Size(*(image.size[::-1] if turned else image.size))
 
 
-def read_picture(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:
+def read_picture(
+    data: bytes, sizes: Sizes, to_rgb: Callable[[Image.Image], Image.Image] | None = None
+) -> tuple[Size, Pixels]:
     """Its upright size, and its resized pixels."""
     with _refusing_damage():
         image = _open(data)
         ImageOps.exif_transpose(image, in_place=True)
-        image = _to_rgb(image)
+        image = (to_rgb or _to_rgb)(image)
     size = Size(*image.size)
     if (wanted := sizes.for_source(size)) != size:
         image = image.resize(wanted, Image.Resampling.LANCZOS)
@@ -54,6 +56,21 @@ def read_picture(data: bytes, sizes: Sizes) -> tuple[Size, Pixels]:
         strip = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
         pixels[top : top + STRIP_ROWS] = np.asarray(strip)
     return size, pixels
+
+
+def mask_from_alpha(image: Image.Image) -> Image.Image:
+    """OpenAI's kind of mask, as white where it is transparent."""
+    if not image.has_transparency_data:
+        raise BadRequest("image", "has no alpha channel; send a mask that is white on black as mask_image")
+    return ImageOps.invert(image.convert("RGBA").getchannel("A")).convert("RGB")
+
+
+def mask_from_grey(image: Image.Image) -> Image.Image:
+    """A mask that is white where the edit applies. What is transparent counts as black."""
+    if not image.has_transparency_data:
+        return _to_rgb(image)
+    image = image.convert("RGBA")
+    return flatten(image.convert("RGB"), image.getchannel("A"), (0, 0, 0))
 
 
 def _open(data: bytes) -> Image.Image:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,14 @@ from graph.config.schema import Config
 from graph.media import audio_files, soundtrack
 from graph.media.fetch import bytes_of
 from graph.media.memory_budget import MemoryBudget, Reservation
-from graph.media.pictures import DECODING_BYTES, is_picture, probe_picture, read_picture
+from graph.media.pictures import (
+    DECODING_BYTES,
+    is_picture,
+    mask_from_alpha,
+    mask_from_grey,
+    probe_picture,
+    read_picture,
+)
 from graph.media.video_files import decode_clip, probe_clip
 from stages.errors import BadRequest, PastDeadline
 from stages.messages import Pixels
@@ -94,6 +101,18 @@ class Uploads:
         working = DECODING_BYTES * max(math.prod(size), width * height)
         self._uploads.append(Upload(size, _blank(height, width), lambda: read_picture(data, sizes), working))
         return self._uploads[-1]
+
+    async def add_mask(self, item: Any, field: str, sizes: Sizes, *, by_alpha: bool) -> Upload[Pixels]:
+        data = await self.fetch(item, field)
+
+        def decode() -> tuple[Size, Pixels]:
+            with _naming(field):
+                return read_picture(data, sizes, mask_from_alpha if by_alpha else mask_from_grey)
+
+        with _naming(field):
+            upload = await self.add_picture(data, sizes)
+        upload.decode = decode
+        return upload
 
     async def add_clip(self, data: bytes, limits: ClipLimits) -> Upload[Clip]:
         plan, abandoned = await self.probe(lambda: probe_clip(data, limits)), self._abandoned
@@ -179,6 +198,14 @@ class Uploads:
             return await asyncio.shield(self._running)
         finally:
             work.cancel()
+
+
+@contextlib.contextmanager
+def _naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest(field, error.cause) from None
 
 
 def _blank(*shape: int) -> Pixels:

@@ -26,6 +26,8 @@ def run(args: Namespace) -> int:
         print(f"{name}: {' -> '.join(each.spec.name for each in own)}")
         for each in own:
             print(f"  {each.spec.name:26}{each.replicas} replica(s) on {each.placement.where}")
+            if each.spec.note:
+                print(f"    {each.spec.note}")
         for checkpoint in dict.fromkeys(each.options.checkpoint for each in own):
             _print_memory(checkpoint, gpu=any(each.options.gpu for each in own))
             if not _compare_weights(checkpoint, [each for each in own if each.options.checkpoint == checkpoint]):

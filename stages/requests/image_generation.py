@@ -41,6 +41,7 @@ class ImageGeneration(Generation[ImageFields]):
         self._version: dict[str, Any] = {}  # of the weights, once the run has begun
         self._notices: list[str] = []
         self._thoughts: dict[int, str] = {}  # by sample
+        self._flagged: dict[int, bool] = {}  # by sample, if the model has a safety checker
         self._file_headers: dict[str, str] = {}
 
     @property
@@ -68,6 +69,8 @@ class ImageGeneration(Generation[ImageFields]):
         for index, item in enumerate(data):
             if index in self._thoughts:
                 item["revised_prompt"] = self._thoughts[index]
+            if index in self._flagged:
+                item["nsfw_content_detected"] = self._flagged[index]
             item["seed"] = self.seed(index)
         return {"created": self.created, "data": data, "output_format": fields.output_format, **self.summary()}
 
@@ -93,6 +96,8 @@ class ImageGeneration(Generation[ImageFields]):
             notices.append(self.edit_notice)
         if notices:
             summary["notice"] = " ".join(notices)
+        if verdicts := [flagged for index, flagged in self._flagged.items() if sample in (None, index)]:
+            summary["nsfw_content_detected"] = any(verdicts)
         if (thought := self._thoughts.get(sample or 0)) is not None:
             summary["cot_output"] = thought
         return {**summary, "metrics": self.image_metrics(sample), "usage": self._usage(sample)}
@@ -124,6 +129,8 @@ class ImageGeneration(Generation[ImageFields]):
                     meta = event.item.meta if isinstance(event.item, Output) else {}
                     if meta.get("thought") is not None:
                         self._thoughts[event.sample] = meta["thought"]
+                    if meta.get("flagged") is not None:
+                        self._flagged[event.sample] = meta["flagged"]
                     if meta.get("notice") and meta["notice"] not in self._notices:
                         self._notices.append(meta["notice"])
                     yield event
@@ -166,6 +173,7 @@ async def _as_outputs(flow: Flow, request: ImageRequest, stages: Any) -> AsyncIt
         async for item in items:
             if isinstance(item, Picture):
                 meta = {"preview": item.preview, "thought": item.thought, "notice": item.notice}
+                meta |= {} if item.flagged is None else {"flagged": item.flagged}
                 reason = "stop" if item.preview is None else None
                 item = Output(Modality.IMAGE, file=item.data, meta=meta, finish_reason=reason)
             yield item

@@ -13,6 +13,7 @@ from stages.sizes import Size
 X264 = {"preset": "veryfast", "crf": "17", "x264-params": "cpu-independent=1"}  # or equal frames can differ
 # The pixels are sRGB. Untagged, each player would guess the matrix from the size.
 COLOUR = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "iec61966-2-1", "color_range": "tv"}
+AAC_RATES = (16000, 22050, 24000, 32000, 44100, 48000)  # sound at any other rate is resampled to the last
 
 
 class Mp4Writer:
@@ -32,6 +33,16 @@ class Mp4Writer:
         self._stream: Any = self._file.add_stream("libx264", rate, options=X264 | COLOUR)
         self._stream.width, self._stream.height = size
         self._stream.pix_fmt, self._stream.thread_type = "yuv420p", "FRAME"
+
+    def set_sound(self, samples: NDArray[np.float32], rate: int) -> None:
+        """Takes the whole track, as (channels, samples) from -1 to 1, in mono or stereo."""
+        import av
+
+        layout = {1: "mono", 2: "stereo"}[len(samples)]
+        stream: Any = self._file.add_stream("aac", rate if rate in AAC_RATES else AAC_RATES[-1], layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.clip(-1, 1)), "fltp", layout)
+        frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
+        self._packets += stream.encode(frame) + stream.encode(None)
 
     def add(self, frames: NDArray[np.uint8]) -> None:
         """Takes (frames, height, width, 3)."""

@@ -8,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 
-from stages.errors import BadSetup
 from stages.families import open_model
 from tests.support.api_client import generate_image, pixel_distance, wait_until
 from tests.support.models.qwen_reference import run
@@ -20,8 +19,7 @@ from tests.support.servers.ray_serve import Process, free_port, quiet_environmen
 @pytest.mark.parametrize("example", [ROOT / "examples/flux", GOLDEN / "flux_0.1.0"], ids=["current", "released"])
 def test_the_example_is_installed_served_and_matches_diffusers(tmp_path, example):
     (pipeline := tiny_flux()).save_pretrained(folder := tmp_path / "model")
-    with pytest.raises(BadSetup, match="supported family"):
-        open_model(str(folder))
+    assert open_model(str(folder)).stages[1].target.startswith("stages.models.generic.")  # until the plugin is there
     flags = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *flags, example], check=True)
     port, environment = free_port(), quiet_environment(tmp_path) | {"PYTHONPATH": str(tmp_path / "site")}
@@ -35,6 +33,7 @@ def test_the_example_is_installed_served_and_matches_diffusers(tmp_path, example
             ours = generate_image(
                 api, model="flux", prompt="a red cat", size="96x64", num_inference_steps=3, guidance_scale=2
             )
+            assert "extra_params" not in api.get("/v1/playground").json()["models"][0]["images"]  # the plugin serves it
         children = psutil.Process(server.popen.pid).children(recursive=True)
         server.popen.terminate()
         assert server.popen.wait(60) == 0

@@ -18,7 +18,7 @@ UNSUPPORTED = ("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope")
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    return checkpoint.read("model_index.json", required=False).get("_class_name") in PIPELINES
+    return str(checkpoint.read("model_index.json", required=False).get("_class_name")) in PIPELINES
 
 
 def describe(checkpoint: Checkpoint) -> Model:

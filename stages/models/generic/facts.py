@@ -1,0 +1,45 @@
+"""The few facts that cannot be read from a pipeline. Each is a rule over diffusers' own names."""
+
+import re
+
+# Pipelines whose `image` has a default, though they cannot run without one.
+NEEDS_IMAGE = re.compile(r"Edit|2Img|I2I|Image(To|2)Video|(?<!T)I2V|Pix2Pix|Upscale|SuperResolution|Layered|Refiner")
+# Pipelines that read a list of images as references for one result. The others read a list as a batch.
+SEVERAL_IMAGES = re.compile(r"Flux2(?!.*Inpaint)|QwenImageEditPlus|QwenImage21|GlmImage|ZImageOmni")
+# Pipelines that cannot run without an input that no route takes yet, and that input.
+NEEDS_OTHER_INPUT = {
+    re.compile(r"Control|Adapter"): "a control image",
+    re.compile(r"Video(To|2)Video|V2V|LucyEdit|WanAnimate"): "an input video",
+    re.compile(r"Prior|(Img2Img|Inpainting)SuperResolution"): "a second pipeline",
+}
+# Text-to-video pipelines whose weights also animate an image: the class that does so, and any setting that it needs.
+IMAGE_TO_VIDEO = {
+    "LTXPipeline": ("LTXImageToVideoPipeline", None),
+    "LTX2Pipeline": ("LTX2ImageToVideoPipeline", None),
+    "WanPipeline": ("WanImageToVideoPipeline", "expand_timesteps"),
+}
+# Defaults that a modular pipeline works out only after its text encoder has run.
+DEFAULTS = {"MiniMaxH3ModularPipeline": {"width": 1344, "height": 768, "num_frames": 124}}
+# Classes that older checkpoints name, and that transformers has since renamed.
+RENAMED_CLASSES = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
+
+DENOISER_NAMES = re.compile(r"(^|_)(transformer|unet)(_|$)|^decoder$")
+VAE_STAGE_NAMES = re.compile(r"vae|movq|vqgan|vocoder|safety_checker")
+PIXEL_DECODER_NAMES = ("vae", "movq", "vqvae")
+# Encoders with a short context. Beside a longer one, they see only the start of a prompt, as they did in training.
+SHORT_ENCODERS = re.compile(r"CLIP|Bert")
+
+# The attributes in which pipelines keep their VAE's compression. The first one that is present counts.
+SPATIAL_FACTORS = (
+    "vae_scale_factor_spatial",
+    "vae_spatial_compression_ratio",
+    "vae_spatial_scale_factor",
+    "vae_scale_factor",
+    "movq_scale_factor",
+)
+TEMPORAL_FACTORS = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
+# Where a pipeline states the sample rate of its sound.
+SAMPLE_RATES = ("vocoder.config.output_sampling_rate", "audio_sample_rate")
+FRAME_COUNT_NAMES = ("num_frames", "video_length")
+FRAME_RATE_NAMES = ("frame_rate", "fps")
+SAFETY_VERDICTS = ("nsfw_content_detected", "nsfw_detected")

@@ -1,0 +1,228 @@
+"""Describes a pipeline for the ingress, from its signature and from dry runs. It loads no weights.
+
+A dry run calls the pipeline with no weights at all, and ends at its first call to a model. By then the pipeline has
+checked its inputs, filled in its defaults, and used the optional packages that clean a prompt.
+"""
+
+import inspect
+import math
+import re
+import traceback
+from typing import Any
+
+import diffusers
+import torch
+from diffusers.pipelines import auto_pipeline
+from PIL import Image
+
+from stages.checkpoint import Checkpoint
+from stages.contract import StageOptions
+from stages.errors import BadSetup
+from stages.execution.runtime import Runtime
+from stages.models.generic import facts
+from stages.models.generic.info import DIT, Argument, Mode, PipelineInfo, Signature, VideoInfo, VideoSizes
+from stages.models.generic.loading import signatures
+from stages.models.generic.loading.layout import Layout
+from stages.models.generic.loading.pipelines import Pipelines, explained, is_scheduler
+from stages.models.generic.loading.weightless import NoWeights
+from stages.requests.image_fields import MAX_SOURCES
+from stages.sizes import Size, Sizes
+
+PROVIDED = {"prompt", "image", "mask_image", "height", "width", "num_inference_steps", "num_frames", "generator"}
+SIBLINGS = {
+    "image": auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING,
+    "mask": auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING,
+}
+LACKS: dict[Mode, str] = {
+    "text": "{} needs an input image",
+    "image": "{} takes no input image",
+    "mask": "{} takes no mask, and diffusers has no inpainting pipeline for it",
+}
+# For a pipeline that states none of its own.
+USUAL_SIDE, USUAL_STEPS, USUAL_FRAMES, USUAL_FPS = 1024, 50, 121, 24
+ANIMATION_FPS = 8  # for an image model with motion layers, whose VAE does not compress time
+MAX_SIDE = 2048
+
+
+def inspect_pipeline(checkpoint: Checkpoint) -> PipelineInfo:
+    _refuse_by_name(Layout.read(checkpoint))
+    pipelines = Pipelines(Runtime(StageOptions(checkpoint)), None)
+    name = pipelines.layout.kind.__name__
+    pipeline = pipelines.template(name)
+    parameters = pipelines.parameters(name)
+    is_video = _makes_video(pipeline, parameters)
+    if needed := [key for key, each in parameters.items() if each.required and key not in PROVIDED]:
+        raise BadSetup(f"model: {name} needs {', '.join(needed)}, which no request can give")
+    if "prompt" not in parameters:
+        raise BadSetup(f"model: {name} takes no prompt, and only pipelines that take one are served")
+
+    modes = _own_modes(pipeline, parameters)
+    found = {mode: _signature(pipelines, name, mode) for mode in modes}
+    unavailable = {mode: text.format(name) for mode, text in LACKS.items()}
+    if modes == ["mask"]:
+        unavailable |= dict.fromkeys(("text", "image"), f"{name} needs an image and a mask")
+    for mode in LACKS if modes[0] == "text" else ():
+        if mode not in found and (sibling := _sibling(pipelines, mode)):
+            try:
+                found[mode] = _signature(pipelines, sibling, mode)
+            except BadSetup as error:
+                unavailable[mode] = str(error).removeprefix("model: ")
+
+    usual = {key: each.default for key, each in parameters.items()} | (_dry_run(pipelines, name, modes[0]) or {})
+    usual |= facts.DEFAULTS.get(name, {})
+    video = _video_info(pipeline, usual) if is_video else None
+    stages = frozenset({DIT, *pipelines.stages.values()})
+    sizes = _sizes(pipelines, modes[0], usual, is_video=is_video)
+    return PipelineInfo(
+        {mode: found[mode] for mode in LACKS if mode in found},
+        unavailable,
+        sizes,
+        video,
+        stages,
+        pipelines.unsplit_reason,
+    )
+
+
+def _refuse_by_name(layout: Layout) -> None:
+    name = layout.kind.__name__
+    if re.search(r"Audio|Music|AceStep", name):
+        raise BadSetup(f"model: {name} makes only audio, and audio pipelines are not supported")
+    for pattern, needed in facts.NEEDS_OTHER_INPUT.items():
+        if pattern.search(name):
+            raise BadSetup(f"model: {name} needs {needed}, which is not supported for diffusers pipelines")
+
+
+def _makes_video(pipeline: Any, parameters: dict[str, signatures.Parameter]) -> bool:
+    if isinstance(pipeline, diffusers.ModularPipeline):
+        return any(each.name == "videos" for each in pipeline.blocks.outputs)
+    return "num_frames" in parameters or "PipelineOutput(frames=" in inspect.getsource(type(pipeline).__call__)
+
+
+def _own_modes(pipeline: Any, parameters: dict[str, signatures.Parameter]) -> list[Mode]:
+    """A modular pipeline picks its workflow by the inputs that it is given. A classic one has one purpose."""
+    is_modular = isinstance(pipeline, diffusers.ModularPipeline)
+    if "image" not in parameters:
+        return ["text"]
+    if "mask_image" in parameters and not is_modular:
+        return ["mask"]
+    modes: list[Mode] = ["image", "mask"] if "mask_image" in parameters else ["image"]
+    needs_image = parameters["image"].required or facts.NEEDS_IMAGE.search(type(pipeline).__name__)
+    return modes if needs_image else ["text", *modes]
+
+
+def _sibling(pipelines: Pipelines, mode: Mode) -> str | None:
+    """The class that serves this mode with the same weights."""
+    layout = pipelines.layout
+    name = layout.kind.__name__
+    if mode == "image" and name in facts.IMAGE_TO_VIDEO:
+        sibling, setting = facts.IMAGE_TO_VIDEO[name]
+        kind = getattr(diffusers, sibling) if setting is None or layout.settings.get(setting) else None
+    else:
+        families = auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING
+        kind = next((SIBLINGS[mode].get(family) for family, each in families.items() if each is layout.kind), None)
+    return kind.__name__ if kind and (pipelines.unsplit_reason or not layout.unsplit_reason(kind)) else None
+
+
+def _signature(pipelines: Pipelines, name: str, mode: Mode) -> Signature:
+    pipeline = pipelines.template(name)
+    parameters = pipelines.parameters(name)
+    _dry_run(pipelines, name, mode)
+    defaults = {key: each.default if signatures.is_plain(each.default) else None for key, each in parameters.items()}
+    arguments = signatures.plain_arguments(parameters)
+    if mode == "text":  # a modular pipeline lists the inputs of all its workflows
+        arguments.pop("strength", None)
+    if mode != "mask":
+        defaults.pop("mask_image", None)
+
+    guidance_name = next((key for key in ("guidance_scale", "true_cfg_scale") if defaults.get(key) is not None), None)
+    if guidance_name:
+        guidance = defaults[guidance_name]
+        arguments = {key: each for key, each in arguments.items() if key not in ("guidance_scale", guidance_name)}
+    else:
+        guider = getattr(pipeline, "guider", None)
+        guidance = guider.config.get("guidance_scale") if guider and "guidance_scale" not in arguments else None
+    # The inner pipelines of a combined one would keep the checkpoint's scheduler.
+    if is_scheduler(scheduler := getattr(pipeline, "scheduler", None)) and not pipelines.unsplit_reason:
+        arguments["scheduler"] = Argument(str, choices=signatures.schedulers_for(scheduler))
+        if signatures.shift_key(scheduler):
+            arguments.setdefault("flow_shift", Argument(float, limits=(0.01, 100)))
+
+    most = MAX_SOURCES if facts.SEVERAL_IMAGES.search(name) and mode == "image" else 1
+    steps = defaults.get("num_inference_steps")
+    return Signature(
+        class_name=name,
+        defaults=defaults,
+        arguments=arguments,
+        steps=steps if isinstance(steps, int) else USUAL_STEPS,
+        guidance=guidance,
+        guidance_name=guidance_name,
+        sources=(0, 0) if mode == "text" else (1, most),
+    )
+
+
+def _dry_run(pipelines: Pipelines, name: str, mode: Mode, side: int | None = None) -> dict[str, Any] | None:
+    """The numbers among the local variables of `__call__` as it reaches a model. None if it fails before that."""
+    pipeline = pipelines.copy(name)
+    if isinstance(pipeline, diffusers.ModularPipeline):  # its blocks check their inputs only as each is reached
+        return {}
+    image = Image.new("RGB", (side or 256,) * 2)
+    inputs: dict[str, Any] = {"prompt": "a cat", "generator": torch.Generator(), "height": side, "width": side}
+    inputs |= {"image": None if mode == "text" else image, "mask_image": image}
+    parameters = pipelines.parameters(name)
+    with explained(name), torch.random.fork_rng([]):
+        try:
+            pipeline(**{key: value for key, value in inputs.items() if key in parameters and value is not None})
+        except NoWeights as reached:
+            code = inspect.unwrap(type(pipeline).__call__).__code__
+            frame = next(frame for frame, _ in traceback.walk_tb(reached.__traceback__) if frame.f_code is code)
+            numbers = {key: value for key, value in frame.f_locals.items() if type(value) in (int, float)}
+            if mode != "text" and (numbers.get("width"), numbers.get("height")) == image.size:
+                del numbers["width"], numbers["height"]  # they are the image's, and no default
+            return numbers
+        except (ImportError, NameError):
+            raise
+        except Exception:  # other values of its arguments may still work
+            return None
+    return None
+
+
+def _sizes(pipelines: Pipelines, mode: Mode, usual: dict[str, Any], *, is_video: bool) -> Sizes:
+    name = pipelines.layout.kind.__name__
+    pipeline = pipelines.template(name)
+    denoiser = next((each for key, each in pipelines.components.items() if facts.DENOISER_NAMES.search(key)), None)
+    config = getattr(denoiser, "config", {})
+    factor = _first_int(pipeline, facts.SPATIAL_FACTORS) or 1
+    processors = (getattr(pipeline, key, None) for key in ("image_processor", "video_processor"))
+    multiples = [_first_int(getattr(each, "config", None), ("vae_scale_factor",)) or 1 for each in processors]
+    base = math.lcm(factor * (_last(config.get("patch_size")) or 1), *multiples, 2 if is_video else 1)
+    # The pipeline's own check may ask for more. An odd multiple of a grid is on no coarser one.
+    grids = (base << doublings for doublings in range(6))
+    grid = next((each for each in grids if _dry_run(pipelines, name, mode, (256 // each | 1) * each) is not None), base)
+
+    latent_side = _first_int(pipeline, ("default_sample_size",)) or _last(config.get("sample_size"))
+    stated = [usual.get(side) or _first_int(pipeline, (f"default_{side}",)) for side in ("width", "height")]
+    default = Size(*(side or (latent_side * factor if latent_side else USUAL_SIDE) for side in stated))
+    sides = min(max(grid, 16), *default), max(MAX_SIDE, *default)
+    kind = VideoSizes if is_video else Sizes
+    return kind(default, grid, sides, source_sides=None, source_aspect=8, source_pixels=2 * 4096**2)
+
+
+def _video_info(pipeline: Any, usual: dict[str, Any]) -> VideoInfo:
+    """A pipeline that takes no frame rate shows one in the example in its docstring."""
+    example = re.search(r"\bfps=(\d+)", type(pipeline).__call__.__doc__ or "")
+    rates = [*map(usual.get, facts.FRAME_RATE_NAMES), _first_int(pipeline, ("fps",)), example and int(example[1])]
+    frames = next(filter(None, map(usual.get, facts.FRAME_COUNT_NAMES)), USUAL_FRAMES)
+    fixed = getattr(pipeline, "audio_vae", None) is not None and usual.keys().isdisjoint(facts.FRAME_RATE_NAMES)
+    frame_grid = _first_int(pipeline, facts.TEMPORAL_FACTORS) or 1
+    usual_fps = USUAL_FPS if frame_grid > 1 else ANIMATION_FPS
+    return VideoInfo(frames, frame_grid, next(filter(None, rates), usual_fps), fixed)
+
+
+def _first_int(holder: Any, names: tuple[str, ...]) -> int | None:
+    return next(filter(None, (_last(getattr(holder, name, None)) for name in names)), None)
+
+
+def _last(value: Any) -> int | None:
+    """A size that is given for each axis ends with that of the width."""
+    value = value[-1] if isinstance(value, list | tuple) and value else value
+    return value if type(value) is int else None

@@ -1,0 +1,113 @@
+"""Reads the parameters of a pipeline's call, and decides which of them a request may set."""
+
+import inspect
+import re
+import types
+import typing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import diffusers
+
+from stages.models.generic.facts import FRAME_COUNT_NAMES, FRAME_RATE_NAMES
+from stages.models.generic.info import TYPE_NAMES, Argument
+
+# The flow sets these from the request's general fields.
+GENERAL = {"prompt", "height", "width", "num_inference_steps", "max_area", *FRAME_COUNT_NAMES, *FRAME_RATE_NAMES}
+# These concern the caller's process, the batch or a tensor, whatever their annotations say.
+HIDDEN = re.compile(
+    r"^_|^callback|^output_|^return_|^num_\w+_per_prompt$|^batch_size$|embeds|latents$|image$|video$|path$"
+)
+# By the first pattern that matches. They keep a request from asking for unbounded work.
+LIMITS = {
+    r"^strength$": (0, 1),
+    r"_steps$": (0, 200),
+    r"^max_sequence_length$": (1, 4096),
+    r"seed$": (0, 2**63 - 1),
+    r"": (-16384, 16384),
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    annotation: Any
+    default: Any
+    required: bool
+
+
+def parameters_of(pipeline: Any) -> dict[str, Parameter]:
+    if isinstance(pipeline, diffusers.ModularPipeline):
+        blocks = pipeline.blocks
+        made = {each.name for each in blocks.intermediate_outputs}  # one block may require what another makes
+        inputs = (each for each in blocks.inputs if each.name)
+        return {
+            each.name: Parameter(each.type_hint, each.default, each.required and each.name not in made)
+            for each in inputs
+        }
+    try:
+        signature = inspect.signature(pipeline.__call__, eval_str=True)
+    except NameError:  # an annotation names a class that is imported only for type checkers
+        signature = inspect.signature(pipeline.__call__)
+    return {
+        name: Parameter(
+            each.annotation, None if each.default is each.empty else each.default, each.default is each.empty
+        )
+        for name, each in signature.parameters.items()
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+
+
+def plain_arguments(parameters: dict[str, Parameter]) -> dict[str, Argument]:
+    found = {
+        name: _argument(each) for name, each in parameters.items() if name not in GENERAL and not HIDDEN.search(name)
+    }
+    return {name: replace(each, limits=_limits(name, parameters[name].default)) for name, each in found.items() if each}
+
+
+def is_plain(value: Any) -> bool:
+    return all(map(is_plain, value)) if type(value) in (list, tuple) else value is None or type(value) in TYPE_NAMES
+
+
+def schedulers_for(scheduler: Any) -> tuple[str, ...]:
+    """The names of the schedulers that can replace this one. A flow-matching model needs one that has its sigmas."""
+    is_flow = scheduler.config.get("use_flow_sigmas") or "flow" in str(scheduler.config.get("prediction_type"))
+    names = {type(scheduler).__name__}
+    for kind in scheduler.compatibles:
+        parameters = inspect.signature(kind.__init__).parameters
+        same_scaling = ("EDM" in kind.__name__) == ("EDM" in type(scheduler).__name__)  # of the model's inputs
+        if same_scaling and type(kind).__name__ != "DummyObject" and ("use_flow_sigmas" in parameters or not is_flow):
+            names.add(kind.__name__)
+    return tuple(sorted(names))
+
+
+def shift_key(scheduler: Any) -> str | None:
+    """The key of a scheduler's config that `flow_shift` sets. None if no fixed shift is in effect."""
+    config = scheduler.config
+    if config.get("use_dynamic_shifting"):
+        return None
+    return "flow_shift" if config.get("use_flow_sigmas") else "shift" if "shift" in config else None
+
+
+def _argument(parameter: Parameter) -> Argument | None:
+    """None if no plain value fits. A default shows the type too, where the annotation is absent or too narrow."""
+    annotation, default = parameter.annotation, parameter.default
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    forms = [*(typing.get_args(annotation) if is_union else [annotation]), type(default)]
+    if choices := [
+        each for form in forms if typing.get_origin(form) is typing.Literal for each in typing.get_args(form)
+    ]:
+        return Argument(type(choices[0]), choices=tuple(choices)) if type(choices[0]) in TYPE_NAMES else None
+    scalar = next((kind for kind in (bool, float, int, str) if kind in forms), None)
+    if scalar is str:  # a list of texts would be a batch
+        return Argument(str)
+    for form in forms:
+        origin, items = typing.get_origin(form), typing.get_args(form)
+        if origin in (list, tuple) and items and items[0] in TYPE_NAMES:
+            length = len(items) if len(items) > 1 and items[1] is not ... else None
+            return Argument(scalar, items[0], length, origin is tuple)
+    return scalar and Argument(scalar)
+
+
+def _limits(name: str, default: Any) -> tuple[float, float]:
+    least, most = next(limits for pattern, limits in LIMITS.items() if re.search(pattern, name))
+    return (min(least, default), max(most, default)) if type(default) in (int, float) else (least, most)

@@ -1,0 +1,63 @@
+"""Reads a pipeline's source for what would let one request's call disturb another's."""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import diffusers
+
+SETTER = re.compile(r"_?(set|enable|disable|register|clear|reset|load|unload|fuse)_")
+# These change a model under whatever name the pipeline holds it.
+MODEL_SETTERS = ("set_attn_processor", "set_processor", "register_forward_hook", "register_forward_pre_hook")
+HOLDERS = ("self", "components")  # what a classic pipeline's methods, and a modular one's blocks, call the pipeline
+
+
+def shared_state(kind: Any, models: Collection[str]) -> str | None:
+    """What a pipeline class or a class of blocks does that keeps it from being split, as a clause."""
+    if issubclass(kind, diffusers.DiffusionPipeline):
+        for node in ast.walk(_parse(kind.__init__)):
+            if isinstance(node, ast.Call) and (name := ast.unparse(node.func)).endswith("Pipeline"):
+                return f"it calls another pipeline, {name}"
+            if isinstance(node, ast.Call) and name.endswith(".from_unet2d"):
+                return "it builds its denoiser from the weights of two components"
+        functions = list(_reachable(kind, "__call__", set()))
+    else:
+        functions = [
+            _parse(each) for block in _blocks(kind) for each in vars(block).values() if inspect.isfunction(each)
+        ]
+    for node in (node for function in functions for node in ast.walk(function)):
+        if isinstance(node, ast.Attribute):
+            path = ast.unparse(node).split(".")
+            on_model = len(path) > 2 and path[0] in HOLDERS and path[1] in models
+            if node.attr in MODEL_SETTERS or (on_model and (SETTER.match(node.attr) or type(node.ctx) is ast.Store)):
+                return f"it changes a model during a call ({node.attr})"
+    return None
+
+
+def _reachable(kind: type, name: str, seen: set[str]) -> Iterator[ast.AST]:
+    """A method, and all that it uses through `self`, apart from those that every pipeline has."""
+    method = getattr(kind, name, None)
+    if name in seen or not inspect.isfunction(method) or method is getattr(diffusers.DiffusionPipeline, name, None):
+        return
+    seen.add(name)
+    yield (tree := _parse(method))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
+            yield from _reachable(kind, node.attr, seen)
+
+
+def _blocks(block: Any) -> Iterator[type]:
+    """The classes of a block and of all blocks inside it."""
+    block = block() if isinstance(block, type) else block
+    yield type(block)
+    for inner in block.sub_blocks.values():
+        yield from _blocks(inner)
+
+
+@functools.cache
+def _parse(function: Any) -> ast.AST:
+    text = inspect.getsource(function)
+    return ast.parse(f"if True:\n{text}" if text[0].isspace() else text)

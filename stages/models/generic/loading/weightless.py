@@ -1,0 +1,109 @@
+"""Stand-ins for the models whose weights are in another stage.
+
+Pipelines read inside their components, so a stand-in is of the real class, with its config, submodules and buffers.
+Its parameters are on the meta device, and each call to it or to a submodule goes to the current `Caller`.
+"""
+
+import contextvars
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import safe_open
+from torch import nn
+
+from stages.execution.runtime import Runtime
+from stages.models.generic.loading.layout import Component
+
+# The methods that run a model, apart from `forward`. They are sent whole, since some keep state between submodules.
+RUNS_MODEL = re.compile(r"_?(tiled_)?(en|de)code(_\w+)?|generate|get_\w+_features")
+
+
+class Caller(Protocol):
+    casts: dict[str, torch.dtype]  # what the running call has cast each component to
+
+    def call(self, target: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+CALLER = contextvars.ContextVar[Caller]("caller")
+
+
+class NoWeights(BaseException):
+    """A stand-in was called where there is no stage to send the call to. No pipeline's `except` clause catches it."""
+
+
+def build(name: str, component: Component, runtime: Runtime, *, read_buffers: bool) -> nn.Module:
+    kind, folder = component.kind, runtime.checkpoint.path(component.folder)
+    with init_empty_weights(include_buffers=False):
+        is_transformers = hasattr(kind, "config_class")
+        module = (
+            kind(kind.config_class.from_pretrained(folder))
+            if is_transformers
+            else kind.from_config(kind.load_config(folder))
+        )
+    module.eval().requires_grad_(False)
+    _set_tensors(module, component, runtime, read_buffers=read_buffers and not is_transformers)
+    for path, inner in module.named_modules(prefix=name):
+        inner.forward = _remote(f"{path}.__call__", inner.forward)
+        for method in filter(RUNS_MODEL.fullmatch, dir(type(inner))):
+            if callable(getattr(type(inner), method)):
+                setattr(inner, method, _remote(f"{path}.{method}", getattr(inner, method)))
+    module.__class__ = subclass(kind, _placement(name, runtime))
+    stand_in: nn.Module = module
+    return stand_in
+
+
+def subclass(kind: type, members: dict[str, Any]) -> type:
+    """A class that overrides these members, and has the name by which the libraries know its parent."""
+    return type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__, **members})
+
+
+def _set_tensors(module: nn.Module, component: Component, runtime: Runtime, *, read_buffers: bool) -> None:
+    """A buffer that the checkpoint stores is read from it, or else put on the meta device, where any use fails."""
+    checkpoint, kept = runtime.checkpoint, getattr(module, "_keep_in_fp32_modules", None) or ()
+    stored = module.state_dict().keys() - dict(module.named_parameters(remove_duplicate=False)).keys()
+    values: dict[str, torch.Tensor] = {}
+    if stored and read_buffers and not (checkpoint.dummy or checkpoint.headers_only):
+        for file in checkpoint.weight_files(component.folder):
+            with safe_open(checkpoint.file(file), "pt") as weights:
+                values |= {key: weights.get_tensor(key).clone() for key in stored & set(weights.keys())}
+
+    def dtype_of(key: str, tensor: torch.Tensor) -> torch.dtype:
+        return runtime.dtype if tensor.is_floating_point() and set(kept).isdisjoint(key.split(".")) else tensor.dtype
+
+    for key, parameter in module.named_parameters():
+        parameter.data = parameter.data.to(dtype_of(key, parameter))
+    for key, buffer in list(module.named_buffers()):
+        device = "meta" if key in stored and key not in values and not checkpoint.dummy else runtime.device
+        owner, _, own = key.rpartition(".")
+        dtype = dtype_of(key, buffer) if key in stored else buffer.dtype
+        setattr(module.get_submodule(owner), own, values.get(key, buffer).to(device, dtype))
+
+
+def _remote(target: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)  # pipelines inspect signatures
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (caller := CALLER.get(None)) is None:
+            raise NoWeights(target)
+        return caller.call(target, args, kwargs)
+
+    return call
+
+
+def _placement(name: str, runtime: Runtime) -> dict[str, Any]:
+    """The stand-in claims to be on this stage's device. A cast is noted for the one request that makes it."""
+
+    def dtype(self: nn.Module) -> torch.dtype:
+        return caller.casts.get(name, runtime.dtype) if (caller := CALLER.get(None)) else runtime.dtype
+
+    def to(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.dtype) and (caller := CALLER.get(None)):
+                caller.casts[name] = value
+        return self
+
+    casts = {"float": lambda self: to(self, torch.float32), "half": lambda self: to(self, torch.float16)}
+    return {"device": property(lambda self: runtime.device), "dtype": property(dtype), "to": to, **casts}

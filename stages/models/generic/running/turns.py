@@ -1,0 +1,90 @@
+"""Runs a pipeline's blocking call piece by piece, so that the step loop decides when it goes on."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_global_generator = threading.Lock()  # stages may share a process
+
+
+class Cancelled(BaseException):
+    """Unwinds a paused call. No pipeline's `except` clause catches it."""
+
+
+@dataclass
+class RandomState:
+    """One request's state of torch's global generators, for the pipelines and models that sample from those."""
+
+    cpu: torch.Tensor
+
+    @classmethod
+    def seeded(cls, seed: int) -> "RandomState":
+        """The seed is offset, or the first draw would repeat the request's initial noise."""
+        return cls(torch.Generator().manual_seed((seed + 2**62) % 2**64).get_state())
+
+    def __post_init__(self) -> None:
+        self._cuda: torch.Tensor | None = None
+
+    @contextlib.contextmanager
+    def active(self, device: torch.device) -> Iterator[None]:
+        gpus = [device] if device.type == "cuda" else []
+        with _global_generator, torch.random.fork_rng(gpus):
+            torch.set_rng_state(self.cpu.cpu())
+            if gpus and self._cuda is None:
+                torch.cuda.manual_seed(torch.initial_seed())
+            elif self._cuda is not None:
+                torch.cuda.set_rng_state(self._cuda)
+            yield
+            self.cpu, self._cuda = torch.get_rng_state(), torch.cuda.get_rng_state() if gpus else None
+
+
+class Coroutine:
+    """A function on a thread of its own, which runs only while another thread waits in `resume`."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.finished = False
+        self.result: Any = None
+        self._error: BaseException | None = None
+        self._cancelled = False
+        self._may_run, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, args=(function,), name="pipeline", daemon=True)
+        self._thread.start()
+
+    def resume(self) -> None:
+        """Returns when the function has paused or ended, and raises what it raised."""
+        self._may_run.release()
+        self._paused.acquire()
+        if self._error:
+            error, self._error = self._error, None
+            raise error
+
+    def pause(self) -> None:
+        """For the function itself to call."""
+        if not self._cancelled:
+            self._paused.release()
+            self._may_run.acquire()
+        if self._cancelled:
+            raise Cancelled
+
+    def close(self) -> None:
+        self._cancelled = True
+        self._may_run.release()
+        self._thread.join()
+
+    def _run(self, function: Callable[[], Any]) -> None:
+        self._may_run.acquire()
+        try:
+            if not self._cancelled:
+                with torch.no_grad():
+                    self.result = function()
+        except Cancelled:
+            pass
+        except BaseException as error:
+            self._error = error
+        finally:
+            self.finished = True
+            self._paused.release()

@@ -1,0 +1,134 @@
+"""Compares a served diffusers pipeline with the stock one, while several requests are in flight."""
+
+import contextlib
+import io
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+from stages.video.mp4 import Mp4Writer
+from tests.support.api_client import (
+    EDITS,
+    GENERATIONS,
+    abandoned_request,
+    batched_steps,
+    data_url,
+    images_of,
+    in_flight,
+    wait_until,
+)
+
+VIDEOS = "/v1/videos/sync"
+LONG_STEPS = 200
+
+
+def load_stock(folder):
+    if (folder / "model_index.json").exists():
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+    else:
+        pipeline = diffusers.ModularPipeline.from_pretrained(str(folder))
+        pipeline.load_components()
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def stock_output(pipeline, *, seed, size=None, **arguments):
+    if size:
+        arguments["width"], arguments["height"] = map(int, size.split("x"))
+    if "guidance_scale" in arguments and hasattr(pipeline, "guider"):
+        pipeline.guider = pipeline.guider.new(guidance_scale=arguments.pop("guidance_scale"), enabled=True)
+    output = pipeline(**arguments, generator=torch.Generator("cpu").manual_seed(seed), output_type="pil")
+    return output.values if isinstance(pipeline, diffusers.ModularPipeline) else vars(output)
+
+
+def stock_pixels(pipeline, **fields):
+    """An image, or a video's frames, as an array."""
+    output = stock_output(pipeline, **fields)
+    [result] = next(output[name] for name in ("frames", "videos", "images", "image") if name in output)
+    return np.asarray(result, int)
+
+
+def noise_image(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@contextlib.contextmanager
+def recorded_frames():
+    """Yields the frames that went into each MP4 file, by its bytes, since H.264 is lossy."""
+    recorded, add, finish = {}, Mp4Writer.add, Mp4Writer.finish
+
+    def adding(writer, frames):
+        vars(writer).setdefault("seen", []).extend(frames)
+        add(writer, frames)
+
+    def finishing(writer):
+        recorded[data := finish(writer)] = np.asarray(writer.seen, int)
+        return data
+
+    with mock.patch.multiple(Mp4Writer, add=adding, finish=finishing):
+        yield recorded
+
+
+def as_request(fields, *, video):
+    """The route and the body for the stock pipeline's arguments."""
+    body = {name: data_url(value) if isinstance(value, Image.Image) else value for name, value in fields.items()}
+    if isinstance(body.get("image"), list):
+        body["image"] = [*map(data_url, body["image"])]
+    return VIDEOS if video else EDITS if "image" in body else GENERATIONS, body
+
+
+def served_pixels(api, requests):
+    """Sends the requests at once, beside a long one that is cancelled. Returns their images, or their frames."""
+    video = api.get("/v1/playground").json()["models"][0]["video"] is not None
+
+    def send(fields):
+        route, body = as_request(fields, video=video)
+        reply = api.post(route, json=body)
+        assert reply.status_code == 200, reply.text
+        assert "x-ignored-fields" not in reply.headers, reply.headers["x-ignored-fields"]
+        return recorded[reply.content] if video else np.asarray(images_of(reply)[0], int)
+
+    before = batched_steps(api, "dit")
+    with recorded_frames() as recorded, ThreadPoolExecutor(len(requests)) as pool:
+        with cancelled_request(api, requests[0], video=video):
+            wait_until(lambda: batched_steps(api, "dit") >= before + 5, 20)
+            replies = [pool.submit(send, fields) for fields in requests]
+            wait_until(lambda: in_flight(api) > 1 or replies[0].done())
+        results = [reply.result() for reply in replies]
+    wait_until(lambda: not in_flight(api))
+    assert batched_steps(api, "dit") - before < LONG_STEPS, "the cancelled request ran to its end"
+    return results
+
+
+@contextlib.contextmanager
+def cancelled_request(api, fields, *, video):
+    """A long request, which is cancelled at the end of the block. Without Ray, that takes a stream or a job."""
+    long = {"num_inference_steps": LONG_STEPS, "seed": 99} | ({"strength": 1} if "strength" in fields else {})
+    route, body = as_request(fields | long, video=video)
+    if video:
+        job = api.post("/v1/videos", json=body)
+        assert job.status_code == 200, job.text
+        yield
+        assert api.delete(f"/v1/videos/{job.json()['id']}").status_code == 200
+    else:
+        with abandoned_request(api, body | {"stream": True}, route):
+            yield
+
+
+def distance(ours, theirs):
+    """The largest difference in grey levels."""
+    assert ours.shape == theirs.shape
+    assert theirs.std() > 1, "a flat result would prove nothing"
+    return int(np.abs(ours - theirs).max())
+
+
+def sound_of(mp4):
+    """The decoded track as (channels, samples), and its rate."""
+    import av
+
+    with av.open(io.BytesIO(mp4)) as file:
+        return np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], 1), file.streams.audio[0].rate
