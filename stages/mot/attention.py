@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 # The launch is not autotuned, so every replica sums in the same order. It fits in 99 KB of shared memory before Hopper.
-ROWS, KEYS, WARPS, STAGES = 128, 64, 8, 3
+ROWS, KEYS, WARPS, STAGES = 64, 64, 4, 3
 
 
 @triton.jit
