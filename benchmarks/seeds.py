@@ -1,4 +1,4 @@
-"""Checks batch invariance: how many of 16 seeded requests give the same bytes batched as alone, with random weights.
+"""Checks batch invariance: how many seeded requests give the same bytes batched as alone, with random weights.
 
 python -m benchmarks.seeds images --set config=fast
 python -m benchmarks.seeds speech --model Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice --set aligner=none
@@ -25,7 +25,6 @@ from stages.families import open_model
 from tests.support.measuring import PROMPT, show
 from tests.support.servers.ray_serve import serving
 
-COUNT = 16
 ROUTES = {"images": "/v1/images/generations", "speech": "/v1/audio/speech", "chat": "/v1/chat/completions"}
 
 
@@ -66,14 +65,15 @@ async def digests(args: argparse.Namespace, url: str, *, together: bool) -> list
             return hashlib.sha256(content).hexdigest()
 
         if together:
-            return await asyncio.gather(*(send(seed, 0.03 * seed) for seed in range(COUNT)))
-        return [await send(seed) for seed in range(COUNT)]
+            return await asyncio.gather(*(send(seed, 0.03 * seed) for seed in range(args.count)))
+        return [await send(seed) for seed in range(args.count)]
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("task", choices=ROUTES)
     parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--count", type=int, default=16)
     parser.add_argument("--restart", action="store_true", help="also compare with a server that compiles afresh")
     args, results = parser.parse_args(), dict[str, list[str]]()
     for rounds in [("alone", "together"), ("restarted",)][: 1 + args.restart]:
@@ -88,7 +88,7 @@ def main() -> None:
                 began = time.perf_counter()
                 results[name] = asyncio.run(digests(args, server.url, together=name != "alone"))
                 same = sum(one == other for one, other in zip(results[name], results["alone"], strict=True))
-                figures = {"same_as_alone": same, "distinct": len(set(results[name])), "of": COUNT}
+                figures = {"same_as_alone": same, "distinct": len(set(results[name])), "of": args.count}
                 where = {"gpu": nvidia_smi("name") or "none", "model": args.model, "settings": args.set}
                 show(name, **figures, seconds=time.perf_counter() - began, **where)
 
