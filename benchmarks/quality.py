@@ -27,9 +27,10 @@ from training import judge
 
 VARIANTS = {
     "exact": [],
-    "fast": ["config=fast"],
-    "fast without fp8": ["config=fast", "quantization=none"],
+    "fast": ["config=fast", "attention_quantization=fp8"],  # as on Hopper, which a CPU then imitates
+    "fast without fp8": ["config=fast", "quantization=none", "attention_quantization=none"],
     "fp8": ["quantization=fp8"],
+    "fp8 attention": ["attention_quantization=fp8"],
     "int8": ["quantization=int8"],
     "cache_dit defaults": ["cache_backend=cache_dit"],
     "speculative": ["speculative_tokens=7"],

@@ -1,5 +1,6 @@
 # The most images per GPU-hour: the denoiser settings of `fast`, and large batches in the autoregressive stage. Lossy.
 quantization: fp8 # use int8 on GPUs older than Ada and Hopper
+attention_quantization: auto # fp8 on Hopper
 cache_backend: cache_dit
 cache_config:
   scm_steps_mask_policy: fast

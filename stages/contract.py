@@ -162,7 +162,7 @@ TOKEN_SETTINGS = ("max_num_seqs", "kv_cache_tokens", "engine", "quantization", "
 DECODER_SETTINGS = ("enable_cpu_offload", "vae_use_tiling")
 DENOISER_SETTINGS = (
     *("quantization", "deterministic", "cache_backend", "cache_config", "enable_layerwise_offload"),
-    *("cfg_parallel_size", "ulysses_degree", *DECODER_SETTINGS),
+    *("attention_quantization", "cfg_parallel_size", "ulysses_degree", *DECODER_SETTINGS),
 )
 
 

@@ -47,7 +47,7 @@ class Settings(Strict):
     """Keys for one stage or, at the top level, for every stage that has them. None is not given."""
 
     enforce_eager: bool | None = Field(
-        default=None, description="Turns off torch.compile, CUDA graphs and VAE fusion. Every stage takes it."
+        default=None, description="Turns off torch.compile, fused kernels and CUDA graphs. Every stage takes it."
     )
     step_timeout_s: float | None = Field(
         default=None, gt=0, description="A replica ends itself if one step takes longer than this. The default is 1800."
@@ -87,6 +87,11 @@ class Settings(Strict):
     quantization: Literal["none", "fp8", "int8"] | None = Field(
         default=None,
         description="Quantises the blocks of a token stage or a denoiser to 8 bits. The default is `none`.",
+    )
+    attention_quantization: Literal["none", "fp8", "auto"] | None = Field(
+        default=None,
+        description="`fp8` runs a denoiser's attention in 8 bits, which needs a Hopper GPU. `auto` does so on such a "
+        "GPU, and leaves attention exact elsewhere. The default is `none`.",
     )
     cache_backend: Literal["none", "cache_dit"] | None = Field(
         default=None, description="`cache_dit` turns on step caching in a denoiser. The default is `none`."

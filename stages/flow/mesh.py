@@ -21,6 +21,7 @@ class Mesh:
 
     def __init__(self, teams: int = 1, degree: int = 1) -> None:
         self.teams, self.degree = teams, degree
+        self.attention_backend: attention.Backend = "sdpa"
         self.team, self.part = divmod(dist.get_rank() if teams * degree > 1 else 0, degree)
         self.group: Any = dist.new_subgroups(degree)[0] if degree > 1 else None
 
@@ -71,7 +72,7 @@ class Mesh:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: KeysValues | None, into: Sequence[Tensor]) -> None:
         if context:
             k, v = torch.cat([context[0], k]), torch.cat([context[1], v])
-        attention.attend(q, k, v, into)
+        attention.attend(self.attention_backend, q, k, v, into)
 
     def _all_to_all(self, parts: tuple[Tensor, ...], shapes: list[tuple[int, ...]]) -> list[Tensor]:
         """Sends one part to each rank of the group, and receives one of the given shape from each."""

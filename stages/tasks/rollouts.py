@@ -109,6 +109,8 @@ def _refuse_lossy(options: Any, *, lossless: bool) -> None:
     """A trainer recomputes log-probabilities with the exact model, and would not get these."""
     if options.quantization:
         raise BadRequest("logprobs", "cannot go with this server's quantization")
+    if options.attention_quantization != "none":
+        raise BadRequest("logprobs", "cannot go with this server's attention_quantization")
     if options.cache and not lossless:
         raise BadRequest("logprobs", 'cannot go with this server\'s step cache; send quality: "lossless"')
 

@@ -200,14 +200,16 @@ def test_unused_fields_are_named(api):
     assert reply.headers["x-ignored-fields"] == "colour,noise_level"
 
 
-@pytest.mark.parametrize("setting", [{"quantization": "int8"}, {"cache_backend": "cache_dit"}], ids=str)
+@pytest.mark.parametrize(
+    "setting", [{"quantization": "int8"}, {"attention_quantization": "fp8"}, {"cache_backend": "cache_dit"}], ids=str
+)
 def test_lossy_servers_give_no_log_probabilities(qwen, setting):
     with serve_in_process(model=str(qwen.folder), **setting) as api, Client(str(api.base_url)) as trainer:
         with pytest.raises(ServerError, match="400: logprobs"):
             trainer.rollouts("a cat", algorithm="flow_grpo", **SMALL)
         assert trainer.rollouts("a cat", algorithm="flow_grpo", logprobs=False, **SMALL).trajectory_log_probs is None
         reply = api.post(ROLLOUTS, json={"prompt": "a cat", **SMALL, **GRPO, "quality": "lossless"})
-        assert reply.status_code == (400 if "quantization" in setting else 200)
+        assert reply.status_code == (200 if "cache_backend" in setting else 400)
 
 
 @pytest.mark.slow

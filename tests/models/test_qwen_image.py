@@ -240,6 +240,7 @@ def test_only_small_jobs_on_the_same_weights_share_a_step(qwen):
         ({"enable_cpu_offload": True}, 0, 0),
         ({"quantization": "int8"}, 1e-4, 0.02),
         ({"quantization": "fp8"}, 1e-4, 0.08),
+        ({"attention_quantization": "fp8"}, 1e-5, 0.02),
         (cache_options(scm_steps_mask_policy="fast", scm_steps_policy="static"), 1e-4, 0.2),
     ],
     ids=lambda each: str(each)[:36],

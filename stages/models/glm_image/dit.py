@@ -13,6 +13,7 @@ from transformers import ByT5Tokenizer, T5EncoderModel
 
 from stages.ar.prompt_tokens import PromptTokenizer
 from stages.contract import StageOptions
+from stages.flow.attention import choose_backend
 from stages.flow.denoiser import Denoiser, FlowJob
 from stages.flow.mesh import KeysValues, Mesh
 from stages.messages import ImageRequest, Pixels, Sampling
@@ -39,6 +40,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.glyph_encoder = self.runtime.load(T5EncoderModel, "text_encoder")
         self.vae = Autoencoder(self.runtime, keep="encoder")
         self.dit = Transformer(self.runtime.load(GlmImageTransformer2DModel, "transformer"), self.runtime)
+        self.mesh.attention_backend = choose_backend(options, self.dit.model.config.attention_head_dim)
         self.no_glyphs = self.encode_glyphs([""])
         self.unconditional = self.dit.condition(self.no_glyphs, None)
 

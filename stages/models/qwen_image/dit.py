@@ -14,6 +14,7 @@ from torch import Tensor
 from stages.arrays import to_tensor
 from stages.contract import StageOptions
 from stages.errors import BadRequest
+from stages.flow.attention import choose_backend
 from stages.flow.denoiser import Denoiser, FlowJob
 from stages.flow.sde import SdeSampler
 from stages.messages import ImageRequest, Sampling
@@ -43,6 +44,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
         self.max_batch = 1 if options.deterministic else options.max_num_seqs
         self.scheduler_config = options.checkpoint.read("scheduler/scheduler_config.json")
         self.dit = Transformer(self.runtime.load(QwenImageTransformer2DModel, "transformer"), self.runtime)
+        self.mesh.attention_backend = choose_backend(options, self.dit.model.config.attention_head_dim)
         self.updater: WeightUpdater = self.dit.updater
 
     def open(self, message: DenoiseRequest) -> DenoiseJob:

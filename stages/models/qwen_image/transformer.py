@@ -55,7 +55,7 @@ def _attentions(
     """Returns calls that fill each stream's `attn_out`, one for each run of lanes with equal lengths."""
 
     def attend(lane: DitLane, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
-        if len(q) == 1:
+        if len(q) == 1 or lane.mesh.attention_backend == "fp8":
             for *own, own_patches, own_text in zip(q, k, v, patches, text, strict=True):
                 lane.mesh.attend(*own, lane.texts + lane.patches, into=[own_text, own_patches])
             return
