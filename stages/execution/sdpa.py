@@ -52,7 +52,7 @@ class _Backend(TorchFunctionMode):
             if not self.cudnn and cuda.can_use_flash_attention(params):
                 return torch._scaled_dot_product_flash_attention(*qkv, dropout_p, is_causal, scale=scale)[0]
             if self.cudnn or cuda.can_use_efficient_attention(params):
-                op = torch._scaled_dot_product_cudnn_attention
+                op: Any = torch._scaled_dot_product_cudnn_attention
                 op = op if self.cudnn else torch._scaled_dot_product_efficient_attention
                 bias = None if attn_mask is None else _as_bias(attn_mask, query, key.shape[-2])
                 return op(*qkv, bias, False, dropout_p, is_causal, scale=scale)[0]

@@ -56,11 +56,12 @@ def _attentions(
 
     def attend(lane: DitLane, q: Tensor, k: Tensor, v: Tensor, patches: Tensor, text: Tensor) -> None:
         if len(q) == 1 or lane.mesh.attention_backend == "fp8":
-            for *own, own_patches, own_text in zip(q, k, v, patches, text, strict=True):
-                lane.mesh.attend(*own, lane.texts + lane.patches, into=[own_text, own_patches])
+            for own_q, own_k, own_v, own_patches, own_text in zip(q, k, v, patches, text, strict=True):
+                lane.mesh.attend(own_q, own_k, own_v, lane.texts + lane.patches, into=[own_text, own_patches])
             return
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         with repeated_attention(q):
-            out = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2)
+            out = F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
         patches.copy_(out[:, lane.text :])
         text.copy_(out[:, : lane.text])
 
