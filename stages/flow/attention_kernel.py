@@ -52,7 +52,11 @@ def _quantize_tiles(
 
 @gluon.jit
 def _new_ring(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.tuple:
-    """A ring buffer of tiles in shared memory, with barriers that say when each is full and when it is free."""
+    """A ring buffer of tiles in shared memory, with barriers that say when each is full and when it is free.
+
+    Allocate no barrier that goes unused. The compiler gives its memory to other data, which then comes out wrong now
+    and then when processes share the GPU.
+    """
     SHAPE: gl.constexpr = source.block_type.shape
     tiles = gl.allocate_shared_memory(source.dtype, [STAGES, SHAPE[0], SHAPE[1]], source.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
