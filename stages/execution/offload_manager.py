@@ -22,8 +22,9 @@ def _tensors(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
 class OffloadManager:
     def __init__(self, options: StageOptions, device: torch.device) -> None:
         self.options, self.device = options, device
+        self.resident = not (options.enable_cpu_offload or options.enable_layerwise_offload)
         # These modes load into host memory first, because the model as stored may not fit on the GPU.
-        self.deferred = bool(options.quantization or options.enable_cpu_offload or options.enable_layerwise_offload)
+        self.deferred = bool(options.quantization) or not self.resident
         self.pending: list[nn.Module] = []
         self.on_demand: list[nn.Module] = []  # rarely used modules, which stay in host memory between uses
         self.address_version = 0  # incremented when the weights move, which invalidates CUDA graphs
@@ -62,7 +63,8 @@ class OffloadManager:
             return
         layerwise = blocks if self.options.enable_layerwise_offload else ()
         skipped = _tensors([*layerwise, *self.on_demand])
-        rest = PinnedWeights((each for key, each in _tensors(modules).items() if key not in skipped), self.device)
+        left = (each for key, each in _tensors(modules).items() if key not in skipped and each.is_cpu)
+        rest = PinnedWeights(left, self.device)
         if layerwise:
             self._prefetcher = LayerPrefetcher(
                 [PinnedWeights(_tensors([block]).values(), self.device) for block in layerwise]

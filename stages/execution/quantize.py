@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stages.execution.upload import move_tensor
+
 FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}  # type, largest value
 
 
@@ -34,11 +36,15 @@ class Scaled(NamedTuple):
 class QuantizedLinear(nn.Module):
     """Weight-only by default. With `quantize_inputs`, fp8 also quantises activations (W8A8), for faster matmuls."""
 
-    def __init__(self, layer: nn.Linear, kind: str, device: torch.device, *, quantize_inputs: bool) -> None:
+    def __init__(
+        self, layer: nn.Linear, kind: str, device: torch.device, *, quantize_inputs: bool, resident: bool = False
+    ) -> None:
+        """The weight is quantised on `device`. It stays there if `resident`, and otherwise goes where the layer's is."""
         super().__init__()
         self.out_features, self.in_features = layer.weight.shape
-        weight, scale = quantize_rowwise(layer.weight.to(device), kind)
-        self.weight, self.scale = (nn.Buffer(each.to(layer.weight.device)) for each in (weight, scale[:, 0].clone()))
+        weight, scale = quantize_rowwise(move_tensor(layer.weight, device), kind)
+        home = device if resident else layer.weight.device
+        self.weight, self.scale = (nn.Buffer(each.to(home)) for each in (weight, scale[:, 0].clone()))
         self.bias, self.one = layer.bias, nn.Buffer(self.scale.new_ones(()))
         self.quantize_inputs = (
             quantize_inputs and kind == "fp8" and self.in_features % 16 == self.out_features % 16 == 0

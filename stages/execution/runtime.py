@@ -119,7 +119,8 @@ class Runtime:
         """Replaces these linear layers with 8-bit ones, if the `quantization` option is set."""
         for name in names if (kind := self.options.quantization) else ():
             layer: Any = parent.get_submodule(name)
-            parent.set_submodule(name, QuantizedLinear(layer, str(kind), self.device, quantize_inputs=quantize_inputs))
+            options = {"quantize_inputs": quantize_inputs, "resident": self.weights.resident}
+            parent.set_submodule(name, QuantizedLinear(layer, str(kind), self.device, **options))
             for part in getattr(layer, "parts", ()):
                 part.weight = None  # these views of a fused layer would keep the unquantised weights alive
 

@@ -24,6 +24,14 @@ def move_module(module: nn.Module, device: torch.device) -> None:
     module.to(device)
 
 
+def move_tensor(tensor: Tensor, device: torch.device) -> Tensor:
+    """As `tensor.to(device)`."""
+    if not (device.type == "cuda" and tensor.is_cpu and tensor.is_contiguous()):
+        return tensor.to(device)
+    copy_to_gpu([(tensor, moved := torch.empty_like(tensor, device=device))])
+    return moved
+
+
 def copy_to_gpu(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Copies each contiguous host tensor to the GPU tensor beside it, of the same shape and dtype.
 
