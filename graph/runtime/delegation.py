@@ -14,6 +14,8 @@ from stages.streams import closing
 
 
 class ColocatedStages(StageClient):
+    """The `Stages` that a delegated flow gets. Its calls stay in this process."""
+
     def __init__(self, handles: Mapping[str, StageHandle], emit: Callable[[Event], None], call: CallContext) -> None:
         super().__init__(handles, 0, emit)
         self._call = call

@@ -33,7 +33,13 @@ class DenoiseRequest:
 
 async def make_picture(request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     tokens = await stages.call("ar", request)
-    async for latents in stages.stream("dit", ar2diffusion(tokens, request), by_reference=True):
+    async for picture in stages.delegate(render, ar2diffusion(tokens, request), "dit", "vae"):
+        yield picture
+
+
+async def render(denoise: DenoiseRequest, stages: Stages) -> AsyncIterator[Picture]:
+    request = denoise.request
+    async for latents in stages.stream("dit", denoise, by_reference=True):
         yield await stages.call("vae", DecodeRequest(latents, request.frame, request.encoding))
 
 

@@ -59,9 +59,14 @@ async def make_picture(info: ModelInfo, request: ImageRequest, stages: Stages) -
         info, request, [request.prompt], negatives, stages, by_reference=True
     )
     message = DenoiseRequest(_bare(request), [each.values for each in prompts + negative_embeddings], sources)
-    async for latents in stages.stream("dit", message):
-        picture = await stages.call("vae", DecodeRequest(unpack(latents, request), request.frame, request.encoding))
+    async for picture in stages.delegate(render, message, "dit", "vae"):
         yield dataclasses.replace(picture, notice=_notice(prompts + negative_embeddings))
+
+
+async def render(denoise: DenoiseRequest, stages: Stages) -> AsyncIterator[Picture]:
+    request = denoise.request
+    async for latents in stages.stream("dit", denoise):
+        yield await stages.call("vae", DecodeRequest(unpack(latents, request), request.frame, request.encoding))
 
 
 async def roll_out(info: ModelInfo, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
