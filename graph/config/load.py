@@ -37,6 +37,10 @@ def load_config(args: Mapping[str, Any]) -> Config:
         key = ".".join(map(str, first["loc"]))
         if first["type"] != "extra_forbidden":
             raise BadSetup(f"{key}: {first['msg']}, got {first['input']!r}") from None
+        if "." in str(first["loc"][-1]):
+            raise BadSetup(
+                f"{key}: a key cannot have dots; nest it in a config file, or give its value as JSON"
+            ) from None
         known = _keys_beside(first["loc"])
         close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"

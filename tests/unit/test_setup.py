@@ -71,6 +71,7 @@ def test_shipped_configs_load_and_exact_is_the_default():
         ({"model": "/no/such/folder"}, "model: '/no/such/folder' is neither"),
         ({"model": str(ROOT / "tests")}, "not in the layout"),
         ({"modle": "x"}, "modle: unknown config key; did you mean model?"),
+        ({"stages.ar.max_num_seqs": 4}, "stages.ar.max_num_seqs: a key cannot have dots"),
         ({"config": "nothing"}, "config: 'nothing' is neither"),
         ({"stages": {"unet": {}}}, "stages.unet: this model has no such stage"),
         ({"stages": {"vae": {"max_num_seqs": 4}}}, "stages.vae.max_num_seqs"),
