@@ -11,8 +11,7 @@ from graph.config.schema import Config
 from graph.deploy import builder
 from graph.deploy.plan import Plan
 from graph.runtime.served_models import ServedModels, open_served_models
-from graph.serve import heap, ray_internals
-from graph.serve.environment import has_direct_ingress
+from graph.serve import heap, local_ray, ray_internals
 
 
 @serve.ingress()
@@ -30,9 +29,10 @@ class Ingress:
         self.api = create_app(served, table, config, plans, uuid.uuid5(uuid.NAMESPACE_URL, application).hex)
         self.api.state.traffic.server_gives_ids = True
         self.api.state.video_jobs.set_request_id = ray_internals.set_request_id
-        self.api.state.listen_host, port = ray_internals.http_address()
-        if has_direct_ingress():
-            server.install(self.api, self.api.state.listen_host, port, name, ray_internals.set_request_id)
+        host, port = ray_internals.http_address()
+        self.api.state.listen_host = host
+        if local_ray.has_direct_ingress():
+            server.install(self.api, host, port, name, ray_internals.set_request_id, shared=config.ingress_replicas > 1)
         heap.settle()
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -1,22 +1,26 @@
 """The HTTP server of a direct ingress, which takes its requests from clients itself, with no Serve proxy in between.
 
-It gives the app what the proxy would: a request id, cancellation when the client leaves, and sends that never wait.
+It gives the app what the proxy would: a request id, cancellation when the client leaves, and buffered HTTP replies.
 """
 
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import uuid
 from collections.abc import AsyncIterator, Callable
+from typing import Any, cast
 
 import uvicorn
 from fastapi import APIRouter, FastAPI
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from graph.api.common.backpressure import PEER_KEY
 from graph.api.middleware.telemetry import HEADER
 
 KEEP_ALIVE_S = 90  # as in Serve's proxy
@@ -31,12 +35,15 @@ class BufferingProtocol(HttpToolsProtocol):
 
 class DirectApp:
     def __init__(self, app: ASGIApp, name: str, set_request_id: Callable[[str], None]) -> None:
-        self.app, self.set_request_id, self.turn = app, set_request_id, asyncio.Lock()
+        trusted = os.environ.get("FORWARDED_ALLOW_IPS", "127.0.0.1")  # uvicorn's own setting and default
+        self.app = cast(ASGIApp, ProxyHeadersMiddleware(cast(Any, app), trusted))
+        self.set_request_id, self.turn = set_request_id, asyncio.Lock()
         self.proxy_routes = {"/-/healthz": PlainTextResponse("success"), "/-/routes": JSONResponse({"/": name})}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = MutableHeaders(scope=scope).setdefault(HEADER, str(uuid.uuid4()))
         self.set_request_id(request_id)
+        scope[PEER_KEY] = scope.get("client")
         try:
             if scope["type"] != "http":
                 await self.app(scope, receive, send)
@@ -82,10 +89,12 @@ class DirectApp:
                 await asyncio.sleep(0)
 
 
-def install(app: FastAPI, host: str, port: int, name: str, set_request_id: Callable[[str], None]) -> None:
-    """The app then listens on that address during its lifespan, which several replicas can do at once.
+def install(
+    app: FastAPI, host: str, port: int, name: str, set_request_id: Callable[[str], None], *, shared: bool = False
+) -> None:
+    """The app then listens on that address during its lifespan, and drains at the end of it.
 
-    `name` is that of its Serve application.
+    `name` is that of its Serve application. With `shared`, other replicas can listen on the same port.
     """
 
     @contextlib.asynccontextmanager
@@ -95,17 +104,22 @@ def install(app: FastAPI, host: str, port: int, name: str, set_request_id: Calla
             http=BufferingProtocol,
             lifespan="off",
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=1,  # the server has been drained before this
+            proxy_headers=False,
+            timeout_graceful_shutdown=1,  # after the drain
             log_config=None,
             log_level="critical",
             access_log=False,
         )
         server, family = uvicorn.Server(config), socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port), family=family, reuse_port=True) as listener:
+        with socket.create_server((host, port), family=family, reuse_port=shared) as listener:
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield
             finally:
+                for accepting in server.servers if server.started else ():
+                    accepting.close()  # new connections go to the other replicas, or to this one's replacement
+                app.state.drain.start()
+                await app.state.drain.wait()
                 server.should_exit = True
                 await serving
 

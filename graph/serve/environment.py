@@ -19,8 +19,8 @@ DEFAULTS = {
 DIRECT_INGRESS = "STAGEGRAPH_DIRECT_INGRESS"  # a local Ray sets it
 
 
-def has_direct_ingress() -> bool:
-    """Whether the ingress listens on the API's port itself, in place of Serve's proxy."""
+def wants_direct_ingress() -> bool:
+    """Whether the ingress is to listen on the API's port itself, in place of Serve's proxy."""
     return os.environ.get(DIRECT_INGRESS) == "1"
 
 

@@ -16,7 +16,7 @@ import ray
 from ray import serve
 
 from graph.serve import forking, ray_internals
-from graph.serve.environment import DIRECT_INGRESS, has_direct_ingress, replica_environment
+from graph.serve.environment import DIRECT_INGRESS, replica_environment, wants_direct_ingress
 from graph.serve.shutdown import SignalHandler
 from stages.errors import BadSetup
 
@@ -90,10 +90,10 @@ def start_for_serve_run() -> bool:
     address, options = _serve_run_target()
     if address == LOCAL:
         start(**options)
-        if has_direct_ingress():
+        if wants_direct_ingress():
             serve.start(proxy_location="Disabled")  # `serve run` keeps the options of a Serve that is running
-            if not serve.status().proxies:
-                check_port_is_free(*ray_internals.http_address())
+        if has_direct_ingress():
+            check_port_is_free(*ray_internals.http_address())
         SignalHandler(ray_internals.serve_run_application(), owns_ray=True).install()
     return address == LOCAL
 
@@ -137,8 +137,13 @@ def start(**options: Any) -> None:
         ) from None
 
 
+def has_direct_ingress() -> bool:
+    """A Serve that was already running with a proxy keeps it."""
+    return wants_direct_ingress() and not serve.status().proxies
+
+
 def check_port_is_free(host: str, port: int) -> None:
-    """Ingress replicas and Serve's proxies share their port, so a second server would get half of the requests."""
+    """Serve's proxies, and several ingress replicas, would share their port with another server without an error."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
@@ -171,9 +176,8 @@ def _cause(error: ray_internals.NodeStartError) -> str:
 
 
 def _first_logged_error(logs: Path) -> str | None:
-    for (
-        level
-    ) in "CE":  # critical, then error; a line begins as in "[2026-01-01 10:00:00,000 C 71 71] (raylet) main.cc:9:"
+    """A line begins as in "[2026-01-01 10:00:00,000 C 71 71] (raylet) main.cc:9:"."""
+    for level in "CE":  # critical, then error
         for name in ("raylet.out", "raylet.err", "gcs_server.out", "gcs_server.err"):
             with contextlib.suppress(OSError):
                 text = (logs / name).read_text(errors="replace")

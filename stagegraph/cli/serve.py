@@ -11,7 +11,7 @@ from ray import serve
 
 import graph
 from graph.serve import local_ray
-from graph.serve.environment import has_direct_ingress
+from graph.serve.environment import wants_direct_ingress
 from graph.serve.shutdown import SignalHandler
 from stages.errors import BadSetup
 
@@ -33,7 +33,7 @@ def run(args: Namespace) -> int:
         stack.callback(ray.shutdown)
         SignalHandler("default", owns_ray=local).install()
         try:
-            proxy = "Disabled" if has_direct_ingress() else "HeadOnly"
+            proxy = "Disabled" if wants_direct_ingress() else "HeadOnly"
             serve.start(proxy_location=proxy, http_options={"host": args.host, "port": args.port})
             stack.callback(serve.shutdown if local else lambda: serve.delete("default"))
             serve.run(application)

@@ -39,7 +39,7 @@ class QuantizedLinear(nn.Module):
     def __init__(
         self, layer: nn.Linear, kind: str, device: torch.device, *, quantize_inputs: bool, resident: bool = False
     ) -> None:
-        """The weight is quantised on `device`. It stays there if `resident`, and otherwise goes where the layer's is."""
+        """The weight is quantised on `device`. It stays there if `resident`, and otherwise goes back."""
         super().__init__()
         self.out_features, self.in_features = layer.weight.shape
         weight, scale = quantize_rowwise(move_tensor(layer.weight, device), kind)

@@ -141,7 +141,7 @@ def test_the_stages_of_one_process_share_out_its_peak_memory(hosts, monkeypatch)
     assert [asyncio.run(reported(host)) for host in hosts.values()] == [750, 250]
 
 
-@pytest.mark.parametrize(("level", "steps"), zip(ProgressLevel, [[], [0, 1], [0, 1, 3]], strict=True))
+@pytest.mark.parametrize(("level", "steps"), [*zip(ProgressLevel, [[], [0, 1], [0, 1, 3]], strict=True)])
 def test_a_stage_sends_only_the_progress_that_is_read(hosts, monkeypatch, level, steps):
     def step(_, jobs):
         jobs[0].total, jobs[0].done = 3, jobs[0].done + 1

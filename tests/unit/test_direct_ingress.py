@@ -3,20 +3,31 @@
 import asyncio
 import contextlib
 import contextvars
+import socket
 
 import httpx
 import pytest
 from fastapi import BackgroundTasks, FastAPI, Request, Response
 
 from graph.api import server
+from graph.api.common import backpressure
+from graph.api.middleware.draining import Drain, DrainMiddleware
+from graph.runtime.tcp_queues import unsent_bytes
 from tests.support.servers.ray_serve import free_port
 
 REQUEST_ID = contextvars.ContextVar("request id")
 
 
+def install(app):
+    app.state.drain = Drain(10)
+    app.add_middleware(DrainMiddleware, drain=app.state.drain)
+    server.install(app, "127.0.0.1", port := free_port(), "default", REQUEST_ID.set)
+    return port
+
+
 def run(app, scenario):
     """`scenario` gets a client, and a function that sends a request's bytes and returns the connection."""
-    server.install(app, "127.0.0.1", port := free_port(), "default", REQUEST_ID.set)
+    port = install(app)
 
     async def main():
         async with contextlib.AsyncExitStack() as stack:
@@ -108,6 +119,44 @@ def test_a_client_that_does_not_read_keeps_no_request_open():
         await sent.wait()
 
     run(app, scenario)
+
+
+def test_behind_a_reverse_proxy_the_app_sees_the_client_and_paces_by_the_real_socket():
+    app = FastAPI()
+
+    @app.get("/")
+    async def seen(request: Request):
+        await asyncio.sleep(backpressure.PERIOD_S)  # for a new reading of the tables
+        return [request.client.host, request.url.scheme, backpressure._connection(request.scope) in unsent_bytes()]
+
+    async def scenario(client, _):
+        reply = await client.get("/", headers={"x-forwarded-for": "192.0.2.1", "x-forwarded-proto": "https"})
+        assert reply.json() == ["192.0.2.1", "https", True]
+
+    run(app, scenario)
+
+
+def test_an_ingress_that_is_stopped_frees_its_port_and_finishes_its_requests():
+    app, began = FastAPI(), asyncio.Event()
+    port = install(app)
+
+    @app.get("/")
+    async def slow():
+        began.set()
+        await asyncio.sleep(1.5)
+        socket.create_server(("127.0.0.1", port)).close()
+        return "done"
+
+    async def main():
+        async with httpx.AsyncClient() as client:
+            async with app.router.lifespan_context(app):
+                with pytest.raises(OSError, match="in use"):
+                    socket.create_server(("127.0.0.1", port), reuse_port=True)
+                reply = asyncio.create_task(client.get(f"http://127.0.0.1:{port}/"))
+                await began.wait()
+            assert (await reply).json() == "done"
+
+    asyncio.run(main())
 
 
 def test_health_passes_a_burst():

@@ -14,6 +14,7 @@ from graph.runtime.tcp_queues import PERIOD_S, connection_name, unsent_bytes
 CHECK_EVERY_BYTES = 256 * 2**10
 MAX_UNSENT_BYTES = 32 * 2**10
 LONGEST_PERIOD_S = 2
+PEER_KEY = "stagegraph.peer"  # in a scope: the socket's other end, since `X-Forwarded-For` replaces `client`
 
 
 def paced(scope: Scope, send: Send) -> Send:
@@ -44,6 +45,6 @@ async def _caught_up(connection: str, deadline: float) -> None:
 def _connection(scope: Scope) -> str:
     """Empty if the request did not come over TCP."""
     try:
-        return connection_name(scope["server"], scope["client"])
+        return connection_name(scope["server"], scope.get(PEER_KEY) or scope["client"])
     except (KeyError, TypeError, ValueError):
         return ""

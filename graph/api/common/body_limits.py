@@ -1,6 +1,6 @@
 """Receives request bodies, within a deadline and a size limit that all of an ingress's requests share.
 
-Serve passes on whatever a client sends, so a body cannot be made to wait. It goes to a temporary file, or is refused.
+Serve's proxy passes on whatever a client sends, so a body cannot wait. It goes to a temporary file, or is refused.
 """
 
 import asyncio
