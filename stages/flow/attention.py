@@ -5,6 +5,7 @@
 """
 
 import importlib
+import logging
 from collections.abc import Sequence
 from typing import Literal
 
@@ -22,6 +23,8 @@ Backend = Literal["sdpa", "bf16", "fp8"]
 TILE = 128  # keys
 SAMPLE = 32  # keys, evenly spaced
 HEAD_DIMS = (32, 64, 128)
+MAX_ERROR = {"bf16": 0.01, "fp8": 0.1}  # in the check at start; the usual errors are 0.002 and 0.04
+log = logging.getLogger(__name__)
 
 
 def choose_backend(options: StageOptions, head_dim: int) -> Backend:
@@ -33,13 +36,31 @@ def choose_backend(options: StageOptions, head_dim: int) -> Backend:
         obstacle = f"needs a Hopper GPU (H100, H200), and this one is {torch.cuda.get_device_name()}"
     elif head_dim not in HEAD_DIMS:
         obstacle = f"needs attention heads of 32, 64 or 128 channels, and this model's have {head_dim}"
-    elif wanted != "none":
-        return "fp8"
+    elif wanted == "none" and options.enforce_eager:
+        return "sdpa"
     else:
-        return "sdpa" if options.enforce_eager else "bf16"
+        backend: Backend = "bf16" if wanted == "none" else "fp8"
+        if not (fault := kernel_fault(backend, head_dim, "cuda")):
+            return backend
+        log.warning("The attention kernel %s, so torch's attention is used", fault)
+        obstacle = f"needs a kernel that {fault}"
     if wanted == "fp8":
         raise BadSetup(f"attention_quantization: fp8 {obstacle}; use auto or none")
     return "sdpa"
+
+
+def kernel_fault(backend: Backend, head_dim: int, device: str) -> str | None:
+    """Checks the kernel against float32. It uses Triton's experimental Gluon dialect, which changes with torch."""
+    q, k, v = torch.randn(3, 3 * TILE + 5, 16, head_dim, generator=torch.Generator().manual_seed(0)).bfloat16()
+    attend("sdpa", q.float(), k.float(), v.float(), [exact := torch.empty(q.shape)])
+    try:
+        attend(backend, q.to(device), k.to(device), v.to(device), [found := torch.empty_like(q, device=device)])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"does not run with torch {torch.__version__} ({type(error).__name__})"
+    right = (found.cpu() - exact).norm() <= MAX_ERROR[backend] * exact.norm()
+    return None if right else f"gives wrong results with torch {torch.__version__}"
 
 
 def attend(backend: Backend, q: Tensor, k: Tensor, v: Tensor, into: Sequence[Tensor]) -> None:

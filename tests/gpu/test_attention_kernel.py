@@ -12,6 +12,11 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("backend", ["bf16", "fp8"])
+def test_the_kernel_passes_the_check_at_start(backend):
+    assert attention.kernel_fault(backend, 128, "cuda") is None
+
+
+@pytest.mark.parametrize("backend", ["bf16", "fp8"])
 @pytest.mark.parametrize(
     ("queries", "keys", "heads", "width"),
     [(4117, 4117, 24, 128), (1, 1, 1, 128), (900, 128, 40, 128), (130, 700, 3, 64), (259, 259, 4, 32)],

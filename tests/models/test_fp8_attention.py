@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.errors import BadSetup
+from stages.flow import attention
 from stages.flow.attention import choose_backend, imitate_fp8
 from tests.support.models.glm_stages import GlmStages, request
 
@@ -35,6 +36,8 @@ def test_fp8_is_refused_where_auto_turns_it_off(monkeypatch, capability, head_di
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA L40S")
 
+    monkeypatch.setattr(attention, "kernel_fault", lambda *_: None)
+
     def choose(kind, **more):
         return choose_backend(StageOptions(Checkpoint(""), gpu=True, attention_quantization=kind, **more), head_dim)
 
@@ -45,3 +48,17 @@ def test_fp8_is_refused_where_auto_turns_it_off(monkeypatch, capability, head_di
         assert choose("none") == choose("auto") == "sdpa"
         with pytest.raises(BadSetup, match=f"attention_quantization: .*{refusal}"):
             choose("fp8")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [(imitate_fp8, None), (lambda q, k, v: q * torch.nan, "gives wrong results"), (None, "does not run")],
+)
+def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, caplog, kernel, words):
+    check = attention.kernel_fault
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(attention, "kernel_fault", lambda backend, head_dim, _: check(backend, head_dim, "cpu"))
+    monkeypatch.setattr(attention, "imitate_fp8", kernel)
+    options = StageOptions(Checkpoint(""), gpu=True, attention_quantization="auto")
+    assert choose_backend(options, 32) == ("sdpa" if words else "fp8")
+    assert words in caplog.text if words else not caplog.text
