@@ -122,6 +122,23 @@ def test_a_gated_matmul(n, k, kind):
         torch.testing.assert_close(ours, gate * gate.sigmoid() * up, atol=0.005, rtol=0.005)
 
 
+@pytest.mark.parametrize("rows", [1, 32])
+def test_a_matmul_that_starts_early_waits_for_its_input(rows):
+    """In a CUDA graph, the second matmul starts while the first still runs, and the last replay's values are stale."""
+    first, second = (
+        torch.nn.Linear(*size, device="cuda", dtype=torch.bfloat16) for size in ((32768, 2048), (2048, 64))
+    )
+    x, graph = torch.zeros(rows, 32768, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    project_decode(project_decode(x, first), second)
+    with torch.cuda.graph(graph):
+        between = project_decode(x, first)
+        result = project_decode(between, second)
+    for _ in range(10):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(result, project_decode(between, second))
+
+
 def test_every_fp8_value_is_read_exactly():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().cuda()
     weight = values.expand(64, -1).contiguous().to(torch.float8_e4m3fn)

@@ -9,7 +9,7 @@ from stages.ar.kernels.pointwise import load_sum
 
 SPLITS = 32  # the most KV splits for a sequence; its own length decides how many it uses, so batches do not matter
 BLOCK = 64  # keys for each step of the softmax
-PROGRAMS = 512  # enough to fill a GPU; in a large batch, each takes several splits in turn
+PROGRAMS = 256  # enough to fill a GPU; in a large batch, each takes several splits in turn
 
 
 @triton.jit

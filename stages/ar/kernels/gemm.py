@@ -5,7 +5,6 @@ any batch. cuBLAS picks its kernel, and with it that order, by the number of tok
 """
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stages.ar.kernels import pdl
+from stages.ar.kernels import pdl, tilings
+
+AFTER_WAIT, AT_START = tl.constexpr(tilings.AFTER_WAIT), tl.constexpr(tilings.AT_START)
+PREFETCH_BYTES = 6 * 2**20  # of a layer's weights, read into the L2 cache while the previous kernel runs
 
 
 @triton.jit
@@ -36,45 +38,70 @@ def _weight_rows(tile: tl.tensor, at: tl.tensor, n: int, ROWS: tl.constexpr, GAT
     return tl.minimum(tile * ROWS + at, n - 1)
 
 
-@triton.jit(do_not_specialize=["m", "splits", "prefetch"])
+@triton.jit
+def _load_inputs(inputs: tl.tensor, at: tl.tensor, end: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.load(inputs + at[:, None], mask=(at < end)[:, None] & real[None, :], other=0.0)
+
+
+@triton.jit
+def _prefetch(
+    weight: tl.tensor, tile: tl.tensor, n: int, k: int, begin: tl.tensor, end: tl.tensor,
+    ROWS: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Starts to read these columns of a tile into the L2 cache, two lines of each row at a time."""
+    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+    lines = tl.arange(0, 2 * ROWS)
+    first = weight + _weight_rows(tile, lines // 2, n, ROWS, GATED).to(tl.int64) * k
+    for offset in range(begin, end, 2 * LINE):
+        pdl.prefetch_lines(first + tl.minimum(offset + lines % 2 * LINE, end - 1))
+
+
+@triton.jit(do_not_specialize=["m", "splits", "prefetch", "launch_next"])
 def _matmul(
     x: tl.tensor, weight: tl.tensor, scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    m: int, n: int, k: int, span: int, splits: int, prefetch: int,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, THREADS: tl.constexpr,
+    m: int, n: int, k: int, span: int, splits: int, prefetch: int, launch_next: int,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, PRELOAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of tokens and weight rows, over one split of K that is `span` long. `out` is (splits, m, n)."""
+    if launch_next == AT_START:
+        pdl.launch_next(PDL)
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     begin, end = split * span, tl.minimum(split * span + span, k)
     rows = _weight_rows(tile, tl.arange(0, ROWS), n, ROWS, GATED)
-    if PDL:  # one thread for each row asks for its first weights, which arrive while the previous kernel runs
-        threads = tl.arange(0, THREADS)
-        first = weight + _weight_rows(tile, threads // (THREADS // ROWS), n, ROWS, GATED).to(tl.int64) * k + begin
-        size = tl.minimum(prefetch, end - begin) * (weight.dtype.element_ty.primitive_bitwidth // 8)
-        pdl.prefetch(first, tl.where(threads % (THREADS // ROWS) == 0, size, 0))
+    weights, inputs = weight + rows.to(tl.int64)[:, None] * k, x + tokens[None, :] * k
     if scale is not None:
-        factor = tl.load(scale + rows)
+        factor = tl.load(scale + rows) * (2.0**120 if weight.dtype.element_ty.is_fp8() else 1.0)
     if bias is not None:
         shift = tl.load(bias + rows, mask=split == 0, other=0.0).to(tl.float32)
-    pdl.wait(PDL)
+    if PDL and not PRELOAD:
+        _prefetch(weight, tile, n, k, begin, tl.minimum(begin + prefetch, end), ROWS, GATED)
+        pdl.wait(PDL)
+        if launch_next == AFTER_WAIT:
+            pdl.launch_next(PDL)
 
-    weights, inputs = weight + rows.to(tl.int64)[:, None] * k, x + tokens[None, :] * k
-    acc = tl.zeros((ROWS, TOKENS) if scale is None else (TOKENS, ROWS), tl.float32)
+    acc, ahead = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((BLOCK, TOKENS), x.dtype.element_ty)
+    ready = m * 0  # the number of tokens that may be read
     for offset in range(begin, end, BLOCK):
         at = offset + tl.arange(0, BLOCK)
-        if scale is None:
-            w = tl.load(weights + at[None, :], mask=(at < end)[None, :], other=0.0, eviction_policy="evict_first")
-            v = tl.load(inputs + at[:, None], mask=(at < end)[:, None] & (tokens < m)[None, :], other=0.0)
-            acc = tl.dot(w, v, acc)
-        else:  # with the tokens as the first operand, Triton picks the MMA that takes both operands from registers
-            w = tl.load(weights.T + at[:, None], mask=(at < end)[:, None], other=0.0, eviction_policy="evict_first")
-            v = tl.load(inputs.T + at[None, :], mask=(at < end)[None, :] & (tokens < m)[:, None], other=0.0)
-            acc = tl.dot(v, _unpack_fp8(w) if w.dtype.is_fp8() else w.to(v.dtype), acc)
+        w = tl.load(weights + at[None, :], mask=(at < end)[None, :], other=0.0, eviction_policy="evict_first")
+        if PRELOAD:  # with the wait inside the loop, Triton's pipeline loads its first blocks of weights before it
+            v = ahead
+            if offset == begin:
+                ready = pdl.wait_for(m, PDL)
+                if launch_next == AFTER_WAIT:
+                    pdl.launch_next(PDL)
+                v = _load_inputs(inputs, at, end, tokens < ready)
+            ahead = _load_inputs(inputs, at + BLOCK, end, tokens < ready)
+            pdl.wait(PDL)  # returns at once, but keeps the assembler from moving that load after the MMAs
+        else:
+            v = _load_inputs(inputs, at, end, tokens < m)
+        acc = tl.dot(_unpack_fp8(w) if w.dtype.is_fp8() else w.to(v.dtype), v, acc)
     pdl.launch_next(PDL)
 
     if scale is not None:
-        acc = acc.T * (2.0**120 if weight.dtype.element_ty.is_fp8() else 1.0) * factor[:, None]
+        acc *= factor[:, None]
     if bias is not None:
         acc += shift[:, None]
     if GATED:
@@ -86,34 +113,9 @@ def _matmul(
     tl.store(out + indices, result, mask=(tokens < m)[None, :] & (columns < n)[:, None])
 
 
-@dataclass(frozen=True)
-class Tiling:
-    rows: int  # weight rows for each program
-    block: int  # the block size along K
-    max_tokens: int  # for each program
-    warps: int
-    stages: int  # software pipelining stages
-
-
-PREFETCH_BYTES = 8 * 2**20
-
-
-def _splits(n: int, k: int) -> int:
-    """The split-K factor, so that a layer with few outputs still fills the GPU. It sets the order of the sums."""
-    return max(1, min(256 // triton.cdiv(n, 64), k // 512))
-
-
-def _tiling(n: int, k: int, weight_bytes: int) -> Tiling:
-    """Chooses a tiling, as tuned on an H200."""
-    if weight_bytes == 1:
-        return Tiling(rows=64, block=256, max_tokens=32, warps=4, stages=3)
-    return Tiling(rows=64, block=128, max_tokens=64, warps=4, stages=4)
-
-
 @functools.cache
-def _shared_memory(device: torch.device) -> int:
-    properties: Any = torch.cuda.get_device_properties(device)
-    return int(properties.shared_memory_per_block_optin)
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
 
 
 def matmul(
@@ -124,16 +126,21 @@ def matmul(
     `gated` applies SwiGLU to the two halves of the outputs. `partial` splits K, and returns the float32 sums of each
     split, (splits, tokens, outputs), for the next kernel to add.
     """
-    m, (rows, k) = len(x), weight.shape
-    n, splits = rows // 2 if gated else rows, _splits(rows, k) if partial else 1
-    tiling, span = _tiling(rows, k, weight.element_size()), triton.cdiv(k, splits * 128) * 128
-    tokens = min(tiling.max_tokens, max(16, triton.next_power_of_2(m)))
-    block_bytes = tiling.block * (tiling.rows * weight.element_size() + tokens * x.element_size())
-    prefetch = 0 if k % 16 else PREFETCH_BYTES // (rows * splits * 128) * 128 // weight.element_size()
+    m, (rows, k), size, gpu = len(x), weight.shape, weight.element_size(), _properties(x.device)
+    layer = tilings.layer_tiling(rows, k, size)
+    span = triton.cdiv(k, (layer.splits if partial else 1) * 128) * 128
+    n, splits = rows // 2 if gated else rows, triton.cdiv(k, span)  # an empty split would skip the wait
+    # A tile of 8 tokens uses another MMA instruction, which only on Hopper is known to give the same bits.
+    if m <= tilings.SMALL_BATCH and gpu.major == 9:
+        tiling, tokens = layer.small, tilings.SMALL_BATCH
+    else:
+        tiling, tokens = layer.large, min(32 * size, max(16, triton.next_power_of_2(m)))
+    stage_bytes = tiling.block * (tiling.rows * size + (0 if tiling.preload else tokens * x.element_size()))
+    prefetch = PREFETCH_BYTES // (rows * splits * 256) * 256 // size
     out = x.new_empty(splits, m, n, dtype=torch.float32) if partial else x.new_empty(m, n)
     _matmul[(triton.cdiv(m, tokens), triton.cdiv(rows, tiling.rows) * splits)](
-        x, weight, scale, bias, out, m, n, k, span, splits, prefetch,
-        tokens, tiling.rows, tiling.block, gated, 32 * tiling.warps, **pdl.options(x.device),
-        num_warps=tiling.warps, num_stages=min(tiling.stages, _shared_memory(x.device) // block_bytes),
+        x, weight, scale, bias, out, m, n, k, span, splits, prefetch, tiling.launch_next,
+        tokens, tiling.rows, tiling.block, gated, tiling.preload, **pdl.options(x.device),
+        num_warps=tiling.warps, num_stages=min(tiling.stages, gpu.shared_memory_per_block_optin // stage_bytes),
     )  # fmt: skip
     return out

@@ -1,8 +1,8 @@
 """Programmatic dependent launch (PDL), with which a kernel starts before the one ahead of it has finished.
 
 Each kernel calls `wait` before it writes anything, or reads what another kernel of the forward pass wrote. Until then
-it may read weights, and the slots and RoPE tables, which are written before the forward pass begins. Its first
-operation is a plain PyTorch one, which waits for those writes. GPUs older than Hopper run the kernels one by one.
+it may read weights, slots, RoPE tables and earlier passes' keys and values. All of those are written before the pass
+begins, with a plain PyTorch operation that waits for them. GPUs older than Hopper run the kernels one by one.
 """
 
 import functools
@@ -35,12 +35,13 @@ def wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, size: tl.tensor) -> None:
-    """Starts to read `size` bytes at each pointer into the L2 cache. Both must be multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r", [pointers.to(tl.int64), size], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+def wait_for(value: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
+    """Waits, and returns this int32. The compiler cannot move a load that depends on the result ahead of the wait."""
+    if PDL:
+        value = tl.inline_asm_elementwise(
+            "griddepcontrol.wait; mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1
+        )
+    return value
 
 
 @triton.jit

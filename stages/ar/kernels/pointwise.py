@@ -45,7 +45,7 @@ def add_and_norm(
     block, parts = triton.next_power_of_2(width), update.numel() // residual.numel()
     _add_and_norm[(rows,)](
         residual, update, post_norm, next_norm, total, normed, eps, width, block, parts,
-        num_warps=8, **pdl.options(residual.device),
+        num_warps=16, **pdl.options(residual.device),
     )  # fmt: skip
     return total, normed
 
