@@ -107,7 +107,8 @@ class Settings(Strict):
     )
     vae_use_tiling: bool | None = Field(
         default=None,
-        description="Runs the VAE in tiles of 512 pixels, which saves memory and changes larger images slightly.",
+        description="Runs the VAE in tiles, which saves memory and changes larger images slightly. The built-in "
+        "families use tiles of 512 pixels.",
     )
     cfg_parallel_size: int | None = Field(
         default=None,

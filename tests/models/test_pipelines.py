@@ -19,6 +19,7 @@ from stagegraph.__main__ import main
 from stages.errors import BadSetup, StageLost
 from stages.execution.runtime import Runtime
 from stages.families import open_model
+from stages.models import glm_image
 from stages.models.generic.messages import Ending
 from tests.support.api_client import (
     EDITS,
@@ -304,6 +305,24 @@ def test_family_diffusers_serves_qwen_image_with_the_stock_code(qwen):
     with serve_in_process(model=str(qwen.folder), family="diffusers") as api:
         assert "generic" in api.links["dit"].spec.target
         assert distance(pixels(post(api, **fields)), stock_pixels(load_stock(qwen.folder), **fields)) == 0
+
+
+@pytest.mark.long
+def test_family_diffusers_serves_glm_image_whose_pipeline_samples_tokens_in_another_stage():
+    pytest.importorskip("torchvision")
+    stock, fields = load_stock(glm_image.DEMO), QUICK | {"size": "256x256"}
+    with serve_in_process(family="diffusers", speech_model="none") as api:
+        for more in ({}, {"image": [noise_image(256, 256)]}):
+            assert distance(pixels(post(api, **fields, **more)), stock_pixels(stock, **fields, **more)) == 0
+
+
+def test_vae_use_tiling_is_diffusers_tiling(flux):
+    fields, stock = QUICK | {"size": "64x64"}, load_stock(flux.folder)
+    whole = stock_pixels(stock, **fields)
+    stock.vae.enable_tiling()
+    with serve_in_process(model=str(flux.folder), vae_use_tiling=True) as api:
+        ours = pixels(post(api, **fields))
+    assert distance(ours, stock_pixels(stock, **fields)) == 0 < distance(ours, whole)
 
 
 def test_from_the_hub_only_the_weights_in_use_are_downloaded(flux, tmp_path):

@@ -15,7 +15,7 @@ NAME = "diffusers"
 STAGES = (
     StageSpec(TEXT_ENCODER, f"{__name__}.running.component_stages:EncoderStage", 10),
     StageSpec(DIT, f"{__name__}.running.dit:PipelineStage", 24),
-    StageSpec(VAE, f"{__name__}.running.component_stages:VaeStage", 3),
+    StageSpec(VAE, f"{__name__}.running.component_stages:VaeStage", 3, ("vae_use_tiling",)),
 )
 
 
@@ -28,6 +28,7 @@ def describe(checkpoint: Checkpoint) -> Model:
     info: PipelineInfo = pkgutil.resolve_name(f"{__name__}.loading.inspection:inspect_pipeline")(checkpoint)
     stages = tuple(spec for spec in STAGES if spec.name in info.stages)
     if info.unsplit_reason:
-        stages = (StageSpec(DIT, STAGES[1].target, sum(spec.weight for spec in STAGES), note=info.unsplit_reason),)
+        weight, settings = sum(spec.weight for spec in STAGES), STAGES[2].settings
+        stages = (StageSpec(DIT, STAGES[1].target, weight, settings, note=info.unsplit_reason),)
     tasks = {"video": PipelineVideoTask.of(info)} if info.video else {"images": PipelineImageTask.of(info)}
     return Model(checkpoint, stages, tasks=tasks)

@@ -22,6 +22,7 @@ class MaskedImageRequest(ImageRequest):
 def make_picture(signature: Signature, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
     mask = request.mask if isinstance(request, MaskedImageRequest) else None
     inputs = {"images": request.sources, "mask": mask, "fit_images": signature.redraws_source}
+    inputs["as_list"] = signature.sources[1] > 1
     # Without `max_area`, some editing pipelines would scale the size to about a megapixel.
     own = {"max_area": math.prod(request.frame.canvas)}
     return _run(_call(signature, request, own, Delivery(request.frame, request.encoding), inputs), stages)

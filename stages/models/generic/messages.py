@@ -43,6 +43,7 @@ class PipelineCall:
     seed: int
     delivery: Delivery
     images: Sequence[Pixels] = ()
+    as_list: bool = False  # the pipeline takes several images, and so wants even one in a list
     mask: Pixels | None = None  # white where the image is to change
     fit_images: bool = False  # the images are to be laid on the canvas exactly where the result is cut from it
     scheduler: str | None = None

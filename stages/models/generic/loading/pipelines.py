@@ -40,6 +40,8 @@ class Pipelines:
                     self.components[name] = weightless.build(name, component, runtime, read_buffers=stage == DIT)
             if isinstance(encoder := self.components[name], CLIPTextModel) and not hasattr(encoder, "text_model"):
                 vars(encoder)["text_model"] = encoder  # transformers has flattened it, and `clip_skip` looks there
+        if runtime.options.vae_use_tiling:
+            self._enable_tiling()
         self.tokenizers = prompts.guard_tokenizers(self.components)
         self._built: dict[str, Any] = {}
         self._parameters: dict[str, dict[str, signatures.Parameter]] = {}
@@ -65,6 +67,13 @@ class Pipelines:
             elif type(value) in (list, dict, set):
                 vars(pipeline)[name] = copy.copy(value)
         return pipeline
+
+    def _enable_tiling(self) -> None:
+        """The tiles have the size that the VAE's own class chooses."""
+        vae = self.components.get("vae")
+        if not hasattr(vae, "use_tiling"):
+            raise BadSetup(f"vae_use_tiling: {self.layout.kind.__name__} has no VAE that can run in tiles")
+        vae.enable_tiling()  # type: ignore[union-attr]
 
     def _build(self, kind: Any) -> Any:
         if self.layout.is_modular:

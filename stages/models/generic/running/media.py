@@ -23,7 +23,7 @@ def image_arguments(call: PipelineCall) -> dict[str, Any]:
         return _on_canvas(whole, call.delivery.frame) if call.fit_images else whole
 
     images = [*map(image, call.images)]
-    arguments: dict[str, Any] = {"image": images if len(images) > 1 else images[0]} if images else {}
+    arguments: dict[str, Any] = {"image": images if call.as_list else images[0]} if images else {}
     return arguments | ({} if call.mask is None else {"mask_image": image(call.mask)})
 
 
