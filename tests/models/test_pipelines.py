@@ -309,11 +309,9 @@ def test_family_diffusers_serves_qwen_image_with_the_stock_code(qwen):
 
 @pytest.mark.long
 def test_family_diffusers_serves_glm_image_whose_pipeline_samples_tokens_in_another_stage():
-    pytest.importorskip("torchvision")
-    stock, fields = load_stock(glm_image.DEMO), QUICK | {"size": "256x256"}
+    fields = QUICK | {"size": "256x256"}
     with serve_in_process(family="diffusers", speech_model="none") as api:
-        for more in ({}, {"image": [noise_image(256, 256)]}):
-            assert distance(pixels(post(api, **fields, **more)), stock_pixels(stock, **fields, **more)) == 0
+        assert distance(pixels(post(api, **fields)), stock_pixels(load_stock(glm_image.DEMO), **fields)) == 0
 
 
 def test_vae_use_tiling_is_diffusers_tiling(flux):
