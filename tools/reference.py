@@ -253,6 +253,7 @@ RELEASED = ROOT / "tests/golden/released_signatures.txt"  # one `module:name(par
 ALSO_RELEASED = ["stagegraph.pipeline:RequestError", "stages.errors:BadSetup"]
 NOT_STABLE = [
     *(f"stages.execution.runtime:Runtime{method}" for method in (".load", ".tensor", ".quantize", ".compile")),
+    "stages.contract:Stages.delegate",
     *(f"stages.contract:Stage{method}" for method in ("", ".has_room", ".joins")),
     *(f"stages.requests.task:Task{method}" for method in ("", ".resolve", ".abilities")),
     *(f"stages.requests.task:Task{method}" for method in (".default_names", ".with_defaults")),
