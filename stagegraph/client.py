@@ -40,6 +40,8 @@ class Rollouts:
     trajectory_latents: Tensor | None = None  # (rows, window + 1, patches, channels)
     trajectory_timesteps: Tensor | None = None  # (rows, window), from 0 to 1000
     trajectory_log_probs: Tensor | None = None
+    pooled_prompt_embeds: Tensor | None = None  # for the pipelines that have them, such as FLUX.1's
+    negative_pooled_prompt_embeds: Tensor | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,6 +17,9 @@ from stages import hub
 from stages.errors import BadSetup
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_FILE = re.compile(rf"({HUB_ID.pattern})/(\w[^/]*(?:/\w[^/]*)*)")
+WEIGHT_SUFFIXES, PICKLE_SUFFIXES = (".safetensors", ".gguf"), (".ckpt", ".pt", ".pth", ".bin")
+HALF_VARIANTS = ("bf16", "fp16")
 ROOT = "."  # the part name of a checkpoint that is one model, with no subfolders
 # Matches a whole string, which is kept, or else a comma before a closing bracket. Some released configs have those.
 TRAILING_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*")|,(?=\s*[]}])')
@@ -30,6 +33,9 @@ class Checkpoint:
     dummy: bool = False  # random weights at the sizes that the configs give
     files: tuple[str, ...] = ()  # if given, only these files of the source are the checkpoint
     headers_only: bool = False  # no weights are fetched; `shapes` reads their headers from the hub
+    variant: str | None = None  # such as fp16; a part that is not stored in it is loaded from its usual files
+    # The parts that come from a folder or a file of their own, by name. None leaves a part out.
+    parts: tuple[tuple[str, "Checkpoint | None"], ...] = ()
 
     @classmethod
     def find(cls, model: str, *, dummy: bool = False, revision: str | None = None) -> "Checkpoint":
@@ -42,10 +48,40 @@ class Checkpoint:
         return cls(model, hub.resolve(model, revision), dummy)
 
     @classmethod
+    def find_file(cls, name: str, *, dummy: bool = False, revision: str | None = None) -> "Checkpoint | None":
+        """One file of weights, as a path or as `owner/repository/file`. None if the name is not that of a file."""
+        file = Path(name).expanduser()
+        if file.is_dir() or not (file.is_file() or file.suffix in (*WEIGHT_SUFFIXES, *PICKLE_SUFFIXES)):
+            return None
+        if file.suffix not in WEIGHT_SUFFIXES:
+            raise BadSetup(f"model: {name!r} is not a .safetensors or .gguf file, and a pickle is never read")
+        if file.is_file():
+            refuse_revision(name, revision)
+            return cls(str(file.parent.resolve()), dummy=dummy, files=(file.name,))
+        if not (found := HUB_FILE.fullmatch(name)):
+            raise BadSetup(f"model: {name!r} is neither a file on this machine nor owner/repository/file on the hub")
+        return cls(found[1], hub.resolve(found[1], revision), dummy, files=(found[2],))
+
+    @classmethod
     def cached(cls, model: str) -> "Checkpoint | None":
         """The copy of a one-part hub model that this machine has, found without asking the hub for a newer one."""
         weights = try_to_load_from_cache(model, "model.safetensors")
         return cls(model, Path(weights).parent.name) if isinstance(weights, str) else None
+
+    @property
+    def label(self) -> str:
+        """Its source, and where each part comes from that is not the source's own."""
+        others = [
+            f"{name}={'/'.join([part.source, *part.files]) if part else 'none'}" for name, part in sorted(self.parts)
+        ]
+        return f"{self.source} with {', '.join(others)}" if others else self.source
+
+    def locate(self, part: str) -> tuple["Checkpoint", str]:
+        """The checkpoint that has this part's weights, and the part's name there."""
+        if (other := dict(self.parts).get(part)) is None:
+            return self, part
+        other = replace(other, dummy=self.dummy, headers_only=self.headers_only, variant=self.variant)
+        return other, part if not other.files and other.path(part).is_dir() else ROOT
 
     def path(self, name: str, *, weights: bool = False) -> Path:
         """A file or folder of the checkpoint. From the hub, only that part's weights are fetched."""
@@ -77,16 +113,12 @@ class Checkpoint:
 
     def weight_files(self, part: str) -> list[str]:
         """The safetensors files that a part is loaded from, whether or not they have been fetched."""
-        root, listed = self.path(ROOT), self._listing()
-        names = {*listed, *(file.relative_to(root).as_posix() for file in (root / part).glob("*"))}
-        own = sorted(PurePosixPath(name).name for name in names if PurePosixPath(name).parent == PurePosixPath(part))
-        # A variant such as model.fp16.safetensors has a second dot, and the libraries load it only on request.
-        if indexes := [name for name in own if re.fullmatch(r"[^.]+\.safetensors\.index\.json", name)]:
-            files = {file for name in indexes for file in self.read(f"{part}/{name}").get("weight_map", {}).values()}
-        else:
-            files = {name for name in own if re.fullmatch(r"[^.]+\.safetensors", name)}
-        paths = sorted(PurePosixPath(part, file).as_posix() for file in files)
-        return [path for path in paths if fnmatch.fnmatchcase(path, _weights_pattern(part))]
+        return self._files_of(part, self.variant_of(part))
+
+    def variant_of(self, part: str) -> str | None:
+        """The variant that a part is loaded from. Unless one is asked for, that is none if it has the usual files."""
+        choices = (self.variant, None, *HALF_VARIANTS)
+        return next((variant for variant in choices if self._files_of(part, variant)), None)
 
     def shapes(self, name: str) -> Shapes:
         """The tensors of one safetensors file, from its header."""
@@ -140,10 +172,30 @@ class Checkpoint:
             _check_file(self.file(name))
 
     def _files_to_fetch(self, part: str) -> list[str]:
-        """A part may also be there in variants, such as fp16, which are never loaded."""
-        offered = fnmatch.filter(self._listing(), _weights_pattern(part))
-        has_variants = any(re.search(r"\.(fp16|bf16|fp32|non_ema|ema)[.-]", name) for name in offered)
-        return (has_variants and self.weight_files(part)) or [_weights_pattern(part)]
+        """A part may also be there in variants, such as fp16, of which only one is loaded."""
+        pattern = self._weights_pattern(part)
+        has_variants = any(PurePosixPath(name).name.count(".") > 1 for name in fnmatch.filter(self._listing(), pattern))
+        return (has_variants and self.weight_files(part)) or [pattern]
+
+    def _files_of(self, part: str, variant: str | None) -> list[str]:
+        """A variant's files are named as in model.fp16.safetensors, and model.safetensors.index.fp16.json."""
+        root, mark = self.path(ROOT), re.escape(f".{variant}") if variant else ""
+        names = {*self._listing(), *(file.relative_to(root).as_posix() for file in (root / part).glob("*"))}
+        own = sorted(PurePosixPath(name).name for name in names if PurePosixPath(name).parent == PurePosixPath(part))
+        if indexes := [name for name in own if re.fullmatch(rf"[^.]+\.safetensors\.index{mark}\.json", name)]:
+            files = {file for name in indexes for file in self.read(f"{part}/{name}").get("weight_map", {}).values()}
+        else:
+            files = {name for name in own if re.fullmatch(rf"[^.]+{mark}\.safetensors", name)}
+        return fnmatch.filter(
+            sorted(PurePosixPath(part, file).as_posix() for file in files), self._weights_pattern(part)
+        )
+
+    def _weights_pattern(self, part: str) -> str:
+        """At the root, some repositories hold the same weights again under another name."""
+        if part != ROOT:
+            return f"{part}/*.safetensors"
+        is_diffusers = "_class_name" in self.read("config.json", required=False)
+        return "diffusion_pytorch_model[.-]*safetensors" if is_diffusers else "model*.safetensors"
 
     def _listing(self) -> list[str]:
         """The hub's files for this commit, as far as the cache knows them."""
@@ -153,11 +205,6 @@ class Checkpoint:
 def refuse_revision(model: str, revision: str | None) -> None:
     if revision is not None:
         raise BadSetup(f"revision: only a hub id has revisions, and {model!r} is on this machine")
-
-
-def _weights_pattern(part: str) -> str:
-    """At the root, some repositories hold the same weights again under another name."""
-    return "model*.safetensors" if part == ROOT else f"{part}/*.safetensors"
 
 
 def _check_file(file: Path) -> None:

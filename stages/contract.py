@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from stages.cache_config import CacheConfig
 from stages.checkpoint import Checkpoint
-from stages.errors import BadRequest, Conflict
+from stages.errors import BadRequest
 from stages.messages import CallContext, Command, Encoding, ImageRequest, Pixels, Usage
 from stages.requests.context import Flow, RequestContext, Upload
 from stages.requests.fields import sampling_of, seed_of
@@ -26,6 +26,7 @@ from stages.requests.image_fields import (
 from stages.requests.image_generation import ImageGeneration
 from stages.requests.task import Task
 from stages.requests.video import VisionLimits
+from stages.requests.weights import check_weights
 from stages.sizes import Size, Sizes
 from stages.text.conversation import MAX_VIDEOS, Conversation
 from stages.text.fields import TextFields, VisionTextFields
@@ -189,6 +190,7 @@ class StageSpec:
     defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # its own, for fields of StageOptions
     retry: bool = True  # False if a call must never be made twice, or if its inputs are too long to keep for a replay
     note: str | None = None  # what `stagegraph check` tells the operator about this stage
+    takes_loras: bool = False  # beside a trainable stage, it applies the parts of LoRAs that are for its own models
 
 
 class Stages(Protocol):
@@ -254,7 +256,7 @@ class ImageTask(Task):
 
         def generation(sources: Sequence[Upload[Pixels]]) -> ImageGeneration:
             request = self._request(fields, sources)
-            _check_weights(fields, context)
+            check_weights(fields, context, fields.weights_id)
             stated = fields.model_dump(exclude_none=True) | fields.extra_params
             unused = [name for name in (self.unused(request) if self.unused else ()) if name in stated]
             return ImageGeneration(context, fields, self.flow, request, ignored + unused, self.edit_notice)
@@ -339,15 +341,6 @@ class ImageTask(Task):
         if len(sources) < self.sources[0]:
             raise BadRequest("image", f"this model needs at least {self.sources[0]} to edit, got {len(sources)}")
         return request
-
-
-def _check_weights(fields: ImageFields, context: RequestContext) -> None:
-    if fields.weights_id and not context.weights:
-        raise Conflict("weights_id: this model takes no weight updates, so it does not have those weights")
-    if context.weights and fields.lora and fields.lora.name not in (loras := context.weights.options.loras):
-        raise BadRequest(
-            "lora", f"{fields.lora.name!r} is not registered; this server has {', '.join(loras) or 'none'}"
-        )
 
 
 @dataclass(frozen=True)

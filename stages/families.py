@@ -9,7 +9,7 @@ import logging
 from importlib.metadata import entry_points
 from typing import Any
 
-from stages.checkpoint import ROOT, Checkpoint
+from stages.checkpoint import ROOT, WEIGHT_SUFFIXES, Checkpoint
 from stages.contract import Model
 from stages.errors import BadSetup
 from stages.models import (
@@ -24,6 +24,7 @@ from stages.models import (
     qwen_image,
     wav2vec2,
 )
+from stages.models.generic.sources import Sources
 from stages.models.piper import files as piper_files
 
 FAMILIES = (piper, glm_image, qwen_image, bagel, lance, qwen3_tts, qwen3_aligner, wav2vec2, causal_lm)
@@ -34,11 +35,17 @@ log = logging.getLogger(__name__)
 
 
 def open_model(
-    name: str | None, *, dummy: bool = False, revision: str | None = None, family: str | None = None
+    name: str | None,
+    *,
+    dummy: bool = False,
+    revision: str | None = None,
+    family: str | None = None,
+    **sources: Any,
 ) -> Model:
     """Describes the checkpoint in a folder or at a hub id, or else the demo. `revision` is a branch, tag or commit.
 
-    The built-in families are asked first, then the plugins, then the generic one. `family="diffusers"` picks that.
+    The built-in families are asked first, then the plugins, then the generic one. That one is picked outright by
+    `family="diffusers"`, by a single file, and by any of the keys of `Sources`.
     """
     if name is None or name == DEMO_NAME:
         name = str(glm_image.DEMO)
@@ -49,9 +56,12 @@ def open_model(
     checkpoint = (
         piper_files.find(piper_files.DEFAULT if name == VOICE_NAME else name, revision)
         or lance.find(name, dummy=dummy, revision=revision)
+        or Checkpoint.find_file(name, dummy=dummy, revision=revision)
         or Checkpoint.find(name, dummy=dummy, revision=revision)
     )
-    return generic.describe(checkpoint) if family == generic.NAME else _describe(checkpoint, name)
+    assembled = Sources(**sources).applied_to(checkpoint, is_file=name.endswith(WEIGHT_SUFFIXES))
+    is_generic = family == generic.NAME or assembled != checkpoint
+    return generic.describe(assembled) if is_generic else _describe(checkpoint, name)
 
 
 def open_default_aligner(voice: Model) -> Model | None:

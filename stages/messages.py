@@ -27,8 +27,7 @@ class Weights:
 
     version: int = 0
     manifest: str | None = None  # that version's file in the store; None for the checkpoint as it is
-    lora: str | None = None  # a registered name
-    lora_scale: float = 1.0
+    loras: tuple[tuple[str, float], ...] = ()  # registered names, each with its scale
 
 
 class ProgressLevel(IntEnum):

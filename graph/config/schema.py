@@ -148,13 +148,33 @@ class ModelConfig(Settings):
     """One model, with any voice beside it."""
 
     model: Name | None = Field(
-        default=None, description="A folder or a hub id, with safetensors weights. The default is the demo model."
+        default=None,
+        description="A folder or a hub id with safetensors weights, or a single-file checkpoint of a diffusers "
+        "pipeline. The default is the demo model.",
     )
     revision: Revision | None = Field(default=None, description="A branch, tag or commit of `model` on the hub.")
     family: Literal["auto", "diffusers"] = Field(
         default="auto",
         description="`diffusers` runs `model` with diffusers' own pipeline, even if a built-in family or a plugin "
         "recognises it.",
+    )
+    base_model: Name | None = Field(
+        default=None,
+        description="The diffusers folder or hub id that has the configs for a single-file `model`, and the components "
+        "that the file lacks. The default is the one that diffusers infers from the file.",
+    )
+    variant: Annotated[str, Field(pattern=r"^\w+$")] | None = Field(
+        default=None,
+        description="The variant of a diffusers pipeline's weights to load, such as `fp16`. By default, a variant is "
+        "loaded only for a component that has no other weights.",
+    )
+    components: Annotated[dict[Name, Name], BeforeValidator(from_json)] = Field(
+        default={},
+        description="Replaces components of a diffusers pipeline, each with a folder, a hub id, a `.safetensors` or "
+        "`.gguf` file, or `none`.",
+    )
+    controlnets: Annotated[dict[Name, Name], BeforeValidator(from_json)] = Field(
+        default={}, description="The ControlNets that a request may name, as a mapping from name to folder or hub id."
     )
     served_model_name: Name | None = Field(
         default=None, description="The name that clients use. The default is `model`."

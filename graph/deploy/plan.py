@@ -67,6 +67,7 @@ def plan_stages(
             tuning = _tuning(config, section)
             # The model's other stages look in the store to see whether it is asleep.
             tunings |= {key: {"store": tuning["store"]} for key in specs if owners[key][0] == owners[trained][0]}
+            tunings |= {key: tuning for key in tunings if key in specs and specs[key].takes_loras}
             tunings[trained] = tuning
     gpus = gpus or Gpus(count_gpus() if config.stated_gpus is None else config.stated_gpus)
     groups, placements = _group_and_place(config, served, configs, gpus, running)

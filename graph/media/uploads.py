@@ -85,34 +85,34 @@ class Uploads:
     async def is_picture(self, data: bytes) -> bool:
         return await self.probe(lambda: is_picture(data))
 
-    async def add_pictures(self, given: Sequence[Any], sizes: Sizes) -> list[Upload[Pixels]]:
+    async def add_pictures(self, given: Sequence[Any], sizes: Sizes, field: str = "image") -> list[Upload[Pixels]]:
         if len(given) > MAX_SOURCES:
-            raise BadRequest("image", f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
+            raise BadRequest(field, f"at most {MAX_SOURCES} pictures may be given, got {len(given)}")
         pictures: list[Upload[Pixels]] = []
         for item in given:
-            pictures.append(await self.add_picture(await self.fetch(item, "image"), sizes))
+            pictures.append(await self.add_picture(await self.fetch(item, field), sizes, field))
             if sum(picture.value.size // 3 for picture in pictures) > sizes.source_pixels:
-                raise BadRequest("image", f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
+                raise BadRequest(field, f"once resized, the pictures may have {sizes.source_pixels} pixels in all")
         return pictures
 
-    async def add_picture(self, data: bytes, sizes: Sizes) -> Upload[Pixels]:
-        size = await self.probe(lambda: probe_picture(data))
-        width, height = sizes.for_source(size)
+    async def add_picture(
+        self, data: bytes, sizes: Sizes, field: str = "image", read: Callable[..., tuple[Size, Pixels]] = read_picture
+    ) -> Upload[Pixels]:
+        def decode() -> tuple[Size, Pixels]:
+            with _naming(field):
+                return read(data, sizes)
+
+        with _naming(field):
+            size = await self.probe(lambda: probe_picture(data))
+            width, height = sizes.for_source(size)
         working = DECODING_BYTES * max(math.prod(size), width * height)
-        self._uploads.append(Upload(size, _blank(height, width), lambda: read_picture(data, sizes), working))
+        self._uploads.append(Upload(size, _blank(height, width), decode, working))
         return self._uploads[-1]
 
     async def add_mask(self, item: Any, field: str, sizes: Sizes, *, by_alpha: bool) -> Upload[Pixels]:
+        convert = mask_from_alpha if by_alpha else mask_from_grey
         data = await self.fetch(item, field)
-
-        def decode() -> tuple[Size, Pixels]:
-            with _naming(field):
-                return read_picture(data, sizes, mask_from_alpha if by_alpha else mask_from_grey)
-
-        with _naming(field):
-            upload = await self.add_picture(data, sizes)
-        upload.decode = decode
-        return upload
+        return await self.add_picture(data, sizes, field, lambda data, sizes: read_picture(data, sizes, convert))
 
     async def add_clip(self, data: bytes, limits: ClipLimits) -> Upload[Clip]:
         plan, abandoned = await self.probe(lambda: probe_clip(data, limits)), self._abandoned

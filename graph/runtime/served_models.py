@@ -46,7 +46,8 @@ def _open_section(config: ModelConfig) -> ServedModels:
     for key in ("speech_model", "aligner"):
         if getattr(config, f"{key}_revision") and getattr(config, key) in (None, "none"):
             raise BadSetup(f"{key}_revision: needs a hub id in {key}")
-    main = open_model(config.model, dummy=dummy, revision=config.revision, family=config.family)
+    sources = config.model_dump(include={"base_model", "variant", "components", "controlnets"})
+    main = open_model(config.model, dummy=dummy, revision=config.revision, family=config.family, **sources)
     if "align" in main.tasks:
         raise BadSetup(f"model: {config.model!r} is an aligner; name it in aligner=, beside a speech model")
     models, missing = {config.served_model_name or config.model or DEMO_NAME: main}, {}

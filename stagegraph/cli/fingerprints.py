@@ -49,9 +49,14 @@ class Fingerprints:
         return not all(str(row.get("voice")).casefold() in task.voices for task in self.speech_tasks)
 
     def _weights(self, checkpoint: Checkpoint) -> list[Any]:
+        others = [self._part(part) for _, part in checkpoint.parts if part]
         if checkpoint.revision is not None:
-            return [checkpoint.source, checkpoint.revision, checkpoint.files]
-        return [checkpoint.source, checkpoint.files, self._files(Path(checkpoint.source))]
+            return [checkpoint.source, checkpoint.revision, checkpoint.files, *others]
+        return [checkpoint.source, checkpoint.files, self._files(Path(checkpoint.source)), *others]
+
+    def _part(self, part: Checkpoint) -> list[Any]:
+        """A single file may lie in a folder of many other models."""
+        return self._files(part.file(*part.files)) if part.files and part.revision is None else self._weights(part)
 
     def _files(self, path: Path) -> list[tuple[str, int, int]]:
         files = sorted(file for file in ([path] if path.is_file() else self._model_files(path)) if file.is_file())

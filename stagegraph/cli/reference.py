@@ -27,6 +27,8 @@ def compare(model: Model, args: Namespace) -> int:
         raise BadSetup("--against-reference: diffusers has no pipeline for this family, so nothing was compared")
     if checkpoint.dummy:
         raise BadSetup("--against-reference: needs stored weights, and load_format is dummy")
+    if checkpoint.parts:
+        raise BadSetup("--against-reference: compares only a whole folder, without components or controlnets")
     fields: Row = DEFAULT_FIELDS | {"size": str(task.sizes.default)} | read_fields(args.set)
     if unknown := fields.keys() - {*DEFAULT_FIELDS, "size", "negative_prompt"}:
         raise BadSetup(
@@ -44,7 +46,8 @@ def compare(model: Model, args: Namespace) -> int:
     gc.collect()
     torch.cuda.empty_cache()
 
-    reference = pipeline_class.from_pretrained(checkpoint.path(ROOT), dtype=torch.bfloat16 if gpu else torch.float32)
+    dtype = torch.bfloat16 if gpu else torch.float32
+    reference = pipeline_class.from_pretrained(checkpoint.path(ROOT), dtype=dtype, variant=checkpoint.variant)
     if gpu:
         reference.enable_model_cpu_offload()
     # diffusers always samples, over the whole vocabulary, so make it greedy over the valid image tokens.

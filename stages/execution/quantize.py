@@ -51,7 +51,9 @@ class QuantizedLinear(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.matmul(Scaled(*quantize_rowwise(x, "fp8")) if self.quantize_inputs else Scaled(x), x.dtype).dense()
+        rows = x.reshape(-1, self.in_features)
+        scaled = Scaled(*quantize_rowwise(rows, "fp8")) if self.quantize_inputs else Scaled(rows)
+        return self.matmul(scaled, x.dtype).dense().view(*x.shape[:-1], self.out_features)
 
     def matmul(self, x: Scaled, dtype: torch.dtype) -> Scaled:
         """With `quantize_inputs`, `x` is in fp8. Each token has its own scale, so its rounding depends on no other."""

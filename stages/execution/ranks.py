@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from stages.contract import Job, Stage, StageOptions, StageSpec
 from stages.core.step_loop import load_stage
-from stages.errors import StageLost
+from stages.errors import BadRequest, StageLost
 from stages.messages import Command
 
 LOADING = timedelta(hours=2)  # the longest that one rank waits for another, which may be downloading weights
@@ -87,8 +87,9 @@ class Leader(Stage[Job]):
     def step(self, jobs: Sequence[Job]) -> None:
         with self._together("step", {job.relayed[0]: (job.input_queue, job.input_ended) for job in jobs}):
             self.stage.step(jobs)
-            for failure in (job.failure for job in jobs if job.failure):
-                raise failure  # the other ranks may be waiting for this job's tensors
+            # Every rank refuses a bad request at the same point. After any other failure, they may be out of step.
+            for failure in (job.failure for job in jobs if job.failure and not isinstance(job.failure, BadRequest)):
+                raise failure
 
     def release(self, job: Job) -> None:
         if not self.broken:

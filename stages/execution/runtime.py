@@ -39,6 +39,14 @@ def _empty_weights() -> Any:
     return init_empty_weights(include_buffers=False)
 
 
+def empty_model(kind: Any, folder: Path) -> Any:
+    """A diffusers or transformers model at the sizes of the folder's config, with its parameters on the meta device."""
+    with _empty_weights():
+        if hasattr(kind, "config_class"):
+            return kind(kind.config_class.from_pretrained(folder))
+        return kind.from_config(kind.load_config(folder))
+
+
 class Runtime:
     """A stage's device and dtype, with the means to load, quantise and compile its modules as the options ask."""
 
@@ -63,22 +71,27 @@ class Runtime:
 
         With offloading or quantisation it stays in host memory until `weights.move_to_device`, which warm-up calls.
         """
-        folder = self.checkpoint.path(part, weights=not self.checkpoint.dummy)
-        from_transformers = hasattr(kind, "config_class")
-        if self.checkpoint.dummy:
-            with _empty_weights():
-                config = kind.config_class.from_pretrained(folder) if from_transformers else kind.load_config(folder)
-                module = kind(config) if from_transformers else kind.from_config(config)
-            self._init_random(module)
+        checkpoint, part = self.checkpoint.locate(part)
+        folder = checkpoint.path(part, weights=not checkpoint.dummy)
+        if checkpoint.dummy:
+            self._init_random(module := empty_model(kind, folder))
         else:
             # By default, transformers may fetch kernels from the hub and run them in place of its own layers.
-            own = {"use_kernels": False} if from_transformers else {}
+            own: dict[str, Any] = {"use_kernels": False} if hasattr(kind, "config_class") else {}
+            own["variant"] = checkpoint.variant_of(part)
             module, found = kind.from_pretrained(
                 folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **own
             )
             if missing := sorted(found["missing_keys"]):  # the libraries would initialise them at random
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
         return self._place(module)
+
+    def load_converted(self, kind: Any, part: str, convert: Callable[[], nn.Module]) -> Any:
+        """Like `load`, for a part whose config is the checkpoint's, and whose weights `convert` reads from a file."""
+        if self.checkpoint.dummy:
+            self._init_random(module := empty_model(kind, self.checkpoint.path(part)))
+            return self._place(module)
+        return self._place(convert())
 
     def load_module(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
         """Like `load`, for a module that `build` makes. Its keys in the checkpoint begin with `prefix`."""

@@ -33,7 +33,9 @@ class Uploads(Protocol):
 
     async def is_picture(self, data: bytes) -> bool: ...
 
-    async def add_pictures(self, given: Sequence[Any], sizes: Sizes) -> Sequence[Upload[Pixels]]: ...
+    async def add_pictures(
+        self, given: Sequence[Any], sizes: Sizes, field: str = "image"
+    ) -> Sequence[Upload[Pixels]]: ...
 
     async def add_mask(self, item: Any, field: str, sizes: Sizes, *, by_alpha: bool) -> Upload[Pixels]:
         """A picture that is white where an edit applies. With `by_alpha`, that is where the file is transparent."""

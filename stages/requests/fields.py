@@ -46,7 +46,7 @@ class Fields(BaseModel):
                 field = cls.ALIASES.get(name, name)
                 if name in options and (layer is extra or name not in cls.model_fields):
                     model_options[name] = option_value(value, name)
-                elif name in cls.REFUSED and name not in takes:
+                elif name in cls.REFUSED and field not in takes:
                     cls.refuse(name, value, prefix)
                 elif field in cls.model_fields:
                     values[field] = value

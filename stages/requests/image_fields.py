@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -14,6 +14,7 @@ from stages.sizes import Size, Sizes
 
 MAX_PROMPT = 32_000
 MAX_SOURCES = 16
+MAX_LORAS = 16
 SOURCE_FIELDS = ("image", "images", "url")
 SIZE_FIELDS = ("size", "width", "height")
 LORA_ALIASES = {"lora_name": "name", "adapter": "name", "lora_scale": "scale"}
@@ -28,12 +29,13 @@ class Lora(Fields):
 class DiffusionFields(Fields):
     """Those of both images and videos."""
 
-    ALIASES: ClassVar[Mapping[str, str]] = {**Fields.ALIASES, "cfg_scale": "true_cfg_scale"}
+    ALIASES: ClassVar[Mapping[str, str]] = {**Fields.ALIASES, "cfg_scale": "true_cfg_scale", "loras": "lora"}
     REFUSED: ClassVar[Refused] = {
         **dict.fromkeys(("mask", "mask_image", "markup", "reference_image", "image", "images", "url", "lora"), ()),
         **dict.fromkeys(
             ("negative_prompt", "system_prompt", "flow_shift", "guidance_scale_2", "layers", "resolution"), ()
         ),
+        **dict.fromkeys(("scheduler", "controlnet", "control_image", "loras"), ()),
         **dict.fromkeys(("timesteps", "sigmas", "latents", "previous_request_id", "encrypted_edit_state"), ()),
         **dict.fromkeys(("strength", "num_frames", "frame_count", "repetition_penalty"), (1, "1", "1.0")),
         "background": ("auto", "opaque"),
@@ -51,6 +53,7 @@ class DiffusionFields(Fields):
     true_cfg_scale: float | None = Field(None, ge=0, le=20)
     flow_shift: float | None = Field(None, ge=0.01, le=100)
     seed: Seed | None = None
+    lora: Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS)] | None = None
     quality: str | None = None
     return_stage_metrics: bool = False
     extra_params: dict[str, Any] = Field({})
@@ -69,6 +72,13 @@ class DiffusionFields(Fields):
             raise ValueError("must be WIDTHxHEIGHT, such as 1024x768, or auto")
         return None if size == "auto" else size
 
+    @field_validator("lora", mode="before", json_schema_input_type=str | Lora | list[str | Lora] | None)
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [*map(_lora_by_name, given[: MAX_LORAS + 1])] or None
+        return [_lora_by_name(given)] if given else None
+
     def with_steps_renamed(self) -> Self:
         return self.model_copy(update={"num_inference_steps": self.num_inference_steps or self.steps, "steps": None})
 
@@ -82,7 +92,6 @@ class ImageFields(DiffusionFields):
     ALIASES: ClassVar[Mapping[str, str]] = {**DiffusionFields.ALIASES, "num_outputs_per_prompt": "n"}
 
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
-    lora: Lora | None = None
     weights_id: str | None = None  # any other weights are a 409
     n: int = Field(1, ge=1, le=10)
     temperature: float | None = Field(None, ge=0, le=100)
@@ -96,16 +105,6 @@ class ImageFields(DiffusionFields):
     progress: bool = False
     event_format: Literal["openai", "vllm-omni"] = "openai"
     content_format: Literal["list", "string"] = "list"
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _by_name(cls, lora: Any) -> Any:
-        """Only its name and scale are read. A path in it is never opened."""
-        if isinstance(lora, dict) and lora:
-            lora = by_name(without_nulls(lora, "lora").items(), LORA_ALIASES)
-            if "name" not in lora:
-                raise ValueError("must have the name of a LoRA that this server has registered")
-        return {"name": lora} if lora and isinstance(lora, str) else lora or None
 
     @field_validator("output_format", mode="before")
     @classmethod
@@ -133,6 +132,15 @@ class ImageFields(DiffusionFields):
             **{name: getattr(self, name) is not None and not samples_tokens for name in TOKEN_FIELDS},
         }
         return [name for name, is_idle in idle.items() if is_idle]
+
+
+def _lora_by_name(lora: Any) -> Any:
+    """Only its name and scale are read. A path in it is never opened."""
+    if isinstance(lora, dict):
+        lora = by_name(without_nulls(lora, "lora").items(), LORA_ALIASES)
+        if "name" not in lora:
+            raise ValueError("must have the name of a LoRA that this server has registered")
+    return {"name": lora} if isinstance(lora, str) else lora
 
 
 def pop_sources(fields: dict[str, Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from stages.outputs import Event, Modality, Output, OutputKind
 from stages.requests.context import Flow, RequestContext
 from stages.requests.image_fields import ImageFields
 from stages.requests.task import Generation
+from stages.requests.weights import pinned_weights
 from stages.streams import closing, merge
 
 SMALL_BYTES = 128 * 2**10  # of image files, which are then encoded in under a millisecond
@@ -117,12 +118,9 @@ class ImageGeneration(Generation[ImageFields]):
 
     async def _events(self, view: OutputKind, name: str | None) -> AsyncGenerator[Event, None]:
         versions, fields = self.context.weights, self.fields
-        pinned = versions.using(fields.weights_id, self.context.deadline) if versions else None
-        async with pinned or contextlib.nullcontext(Weights()) as weights:
+        async with pinned_weights(fields, self.context, fields.weights_id) as weights:
             if versions:
                 self._version = {"weights_version": weights.version, "weights_id": versions.weights_id}
-            if fields.lora:
-                weights = dataclasses.replace(weights, lora=fields.lora.name, lora_scale=fields.lora.scale)
             self.samples = [self.with_weights(sample, weights) for sample in self.samples]
             async with contextlib.aclosing(super().events(view, name)) as events:
                 async for event in events:

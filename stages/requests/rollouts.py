@@ -1,5 +1,6 @@
 """What a trainer asks of an image model, and what comes back. Imports no torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,8 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.errors import BadRequest
 from stages.messages import ImageRequest
 
+MAX_REPLY_MB = 2000
 Floats = NDArray[np.float32]
 Prompt = str | NDArray[Any]  # text; token ids (length,) with the template applied; or embeddings (length, width)
 
@@ -55,11 +58,19 @@ class Rollout:
     notice: str | None = None
 
 
+def check_reply_size(request: RolloutRequest, latents: float, other_floats: int = 0) -> None:
+    """`latents` counts the values of one row's latents at one step."""
+    kept = 2 + (request.sde.size or request.image.steps - 1) if request.sde else 1
+    row_bytes = 4 * (kept * latents + other_floats) + 3 * math.prod(request.image.frame.size)
+    if (megabytes := len(request.rows) * row_bytes / 1e6) > MAX_REPLY_MB:
+        raise BadRequest("n", f"the pictures and latents would take {megabytes:.0f} MB, and may take {MAX_REPLY_MB}")
+
+
 def padded(name: str, rows: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """Embeddings of any lengths as one tensor with zeros on the right, and its mask."""
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
-    values = np.zeros((*mask.shape, rows[0].shape[1]), rows[0].dtype)
+    values = np.zeros((*mask.shape, *rows[0].shape[1:]), rows[0].dtype)
     values[mask] = np.concatenate(rows)
     return {name: values, f"{name}_mask": mask.astype(np.int64)}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.messages import Pixels
+from stages.messages import Pixels, Weights
 from stages.sizes import Frame, Size, Sizes
 
 
@@ -60,6 +60,7 @@ class VideoRequest:
     source: Clip | None = None  # to edit
     lossless: bool = False  # no step cache
     options: dict[str, Any] = field(default_factory=dict)
+    weights: Weights = field(default_factory=Weights)
 
 
 @dataclass(frozen=True)

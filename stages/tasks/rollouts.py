@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import json
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from stages.messages import Weights
 from stages.outputs import Modality, Output
 from stages.requests.context import Flow, RequestContext
 from stages.requests.image_generation import ImageGeneration
-from stages.requests.rollouts import Rollout, RolloutRequest
+from stages.requests.rollouts import Prompt, Rollout, RolloutRequest
 from stages.requests.task import Task
 from stages.streams import closing
 from stages.tasks.rollout_fields import NEGATIVE, PROMPT, RolloutFields, read_prompts, split
@@ -59,18 +59,32 @@ class RolloutTask(Task):
             await asyncio.to_thread(self.check, request)
             return request
 
-        # As in verl-omni, only a negative prompt turns CFG on.
-        image_task: ImageTask = dataclasses.replace(context.tasks["images"], blank_negative_prompt=None)
         shared = {**general, "prompt": "-", "seed": fields.seed if isinstance(fields.seed, int) else None}
-        images = await image_task.resolve(shared, context, before_decode=build_request)
+        by_field = dict.fromkeys(sorted(own.keys() & set(NEGATIVE)), negatives)
+        images = await self.resolve_images(shared, context, by_field, build_request)
         request = await build_request(images)
 
         images.ignored += sorted(general.keys() & ENCODING_FIELDS | (set() if request.sde else own.keys() & SDE_FIELDS))
-        if request.image.guidance <= 1:
-            images.ignored += sorted(own.keys() & set(NEGATIVE))
-        elif images.fields.guidance_scale is not None and not negatives:
-            images.ignored.append(image_task.guidance_fields[0])
         return RolloutGeneration(images, self.flow, request, fields.algorithm)
+
+    async def resolve_images(
+        self,
+        given: Mapping[str, Any],
+        context: RequestContext,
+        negatives: Mapping[str, Sequence[Prompt]],
+        before_decode: Callable[[ImageGeneration], Awaitable[Any]],
+    ) -> ImageGeneration:
+        """Resolves the fields that are shared with images. As in verl-omni, only a negative prompt turns CFG on.
+
+        `negatives` has the negative prompts under each of the fields that gave them.
+        """
+        task: ImageTask = dataclasses.replace(context.tasks["images"], blank_negative_prompt=None)
+        images = await task.resolve(given, context, before_decode)
+        if images.request.guidance <= 1:
+            images.ignored += negatives
+        elif images.fields.guidance_scale is not None and not negatives:
+            images.ignored.append(task.guidance_fields[0])
+        return images
 
 
 class RolloutGeneration(ImageGeneration):

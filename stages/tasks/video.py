@@ -19,6 +19,7 @@ from stages.requests.fields import seed_of
 from stages.requests.image_fields import SIZE_FIELDS, describe_sizes, merge_defaults, unless_source_needed
 from stages.requests.task import Generation, Task
 from stages.requests.video import Clip, Video, VideoLimits, VideoRequest
+from stages.requests.weights import check_weights, pinned_weights
 from stages.sizes import Size, Sizes
 from stages.streams import closing
 from stages.tasks.video_fields import MAX_FPS, SOURCES, VideoFields, pop_source
@@ -42,11 +43,13 @@ class VideoTask(Task):
     limits: VideoLimits
     defaults: dict[str, Any]  # by request field
     options: frozenset[str] = frozenset()  # the names it takes in `extra_params`
+    takes: frozenset[str] = frozenset()  # lora, if it does
 
     async def resolve(self, given: Mapping[str, Any], context: RequestContext) -> "VideoGeneration":
         general = VideoFields.flatten(given)
         reference = pop_source(general)
-        fields, ignored = VideoFields.parse(general, self.options)
+        fields, ignored = VideoFields.parse(general, self.options, self.takes)
+        check_weights(fields, context)
         fields, ignored = fields.with_steps_renamed(), ignored + fields.without_effect()
         if reference is None:
             return VideoGeneration(context, fields, self.flow, self._request(fields, None), ignored)
@@ -169,14 +172,16 @@ class VideoGeneration(Generation[VideoFields]):
     async def events(self, view: OutputKind = OutputKind.DELTA, name: str | None = None) -> AsyncGenerator[Event, None]:
         """Keeps `record` up to date."""
         began, shape = time.monotonic(), dict[str, Any]()
-        async with contextlib.aclosing(super().events(view, name)) as events:
-            async for event in events:
-                if isinstance(event.item, Output):
-                    shape = self._shape(**event.item.meta)
-                elif event.item.done:
-                    percent = max(self.record["progress"], self._percent(event))
-                    self.record |= {"status": "in_progress", "progress": percent}
-                yield event
+        async with pinned_weights(self.fields, self.context) as weights:
+            self.samples = [dataclasses.replace(self.request, weights=weights)]
+            async with contextlib.aclosing(super().events(view, name)) as events:
+                async for event in events:
+                    if isinstance(event.item, Output):
+                        shape = self._shape(**event.item.meta)
+                    elif event.item.done:
+                        percent = max(self.record["progress"], self._percent(event))
+                        self.record |= {"status": "in_progress", "progress": percent}
+                    yield event
         metrics = self.metrics(detailed=self.fields.return_stage_metrics)
         self.record |= {"status": "completed", "progress": 100, "metrics": metrics, **shape}
         self.record |= {name: metrics[name] for name in ("stage_durations", "peak_memory_mb")}

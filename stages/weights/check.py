@@ -20,7 +20,7 @@ from stages.ar.engine_support import check_options
 from stages.checkpoint import Checkpoint, Shapes
 from stages.contract import StageOptions, StageSpec
 from stages.errors import BadSetup
-from stages.execution.runtime import Renames, Runtime, checkpoint_key, read_weights
+from stages.execution.runtime import Renames, Runtime, checkpoint_key, empty_model, read_weights
 from stages.hub import HubError
 from stages.runtime import TorchStage
 
@@ -88,15 +88,23 @@ class MetaRuntime(Runtime):
         self.report = report
 
     def load(self, kind: Any, part: str) -> Any:
-        found, folder = self._comparison(part, self.checkpoint.weight_files(part)), self.checkpoint.path(part)
+        checkpoint, there = self.checkpoint.locate(part)
+        folder = checkpoint.path(there)
+        if checkpoint.read(f"{there}/config.json").get("quantization_config"):
+            self.report.unchecked[part] = "it is saved quantised"
+            return self._place(empty_model(kind, folder))
+        found = self._comparison(part, checkpoint.weight_files(there), checkpoint)
         if issubclass(kind, PreTrainedModel):
             return self._place(_compare_transformers(kind, kind.config_class.from_pretrained(folder), found))
-        with init_empty_weights(include_buffers=False):
-            module = kind.from_config(kind.load_config(folder))
+        module = empty_model(kind, folder)
         module._fix_state_dict_keys_on_load(renamed := dict(found.stored))  # older names of attention layers
         found.unused -= found.stored.keys() - renamed.keys()
         _compare(module, renamed, found, (), lambda shape: shape)
         return self._place(module)
+
+    def load_converted(self, kind: Any, part: str, convert: Callable[[], nn.Module]) -> Any:
+        self.report.unchecked[part] = "diffusers renames a single file's weights only as it loads them"
+        return self._place(empty_model(kind, self.checkpoint.path(part)))
 
     def load_module(self, build: Callable[[], nn.Module], part: str, prefix: str) -> Any:
         return self._build(build, self._comparison(part, self.checkpoint.weight_files(part)), [("^", prefix)])
@@ -114,18 +122,20 @@ class MetaRuntime(Runtime):
         _compare(module, found.stored, found, renames, lambda shape: tuple(size for size in shape if size != 1))
         return self._place(module)
 
-    def _comparison(self, label: str, files: list[str]) -> Comparison:
+    def _comparison(self, label: str, files: list[str], checkpoint: Checkpoint | None = None) -> Comparison:
+        checkpoint = checkpoint or self.checkpoint
         if not files:
-            raise BadSetup(f"model: found no .safetensors file of {self.checkpoint.source} in {label}")
+            raise BadSetup(f"model: found no .safetensors file of {checkpoint.source} in {label}")
         if label not in self.report.parts:
-            stored = {name: shape for file in files for name, shape in self._shapes(file).items()}
+            stored = {name: shape for file in files for name, shape in _shapes(checkpoint, file).items()}
             self.report.parts[label] = Comparison(stored, unused=set(stored))
         return self.report.parts[label]
 
-    def _shapes(self, file: str) -> Shapes:
-        if file.endswith(".safetensors"):
-            return self.checkpoint.shapes(file)
-        return {name: tuple(values.shape) for name, values in read_weights(self.checkpoint.file(file)).items()}
+
+def _shapes(checkpoint: Checkpoint, file: str) -> Shapes:
+    if file.endswith(".safetensors"):
+        return checkpoint.shapes(file)
+    return {name: tuple(values.shape) for name, values in read_weights(checkpoint.file(file)).items()}
 
 
 def _compare(

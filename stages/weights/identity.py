@@ -49,11 +49,13 @@ def digest(items: Iterable[str]) -> str:
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Hashes a hub checkpoint's commit, or a folder's path with the sizes and modification times of its weights."""
-    facts = [f"{checkpoint.source} {checkpoint.revision} {checkpoint.dummy}"]
+    facts = [f"{checkpoint.label} {checkpoint.revision} {checkpoint.dummy}", *filter(None, [checkpoint.variant])]
+    facts += [fingerprint(part) for _, part in checkpoint.parts if part]
     if checkpoint.revision is None:
         # Only the pipeline's own parts, since a trainer may save its steps in the same folder.
-        for part in {".", *checkpoint.read("model_index.json", required=False)}:
-            for file in Path(checkpoint.source, part).glob("*.safetensors"):
+        for part in {"."} if checkpoint.files else {".", *checkpoint.read("model_index.json", required=False)}:
+            folder = Path(checkpoint.source, part)
+            for file in map(folder.joinpath, checkpoint.files) if checkpoint.files else folder.glob("*.safetensors"):
                 status = file.stat()
                 facts.append(f"{file} {status.st_size} {status.st_mtime_ns}")
     return digest(facts)

@@ -4,10 +4,11 @@ Merging would round away a trainer's small changes, and cannot be undone.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -18,17 +19,27 @@ from stages.execution.runtime import Runtime
 from stages.weights.names import Names, Scaling, check_pairs, lora_file
 
 LoraPair = tuple[Tensor, Tensor]  # A as (rank, inputs), and B transposed and scaled, as (rank, outputs)
-Adapter = Mapping[str, LoraPair]  # by layer
 RANK_STEP = 8  # ranks are padded to a multiple of this, for the tensor cores
 
 
+class LayerLora(NamedTuple):
+    down: Tensor  # as in a `LoraPair`; a convolution's has its kernel flattened into the inputs
+    up: Tensor
+    bias: Tensor | None = None  # scaled; only a layer that gets its LoRA through a hook can have one
+
+
+Adapter = Mapping[str, LayerLora]  # by layer
+
+
 def build_adapter(tensors: Mapping[str, Tensor], scaling: Scaling) -> Adapter:
-    """Pairs up LoRA tensors, which have the names that `Names.resolve` returns."""
+    """Pairs up LoRA tensors, which have the names that `Names.resolve` returns, or `layer:bias`."""
     pairs = {}
     for layer in {name.partition(":")[0] for name in tensors}:
         down, up, alpha = tensors[f"{layer}:down"], tensors[f"{layer}:up"], tensors.get(f"{layer}:alpha")
         factor = (scaling if alpha is None else replace(scaling, lora_alpha=float(alpha))).factor(len(down))
-        pairs[layer] = down, (up.T.float() * factor).to(up.dtype).contiguous()
+        bias = tensors[f"{layer}:bias"].float() * factor if f"{layer}:bias" in tensors else None
+        scaled = (up.flatten(1).T.float() * factor).to(up.dtype).contiguous()
+        pairs[layer] = LayerLora(down.flatten(1), scaled, bias)
     return pairs
 
 
@@ -69,10 +80,10 @@ class LoraLayers:
                 for adapter, scale in parts
                 if layer in adapter
             ]
-            rank = max(1, -(-sum(len(pair[0]) for pair, _, _ in found) // RANK_STEP)) * RANK_STEP
-            widths, row = (sizes[0][1], sum(size[0] for size in sizes)), 0
+            rank = max(1, -(-sum(len(own.down) for own, _, _ in found) // RANK_STEP)) * RANK_STEP
+            widths, row = (math.prod(sizes[0][1:]), sum(size[0] for size in sizes)), 0
             down, up = (torch.zeros(rank, width, dtype=runtime.dtype, device=runtime.device) for width in widths)
-            for (own_down, own_up), scale, column in found:
+            for (own_down, own_up, _), scale, column in found:
                 down[row : row + len(own_down)] = own_down
                 up[row : row + len(own_up), column : column + own_up.shape[1]] = own_up.to(up.device) * scale
                 row += len(own_down)
@@ -81,16 +92,32 @@ class LoraLayers:
         self.pairs = {name: gather(layers) for name, layers in compiled.items()}
         others = {layer for adapter, _ in parts for layer in adapter}.difference(*compiled.values())
         self._hooked = {layer: gather([layer]) for layer in others}
+        self._biases: dict[str, Tensor] = {}
+        for adapter, scale in parts:
+            for layer, own in adapter.items():
+                if own.bias is not None:
+                    bias = (own.bias * scale).to(runtime.device, runtime.dtype)
+                    self._biases[layer] = self._biases.get(layer, 0) + bias
         self._hooks: list[Any] = []
 
     def attach(self, model: nn.Module) -> None:
         for layer, pair in self._hooked.items():
-            self._hooks.append(model.get_submodule(layer).register_forward_hook(functools.partial(_add, pair)))
+            hook = functools.partial(_add, pair, self._biases.get(layer))
+            # First, since another hook may gather the layer's output from several ranks.
+            self._hooks.append(model.get_submodule(layer).register_forward_hook(hook, prepend=True))
 
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
 
-def _add(pair: LoraPair, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    return output + (inputs[0] @ pair[0].T) @ pair[1]
+def _add(pair: LoraPair, bias: Tensor | None, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """A layer may run in a higher precision than the rest of its model."""
+    x, (down, up) = inputs[0], (each.to(inputs[0].dtype) for each in pair)
+    is_convolution = isinstance(layer, nn.Conv2d | nn.Conv3d)
+    if isinstance(layer, nn.Conv2d | nn.Conv3d):
+        low = layer._conv_forward(x, down.view(len(down), -1, *layer.kernel_size), None).movedim(1, -1)
+    else:
+        low = x @ down.T
+    change = low @ up if bias is None else low @ up + bias
+    return output + (change.movedim(-1, 1) if is_convolution else change)

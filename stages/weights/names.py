@@ -16,7 +16,7 @@ from safetensors import safe_open
 from stages.errors import BadRequest
 
 Shapes = Mapping[str, Sequence[int]]
-PREFIX = re.compile(r"^(?:(?:transformer|diffusion_model|base_model\.model)\.|lora_unet_)+")
+PREFIX = re.compile(r"^(?:(?:transformer|unet|diffusion_model|base_model\.model)\.|lora_unet_)+")
 LORA = re.compile(r"(.+)\.(?:(lora_A|lora_B|lora_down|lora_up|lora\.down|lora\.up)(?:\.\w+)?\.weight|alpha)")
 LORA_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 MAX_RANK = 1024

@@ -30,7 +30,8 @@ class WeightUpdater:
 
     A model that has been fused or quantised must give the `names` that its weights had before that. `compiled` lists
     the layers that run in compiled code, each with the checkpoint's layers that were fused into it. Such code takes
-    its LoRA matrices from `pairs`; all other layers get theirs through forward hooks.
+    its LoRA matrices from `pairs`; all other layers get theirs through forward hooks. `registered` are the
+    LoRAs that requests may name, for a stage that reads their files itself.
     """
 
     def __init__(
@@ -41,11 +42,14 @@ class WeightUpdater:
         *,
         names: Names | None = None,
         compiled: Mapping[str, Sequence[str]] | None = None,
+        registered: Mapping[str, Adapter] | None = None,
     ) -> None:
         names, compiled = names or weight_names(model), compiled or {}
         self.model, self.names, self.compiled, self.part, self.runtime = model, names, compiled, part, runtime
         self.store = WeightStore(runtime.options.store or "")
-        self.registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
+        if registered is None:
+            registered = {name: load_adapter(name, path, names) for name, path in runtime.options.loras.items()}
+        self.registered = registered
         self.fused_rows: dict[str, tuple[str, slice]] = {}  # a checkpoint layer's fused layer, and its rows there
         for fused, layers in compiled.items():
             row = 0
@@ -83,7 +87,7 @@ class WeightUpdater:
             self.runtime.weights.synchronize()  # layerwise offload may be prefetching a block
             self._in_parallel(functools.partial(self._replace, manifest), changed)
             self._manifest = manifest
-        parts = [(self.registered[weights.lora], weights.lora_scale)] if weights.lora else []
+        parts = [(self.registered[name], scale) for name, scale in weights.loras]
         if lora := self._manifest.lora:
             tensors = dict(zip(lora, self._in_parallel(self._read, lora.values()), strict=True))
             parts.append((build_adapter(tensors, self._manifest.scaling), 1.0))
@@ -129,8 +133,9 @@ class WeightUpdater:
 
     def _original(self, name: str) -> Tensor:
         """Reads a weight from the checkpoint, to roll back a commit that failed on another replica."""
-        for file in self.runtime.checkpoint.path(self.part).glob("*.safetensors"):
-            with safe_open(file, "pt") as stored:
+        checkpoint, part = self.runtime.checkpoint.locate(self.part)
+        for file in () if checkpoint.files else checkpoint.weight_files(part):
+            with safe_open(checkpoint.file(file), "pt") as stored:
                 if name in stored.keys():  # noqa: SIM118
                     values: Tensor = stored.get_tensor(name)
                     return values.to(self.runtime.device)

@@ -1,5 +1,6 @@
 """A diffusers pipeline on Ray Serve."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,35 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.support.api_client import EDITS, abandoned_request, data_url, images_of, in_flight, stage_status, wait_until
+from tests.support.api_client import (
+    EDITS,
+    GENERATIONS,
+    abandoned_request,
+    data_url,
+    images_of,
+    in_flight,
+    stage_status,
+    wait_until,
+)
+from tests.support.models.pipeline_files import merge, random_lora, save_peft
 from tests.support.models.pipeline_parity import distance, load_stock, noise_image, stock_pixels
 from tests.support.models.tiny_pipelines import save_pipeline
 from tests.support.servers.ray_serve import serving
 
 FIELDS = {"prompt": "a cat", "seed": 1, "size": "64x64", "num_inference_steps": 40, "max_sequence_length": 32}
+
+
+@pytest.mark.long
+def test_two_ranks_give_the_stock_pipelines_image_with_any_number_of_tokens(tmp_path):
+    folder = save_pipeline("FluxPipeline", tmp_path)
+    lora = random_lora(stock := load_stock(folder), {"transformer": "proj_out|to_k"}, 0)
+    loras = json.dumps({"a": save_peft(lora, tmp_path / "lora.safetensors")})
+    merge(stock, lora, 1)
+    with serving(f"model={folder}", "num_gpus=0", "ulysses_degree=2", f"loras={loras}") as server:
+        for fields in (FIELDS, FIELDS | {"size": "28x36", "max_sequence_length": 31}):
+            reply = httpx.post(server.url + GENERATIONS, json=fields | {"lora": "a"}, timeout=120)
+            assert distance(np.asarray(images_of(reply)[0], int), stock_pixels(stock, **fields)) <= 1
+        assert httpx.post(server.url + GENERATIONS, json={"prompt": "x" * 600}, timeout=120).status_code == 400
 
 
 @pytest.mark.long

@@ -27,7 +27,6 @@ from tests.support.api_client import (
     batched_steps,
     data_url,
     encode_image,
-    images_of,
     in_flight,
     sse_events,
     wait_until,
@@ -35,13 +34,18 @@ from tests.support.api_client import (
 from tests.support.mock_hub import mock_hub
 from tests.support.models import tiny_pipelines as tiny
 from tests.support.models.pipeline_parity import (
+    MASK,
+    QUICK,
     VIDEOS,
-    as_request,
     cancelled_request,
     distance,
     load_stock,
     noise_image,
+    pixels,
+    post,
     recorded_frames,
+    refusal,
+    served,
     sound_of,
     stock_output,
     stock_pixels,
@@ -50,17 +54,7 @@ from tests.support.paths import ROOT
 from tests.support.servers.in_process import serve_in_process
 
 pytestmark = pytest.mark.slow
-QUICK = {"prompt": "a cat", "seed": 1, "size": "32x32", "num_inference_steps": 3}
 SOURCE, STAGES = noise_image(32, 32), ("text_encoder", "dit", "vae")
-MASK = Image.fromarray(np.pad(np.full((12, 20), 255, np.uint8), ((4, 16), (2, 10))))
-
-
-@contextlib.contextmanager
-def served(name, folder, settings=None, **changes):
-    tiny.save_pipeline(name, folder, **changes)
-    with serve_in_process(model=str(folder), **settings or {}) as api:
-        api.folder, api.stock = folder, load_stock(folder)
-        yield api
 
 
 @pytest.fixture(scope="module")
@@ -79,20 +73,6 @@ def flux(tmp_path_factory):
 def ltx(tmp_path_factory):
     with served("LTX2Pipeline", tmp_path_factory.mktemp("ltx"), {"defaults": {"max_sequence_length": 32}}) as api:
         yield api
-
-
-def post(api, **fields):
-    route, body = as_request(QUICK | fields, video=False)
-    return api.post(route, json=body)
-
-
-def pixels(reply, index=0):
-    return np.asarray(images_of(reply)[index], int)
-
-
-def refusal(reply):
-    assert reply.status_code == 400, reply.text
-    return reply.json()["error"]["message"]
 
 
 def test_defaults_are_the_pipelines_own_and_each_image_has_its_seed(sd):
@@ -148,8 +128,8 @@ def test_an_edit_off_the_grid_stays_aligned_with_its_source(sd):
         ({"scheduler": "os.system"}, "scheduler: must be one of DDIMScheduler"),
         ({"flow_shift": 3}, "flow_shift: would change the result"),
         ({"strength": 0.5}, "strength: would change the result"),
-        ({"lora": "style"}, "lora: would change the result"),
-        ({"control_image": "x"}, "control_image: cannot be given"),
+        ({"lora": "style"}, "lora: 'style' is not registered; this server has none"),
+        ({"control_image": "x"}, "control_image: this server has no ControlNet"),
         ({"ip_adapter_image": "x"}, "ip_adapter_image: cannot be given"),
         ({"mask": MASK}, "mask: needs an image"),
         ({"image": SOURCE, "strength": 2}, "strength: must be from 0 to 1"),
@@ -175,8 +155,7 @@ def test_a_prompt_is_never_cut_silently_or_logged(sd, flux, monkeypatch):
     logged = []
     for handler in logging.getLogger("diffusers").handlers:
         monkeypatch.setattr(handler, "emit", lambda record: logged.append(record.getMessage()))
-    assert refusal(post(sd, prompt="x" * 77)).startswith("prompt: has 78 tokens")
-    assert refusal(post(sd, negative_prompt="ugly " * 20)).startswith("negative_prompt: has 101 tokens")
+    assert refusal(post(sd, negative_prompt="ugly " * 250)).startswith("negative_prompt: fills 17 chunks")
     past_clip = QUICK | {"prompt": "cat " * 30}
     assert distance(pixels(post(flux, **past_clip)), stock_pixels(flux.stock, **past_clip)) == 0
     assert "may have at most 512" in refusal(post(flux, prompt="x" * 512))
@@ -382,12 +361,3 @@ def test_a_missing_optional_package_stops_the_start(tmp_path, monkeypatch):
     monkeypatch.delattr("diffusers.pipelines.wan.pipeline_wan_i2v.ftfy", raising=False)
     with pytest.raises(BadSetup, match="run: pip install ftfy"):
         open_model(str(tiny.save_pipeline("WanImageToVideoPipeline", tmp_path)))
-
-
-def test_keys_that_are_not_built_for_pipelines_stop_the_start(flux):
-    for key, value in {"quantization": "fp8", "cache_backend": "cache_dit", "loras": {"a": "a"}}.items():
-        with (
-            pytest.raises(BadSetup, match=f"^{key}: no stage"),
-            serve_in_process(model=str(flux.folder), **{key: value}),
-        ):
-            pass

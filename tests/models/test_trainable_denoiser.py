@@ -108,7 +108,7 @@ def test_requests_with_and_without_a_lora_are_interleaved(plain, trainable, mode
     down, up = torch.randn(4, 32), torch.randn(32, 4)
     save_file({f"{LAYER}.lora_A.weight": down, f"{LAYER}.lora_B.weight": up}, file := tmp_path / "lora")
     stage = load(trainable, tmp_path, loras={"style": str(file)})
-    jobs = run_together(stage, [message(lora="style", lora_scale=0.5), message()], random.Random(1))
+    jobs = run_together(stage, [message(loras=(("style", 0.5),)), message()], random.Random(1))
     assert not stage.joins(jobs[:1], jobs[1])
     expected = [reference(plain, tmp_path, model, change) for change in (0.5 * up @ down, 0)]
     assert np.abs(expected[0] - expected[1]).max() > 0.01

@@ -17,10 +17,10 @@ from stages.requests.json_limits import MAX_ITEMS, parse_json
 MULTIPART = "multipart/form-data"
 FORM_TYPES = (MULTIPART, "application/x-www-form-urlencoded")
 BRACKETED = re.compile(r"([^\[\]]{1,256})(?:\[([^\[\]]{1,256})\])?(\[\])?")  # name, name[], name[key], name[key][]
-REPEATABLE = ("image", "url", "input_references")
+REPEATABLE = ("image", "url", "input_references", "control_image")
 JSON_TEXT = (
     *("extra_params", "extra_args", "sampling_params_list", "video_params"),
-    *("extra_body", "images", "lora", "speaker_embedding"),
+    *("extra_body", "images", "lora", "loras", "speaker_embedding"),
 )
 MAX_FIELDS = 1000  # and as many files
 SLICE = 2**16  # bytes

@@ -22,7 +22,7 @@ SOURCE_KNOWN = jobs.c.server.is_(None) | ~sql.exists().where(files.c.name == job
 
 def checkpoint_id(checkpoint: Checkpoint) -> str:
     """The id leaves out the hub revision, since any commit to the repository would strand the waiting jobs."""
-    return f"{checkpoint.source} with random weights" if checkpoint.dummy else checkpoint.source
+    return f"{checkpoint.label} with random weights" if checkpoint.dummy else checkpoint.label
 
 
 class ServerStore:

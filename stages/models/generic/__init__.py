@@ -4,18 +4,22 @@ The pipeline's own `__call__` runs in the `dit` stage, where only the denoiser h
 and the VAE go to the `text_encoder` and `vae` stages.
 """
 
+import dataclasses
 import pkgutil
 
 from stages.checkpoint import Checkpoint
-from stages.contract import Model, StageSpec
+from stages.contract import DECODER_SETTINGS, Model, StageSpec
 from stages.models.generic.info import DIT, INDEX_FILES, TEXT_ENCODER, VAE, PipelineInfo
-from stages.models.generic.tasks import PipelineImageTask, PipelineVideoTask
+from stages.models.generic.tasks.images import PipelineImageTask
+from stages.models.generic.tasks.rollouts import PipelineRolloutTask
+from stages.models.generic.tasks.video import PipelineVideoTask
 
 NAME = "diffusers"
+OFFLOAD = ("enable_cpu_offload",)
 STAGES = (
-    StageSpec(TEXT_ENCODER, f"{__name__}.running.component_stages:EncoderStage", 10),
-    StageSpec(DIT, f"{__name__}.running.dit:PipelineStage", 24),
-    StageSpec(VAE, f"{__name__}.running.component_stages:VaeStage", 3, ("vae_use_tiling",)),
+    StageSpec(TEXT_ENCODER, f"{__name__}.running.component_stages:EncoderStage", 10, OFFLOAD, takes_loras=True),
+    StageSpec(DIT, f"{__name__}.running.dit:PipelineStage", 24, trainable=True),
+    StageSpec(VAE, f"{__name__}.running.component_stages:VaeStage", 3, DECODER_SETTINGS, takes_loras=True),
 )
 
 
@@ -26,9 +30,12 @@ def recognises(checkpoint: Checkpoint) -> bool:
 def describe(checkpoint: Checkpoint) -> Model:
     """Imports diffusers to read the pipeline. The result holds only plain values, so the ingress needs no torch."""
     info: PipelineInfo = pkgutil.resolve_name(f"{__name__}.loading.inspection:inspect_pipeline")(checkpoint)
-    stages = tuple(spec for spec in STAGES if spec.name in info.stages)
+    dit = dataclasses.replace(STAGES[1], settings=info.dit_settings, blocks=info.blocks, note=info.unsplit_reason)
     if info.unsplit_reason:
-        weight, settings = sum(spec.weight for spec in STAGES), STAGES[2].settings
-        stages = (StageSpec(DIT, STAGES[1].target, weight, settings, note=info.unsplit_reason),)
-    tasks = {"video": PipelineVideoTask.of(info)} if info.video else {"images": PipelineImageTask.of(info)}
-    return Model(checkpoint, stages, tasks=tasks)
+        weight, settings = sum(spec.weight for spec in STAGES), (*dit.settings, "vae_use_tiling")
+        dit = dataclasses.replace(dit, weight=weight, settings=settings)
+    stages = tuple(spec for spec in (STAGES[0], dit, STAGES[2]) if spec.name in info.stages)
+    if info.video:
+        return Model(checkpoint, stages, video=PipelineVideoTask.of(info))
+    rollouts = PipelineRolloutTask.of(info) if info.latents_per_pixel else None
+    return Model(checkpoint, stages, tasks={"images": PipelineImageTask.of(info)}, rollouts=rollouts)

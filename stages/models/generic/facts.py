@@ -8,6 +8,7 @@ NEEDS_IMAGE = re.compile(r"Edit|2Img|I2I|Image(To|2)Video|(?<!T)I2V|Pix2Pix|Upsc
 SEVERAL_IMAGES = re.compile(r"Flux2(?!.*Inpaint)|QwenImageEditPlus|QwenImage21|GlmImage|ZImageOmni")
 # Pipelines that cannot run without an input that no route takes yet, and that input.
 NEEDS_OTHER_INPUT = {
+    re.compile(r"ControlNet"): "a control image; serve its base model, and name the ControlNet in controlnets",
     re.compile(r"Control|Adapter"): "a control image",
     re.compile(r"Video(To|2)Video|V2V|LucyEdit|WanAnimate"): "an input video",
     re.compile(r"Prior|(Img2Img|Inpainting)SuperResolution"): "a second pipeline",
@@ -25,6 +26,11 @@ RENAMED_CLASSES = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
 
 DENOISER_NAMES = re.compile(r"(^|_)(transformer|unet)(_|$)|^decoder$")
 VAE_STAGE_NAMES = re.compile(r"vae|movq|vqgan|vocoder|safety_checker")
+BLOCK_LISTS = re.compile(r"((single|double|joint|visual)_)?(stream_|transformer_)?blocks|layers")
+# In a block, the layers that turn the timestep into scales and shifts. They stay unquantised.
+MODULATIONS = re.compile(r"norm|mod|ada", re.IGNORECASE)
+# Denoisers whose plan for sequence parallelism fails in diffusers, as their attention masks are not split by head.
+BROKEN_PLANS = re.compile(r"LTX")
 PIXEL_DECODER_NAMES = ("vae", "movq", "vqvae")
 # Encoders with a short context. Beside a longer one, they see only the start of a prompt, as they did in training.
 SHORT_ENCODERS = re.compile(r"CLIP|Bert")
@@ -42,4 +48,7 @@ TEMPORAL_FACTORS = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio
 SAMPLE_RATES = ("vocoder.config.output_sampling_rate", "audio_sample_rate")
 FRAME_COUNT_NAMES = ("num_frames", "video_length")
 FRAME_RATE_NAMES = ("frame_rate", "fps")
+# Where a scheduler has its estimate of the clean latents after a step: as the step's second result, or in its history.
+RETURNS_ESTIMATE = re.compile(r"(Euler|EulerAncestral|LMS)DiscreteScheduler|(DDIM|DDPM|LCM|EDMEuler)Scheduler")
+KEEPS_ESTIMATE = re.compile(r"(DPMSolver(Multi|Single)step|UniPCMultistep)Scheduler")
 SAFETY_VERDICTS = ("nsfw_content_detected", "nsfw_detected")

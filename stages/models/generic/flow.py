@@ -15,17 +15,28 @@ from stages.requests.video import Video, VideoRequest
 
 
 @dataclass(frozen=True)
-class MaskedImageRequest(ImageRequest):
+class PipelineImageRequest(ImageRequest):
     mask: Pixels | None = None
+    controlnets: tuple[str, ...] = ()
+    control_images: tuple[Pixels, ...] = ()
 
 
 def make_picture(signature: Signature, request: ImageRequest, stages: Stages) -> AsyncIterator[Picture]:
-    mask = request.mask if isinstance(request, MaskedImageRequest) else None
-    inputs = {"images": request.sources, "mask": mask, "fit_images": signature.redraws_source}
-    inputs["as_list"] = signature.sources[1] > 1
+    return run_call(image_call(signature, request), stages)
+
+
+def image_call(signature: Signature, given: ImageRequest) -> PipelineCall:
+    request = PipelineImageRequest(**vars(given))
+    inputs: dict[str, Any] = {"images": request.sources, "mask": request.mask, "fit_images": signature.redraws_source}
+    inputs |= {"as_list": signature.sources[1] > 1, "previews": request.previews * has_previews(signature, request)}
+    inputs |= {"controlnets": request.controlnets, "control_images": request.control_images}
     # Without `max_area`, some editing pipelines would scale the size to about a megapixel.
     own = {"max_area": math.prod(request.frame.canvas)}
-    return _run(_call(signature, request, own, Delivery(request.frame, request.encoding), inputs), stages)
+    return _call(signature, request, own, Delivery(request.frame, request.encoding), inputs)
+
+
+def has_previews(signature: Signature, request: ImageRequest) -> bool:
+    return request.options.get("scheduler") in signature.previews
 
 
 def make_video(signature: Signature, video: VideoInfo, request: VideoRequest, stages: Stages) -> AsyncIterator[Video]:
@@ -36,7 +47,7 @@ def make_video(signature: Signature, video: VideoInfo, request: VideoRequest, st
         own[name] = round(request.fps) if type(signature.defaults.get(name)) is int else float(request.fps)
     inputs = {"images": () if request.first_frame is None else (request.first_frame,)}
     delivery = Delivery(request.frame, frames=request.frames, fps=request.fps)
-    return _run(_call(signature, request, own, delivery, inputs), stages)
+    return run_call(_call(signature, request, own, delivery, inputs), stages)
 
 
 def _call(
@@ -58,11 +69,14 @@ def _call(
         steps=len(options.get("sigmas") or options.get("timesteps") or range(request.steps)),
         seed=request.seed,
         delivery=delivery,
+        control_name=signature.control_name,
+        weights=request.weights,
+        lossless=request.lossless,
         **inputs,
     )
 
 
-async def _run(call: PipelineCall, stages: Stages) -> AsyncIterator[Any]:
+async def run_call(call: PipelineCall, stages: Stages) -> AsyncIterator[Any]:
     """If `dit` is lost, its next try is given the same answers again, so no other stage repeats its work."""
     answers = asyncio.Queue[Answer]()
 
@@ -73,4 +87,9 @@ async def _run(call: PipelineCall, stages: Stages) -> AsyncIterator[Any]:
     async for output in stages.stream(DIT, call, inputs()):
         if isinstance(output, RemoteCall):
             answers.put_nowait(await stages.call(output.stage, output))
-    yield await stages.call(VAE, output) if isinstance(output, Ending) else output
+        elif not isinstance(output, Ending):
+            yield output
+        elif output.delivery.preview is not None:
+            yield await stages.call(VAE, output)
+    if isinstance(output, Ending):  # after the call to `dit` has ended, so that it counts as load no longer
+        yield await stages.call(VAE, output)

@@ -12,6 +12,7 @@ from stages.sizes import Size, Sizes
 
 TEXT_ENCODER, DIT, VAE = "text_encoder", "dit", "vae"
 INDEX_FILES = ("model_index.json", "modular_model_index.json")
+MAX_CONTROLS = 4
 MAX_ITEMS = 256  # of a list, such as a schedule
 TYPE_NAMES = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
 Mode = Literal["text", "image", "mask"]  # a request has only a prompt, or an image too, or an image and a mask
@@ -69,6 +70,9 @@ class Signature:
     guidance: float | None  # None if the request's CFG scale has no place in it
     guidance_name: str | None  # the parameter for that scale; None if a guider holds it
     sources: tuple[int, int] = (0, 0)  # the fewest and the most input images
+    previews: frozenset[str | None] = frozenset()  # the schedulers that allow them; None is the checkpoint's
+    control_name: str | None = None  # the parameter for a ControlNet's image
+    most_controls: int = 0
 
     @property
     def redraws_source(self) -> bool:
@@ -99,3 +103,7 @@ class PipelineInfo:
     video: VideoInfo | None
     stages: frozenset[str]
     unsplit_reason: str | None
+    controlled: Mapping[str, Mapping[Mode, Signature]]  # by ControlNet
+    dit_settings: tuple[str, ...]  # the config keys that its denoiser can honour
+    blocks: int
+    latents_per_pixel: float | None  # None if it gives no rollouts

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.messages import Encoding, Pixels
+from stages.messages import Encoding, Pixels, Weights
+from stages.requests.rollouts import Sde
 from stages.sizes import Frame
 
 
@@ -31,6 +32,13 @@ class Delivery:
     sample_rate: int = 0
     notices: tuple[str, ...] = ()
     flagged: bool | None = None  # the safety checker's verdict, if there is one
+    preview: int | None = None  # which preview this is; None for the final image
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    sde: Sde | None
+    generator_device: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +57,20 @@ class PipelineCall:
     scheduler: str | None = None
     flow_shift: float | None = None
     guider_scale: float | None = None
+    controlnets: tuple[str, ...] = ()
+    control_images: Sequence[Pixels] = ()  # one for each of those
+    control_name: str | None = None  # the parameter that takes them
+    weights: Weights = field(default_factory=Weights)
+    lossless: bool = False  # no step cache
+    previews: int = 0
+    rollout: RolloutOptions | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RowTensors:
+    """What a rollout's row gives beside its image, by the names in the reply."""
+
+    tensors: Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -67,6 +89,8 @@ class RemoteCall:
     payload: Payload  # the arguments, the pipeline's per-call attributes, and the state of torch's global generator
     prompts: Prompts
     casts: Mapping[str, str]  # the dtype to which the pipeline has cast a component, by its name
+    controlnets: tuple[str, ...]  # which the class needs in order to be built
+    weights: Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +101,7 @@ class Answer:
 
 @dataclass(frozen=True, eq=False)
 class Ending:
-    """The last output of `dit` if all that remains is to decode, postprocess and encode the file. It goes to `vae`."""
+    """An output of `dit` if all that remains is to decode, postprocess and encode the file. It goes to `vae`."""
 
     decode: RemoteCall
     postprocess: str  # such as `image_processor.postprocess`

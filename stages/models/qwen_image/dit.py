@@ -22,6 +22,7 @@ from stages.models.qwen_image.flow import DenoiseRequest
 from stages.models.qwen_image.model_info import PATCH
 from stages.models.qwen_image.transformer import DitLane, Transformer
 from stages.sizes import Frame, Size
+from stages.weights.lora import LayerLora
 from stages.weights.updater import WeightUpdater
 
 SMALL_TOKENS = 4500  # a larger job fills a GPU, so batching would only delay it
@@ -132,7 +133,7 @@ class DenoiseStage(Denoiser[DenoiseJob]):
             # A LoRA needs other variants of the fused kernels.
             layer = "transformer_blocks.0.attn.to_q"
             outputs, inputs = self.updater.names.shapes[f"{layer}.weight"]
-            adapter = {layer: (torch.zeros(8, inputs), torch.zeros(8, outputs))}
+            adapter = {layer: LayerLora(torch.zeros(8, inputs), torch.zeros(8, outputs))}
             self.updater.set_loras([(adapter, 1.0)])
             self.updater.weights = request.weights
             self.run_alone(DenoiseRequest(request, texts))

@@ -5,13 +5,12 @@ import math
 from stages.errors import BadRequest
 from stages.messages import ImageRequest
 from stages.models.qwen_image.model_info import PATCH, SOURCE_AREA, ModelInfo
-from stages.requests.rollouts import Prompt, RolloutRequest
+from stages.requests.rollouts import Prompt, RolloutRequest, check_reply_size
 
 OPTIONS = frozenset({"max_sequence_length", "mm_token_type_ids"})
 MAX_LENGTH = 1024  # of a text-to-image prompt in tokens, without the template's prefix
 ROLLOUT_LENGTH = 512  # verl-omni truncates prompts to this length
 MAX_TOKENS = 3900  # of an edit's prompt with its pictures: the denoiser's rotary table ends soon after
-MAX_REPLY_MB = 2000
 
 
 def check_picture(info: ModelInfo, request: ImageRequest) -> None:
@@ -52,11 +51,7 @@ def check_rollout(info: ModelInfo, request: RolloutRequest) -> None:
         _check_prompt(info, prompt, "negative_prompt_ids", "negative_prompt_embeds")
     if (latents := request.rows[0].latents) is not None and latents.shape != (patches, info.channels):
         raise BadRequest("latents", f"a row must have the shape {[patches, info.channels]}, got {list(latents.shape)}")
-    kept = 2 + (request.sde.size or image.steps - 1) if request.sde else 1
-    floats = info.channels * (kept * patches + len(image.sources) * SOURCE_AREA // PATCH**2)
-    megabytes = len(request.rows) * (4 * floats + 3 * math.prod(image.frame.size)) / 1e6
-    if megabytes > MAX_REPLY_MB:
-        raise BadRequest("n", f"the pictures and latents would take {megabytes:.0f} MB, and may take {MAX_REPLY_MB}")
+    check_reply_size(request, info.channels * patches, info.channels * len(image.sources) * SOURCE_AREA // PATCH**2)
 
 
 def _check_prompt(info: ModelInfo, prompt: Prompt, ids_field: str, embeds_field: str) -> None:

@@ -21,9 +21,36 @@ from tests.support.api_client import (
     in_flight,
     wait_until,
 )
+from tests.support.models.tiny_pipelines import save_pipeline
+from tests.support.servers.in_process import serve_in_process
 
 VIDEOS = "/v1/videos/sync"
 LONG_STEPS = 200
+QUICK = {"prompt": "a cat", "seed": 1, "size": "32x32", "num_inference_steps": 3}
+MASK = Image.fromarray(np.pad(np.full((12, 20), 255, np.uint8), ((4, 16), (2, 10))))
+
+
+@contextlib.contextmanager
+def served(name, folder, settings=None, **changes):
+    """A server with that tiny pipeline, which has the stock one beside it."""
+    save_pipeline(name, folder, **changes)
+    with serve_in_process(model=str(folder), **settings or {}) as api:
+        api.folder, api.stock = folder, load_stock(folder)
+        yield api
+
+
+def post(api, **fields):
+    route, body = as_request(QUICK | fields, video=False)
+    return api.post(route, json=body)
+
+
+def pixels(reply, index=0):
+    return np.asarray(images_of(reply)[index], int)
+
+
+def refusal(reply):
+    assert reply.status_code == 400, reply.text
+    return reply.json()["error"]["message"]
 
 
 def load_stock(folder):
@@ -76,8 +103,9 @@ def recorded_frames():
 def as_request(fields, *, video):
     """The route and the body for the stock pipeline's arguments."""
     body = {name: data_url(value) if isinstance(value, Image.Image) else value for name, value in fields.items()}
-    if isinstance(body.get("image"), list):
-        body["image"] = [*map(data_url, body["image"])]
+    for name in ("image", "control_image"):
+        if isinstance(body.get(name), list):
+            body[name] = [*map(data_url, body[name])]
     return VIDEOS if video else EDITS if "image" in body else GENERATIONS, body
 
 

@@ -8,11 +8,11 @@ import inspect
 import math
 import re
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import diffusers
 import torch
-from diffusers.pipelines import auto_pipeline
 from PIL import Image
 
 from stages.checkpoint import Checkpoint
@@ -20,19 +20,16 @@ from stages.contract import StageOptions
 from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
 from stages.models.generic import facts
-from stages.models.generic.info import DIT, Argument, Mode, PipelineInfo, Signature, VideoInfo, VideoSizes
-from stages.models.generic.loading import signatures
+from stages.models.generic.info import DIT, MAX_CONTROLS, Argument, Mode, PipelineInfo, Signature, VideoInfo, VideoSizes
+from stages.models.generic.loading import blocks, controlnets, signatures, source
+from stages.models.generic.loading.errors import explained
 from stages.models.generic.loading.layout import Layout
-from stages.models.generic.loading.pipelines import Pipelines, explained, is_scheduler
+from stages.models.generic.loading.pipelines import Pipelines, is_scheduler
 from stages.models.generic.loading.weightless import NoWeights
 from stages.requests.image_fields import MAX_SOURCES
 from stages.sizes import Size, Sizes
 
 PROVIDED = {"prompt", "image", "mask_image", "height", "width", "num_inference_steps", "num_frames", "generator"}
-SIBLINGS = {
-    "image": auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING,
-    "mask": auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING,
-}
 LACKS: dict[Mode, str] = {
     "text": "{} needs an input image",
     "image": "{} takes no input image",
@@ -74,13 +71,59 @@ def inspect_pipeline(checkpoint: Checkpoint) -> PipelineInfo:
     stages = frozenset({DIT, *pipelines.stages.values()})
     sizes = _sizes(pipelines, modes[0], usual, is_video=is_video)
     return PipelineInfo(
-        {mode: found[mode] for mode in LACKS if mode in found},
-        unavailable,
-        sizes,
-        video,
-        stages,
-        pipelines.unsplit_reason,
+        signatures={mode: found[mode] for mode in LACKS if mode in found},
+        unavailable=unavailable,
+        sizes=sizes,
+        video=video,
+        stages=stages,
+        unsplit_reason=pipelines.unsplit_reason,
+        controlled={each: _controlled(pipelines, each) for each in pipelines.controlnets},
+        dit_settings=_dit_settings(pipelines),
+        blocks=min(map(blocks.skippable_blocks, _denoisers(pipelines)), default=0),
+        latents_per_pixel=None if is_video or "text" not in found else _latents_per_pixel(pipelines),
     )
+
+
+def _denoisers(pipelines: Pipelines) -> list[Any]:
+    return [pipelines.components[name] for name in pipelines.layout.denoisers]
+
+
+def _dit_settings(pipelines: Pipelines) -> tuple[str, ...]:
+    denoisers, settings = _denoisers(pipelines), ["enable_cpu_offload"]
+    if denoisers and all(map(blocks.block_lists, denoisers)):
+        settings += ["quantization", "attention_quantization", "enable_layerwise_offload"]
+    if denoisers and not pipelines.unsplit_reason:
+        settings += ["cache_backend", "cache_config"] * all(map(blocks.skippable_blocks, denoisers))
+        usable = (each for each in denoisers if not facts.BROKEN_PLANS.search(type(each).__name__))
+        has_plans = sum(bool(getattr(each, "_cp_plan", None)) for each in usable) == len(denoisers)
+        settings += ["ulysses_degree"] * (has_plans and not pipelines.controlnets)
+    return tuple(settings)
+
+
+def _latents_per_pixel(pipelines: Pipelines) -> float | None:
+    """Rollouts need Euler steps of a flow, and an `encode_prompt` that names what it returns."""
+    pipeline = pipelines.main
+    scheduler, vae = getattr(pipeline, "scheduler", None), getattr(pipeline, "vae", None)
+    if pipelines.unsplit_reason or vae is None or not signatures.is_plain_flow(scheduler):
+        return None
+    if not hasattr(pipeline, "encode_prompt") or not source.returned_names(type(pipeline).encode_prompt):
+        return None
+    channels = _first_int(vae.config, ("latent_channels", "z_dim"))
+    return channels and channels / (_first_int(pipeline, facts.SPATIAL_FACTORS) or 1) ** 2
+
+
+def _controlled(pipelines: Pipelines, controlnet: str) -> dict[Mode, Signature]:
+    found, modes = {}, controlnets.mode_count(pipelines.controlnets[controlnet])
+    for mode, name in controlnets.classes_for(pipelines, controlnet).items():
+        signature = _signature(pipelines, name, mode, (controlnet,))
+        arguments = {key: each for key, each in signature.arguments.items() if key != "control_mode"}
+        found[mode] = replace(
+            signature,
+            arguments=arguments | ({"control_mode": Argument(int, limits=(0, modes - 1))} if modes else {}),
+            control_name="control_image" if "control_image" in signature.defaults else "image",
+            most_controls=MAX_CONTROLS if controlnets.takes_several(name) and not modes else 1,
+        )
+    return found
 
 
 def _refuse_by_name(layout: Layout) -> None:
@@ -89,7 +132,7 @@ def _refuse_by_name(layout: Layout) -> None:
         raise BadSetup(f"model: {name} makes only audio, and audio pipelines are not supported")
     for pattern, needed in facts.NEEDS_OTHER_INPUT.items():
         if pattern.search(name):
-            raise BadSetup(f"model: {name} needs {needed}, which is not supported for diffusers pipelines")
+            raise BadSetup(f"model: {name} is not served, since it needs {needed}")
 
 
 def _makes_video(pipeline: Any, parameters: dict[str, signatures.Parameter]) -> bool:
@@ -118,15 +161,16 @@ def _sibling(pipelines: Pipelines, mode: Mode) -> str | None:
         sibling, setting = facts.IMAGE_TO_VIDEO[name]
         kind = getattr(diffusers, sibling) if setting is None or layout.settings.get(setting) else None
     else:
-        families = auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING
-        kind = next((SIBLINGS[mode].get(family) for family, each in families.items() if each is layout.kind), None)
+        families = (family for family, each in controlnets.CLASSES["text"].items() if each is layout.kind)
+        kind = controlnets.CLASSES[mode].get(next(families, None))
     return kind.__name__ if kind and (pipelines.unsplit_reason or not layout.unsplit_reason(kind)) else None
 
 
-def _signature(pipelines: Pipelines, name: str, mode: Mode) -> Signature:
-    pipeline = pipelines.template(name)
-    parameters = pipelines.parameters(name)
-    _dry_run(pipelines, name, mode)
+def _signature(pipelines: Pipelines, name: str, mode: Mode, controlnets: tuple[str, ...] = ()) -> Signature:
+    pipeline = pipelines.template(name, controlnets)
+    parameters = pipelines.parameters(name, controlnets)
+    if not controlnets:
+        _dry_run(pipelines, name, mode)
     defaults = {key: each.default if signatures.is_plain(each.default) else None for key, each in parameters.items()}
     arguments = signatures.plain_arguments(parameters)
     if mode == "text":  # a modular pipeline lists the inputs of all its workflows
@@ -141,9 +185,12 @@ def _signature(pipelines: Pipelines, name: str, mode: Mode) -> Signature:
     else:
         guider = getattr(pipeline, "guider", None)
         guidance = guider.config.get("guidance_scale") if guider and "guidance_scale" not in arguments else None
+    previews: frozenset[str | None] = frozenset()
     # The inner pipelines of a combined one would keep the checkpoint's scheduler.
     if is_scheduler(scheduler := getattr(pipeline, "scheduler", None)) and not pipelines.unsplit_reason:
         arguments["scheduler"] = Argument(str, choices=signatures.schedulers_for(scheduler))
+        if not pipelines.layout.is_modular:
+            previews = signatures.previewing_schedulers(scheduler)
         if signatures.shift_key(scheduler):
             arguments.setdefault("flow_shift", Argument(float, limits=(0.01, 100)))
 
@@ -157,6 +204,7 @@ def _signature(pipelines: Pipelines, name: str, mode: Mode) -> Signature:
         guidance=guidance,
         guidance_name=guidance_name,
         sources=(0, 0) if mode == "text" else (1, most),
+        previews=previews,
     )
 
 

@@ -3,7 +3,7 @@
 Every class is looked up in diffusers or transformers. Nothing that the checkpoint names is imported from elsewhere.
 """
 
-import importlib
+import importlib.util
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -15,11 +15,12 @@ import diffusers.pipelines.deprecated
 import transformers
 from torch import nn
 
-from stages.checkpoint import Checkpoint
+from stages.checkpoint import ROOT, Checkpoint
 from stages.errors import BadSetup
 from stages.models.generic import facts
 from stages.models.generic.info import DIT, INDEX_FILES, TEXT_ENCODER, VAE
 from stages.models.generic.loading import source
+from stages.models.generic.sources import CONTROLNET
 
 LIBRARIES = ("diffusers", "transformers")
 PIPELINE_MODULES = {
@@ -37,11 +38,19 @@ ONLY_LIBRARIES = "only diffusers' and transformers' own classes are loaded"
 @dataclass(frozen=True)
 class Component:
     kind: Any  # its class
+    part: str  # its name for `Runtime.load`
+    checkpoint: Checkpoint  # that has its config, in `folder`
     folder: str
+    file: Checkpoint | None = None  # a single file that has its weights in their original layout
 
     @property
     def is_model(self) -> bool:
         return issubclass(self.kind, nn.Module)
+
+    @property
+    def is_quantised(self) -> bool:
+        is_gguf = self.file is not None and self.file.files[0].endswith(".gguf")
+        return is_gguf or bool(self.checkpoint.read(f"{self.folder}/config.json").get("quantization_config"))
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,8 @@ class Layout:
     kind: Any  # the pipeline's class
     components: Mapping[str, Component]
     settings: Mapping[str, Any]  # the index's plain values
-    absent: frozenset[str]  # the components that the index sets to null
+    absent: frozenset[str]  # the components that the index or the config leaves out
+    controlnets: Mapping[str, Component]
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Layout":
@@ -72,7 +82,13 @@ class Layout:
             if not issubclass(_find_class("diffusers", blocks, "the blocks"), diffusers.ModularPipelineBlocks):
                 raise BadSetup(f"model: {blocks} is not a class of pipeline blocks")
             settings["_blocks_class_name"] = blocks
-        return cls(kind, components, settings, frozenset(index.keys() - components.keys() - settings.keys()))
+        absent, controlnets = frozenset(index.keys() - components.keys() - settings.keys()), {}
+        for part, other in checkpoint.parts:
+            if part.startswith(CONTROLNET):
+                controlnets[part.removeprefix(CONTROLNET)] = _model_elsewhere(checkpoint, part, None)
+            elif part not in (components if other else absent):
+                raise BadSetup(f"components.{part}: {kind.__name__} has only {', '.join(components)}")
+        return cls(kind, components, settings, absent, controlnets)
 
     @property
     def is_modular(self) -> bool:
@@ -81,6 +97,15 @@ class Layout:
     @property
     def models(self) -> list[str]:
         return [name for name, component in self.components.items() if component.is_model]
+
+    @property
+    def denoisers(self) -> list[str]:
+        return [name for name in self.models if facts.DENOISER_NAMES.search(name)]
+
+    @property
+    def denoiser(self) -> str | None:
+        """The one that takes weight updates, and the LoRAs that name no component."""
+        return min(self.denoisers, key=len, default=None)
 
     def stage_of(self, name: str) -> str:
         """Where a model's weights are, if the pipeline is split."""
@@ -112,7 +137,8 @@ def _component(checkpoint: Checkpoint, name: str, entry: list[Any]) -> Component
     repository = origin.get("pretrained_model_name_or_path") or origin.get("repo")
     if None in names and repository:
         names = origin.get("type_hint") or names
-    if None in names:
+    replaced = dict(checkpoint.parts)
+    if None in names or (name in replaced and replaced[name] is None):
         return None
     folder = origin.get("subfolder") or name
     if not (NAME.fullmatch(name) and NAME.fullmatch(str(folder)) and len(names) == 2):
@@ -121,12 +147,30 @@ def _component(checkpoint: Checkpoint, name: str, entry: list[Any]) -> Component
     is_model = issubclass(kind, diffusers.ModelMixin | transformers.PreTrainedModel)
     if not is_model and (issubclass(kind, nn.Module) or not any(HELPERS.search(c.__name__) for c in kind.__mro__)):
         raise BadSetup(f"model: {name} is a {kind.__name__}, which is not a class that a component can have")
+    if (other := replaced.get(name)) and not is_model:
+        raise BadSetup(f"components.{name}: only a model can be replaced, and this is a {kind.__name__}")
+    if other and not other.files:
+        return _model_elsewhere(checkpoint, name, kind)
     if not checkpoint.path(folder).is_dir():
         elsewhere = f"; components in another repository ({repository}) are not fetched" if repository else ""
         raise BadSetup(f"model: {checkpoint.source} has no folder {folder}{elsewhere}")
     if is_model:
-        _check_model_files(checkpoint, folder)
-    return Component(kind, folder)
+        _check_config(checkpoint, folder)
+    if is_model and not other:
+        _check_weights(checkpoint, folder)
+    return Component(kind, folder, checkpoint, folder, other)
+
+
+def _model_elsewhere(checkpoint: Checkpoint, part: str, usual: Any) -> Component:
+    """A model in a folder or a repository of its own. A diffusers model's config names its class."""
+    other, folder = checkpoint.locate(part)
+    name = other.read(f"{folder}/config.json").get("_class_name")
+    kind = _find_class("diffusers", name, part) if name or usual is None else usual
+    if not issubclass(kind, diffusers.ModelMixin | transformers.PreTrainedModel):
+        raise BadSetup(f"model: {part} is a {kind.__name__}, which is not a model")
+    _check_config(other, folder)
+    _check_weights(other, folder)
+    return Component(kind, part, other, folder)
 
 
 def _find_class(library: Any, name: Any, role: str) -> Any:
@@ -149,22 +193,32 @@ def _find_class(library: Any, name: Any, role: str) -> Any:
     return kind
 
 
-def _check_model_files(checkpoint: Checkpoint, folder: str) -> None:
+def _check_config(checkpoint: Checkpoint, folder: str) -> None:
     """Refuses whatever would make the libraries read a pickle, or fetch code or other weights."""
-    where, config = f"{folder} of {checkpoint.source}", checkpoint.read(f"{folder}/config.json")
-    if config.get("quantization_config"):
-        raise BadSetup(f"model: {where} is saved quantised, which is not supported for diffusers pipelines")
+    where, config = _where(checkpoint, folder), checkpoint.read(f"{folder}/config.json")
+    if quantization := config.get("quantization_config"):
+        if not isinstance(quantization, dict) or quantization.get("quant_method") != "bitsandbytes":
+            raise BadSetup(f"model: {where} is saved quantised, and of such folders only bitsandbytes' are read")
+        if not importlib.util.find_spec("bitsandbytes"):
+            raise BadSetup(f"model: {where} needs a package that is not installed; run: pip install bitsandbytes")
     if _names_kernel(config) or "transformers_weights" in config:
         raise BadSetup(f"model: the config in {where} names a kernel or a weights file of its own; {ONLY_LIBRARIES}")
     if checkpoint.path(f"{folder}/adapter_config.json").exists():
         raise BadSetup(f"model: {where} holds a PEFT adapter; merge it into the weights")
-    for index in checkpoint.path(folder).glob("*.safetensors.index.json"):
+    for index in checkpoint.path(folder).glob("*.safetensors.index*.json"):
         shards = checkpoint.read(f"{folder}/{index.name}").get("weight_map", {}).values()
         if not all(re.fullmatch(r"[^/\\]+\.safetensors", str(shard)) for shard in shards):
             raise BadSetup(f"model: {index.name} in {where} may name only .safetensors files beside it")
+
+
+def _check_weights(checkpoint: Checkpoint, folder: str) -> None:
     checkpoint.check_weights(folder)
     if not checkpoint.dummy and not checkpoint.weight_files(folder):
-        raise BadSetup(f"model: {where} has no .safetensors weights; pickles and variants such as fp16 are not read")
+        raise BadSetup(f"model: {_where(checkpoint, folder)} has no .safetensors weights, and a pickle is never read")
+
+
+def _where(checkpoint: Checkpoint, folder: str) -> str:
+    return checkpoint.source if folder == ROOT else f"{folder} of {checkpoint.source}"
 
 
 def _names_kernel(config: Any) -> bool:

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from stages.errors import BadRequest
 from stages.models.generic import facts
+from stages.models.generic.loading.clip_prompts import Chunk
 from stages.models.generic.loading.weightless import subclass
 from stages.models.generic.messages import Prompts
 
@@ -55,6 +56,8 @@ def _has_no_prompt(record: logging.LogRecord) -> bool:
 
 def _guarded(kind: Any) -> type:
     def call(self: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(chunk := text[0] if isinstance(text, list) and text else text, Chunk):
+            return self.pad({"input_ids": [chunk.ids]}, "max_length", self.model_max_length, return_tensors="pt")
         if kwargs.get("truncation") and _current.get(None):
             limit, special = kwargs.get("max_length") or self.model_max_length, kwargs.get("add_special_tokens", True)
             for each in filter(lambda each: isinstance(each, str), text if isinstance(text, list) else [text]):

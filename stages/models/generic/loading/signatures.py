@@ -9,7 +9,7 @@ from typing import Any
 
 import diffusers
 
-from stages.models.generic.facts import FRAME_COUNT_NAMES, FRAME_RATE_NAMES
+from stages.models.generic.facts import FRAME_COUNT_NAMES, FRAME_RATE_NAMES, KEEPS_ESTIMATE, RETURNS_ESTIMATE
 from stages.models.generic.info import TYPE_NAMES, Argument
 
 # The flow sets these from the request's general fields.
@@ -78,6 +78,24 @@ def schedulers_for(scheduler: Any) -> tuple[str, ...]:
         if same_scaling and type(kind).__name__ != "DummyObject" and ("use_flow_sigmas" in parameters or not is_flow):
             names.add(kind.__name__)
     return tuple(sorted(names))
+
+
+def is_plain_flow(scheduler: Any) -> bool:
+    """Whether it takes deterministic Euler steps from a noise level of 1 down to 0."""
+    is_euler = type(scheduler) is diffusers.FlowMatchEulerDiscreteScheduler
+    return is_euler and not (scheduler.config.get("invert_sigmas") or scheduler.config.get("stochastic_sampling"))
+
+
+def previewing_schedulers(scheduler: Any) -> frozenset[str | None]:
+    """Of this scheduler, as None, and those that can replace it, the ones that estimate the clean latents."""
+    config = scheduler.config
+    keeps_data = config.get("predict_x0", True) and config.get("algorithm_type") not in ("dpmsolver", "sde-dpmsolver")
+    own = type(scheduler).__name__
+    names: set[str | None] = {own} if is_plain_flow(scheduler) else set()
+    for name in schedulers_for(scheduler):
+        if RETURNS_ESTIMATE.fullmatch(name) or (keeps_data and KEEPS_ESTIMATE.fullmatch(name)):
+            names.add(name)
+    return frozenset(names | ({None} if own in names else set()))
 
 
 def shift_key(scheduler: Any) -> str | None:

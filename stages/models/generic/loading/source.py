@@ -1,4 +1,4 @@
-"""Reads a pipeline's source for what would let one request's call disturb another's."""
+"""Reads diffusers' source: for what would let one request's call disturb another's, and for what a function returns."""
 
 import ast
 import functools
@@ -35,6 +35,17 @@ def shared_state(kind: Any, models: Collection[str]) -> str | None:
             if node.attr in MODEL_SETTERS or (on_model and (SETTER.match(node.attr) or type(node.ctx) is ast.Store)):
                 return f"it changes a model during a call ({node.attr})"
     return None
+
+
+def returned_names(function: Any) -> dict[int, list[str]]:
+    """The variables that a function returns, by how many they are. Expressions are left out."""
+    found = {}
+    for node in ast.walk(_parse(inspect.unwrap(function))):
+        if isinstance(node, ast.Return) and node.value:
+            values = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+            if all(isinstance(value, ast.Name) for value in values):
+                found[len(values)] = [*map(ast.unparse, values)]
+    return found
 
 
 def _reachable(kind: type, name: str, seen: set[str]) -> Iterator[ast.AST]:

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import nn
 
-from stages.execution.runtime import Runtime
+from stages.execution.runtime import Runtime, empty_model
+from stages.models.generic.loading import single_file
 from stages.models.generic.loading.layout import Component
 
 # The methods that run a model, apart from `forward`. They are sent whole, since some keep state between submodules.
@@ -36,16 +36,9 @@ class NoWeights(BaseException):
 
 
 def build(name: str, component: Component, runtime: Runtime, *, read_buffers: bool) -> nn.Module:
-    kind, folder = component.kind, runtime.checkpoint.path(component.folder)
-    with init_empty_weights(include_buffers=False):
-        is_transformers = hasattr(kind, "config_class")
-        module = (
-            kind(kind.config_class.from_pretrained(folder))
-            if is_transformers
-            else kind.from_config(kind.load_config(folder))
-        )
-    module.eval().requires_grad_(False)
-    _set_tensors(module, component, runtime, read_buffers=read_buffers and not is_transformers)
+    kind = component.kind
+    module = empty_model(kind, component.checkpoint.path(component.folder)).eval().requires_grad_(False)
+    _set_tensors(module, component, runtime, read_buffers=read_buffers and not hasattr(kind, "config_class"))
     for path, inner in module.named_modules(prefix=name):
         inner.forward = _remote(f"{path}.__call__", inner.forward)
         for method in filter(RUNS_MODEL.fullmatch, dir(type(inner))):
@@ -63,11 +56,14 @@ def subclass(kind: type, members: dict[str, Any]) -> type:
 
 def _set_tensors(module: nn.Module, component: Component, runtime: Runtime, *, read_buffers: bool) -> None:
     """A buffer that the checkpoint stores is read from it, or else put on the meta device, where any use fails."""
-    checkpoint, kept = runtime.checkpoint, getattr(module, "_keep_in_fp32_modules", None) or ()
+    checkpoint, kept = component.checkpoint, getattr(module, "_keep_in_fp32_modules", None) or ()
     stored = module.state_dict().keys() - dict(module.named_parameters(remove_duplicate=False)).keys()
     values: dict[str, torch.Tensor] = {}
     if stored and read_buffers and not (checkpoint.dummy or checkpoint.headers_only):
-        for file in checkpoint.weight_files(component.folder):
+        if component.file:
+            converted = single_file.read_model(component, runtime).state_dict()
+            values = {key: converted[key].clone() for key in stored}
+        for file in () if component.file else checkpoint.weight_files(component.folder):
             with safe_open(checkpoint.file(file), "pt") as weights:
                 values |= {key: weights.get_tensor(key).clone() for key in stored & set(weights.keys())}
 

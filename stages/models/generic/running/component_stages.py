@@ -20,8 +20,9 @@ from stages.models.generic.messages import Answer, Ending, RemoteCall
 from stages.models.generic.running.deferred import apply_operations
 from stages.models.generic.running.media import encode_file
 from stages.models.generic.running.payload import named_dtype, pack, unpack
-from stages.models.generic.running.session import generators_in, refusing_bad_input
+from stages.models.generic.running.pipeline_run import generators_in, refusing_bad_input
 from stages.models.generic.running.turns import RandomState
+from stages.models.generic.running.updater import PipelineUpdater
 from stages.runtime import TorchStage
 
 LARGE_OUTPUT = 3 * 1280 * 1280  # values; after decoding more, the workspace is freed for other stages on the GPU
@@ -38,10 +39,8 @@ class ComponentStage(TorchStage[CallJob]):
     def __init__(self, options: StageOptions) -> None:
         super().__init__(options)
         self.pipelines = Pipelines(self.runtime, self.name)
+        self.updater = PipelineUpdater(self.pipelines, self.runtime, self.name)
         self.encoders = ThreadPoolExecutor(2)  # encodes a file while the next is decoded
-
-    def rehearse(self) -> None:
-        self.pipelines.template(self.pipelines.layout.kind.__name__)
 
     def open(self, message: RemoteCall | Ending) -> CallJob:
         return CallJob(message=message)
@@ -62,7 +61,8 @@ class ComponentStage(TorchStage[CallJob]):
     def _end(self, ending: Ending) -> Future[Any]:
         operations, args, kwargs = unpack(ending.payload, self.runtime)
         decoded = apply_operations(self._run(ending.decode)[0][0], operations)
-        postprocess = operator.attrgetter(ending.postprocess)(self.pipelines.template(ending.decode.class_name))
+        pipeline = self.pipelines.template(ending.decode.class_name, ending.decode.controlnets)
+        postprocess = operator.attrgetter(ending.postprocess)(pipeline)
         file = self.encoders.submit(encode_file, postprocess(decoded, *args, **kwargs), ending.delivery)
         if decoded.numel() > LARGE_OUTPUT:
             del decoded
@@ -72,7 +72,8 @@ class ComponentStage(TorchStage[CallJob]):
     def _run(self, call: RemoteCall) -> tuple[Any, dict[str, Any], list[torch.Generator], torch.Tensor]:
         """Returns the result, and the attributes and random states that the caller must take over."""
         args, kwargs, attributes, random_state = unpack(call.payload, self.runtime)
-        pipeline, random = self.pipelines.copy(call.class_name), RandomState(random_state)
+        pipeline, random = self.pipelines.copy(call.class_name, call.controlnets), RandomState(random_state)
+        self.use_weights(call.weights)
         vars(pipeline).update(attributes)
         before = dict(vars(pipeline))
         with self._cast(call), random.active(self.runtime.device):

@@ -23,7 +23,10 @@ def image_arguments(call: PipelineCall) -> dict[str, Any]:
         return _on_canvas(whole, call.delivery.frame) if call.fit_images else whole
 
     images = [*map(image, call.images)]
+    controls = [_on_canvas(Image.fromarray(each), call.delivery.frame) for each in call.control_images]
     arguments: dict[str, Any] = {"image": images if call.as_list else images[0]} if images else {}
+    if call.control_name:
+        arguments[call.control_name] = controls if len(controls) > 1 else controls[0]
     return arguments | ({} if call.mask is None else {"mask_image": image(call.mask)})
 
 
@@ -53,11 +56,13 @@ def _picture(image: Image.Image, delivery: Delivery) -> Picture:
     image = fit_to_frame(image, frame)
     if encoding.format == "png":
         data = encode_png(image)
+    elif encoding.format == "raw":
+        data = image.convert("RGB").tobytes()
     else:
         image = image.convert("RGB") if encoding.format == "jpeg" else image
         image.save(buffer := io.BytesIO(), encoding.format, quality=encoding.quality)
         data = buffer.getvalue()
-    return Picture(data, notice=" ".join(notices) or None, flagged=delivery.flagged)
+    return Picture(data, delivery.preview, notice=" ".join(notices) or None, flagged=delivery.flagged)
 
 
 def _frame_of(image: Image.Image, frame: Frame) -> Frame:

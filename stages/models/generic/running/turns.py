@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -45,9 +44,8 @@ class RandomState:
 class Coroutine:
     """A function on a thread of its own, which runs only while another thread waits in `resume`."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], None]) -> None:
         self.finished = False
-        self.result: Any = None
         self._error: BaseException | None = None
         self._cancelled = False
         self._may_run, self._paused = threading.Semaphore(0), threading.Semaphore(0)
@@ -75,12 +73,12 @@ class Coroutine:
         self._may_run.release()
         self._thread.join()
 
-    def _run(self, function: Callable[[], Any]) -> None:
+    def _run(self, function: Callable[[], None]) -> None:
         self._may_run.acquire()
         try:
             if not self._cancelled:
                 with torch.no_grad():
-                    self.result = function()
+                    function()
         except Cancelled:
             pass
         except BaseException as error:

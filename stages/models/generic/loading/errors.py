@@ -1,0 +1,41 @@
+"""Keeps what the libraries say while a pipeline is loaded short and useful."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import diffusers
+
+from stages.errors import BadSetup
+
+OPTIONAL_PACKAGE = re.compile(
+    r"pip install (?:-U )?([\w.-]+)|(?:name|No module named) '(\w+)[\w.]*'|requires the (\w+) lib|torch and `(\w+)"
+)
+
+
+@contextlib.contextmanager
+def explained(what: str, key: str = "model") -> Iterator[None]:
+    """Turns the libraries' errors into one line, with the command to run if a package is missing."""
+    try:
+        yield
+    except BadSetup:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        if isinstance(error, ImportError | NameError) and (found := OPTIONAL_PACKAGE.search(cause)):
+            package = next(filter(None, found.groups())).lower().rstrip(".")
+            raise BadSetup(
+                f"{key}: {what} needs a package that is not installed; run: pip install {package}"
+            ) from error
+        raise BadSetup(f"{key}: cannot load {what}: {type(error).__name__}: {cause[:400]}") from error
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Each stage builds each pipeline class, and each time diffusers would repeat its advice."""
+    level = diffusers.logging.get_verbosity()
+    diffusers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        diffusers.logging.set_verbosity(level)

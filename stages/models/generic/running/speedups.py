@@ -1,0 +1,88 @@
+"""Applies the config's quantisation, offloading, step caching and ranks to a pipeline's denoisers."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig, ParallelConfig
+from diffusers.hooks import apply_context_parallel
+from diffusers.models._modeling_parallel import ContextParallelOutput
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from stages.errors import BadSetup
+from stages.execution.runtime import Runtime
+from stages.flow.mesh import Mesh
+from stages.models.generic import facts
+from stages.models.generic.loading.blocks import block_lists
+from stages.models.generic.running.step_cache import CachedBlocks
+
+
+def apply_speedups(denoisers: Sequence[nn.Module], runtime: Runtime) -> None:
+    """Each wraps the ones before it. So a block that the cache skips is not loaded, and the cache sees only shards."""
+    options = runtime.options
+    blocks = [block for denoiser in denoisers for each in block_lists(denoiser) for block in each]
+    if options.attention_quantization == "fp8":
+        raise BadSetup("attention_quantization: a diffusers pipeline runs its own attention; use auto or none")
+    if options.quantization:
+        _quantize(blocks, runtime)
+    if options.enable_layerwise_offload:
+        runtime.weights.move_to_device(blocks)
+        for index, block in enumerate(blocks):
+            block.forward = _after(functools.partial(runtime.weights.load_block, index), block.forward)
+    mesh = Mesh(1, options.ulysses_degree)
+    for denoiser in denoisers:
+        if options.cache:
+            CachedBlocks(denoiser, options.cache, mesh)
+        if options.ulysses_degree > 1:
+            _split_tokens(denoiser, runtime)
+
+
+def _quantize(blocks: Sequence[nn.Module], runtime: Runtime) -> None:
+    for block in blocks:
+        layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
+        if any(type(layer) is not nn.Linear for layer in layers.values()):
+            raise BadSetup("quantization: the denoiser is quantised already")
+        runtime.quantize(block, *(name for name in layers if not facts.MODULATIONS.search(name)), quantize_inputs=True)
+
+
+def _after(prepare: Callable[[], None], stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        prepare()
+        return stock(*args, **kwargs)
+
+    return forward
+
+
+def _split_tokens(denoiser: Any, runtime: Runtime) -> None:
+    """Follows diffusers' plan for the model. Its `enable_parallelism` does the same, but cannot run on a CPU."""
+    degree = runtime.options.ulysses_degree
+    split = ContextParallelConfig(ulysses_degree=degree, ulysses_anything=True)  # for any number of tokens
+    config = denoiser._parallel_config = ParallelConfig(context_parallel_config=split)
+    mesh = init_device_mesh(runtime.device.type, split.mesh_shape, mesh_dim_names=split.mesh_dim_names)
+    config.setup(dist.get_rank(), degree, torch.device(runtime.device), mesh=mesh)
+    for module in denoiser.modules():
+        if hasattr(processor := getattr(module, "processor", None), "_parallel_config"):
+            processor._parallel_config = config  # type: ignore[union-attr]
+    plan, modules = dict(denoiser._cp_plan), dict(denoiser.named_modules())
+    for name, output in denoiser._cp_plan.items():
+        if isinstance(output, ContextParallelOutput):
+            del plan[name]
+            for path in filter(re.compile(re.escape(name).replace(r"\*", r"\d+")).fullmatch, modules):
+                modules[path].register_forward_hook(functools.partial(_gather, output.gather_dim))
+    apply_context_parallel(denoiser, split, plan)
+
+
+def _gather(axis: int, layer: nn.Module, inputs: Any, shard: Tensor) -> Tensor:
+    """Joins the ranks' shards, which may differ in length. diffusers' own hook cannot do that over gloo."""
+    rows, ranks = shard.movedim(axis, 0), dist.get_world_size()
+    counts = rows.new_empty(ranks, dtype=torch.int64)
+    dist.all_gather_into_tensor(counts, counts.new_tensor([len(rows)]))
+    lengths = counts.tolist()
+    whole = rows.new_empty(sum(lengths), *rows.shape[1:])
+    dist.all_to_all_single(whole, torch.cat([rows] * ranks), lengths, [len(rows)] * ranks)
+    return whole.movedim(0, axis).contiguous()

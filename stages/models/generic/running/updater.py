@@ -1,0 +1,52 @@
+"""Switches the models of one stage to the weights and LoRAs that a request names."""
+
+from collections.abc import Mapping, Sequence
+
+from stages.errors import BadSetup
+from stages.execution.runtime import Runtime
+from stages.messages import Weights
+from stages.models.generic.loading.loras import read_loras, weight_shapes
+from stages.models.generic.loading.pipelines import Pipelines
+from stages.weights.updater import WeightUpdater
+
+
+class PipelineUpdater:
+    """Updates go to the main denoiser. A LoRA may change any model, so every stage reads its file."""
+
+    def __init__(self, pipelines: Pipelines, runtime: Runtime, stage: str) -> None:
+        layout, options = pipelines.layout, runtime.options
+        # A pipeline may build a model of its own from a component, as AnimateDiff does.
+        models = {name: getattr(pipelines.main, name, None) or pipelines.components[name] for name in layout.models}
+        loras = read_loras(options.loras, pipelines.main, models, str(layout.denoiser))
+        self.updaters = {
+            name: WeightUpdater(
+                model,
+                layout.components[name].part,
+                runtime,
+                names=weight_shapes(model),
+                registered={lora: adapters.get(name, {}) for lora, adapters in loras.items()},
+            )
+            for name, model in models.items()
+            if pipelines.stages[name] == stage
+        }
+        self.main = self.updaters.get(str(layout.denoiser))
+        if self.main and options.store and ((own := layout.components[str(layout.denoiser)]).file or own.is_quantised):
+            raise BadSetup(
+                "admin_key: weight updates need a denoiser from a folder, and one that is not saved quantised"
+            )
+
+    @property
+    def shapes(self) -> Mapping[str, Sequence[int]]:
+        return self.main.shapes if self.main else {}
+
+    def adopt(self, weights: Weights) -> None:
+        for updater in self.updaters.values():
+            updater.adopt(weights if updater is self.main else Weights(loras=weights.loras))
+
+    def catch_up(self) -> None:
+        if self.main:
+            self.main.catch_up()
+
+    def unload_loras(self) -> None:
+        for updater in self.updaters.values():
+            updater.unload_loras()

@@ -1,0 +1,1 @@
+"""The tasks of a pipeline, which the ingress runs. They import no torch."""

@@ -1,0 +1,99 @@
+"""Rollouts from a flow-matching pipeline. Each row is one call of the pipeline."""
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.contract import Stages
+from stages.errors import BadRequest
+from stages.messages import Encoding, Picture
+from stages.models.generic.flow import image_call, run_call
+from stages.models.generic.info import PipelineInfo, Signature
+from stages.models.generic.messages import RolloutOptions, RowTensors
+from stages.models.generic.tasks.images import CONTROL_FIELDS, MASK_FIELDS
+from stages.requests.context import RequestContext
+from stages.requests.image_fields import SOURCE_FIELDS, ImageFields
+from stages.requests.image_generation import ImageGeneration
+from stages.requests.rollouts import Prompt, Rollout, RolloutRequest, Row, check_reply_size, padded
+from stages.streams import merge
+from stages.tasks.rollouts import RolloutTask
+
+
+@dataclass(frozen=True)
+class PipelineRolloutTask(RolloutTask):
+    @classmethod
+    def of(cls, info: PipelineInfo) -> Self:
+        return cls(functools.partial(roll_out, info.signatures["text"]), functools.partial(_check, info))
+
+    async def resolve_images(
+        self,
+        given: Mapping[str, Any],
+        context: RequestContext,
+        negatives: Mapping[str, Sequence[Prompt]],
+        before_decode: Callable[[ImageGeneration], Awaitable[Any]],
+    ) -> ImageGeneration:
+        """CFG follows the pipeline's own rules, for which one of the negative prompts stands in."""
+        for name in (*SOURCE_FIELDS, *MASK_FIELDS, *CONTROL_FIELDS):
+            for layer in (given, given["extra_params"]):
+                ImageFields.refuse(name, layer.get(name))
+        negative = {name: prompts[0] for name, prompts in negatives.items() if name == "negative_prompt"}
+        images: ImageGeneration = await context.tasks["images"].resolve({**given, **negative}, context, before_decode)
+        return images
+
+
+def _check(info: PipelineInfo, request: RolloutRequest) -> None:
+    signature = info.signatures["text"]
+    for field, prompts in (("prompt", request.prompts), ("negative_prompt", request.negatives)):
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise BadRequest(field, "must be text for a diffusers pipeline, and not token ids or embeddings")
+    if request.rows[0].latents is not None:
+        raise BadRequest("latents", "cannot be given to a diffusers pipeline; give each row a seed")
+    if request.sigmas and "sigmas" not in signature.arguments:
+        raise BadRequest("sigmas", f"{signature.class_name} takes no such argument")
+    if "timesteps" in request.image.options:
+        raise BadRequest("timesteps", "cannot be given for a rollout; give sigmas")
+    check_reply_size(request, math.prod(request.image.frame.canvas) * (info.latents_per_pixel or 0))
+
+
+async def roll_out(signature: Signature, rollout: RolloutRequest, stages: Stages) -> AsyncIterator[Rollout]:
+    async def generate_row(row: Row) -> AsyncIterator[tuple[Row, Any]]:
+        options = rollout.image.options | ({"sigmas": list(rollout.sigmas)} if rollout.sigmas else {})
+        if rollout.negatives:
+            options["negative_prompt"] = rollout.negatives[row.prompt % len(rollout.negatives)]
+        prompt = str(rollout.prompts[row.prompt])
+        request = replace(rollout.image, prompt=prompt, seed=row.seed, options=options, encoding=Encoding("raw"))
+        call = replace(image_call(signature, request), rollout=RolloutOptions(rollout.sde, rollout.generator_device))
+        async for item in run_call(call, stages):
+            yield row, item
+
+    async with contextlib.aclosing(merge(*map(generate_row, rollout.rows))) as items:
+        made = {(row, type(item)): item async for row, item in items}
+    pictures, rows = ([made[row, kind] for row in rollout.rows] for kind in (Picture, RowTensors))
+    tensors = await asyncio.to_thread(_stacked_rows, rollout, pictures, rows)
+    yield Rollout(tensors, next(filter(None, (picture.notice for picture in pictures)), None))
+
+
+def _stacked_rows(rollout: RolloutRequest, pictures: list[Picture], rows: list[RowTensors]) -> dict[str, NDArray[Any]]:
+    """A pipeline's own mask, which may leave out tokens within a row, replaces the one that padding gives."""
+    (width, height), names = rollout.image.frame.size, list(rows[0].tensors)
+    pixels = [np.frombuffer(picture.data, np.uint8).reshape(height, width, 3) for picture in pictures]
+    tensors: dict[str, NDArray[Any]] = {"image": np.stack(pixels).transpose(0, 3, 1, 2)}
+    for name in sorted(names, key=lambda name: "mask" in name):
+        values = [row.tensors[name] for row in rows]
+        if "mask" in name:
+            mask = padded(name, [each.astype(np.int64) for each in values])[name]
+            tensors[name.replace("attention", "embeds")] = mask
+        else:
+            tensors |= (
+                padded(name, values)
+                if name.endswith("prompt_embeds") and values[0].ndim > 1
+                else {name: np.stack(values)}
+            )
+    return tensors
