@@ -11,7 +11,6 @@ from torch import Tensor
 
 from stages.execution.fusion import fuse
 from stages.execution.sdpa import one_off_attention
-from stages.models.qwen3_tts.codec import CodecDecoder
 from stages.models.qwen3_tts.conv import Conv, zero_before_start
 
 
@@ -36,7 +35,7 @@ class TransformerLayer:
         q, k = torch.addcmul(qk * cos, qk.roll(self.width // 2, -1), signed_sin).split([heads, kv_heads], 2)
         if heads > kv_heads:
             k, v = (each.repeat_interleave(heads // kv_heads, 2) for each in (k, v))
-        attended = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (q, k, v)), mask)
+        attended = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
         x = self.out(attended.transpose(1, 2).flatten(2), frames, x)
         gate, up = self.gate_up(_norm(x, self.layer.post_attention_layernorm), frames).chunk(2, -1)
         return self.down(self.layer.mlp.act_fn(gate) * up, frames, x)
@@ -83,7 +82,7 @@ class DecoderBlock:
 
 
 class ChunkDecoder:
-    def __init__(self, codec: CodecDecoder) -> None:
+    def __init__(self, codec: Any) -> None:
         self.transformer, self.window = codec.pre_transformer, codec.window
         self.pre_conv = Conv.of(codec.pre_conv.conv)
         self.into, self.out_of = Conv.of(self.transformer.input_proj), Conv.of(self.transformer.output_proj)
