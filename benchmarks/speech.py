@@ -7,7 +7,7 @@ import contextlib
 import json
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,13 +75,14 @@ def report(name: str, timings: list[StreamTiming], wall_s: float | None = None) 
     )
 
 
-def time_piper_package(texts: list[str]) -> list[StreamTiming]:
+def piper_package_timer() -> Callable[[str], StreamTiming]:
     """Times piper-tts with the default voice, in this process and on all cores. It yields whole sentences."""
     from piper import PiperVoice
 
-    checkpoint, timings = open_model("piper").checkpoint, []
+    checkpoint = open_model("piper").checkpoint
     voice = PiperVoice.load(checkpoint.path(checkpoint.files[0]))
-    for text in ("Warm up.", *texts):
+
+    def time_text(text: str) -> StreamTiming:
         began, first, underrun, audio = time.perf_counter(), 0.0, 0.0, 0.0
         for sentence in voice.synthesize(text):
             now = time.perf_counter() - began
@@ -90,8 +91,11 @@ def time_piper_package(texts: list[str]) -> list[StreamTiming]:
                 max(underrun, now - first - audio),
                 audio + len(sentence.audio_float_array) / sentence.sample_rate,
             )
-        timings.append(StreamTiming(first, underrun, audio, time.perf_counter() - began))
-    return timings[1:]
+        time.sleep(0.2)  # its threads spin after a call, and would slow the server's turn
+        return StreamTiming(first, underrun, audio, now)
+
+    time_text("Warm up.")
+    return time_text
 
 
 async def profile(session: aiohttp.ClientSession, url: str, name: str, pause_s: float = 0) -> None:
@@ -124,16 +128,21 @@ async def measure(base: str, args: argparse.Namespace) -> None:
                 timings.append(await send(rng.choice(SENTENCES)))
             return timings
 
+        async def compare(name: str, texts: list[str]) -> None:
+            """The two take turns, so that a change in the machine's speed affects both."""
+            pairs = [(await send(text), peer and peer(text)) for text in texts]
+            report(name, [ours for ours, _ in pairs])
+            if peer:
+                report(f"piper-tts, {name}", [theirs for _, theirs in pairs if theirs])
+
         report("first after start", [await send(SENTENCES[0])])
-        report("one sentence", [await send(text) for text in SENTENCES * 5])
+        peer = piper_package_timer() if args.peer else None
+        await compare("one sentence", [*SENTENCES * 5])
         if args.profile:
             await profile(session, url, "alone")
         if texts := [" ".join((SENTENCES * 20)[start:])[:4000] for start in range(args.long)]:
-            report("4,000 characters", [await send(text) for text in texts])
+            await compare("4,000 characters", texts)
             report("with word times", [await send(text, stream_format="sse", word_timestamps=True) for text in texts])
-        if args.peer:
-            report("piper-tts, one sentence", time_piper_package([*SENTENCES * 5]))
-            report("piper-tts, 4,000 characters", time_piper_package(texts))
         for rate in args.rates:  # open-loop Poisson arrivals
             starts = np.cumsum([rng.expovariate(rate) for _ in range(round(rate * args.seconds))])
             began = time.perf_counter()
