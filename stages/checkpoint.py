@@ -164,6 +164,15 @@ class Checkpoint:
         for file in sorted(files):
             _check_file(file)
 
+    def check_indexes(self, part: str) -> None:
+        """The libraries would read a shard with any other suffix as a pickle."""
+        for index in self.path(part).glob("*safetensors*index*.json"):
+            shards = self.read(f"{part}/{index.name}").get("weight_map", {}).values()
+            if not all(re.fullmatch(r"[^/\\]+\.safetensors", str(shard)) for shard in shards):
+                raise BadSetup(
+                    f"model: {part}/{index.name} of {self.source} may name only .safetensors files beside it"
+                )
+
     def check_files(self, *names: str) -> None:
         """As `check_weights`, for single files."""
         for name in () if self.dummy or self.revision is not None else names:

@@ -79,6 +79,7 @@ class Runtime:
             # By default, transformers may fetch kernels from the hub and run them in place of its own layers.
             own: dict[str, Any] = {"use_kernels": False} if hasattr(kind, "config_class") else {}
             own["variant"] = checkpoint.variant_of(part)
+            checkpoint.check_indexes(part)
             module, found = kind.from_pretrained(
                 folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **own
             )

@@ -106,6 +106,23 @@ def test_a_lora_that_cannot_be_applied_whole_stops_the_start(sdxl, tmp_path, cha
         pass
 
 
+def test_flux_takes_pefts_own_file_and_says_what_diffusers_leaves_out_of_kohyas(tmp_path, caplog):
+    stock = load_stock(folder := tiny.save_pipeline("FluxPipeline", tmp_path / "model"))
+    lora = files.random_lora(stock, {"transformer": r"^transformer_blocks.0.attn.to_out.0"}, 0)
+    [(down, up, _)], layer = lora.values(), "base_model.model.transformer_blocks.0.attn.to_out.0"
+    save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up / 2}, tmp_path / "peft.safetensors")
+    kohya = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(1.0)}
+    layers = "lora_unet_double_blocks_0_img_attn_proj", "lora_te3_encoder_block_0_layer_0_SelfAttention_q"
+    save_file({f"{a}.{b}": kohya[b].clone() for a in layers for b in kohya}, tmp_path / "kohya.safetensors")
+    files.merge(stock, lora, 8)
+    paths = {name: tmp_path / f"{name}.safetensors" for name in ("peft", "kohya")}
+    with serve_in_process(model=str(folder), loras=paths) as api:
+        for name in paths:
+            assert distance(pixels(post(api, lora={"name": name, "scale": 8})), stock_pixels(stock, **QUICK)) <= 1
+        assert distance(pixels(post(api)), stock_pixels(stock, **QUICK)) > 1
+    assert "diffusers leaves out 2 tensors of the LoRA" in caplog.text
+
+
 def test_a_video_job_takes_a_lora_with_a_file_for_each_expert(tmp_path):
     stock = load_stock(folder := tiny.save_pipeline("WanPipeline", tmp_path / "model"))
     high, low = (files.random_lora(stock, {"transformer": "to_q|ffn"}, seed) for seed in range(2))

@@ -52,9 +52,13 @@ def test_a_single_file_on_the_hub_takes_only_configs_from_the_base_that_diffuser
     assert {name for name in hub.downloads if name.endswith(".safetensors")} == {"tuned.safetensors"}
 
 
-def test_a_file_that_is_marked_as_v_prediction_gets_that_scheduler(base, tuned, tmp_path, capsys):
-    file = files.save_single_file(tuned, tmp_path / "v.safetensors", v_pred=torch.empty(0))
-    tuned.scheduler = tuned.scheduler.from_config(tuned.scheduler.config, prediction_type="v_prediction")
+def test_a_file_that_is_marked_as_v_prediction_gets_that_scheduler(tuned, tmp_path, capsys):
+    file = files.save_single_file(tuned, tmp_path / "v.safetensors", v_pred=torch.empty(0), ztsnr=torch.empty(0))
+    base = tiny.save_pipeline(
+        "StableDiffusionPipeline", tmp_path / "base", scheduler=diffusers.PNDMScheduler(steps_offset=1)
+    )
+    marked = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
+    tuned.scheduler = diffusers.EulerDiscreteScheduler.from_config(load_stock(base).scheduler.config, **marked)
     assert distance(generated(model=file, base_model=str(base)), stock_pixels(tuned, **QUICK)) == 0
     assert main(["check", file, f"base_model={base}"]) == 0
     assert "unet: not checked" in capsys.readouterr().out
@@ -72,6 +76,9 @@ def test_a_gguf_denoiser_with_a_lora_and_a_vae_from_another_folder(tmp_path):
     stock.transformer, stock.vae = other["transformer"].eval(), other["vae"].eval()
     stock.vae.save_pretrained(tmp_path / "vae")
     components = {"transformer": files.save_gguf(stock.transformer, tmp_path / "q8.gguf"), "vae": str(tmp_path / "vae")}
+    stock.text_encoder_2 = other["text_encoder_2"].eval()
+    stock.text_encoder_2.save_pretrained(tmp_path / "t5")
+    components["text_encoder_2"] = str(tmp_path / "t5/model.safetensors")
     shutil.rmtree(folder / "vae")
     next((folder / "transformer").glob("*.safetensors")).unlink()
     lora = files.random_lora(stock, {"transformer": "to_q|proj_mlp", "text_encoder": "fc1"}, 0)
@@ -140,6 +147,8 @@ def test_a_file_that_lacks_weights_or_has_an_unread_encoder_is_refused(base, tun
     file = files.save_single_file(tuned, tmp_path / "a.safetensors")
     with pytest.raises(BadSetup, match=r"^components.unett: StableDiffusionPipeline has only"):
         open_model(str(base), components={"unett": file})
+    with pytest.raises(BadSetup, match="can be only one of this model's denoisers"):
+        open_model(files.save_single_file(tuned, tmp_path / "wan_low_noise.safetensors"), base_model=str(base))
     save_file({"text_encoders.new.weight": torch.ones(1)}, tmp_path / "b.safetensors")
     with pytest.raises(BadSetup, match="cannot read the text encoder"):
         open_model(str(tmp_path / "b.safetensors"), base_model=str(base))

@@ -1,6 +1,7 @@
 """Long and weighted prompts on Stable Diffusion and SDXL, and previews."""
 
 import base64
+import copy
 import io
 import random
 
@@ -10,7 +11,8 @@ import pytest
 import torch
 from PIL import Image
 
-from stages.models.generic.loading.clip_prompts import parse
+from stages.models.generic.loading.clip_prompts import encode_prompt, parse
+from stages.models.generic.loading.prompts import guard_tokenizers
 from tests.support.api_client import sse_events
 from tests.support.models.pipeline_parity import (
     MASK,
@@ -104,6 +106,17 @@ def test_a_long_prompt_with_no_negative_one_on_sdxl_and_stable_diffusion(sdxl, t
             )
             expected = stock_pixels(api.stock, **SETTINGS, prompt_embeds=values, **given)
             assert distance(pixels(post(api, prompt=text + "(w)")), expected) <= 1
+
+
+def test_the_refiners_only_encoder_reads_weights(sdxl):
+    refiner = diffusers.StableDiffusionXLImg2ImgPipeline(
+        **sdxl.stock.components | {"text_encoder": None, "tokenizer": None}
+    )
+    guard_tokenizers({"tokenizer_2": (own := copy.deepcopy(refiner.tokenizer_2))})
+    refiner.tokenizer_2 = own
+    with torch.no_grad():
+        ours = encode_prompt(refiner, "a (cat:2)")[0]
+    torch.testing.assert_close(ours, embeddings(sdxl.stock, [[("a ", 1), ("cat", 2)]])[0][..., 16:])
 
 
 def test_a_lora_tag_and_an_absurd_weight_are_refused(sdxl):

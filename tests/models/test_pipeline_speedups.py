@@ -75,6 +75,15 @@ def test_the_fast_preset_skips_steps_in_8_bits_and_stays_near_the_exact_image(fl
     assert distance(pixels(reply), exact) <= 24
 
 
+def test_a_pass_that_leaves_out_the_last_block_is_never_skipped(tmp_path):
+    sizes = dict(tiny.sd3()["transformer"].config) | {"num_layers": 3}
+    with served(
+        "StableDiffusion3Pipeline", tmp_path, CACHED, transformer=diffusers.SD3Transformer2DModel.from_config(sizes)
+    ) as api:
+        reply = post(api, num_inference_steps=6, skip_guidance_layers=[2], skip_layer_guidance_stop=1)
+    assert reply.json()["metrics"]["skipped_by_branch"] == [[2, 4], []]
+
+
 def test_each_expert_of_a_video_model_starts_its_own_cache(tmp_path):
     experts = {
         name: diffusers.WanTransformer3DModel(**tiny.WAN | {"num_layers": 3})

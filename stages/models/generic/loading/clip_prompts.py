@@ -98,7 +98,11 @@ def encode_prompt(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Returns what the pipeline's method does: both prompts' embeddings, and then any pooled ones."""
     stock = type(pipeline).encode_prompt
     given = inspect.signature(stock).bind(pipeline, *args, **kwargs).arguments
-    tokenizers = {suffix: each for suffix in ("", "_2") if (each := getattr(pipeline, f"tokenizer{suffix}", None))}
+    # By the suffix of the arguments that each reads. SDXL's refiner has only the second encoder, which reads `prompt`.
+    present = [suffix for suffix in ("", "_2") if getattr(pipeline, f"tokenizer{suffix}", None)]
+    tokenizers = {
+        suffix: getattr(pipeline, f"tokenizer{own}") for suffix, own in zip(("", "_2"), present, strict=False)
+    }
     prompts: dict[str, list[Chunk]] = {}  # by argument
     is_plain = True
     for side in ("prompt", "negative_prompt"):
@@ -116,7 +120,7 @@ def encode_prompt(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     count = max(map(len, prompts.values()))
     *encoded, empty = (stock(**given | {name: chunk(name, index) for name in prompts}) for index in range(count + 1))
-    widths = [getattr(pipeline, f"text_encoder{suffix}").config.hidden_size for suffix in tokenizers]
+    widths = [getattr(pipeline, f"text_encoder{suffix}").config.hidden_size for suffix in present]
 
     def joined(place: int, side: str) -> Tensor | None:
         names = [name for suffix in tokenizers if (name := side + suffix) in prompts]

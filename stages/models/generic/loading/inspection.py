@@ -93,10 +93,12 @@ def _dit_settings(pipelines: Pipelines) -> tuple[str, ...]:
     if denoisers and all(map(blocks.block_lists, denoisers)):
         settings += ["quantization", "attention_quantization", "enable_layerwise_offload"]
     if denoisers and not pipelines.unsplit_reason:
-        settings += ["cache_backend", "cache_config"] * all(map(blocks.skippable_blocks, denoisers))
+        if all(map(blocks.skippable_blocks, denoisers)):
+            settings += ["cache_backend", "cache_config"]
         usable = (each for each in denoisers if not facts.BROKEN_PLANS.search(type(each).__name__))
         has_plans = sum(bool(getattr(each, "_cp_plan", None)) for each in usable) == len(denoisers)
-        settings += ["ulysses_degree"] * (has_plans and not pipelines.controlnets)
+        if has_plans and not pipelines.controlnets:
+            settings.append("ulysses_degree")
     return tuple(settings)
 
 
@@ -175,6 +177,10 @@ def _signature(pipelines: Pipelines, name: str, mode: Mode, controlnets: tuple[s
     arguments = signatures.plain_arguments(parameters)
     if mode == "text":  # a modular pipeline lists the inputs of all its workflows
         arguments.pop("strength", None)
+    if "clip_skip" in arguments:
+        encoders = (each for each in pipelines.components.values() if type(each).__name__.startswith("CLIPText"))
+        layers = min((each.config.num_hidden_layers for each in encoders), default=1)
+        arguments["clip_skip"] = Argument(int, limits=(0, layers - 1))
     if mode != "mask":
         defaults.pop("mask_image", None)
 

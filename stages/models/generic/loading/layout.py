@@ -201,14 +201,11 @@ def _check_config(checkpoint: Checkpoint, folder: str) -> None:
             raise BadSetup(f"model: {where} is saved quantised, and of such folders only bitsandbytes' are read")
         if not importlib.util.find_spec("bitsandbytes"):
             raise BadSetup(f"model: {where} needs a package that is not installed; run: pip install bitsandbytes")
-    if _names_kernel(config) or "transformers_weights" in config:
-        raise BadSetup(f"model: the config in {where} names a kernel or a weights file of its own; {ONLY_LIBRARIES}")
+    if _names_kernel(config) or config.keys() & {"transformers_weights", "configuration_files"}:
+        raise BadSetup(f"model: the config in {where} names a kernel or further files; {ONLY_LIBRARIES}")
     if checkpoint.path(f"{folder}/adapter_config.json").exists():
         raise BadSetup(f"model: {where} holds a PEFT adapter; merge it into the weights")
-    for index in checkpoint.path(folder).glob("*.safetensors.index*.json"):
-        shards = checkpoint.read(f"{folder}/{index.name}").get("weight_map", {}).values()
-        if not all(re.fullmatch(r"[^/\\]+\.safetensors", str(shard)) for shard in shards):
-            raise BadSetup(f"model: {index.name} in {where} may name only .safetensors files beside it")
+    checkpoint.check_indexes(folder)
 
 
 def _check_weights(checkpoint: Checkpoint, folder: str) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -18,13 +19,14 @@ from stages.weights.lora import Adapter, build_adapter
 from stages.weights.names import MAX_RANK, PREFIX, Names, Scaling, adapter_config, check_pairs
 
 # What follows a layer's name in a key. diffusers' converters put `.alpha` after either.
-MATRIX = r"[._]lora(?:_linear_layer)?[._](A|B|down|up)(?:\.\w+)?\.(weight|bias)"
-KEY = re.compile(rf"(.+?)(?:{MATRIX}(\.alpha)?|(\.alpha))")
+MATRIX = r"[._]lora(?:_linear_layer)?[._](?P<matrix>A|B|down|up)(?:\.\w+)?\.(?:weight|bias)"
+KEY = re.compile(rf"(?P<layer>.+?)(?:{MATRIX}(?:\.alpha)?|\.alpha)")
 # diffusers would drop DoRA's scales and apply the rest.
 OTHER_ADAPTERS = {"DoRA": "dora_scale|lora_magnitude", "LoKr": "lokr_", "LoHa": "hada_"}
 # From the names that converters give to attention layers, and those in the models, to one spelling.
 SPELLINGS = [(r"^text_model\.|\.processor", ""), (r"to_out\.0$", "to_out"), (r"(q|k|v|out)_proj$", r"to_\1")]
 LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
+log = logging.getLogger(__name__)
 
 
 def weight_shapes(model: nn.Module) -> Names:
@@ -59,46 +61,64 @@ def read_loras(
 
 
 def _read(file: Path, pipeline: Any, models: Mapping[str, nn.Module], denoiser: str, target: str) -> dict[str, Adapter]:
-    layers = {name: _layers(model) for name, model in models.items()}
-    tensors: dict[str, dict[str, Tensor]] = {}
-    for key, values in _converted(file, pipeline).items():
-        owner, _, rest = key.partition(".")
-        owner, rest = (owner, rest) if owner in models else (denoiser, PREFIX.sub("", key))
-        owner = target if owner == denoiser else owner
-        if not (found := KEY.fullmatch(rest)):
+    """What the file has for the main `denoiser` goes to the model `target`."""
+    layers, stored = {name: _layers(model) for name, model in models.items()}, load_file(file)
+
+    def locate(key: str) -> tuple[str, str, str]:
+        """The model, the layer and the part of its LoRA. A key that names no model is for the denoiser."""
+        named, _, rest = key.partition(".")
+        model = named if named in models and named != denoiser else target
+        if not (found := KEY.fullmatch(rest if named in models else PREFIX.sub("", key))):
             raise BadRequest(key, "is no part of a LoRA")
-        if (layer := layers[owner].get(_spelling(found[1]))) is None:
-            raise BadRequest(key, f"{owner} has no such layer, so the LoRA may be for another model")
-        part = "alpha" if found[4] or found[5] else "bias" if found[3] == "bias" else None
-        part = part or ("down" if found[2] in ("A", "down") else "up")
-        _check_tensor(key, values, part, models[owner].get_submodule(layer))
-        tensors.setdefault(owner, {})[f"{layer}:{part}"] = values.clone()
-    if not tensors:
+        if (layer := layers[model].get(_spelling(found["layer"]))) is None:
+            raise BadRequest(key, f"{model} has no such layer, so the LoRA may be for another model")
+        if key.endswith((".alpha", ".bias")):
+            return model, layer, key.rpartition(".")[2]
+        return model, layer, "down" if found["matrix"] in ("A", "down") else "up"
+
+    for kind, pattern in OTHER_ADAPTERS.items():
+        if other := next(filter(re.compile(pattern).search, stored), None):
+            raise BadRequest(other, f"is part of a {kind}, and only LoRAs are supported")
+    try:
+        places = {key: locate(key) for key in stored}
+    except BadRequest:  # the file has the names of the model's original code
+        stored = _converted(file, stored, pipeline)
+        places = {key: locate(key) for key in stored}
+    if not places:
         raise BadRequest(file.name, "has no LoRA for this model")
+    tensors: dict[str, dict[str, Tensor]] = {}
+    for key, (model, layer, part) in places.items():
+        _check_tensor(key, stored[key], part, models[model].get_submodule(layer))
+        tensors.setdefault(model, {})[f"{layer}:{part}"] = stored[key].clone()
     config, adapters = json.loads(adapter_config(file) or "{}"), {}
-    for owner, own in tensors.items():
+    for model, own in tensors.items():
         check_pairs({name: values.shape for name, values in own.items()})
-        prefix = f"{denoiser if owner == target else owner}."
+        prefix = f"{denoiser if model == target else model}."
         settings = {name.removeprefix(prefix): config[name] for name in config if "." not in name.removeprefix(prefix)}
-        adapters[owner] = build_adapter(own, Scaling.of(settings))
+        adapters[model] = build_adapter(own, Scaling.of(settings))
     return adapters
 
 
-def _converted(file: Path, pipeline: Any) -> dict[str, Tensor]:
-    """The file's tensors under diffusers' names, with any alphas among them."""
-    stored = load_file(file)
-    for kind, pattern in OTHER_ADAPTERS.items():
-        if key := next(filter(re.compile(pattern).search, stored), None):
-            raise BadRequest(key, f"is part of a {kind}, and only LoRAs are supported")
+@torch.enable_grad()
+def _converted(file: Path, stored: dict[str, Tensor], pipeline: Any) -> dict[str, Tensor]:
+    """The tensors under diffusers' names, with any alphas among them.
+
+    diffusers drops what it cannot convert. To find that, a zero is added to each tensor and traced by autograd.
+    """
     if not hasattr(pipeline, "lora_state_dict"):
         return stored
     options: dict[str, Any] = {"unet_config": pipeline.unet.config} if getattr(pipeline, "unet", None) else {}
     if "return_alphas" in inspect.signature(pipeline.lora_state_dict).parameters:
         options["return_alphas"] = True
+    zeros = {key: torch.zeros((), requires_grad=True) for key, values in stored.items() if values.ndim and values.any()}
     with quiet():
-        result = pipeline.lora_state_dict(stored, **options)
+        result = pipeline.lora_state_dict(stored | {key: stored[key] + zero for key, zero in zeros.items()}, **options)
     state, alphas = result if isinstance(result, tuple) else (result, None)
-    return {name: torch.as_tensor(values) for name, values in {**state, **(alphas or {})}.items()}
+    if traced := [values.sum() for values in state.values() if values.requires_grad]:
+        torch.autograd.backward(traced)
+    if dropped := [key for key, zero in zeros.items() if zero.grad is None and not key.endswith(".alpha")]:
+        log.warning("diffusers leaves out %d tensors of the LoRA %s, such as %r", len(dropped), file, dropped[0][:200])
+    return {name: torch.as_tensor(values).detach() for name, values in {**state, **(alphas or {})}.items()}
 
 
 def _layers(model: nn.Module) -> dict[str, str]:

@@ -39,9 +39,8 @@ class Pipelines:
         for name, component in layout.controlnets.items():
             with explained(component.checkpoint.source, component.part):
                 self.controlnets[name] = _load_model("controlnet", component, runtime, stage, DIT)
-        if layout.denoiser and (changes := single_file.scheduler_changes(layout.components[layout.denoiser])):
-            scheduler = self.components["scheduler"]
-            self.components["scheduler"] = scheduler.from_config(scheduler.config, **changes)
+        if layout.denoiser and (scheduler := self.components.get("scheduler")) is not None:
+            self.components["scheduler"] = single_file.marked_scheduler(scheduler, layout.components[layout.denoiser])
         if runtime.options.vae_use_tiling:
             self._enable_tiling()
         self.tokenizers = prompts.guard_tokenizers(self.components)

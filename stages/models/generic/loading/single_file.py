@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import re
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ VAE_KEYS = ("first_stage_model.", "vae.")
 ENCODER_KEYS = ("cond_stage_model.", "conditioner.", "text_encoders.")
 # ComfyUI's scaled 8-bit and 4-bit formats. diffusers would load the values and drop their scales.
 SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|comfy_quant|quant_map)$")
+EXPERT_FILE = re.compile(r"(high|low)[-_]?noise", re.IGNORECASE)  # Wan 2.2's, which have Wan 2.1's keys
 # Empty tensors by which an SD or SDXL fine-tune says how it was trained, and what they mean for its scheduler.
 SCHEDULER_MARKS: dict[str, dict[str, Any]] = {
     "v_pred": {"prediction_type": "v_prediction"},
@@ -39,6 +41,11 @@ def on_base(file: Checkpoint, base: Checkpoint | None) -> Checkpoint:
     header = read_header(file)
     base = base or Checkpoint.find(_infer_base(file, header), dummy=file.dummy)
     layout = Layout.read(dataclasses.replace(base, dummy=True))
+    if len(layout.denoisers) > 1 or EXPERT_FILE.search(file.files[0]):
+        raise BadSetup(
+            f"model: {file.files[0]} can be only one of this model's denoisers; set model to the base model, and name "
+            "a file for each of transformer and transformer_2 in components"
+        )
     held = [name for name in layout.models if _holds(header, name, layout)]
     if any(key.startswith(ENCODER_KEYS) for key in header) and not any("encoder" in name for name in held):
         raise BadSetup(
@@ -63,10 +70,16 @@ def read_header(file: Checkpoint) -> dict[str, torch.Tensor]:
     return {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
 
 
-def scheduler_changes(denoiser: Component) -> dict[str, Any]:
+def marked_scheduler(scheduler: Any, denoiser: Component) -> Any:
+    """The scheduler with the settings that the denoiser's file asks for. Euler's stands in for one that lacks them."""
     file = denoiser.file
     header = read_header(file) if file and file.files[0].endswith(".safetensors") else {}
-    return {key: value for mark, changes in SCHEDULER_MARKS.items() if mark in header for key, value in changes.items()}
+    changes = {key: value for mark, own in SCHEDULER_MARKS.items() if mark in header for key, value in own.items()}
+    if not changes:
+        return scheduler
+    has_settings = changes.keys() <= inspect.signature(type(scheduler)).parameters.keys()
+    kind = type(scheduler) if has_settings else diffusers.EulerDiscreteScheduler
+    return kind.from_config(scheduler.config, **changes)
 
 
 def read_model(component: Component, runtime: Runtime) -> nn.Module:
@@ -94,6 +107,13 @@ def _convert(kind: Any, stored: dict[str, Any], path: Path, options: dict[str, A
         return converters.create_diffusers_clip_model_from_ldm(kind, stored, **options)
     if kind is transformers.T5EncoderModel and converters.is_t5_in_single_file(stored):
         return converters.create_diffusers_t5_model_from_checkpoint(kind, stored, **options)
+    if issubclass(kind, transformers.PreTrainedModel) and path.suffix != ".gguf":  # a file with transformers' own names
+        config, dtype = kind.config_class.from_pretrained(options["config"]), options["torch_dtype"]
+        model, found = kind.from_pretrained(
+            None, config=config, state_dict=stored, dtype=dtype, use_kernels=False, output_loading_info=True
+        )
+        if not found["missing_keys"]:
+            return model
     raise BadSetup(f"model: diffusers cannot read a {kind.__name__} from {path.name}")
 
 

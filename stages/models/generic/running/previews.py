@@ -30,7 +30,8 @@ class PreviewingRun(PipelineRun):
 
     def ask(self, call: RemoteCall) -> Answer:
         answer = super().ask(call)
-        self.answers += [answer] * (self.clean_step is None)
+        if self.clean_step is None:
+            self.answers.append(answer)
         return answer
 
     def denoise(self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

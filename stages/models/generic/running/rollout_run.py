@@ -31,7 +31,8 @@ class RolloutRun(PipelineRun):
     def encode_prompt(self, local: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The embeddings get the names that they have in the method. A second call is for the negative prompt."""
         result = super().encode_prompt(local, *args, **kwargs)
-        values, prefix = result if isinstance(result, tuple) else (result,), "negative_" * bool(self.embeddings)
+        values = result if isinstance(result, tuple) else (result,)
+        prefix = "negative_" if self.embeddings else ""
         names = source.returned_names(type(self.pipeline).encode_prompt)[len(values)]
         for name, batch in zip(names, values, strict=True):
             if ("embeds" in name or "mask" in name) and batch is not None and len(batch):

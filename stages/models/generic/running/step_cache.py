@@ -41,8 +41,8 @@ class CachedBlocks:
             block.forward = self._wrapped(index, block)
         vars(denoiser)["cached_blocks"] = self
 
-    def begins_run(self, index: int) -> bool:
-        """A run is the blocks of one list that are either all before the middle ones, or all among them."""
+    def begins_span(self, index: int) -> bool:
+        """A span is the blocks of one list that are either all before the middle ones, or all among them."""
         return index in (0, self.middle.start, self.middle.stop) or self.lists[index] != self.lists[index - 1]
 
     def _wrapped(self, index: int, block: nn.Module) -> Callable[..., Any]:
@@ -66,20 +66,23 @@ class Branch:
         self.blocks, self.cache = blocks, blocks.new_cache(blocks.config, steps, blocks.mesh, step)
         self.skips = False  # in this step
         self._returns: dict[int, list[str]] = {}  # by block, as it was last computed
-        self._entry: dict[str, Tensor] = {}  # what went into the current run
+        self._entry: dict[str, Tensor] = {}  # what went into the current span
         self._probe = torch.zeros(1)  # the residual of the blocks before the middle ones
-        self._residuals: dict[tuple[int, str], Tensor] = {}  # by a run's last block and the argument
+        self._residuals: dict[tuple[int, str], Tensor] = {}  # by a span's last block and the argument
         self._shapes: dict[tuple[int, str], torch.Size] = {}
 
     def run_block(
         self, index: int, given: dict[str, Any], returns: dict[int, list[str]], compute: Callable[[], Any]
     ) -> Any:
         blocks, middle = self.blocks, self.blocks.middle
-        if blocks.begins_run(index):
+        if blocks.begins_span(index):
             carried = {name for names in returns.values() for name in names if isinstance(given.get(name), Tensor)}
             self._entry = {name: given[name].clone() for name in carried}
         if index == middle.start:
-            self.skips = self.cache.can_skip(self._probe.to(next(iter(self._entry.values())).device))
+            may_skip = self.cache.can_skip(self._probe.to(next(iter(self._entry.values())).device))
+            self.skips = may_skip and bool(
+                self._shapes
+            )  # a pass for skip-layer guidance may never reach the last block
             self._residuals = self._cached_residuals() if self.skips else {}
         if index in middle and self.skips:
             values = [
@@ -93,7 +96,7 @@ class Branch:
         output = compute()
         results = output if isinstance(output, tuple) else (output,)
         self._returns[index] = returns[len(results)]
-        if blocks.begins_run(index + 1):
+        if blocks.begins_span(index + 1):
             named = dict(zip(self._returns[index], results, strict=True))
             changes = {
                 name: named[name] - self._entry[name] for name in named if _is_carried(named[name], self._entry, name)
@@ -142,7 +145,8 @@ class RequestCache:
             yield
         finally:
             _branch.reset(token)
-        self.skipped[number] += [step] * branch.skips
+        if branch.skips:
+            self.skipped[number].append(step)
 
     def end_step(self) -> None:
         self._passes = 0
