@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import TypeVar
 
@@ -35,6 +36,26 @@ async def merge(*sources: AsyncIterator[T], ahead: int = 1) -> AsyncGenerator[T,
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def started(source: AsyncIterator[T]) -> AsyncIterator[AsyncIterator[T]]:
+    """Runs the source from now on, and keeps its items until they are read. The end of the block ends it."""
+    items = merge(source, ahead=sys.maxsize)
+    first = asyncio.ensure_future(anext(items))
+
+    async def read() -> AsyncIterator[T]:
+        with contextlib.suppress(StopAsyncIteration):
+            yield await first
+        async for item in items:
+            yield item
+
+    try:
+        yield read()
+    finally:
+        first.cancel()
+        await asyncio.gather(first, return_exceptions=True)
+        await items.aclose()
 
 
 def closing(source: AsyncIterator[T]) -> contextlib.AbstractAsyncContextManager[AsyncIterator[T]]:

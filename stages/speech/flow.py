@@ -7,6 +7,7 @@ A passage is one or more sentences that the talker synthesises in one call.
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -19,11 +20,12 @@ from stages.messages import Playback, Streamed
 from stages.outputs import Event, Modality, Output
 from stages.requests.speech import WORD_TIMES, Passage, Samples, Sentence, SpeechParams, Wave
 from stages.speech.passage import PassageEnd, PassageRequest, say
-from stages.streams import closing, merge
+from stages.streams import closing, merge, started
 
 RATE = 24_000  # the sample rate that OpenAI's clients assume for PCM
 CHUNKS_AHEAD = 4  # how many chunks may be decoded while a slow client reads, or while the aligner runs
 MAX_PREROLL_S = 0.35
+CHARACTER_S = 0.06  # of speech, roughly; it says when the passage after this one will be needed
 NO_SAMPLES = np.empty(0, np.float32)
 
 
@@ -39,6 +41,7 @@ class SpeechRequest:
     word_times: bool = False
     streamed: bool = True  # if False, a passage is buffered until it ends, so that it can be sampled again
     first_passage: int = 0  # the index of the first passage, where this request continues an earlier one
+    overlaps: bool = False  # as in `SpeechTask`
 
 
 async def speak(request: SpeechRequest, stages: Stages) -> AsyncIterator[Output | Event]:
@@ -91,22 +94,34 @@ async def _passages(request: SpeechRequest) -> AsyncIterator[Sequence[Sentence]]
 
 
 async def _say_passages(request: SpeechRequest, stages: Stages) -> AsyncIterator[tuple[Passage, Wave | PassageEnd]]:
-    index, playback = request.first_passage, Playback(tempo=request.tempo) if request.streamed else None
-    async for sentences in _passages(request):
+    groups, indexes = _passages(request), itertools.count(request.first_passage)
+
+    async def next_passage(playback: Playback | None) -> tuple[Passage, AsyncIterator[Wave | PassageEnd]] | None:
+        if (sentences := await anext(groups, None)) is None:
+            return None
         words = tuple(word for sentence in sentences for word in sentence.words)
         text = " ".join(sentence.text for sentence in sentences)
-        passage = Passage(text, words, request.params, index, playback=playback)
-        chunks = stages.delegate(
-            say, PassageRequest(request.talk, passage, request.rate, request.tempo), "talker", "code2wav"
-        )
-        if playback and playback.dry_at is None:
-            chunks = preroll(chunks, request.rate)
-        async with closing(chunks):
-            async for chunk in chunks:
-                if playback and not isinstance(chunk, PassageEnd):
-                    playback = playback.plus(len(chunk) / request.rate * request.tempo, time.time())
-                yield passage, chunk
-        index += 1
+        passage = Passage(text, words, request.params, next(indexes), playback=playback)
+        message = PassageRequest(request.talk, passage, request.rate, request.tempo)
+        return passage, stages.delegate(say, message, "talker", "code2wav")
+
+    playback, following = Playback(tempo=request.tempo) if request.streamed else None, None
+    async with contextlib.AsyncExitStack() as early:
+        while current := following or await next_passage(playback):
+            (passage, chunks), following = current, None
+            # Text that is still arriving has no next passage to begin, and the aligner would need the spare cores.
+            may_begin_next = request.overlaps and isinstance(request.sentences, Sequence) and not request.word_times
+            if playback and playback.dry_at is None:
+                chunks = preroll(chunks, request.rate)
+            async with closing(chunks):
+                async for chunk in chunks:
+                    if playback and not isinstance(chunk, PassageEnd):
+                        playback = playback.plus(len(chunk) / request.rate * request.tempo, time.time())
+                    yield passage, chunk
+                    if may_begin_next:
+                        may_begin_next, rest_s = False, len(passage.text) * CHARACTER_S / request.params.speed
+                        if following := await next_passage(playback and playback.plus(rest_s, time.time())):
+                            following = following[0], await early.enter_async_context(started(following[1]))
 
 
 async def preroll(

@@ -39,6 +39,7 @@ class SpeechTask(Task):
     reference_rate: int | None = None  # None if it cannot clone a voice
     variant: str | None = None  # what a request's `task_type` must be, if it gives one
     takes_instructions: bool = True
+    overlaps: bool = False  # a passage begins while the one before it is decoded, which keeps a CPU's cores busy
 
     async def resolve(self, given: Mapping[str, Any], context: RequestContext) -> SpeechGeneration:
         synthesizer = await self.resolve_voice(given, context, SpeechFields)
@@ -68,6 +69,7 @@ class SpeechTask(Task):
             rate=fields.sample_rate,
             tempo=1.0 if self.controls_speed else fields.speed,
             passage_characters=self.passage_characters,
+            overlaps=self.overlaps,
             word_times=fields.word_timestamps,
         )
         synthesizer = Synthesizer(context, fields, request, self.check, ignored)

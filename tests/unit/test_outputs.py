@@ -169,10 +169,10 @@ class ScriptedSpeechModel:
         self.runtime = scripted_runtime({"voice": (tasks, dict(vars(self)))})
         [self.driver] = self.runtime.catalog.drivers
 
-    def run(self, text, view=OutputKind.DELTA, *, aligned=False, joined=0):
+    def run(self, text, view=OutputKind.DELTA, *, aligned=False, joined=0, **more):
         sentences = read(text) if isinstance(text, str) else text
         params = SpeechParams(max_tokens=9)
-        request = SpeechRequest(talk, params, sentences, passage_characters=joined, word_times=aligned)
+        request = SpeechRequest(talk, params, sentences, passage_characters=joined, word_times=aligned, **more)
         return contextlib.aclosing(self.runtime.context().bind("speech").run(speak, [request], view))
 
     def all(self, *args, **more):
@@ -204,6 +204,26 @@ def test_speech_arrives_as_audio_outputs_with_no_tokens_and_one_finish_reason():
         *[(1, True, None), (0, False, None), (0, True, "stop")],
     ]
     assert [output.meta["text"] for output in outputs[:-1]] == ["One two."] * 3 + ["Three."] * 2
+
+
+def test_overlapping_passages_give_the_same_audio_and_run_only_one_ahead():
+    text = "One two three four five six seven eight nine ten eleven twelve. Two. Three four. Five."
+
+    async def passages_begun(**more):
+        voice = ScriptedSpeechModel()
+        async with voice.run(text, **more) as events:
+            await anext(event async for event in events if isinstance(event.item, Output))
+            await asyncio.sleep(0.05)
+            begun = len(voice.talker.messages)
+        await asyncio.sleep(0.01)
+        assert len(asyncio.all_tasks()) == 1
+        return begun
+
+    assert [asyncio.run(passages_begun(overlaps=overlaps)) for overlaps in (False, True)] == [1, 2]
+    plain, overlapped = (outputs_of(ScriptedSpeechModel().all(text, overlaps=overlaps)) for overlaps in (False, True))
+    assert [(each.meta, each.data["audio"].tolist()) for each in plain] == [
+        (each.meta, each.data["audio"].tolist()) for each in overlapped
+    ]
 
 
 def test_segments_keep_the_request_alive_and_are_timed_apart():

@@ -43,6 +43,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         defaults=dict(DEFAULTS),
         controls_speed=True,
         takes_instructions=False,
+        overlaps=True,
     )
     return Model(checkpoint, STAGES, speech=speech, about=f"It has {len(voices)} voice(s); the default is {default}.")
 
