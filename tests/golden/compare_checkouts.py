@@ -1,4 +1,4 @@
-"""Checks that the demo's images and Piper's speech have the same bytes, seed for seed, as at other commits.
+"""Checks that the demo's pixels and Piper's speech have the same bytes, seed for seed, as at other commits.
 
     python -m tests.golden.compare_checkouts COMMIT [COMMIT ...]
 
@@ -7,13 +7,17 @@ environment, and is compared with the working tree's. The exit status is 1 if an
 """
 
 import argparse
+import base64
 import hashlib
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from PIL import Image
 
 ROOT = Path(__file__).parents[2]  # this file also runs beside old checkouts, which have no tests.support
 PROMPT = "a red circle above a blue square"
@@ -41,7 +45,8 @@ def print_digests():
     with stagegraph.Pipeline(num_gpus=0, aligner="none") as pipeline:
         for name, fields in IMAGES.items():
             reply = pipeline.post("/v1/images/generations", prompt=PROMPT, response_format="b64_json", **fields)
-            outputs[f"image, {name}"] = " ".join(item["b64_json"] for item in reply.json()["data"]).encode()
+            files = (io.BytesIO(base64.b64decode(item["b64_json"])) for item in reply.json()["data"])
+            outputs[f"image, {name}"] = b"".join(Image.open(file).tobytes() for file in files)
         for name, fields in SPEECH.items():
             outputs[f"speech, {name}"] = pipeline.speech(TEXT, **fields)
     print(json.dumps({name: hashlib.sha256(data).hexdigest() for name, data in outputs.items()}))
