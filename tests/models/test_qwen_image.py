@@ -228,7 +228,7 @@ def test_rows_of_a_batch_equal_their_solo_runs(qwen, options, error):
 
 def test_only_small_jobs_on_the_same_weights_share_a_step(qwen):
     stage, small = denoiser(qwen.folder), message(0, 512, 512)
-    other = dataclasses.replace(small.request, weights=dataclasses.replace(small.request.weights, lora="a"))
+    other = dataclasses.replace(small.request, weights=dataclasses.replace(small.request.weights, loras=(("a", 1.0),)))
     jobs = [stage.open(each) for each in (small, message(0, 1024, 1024), dataclasses.replace(small, request=other))]
     assert [stage.joins(jobs[:1], job) for job in jobs] == [True, False, False]
 
