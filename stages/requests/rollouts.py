@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.errors import BadRequest
-from stages.messages import ImageRequest
+from stages.messages import ImageRequest, Picture
+from stages.sizes import Size
 
 MAX_REPLY_MB = 2000
 Floats = NDArray[np.float32]
@@ -73,6 +74,12 @@ def padded(name: str, rows: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
     values = np.zeros((*mask.shape, *rows[0].shape[1:]), rows[0].dtype)
     values[mask] = np.concatenate(rows)
     return {name: values, f"{name}_mask": mask.astype(np.int64)}
+
+
+def stacked_images(pictures: Sequence[Picture], size: Size) -> NDArray[np.uint8]:
+    """Pictures in the raw encoding as one tensor, with the channels first."""
+    pixels = [np.frombuffer(each.data, np.uint8).reshape(size.height, size.width, 3) for each in pictures]
+    return np.stack(pixels).transpose(0, 3, 1, 2)
 
 
 def stacked(trajectories: Sequence[Trajectory]) -> dict[str, NDArray[Any]]:

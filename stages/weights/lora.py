@@ -111,11 +111,11 @@ class LoraLayers:
             self._hooks.pop().remove()
 
 
-def _add(pair: LoraPair, bias: Tensor | None, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+def _add(pair: LoraPair, bias: Tensor | None, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     """A layer may run in a higher precision than the rest of its model."""
     x, (down, up) = inputs[0], (each.to(inputs[0].dtype) for each in pair)
     is_convolution = isinstance(layer, nn.Conv2d | nn.Conv3d)
-    if isinstance(layer, nn.Conv2d | nn.Conv3d):
+    if is_convolution:
         low = layer._conv_forward(x, down.view(len(down), -1, *layer.kernel_size), None).movedim(1, -1)
     else:
         low = x @ down.T

@@ -68,7 +68,7 @@ class PipelineCall:
 
 @dataclass(frozen=True, eq=False)
 class RowTensors:
-    """What a rollout's row gives beside its image, by the names in the reply."""
+    """What a rollout's row gives beside its image and its trajectory, by the names in the reply."""
 
     tensors: Mapping[str, NDArray[Any]]
 

@@ -17,7 +17,18 @@ from stages.messages import DecodeRequest, Encoding, ImageRequest, Latents, Pict
 from stages.models.qwen_image.limits import ROLLOUT_LENGTH
 from stages.models.qwen_image.model_info import PATCH, PLUS_VISION_AREA, SOURCE_AREA, ModelInfo, with_area
 from stages.requests.pixel_buffers import resize_off_loop
-from stages.requests.rollouts import Floats, Prompt, Rollout, RolloutRequest, Row, Sde, Trajectory, padded, stacked
+from stages.requests.rollouts import (
+    Floats,
+    Prompt,
+    Rollout,
+    RolloutRequest,
+    Row,
+    Sde,
+    Trajectory,
+    padded,
+    stacked,
+    stacked_images,
+)
 from stages.sizes import Size
 from stages.streams import merge
 
@@ -98,10 +109,9 @@ def _stacked_rows(
     negative_embeddings: Sequence[Embedding],
     sources: Sequence[Floats],
 ) -> dict[str, NDArray[Any]]:
-    rows, (width, height) = rollout.rows, rollout.image.frame.size
-    pixels = [np.frombuffer(made[row, Picture].data, np.uint8).reshape(height, width, 3) for row in rows]
+    rows = rollout.rows
     tensors = {
-        "image": np.stack(pixels).transpose(0, 3, 1, 2),
+        "image": stacked_images([made[row, Picture] for row in rows], rollout.image.frame.size),
         "latents_clean": np.concatenate([made[row, Latents].values for row in rows]),
         **padded("prompt_embeds", [prompts[row.prompt].values for row in rows]),
         **(

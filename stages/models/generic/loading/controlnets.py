@@ -2,30 +2,21 @@
 
 import inspect
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import diffusers
-from diffusers.pipelines import auto_pipeline
 
 from stages.errors import BadSetup
 from stages.models.generic.info import Mode
 from stages.models.generic.loading.pipelines import Pipelines
 
-CLASSES: Mapping[Mode, Any] = {
-    "text": auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING,
-    "image": auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING,
-    "mask": auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING,
-}
 SHARED_SIZES = ("cross_attention_dim", "joint_attention_dim", "addition_embed_type", "dim")
 
 
 def classes_for(pipelines: Pipelines, name: str) -> dict[Mode, str]:
     """Raises if the ControlNet was not made for this model."""
     layout, controlnet, key = pipelines.layout, pipelines.controlnets[name], f"controlnets.{name}"
-    family = next((family for family, kind in CLASSES["text"].items() if kind is layout.kind), None)
-    suffix = "-controlnet-union" if "Union" in type(controlnet).__name__ else "-controlnet"
-    kinds = {mode: kind for mode, table in CLASSES.items() if (kind := table.get(f"{family}{suffix}"))}
+    kinds = layout.paired_classes("-controlnet-union" if "Union" in type(controlnet).__name__ else "-controlnet")
     if "text" not in kinds or pipelines.unsplit_reason:
         raise BadSetup(f"{key}: diffusers has no ControlNet pipeline for {layout.kind.__name__}")
     if not re.search(rf"\b{type(controlnet).__name__}\b", _annotation(kinds["text"])):

@@ -79,17 +79,13 @@ def inspect_pipeline(checkpoint: Checkpoint) -> PipelineInfo:
         unsplit_reason=pipelines.unsplit_reason,
         controlled={each: _controlled(pipelines, each) for each in pipelines.controlnets},
         dit_settings=_dit_settings(pipelines),
-        blocks=min(map(blocks.skippable_blocks, _denoisers(pipelines)), default=0),
+        blocks=min(map(blocks.skippable_blocks, pipelines.denoisers), default=0),
         latents_per_pixel=None if is_video or "text" not in found else _latents_per_pixel(pipelines),
     )
 
 
-def _denoisers(pipelines: Pipelines) -> list[Any]:
-    return [pipelines.components[name] for name in pipelines.layout.denoisers]
-
-
 def _dit_settings(pipelines: Pipelines) -> tuple[str, ...]:
-    denoisers, settings = _denoisers(pipelines), ["enable_cpu_offload"]
+    denoisers, settings = pipelines.denoisers, ["enable_cpu_offload"]
     if denoisers and all(map(blocks.block_lists, denoisers)):
         settings += ["quantization", "attention_quantization", "enable_layerwise_offload"]
     if denoisers and not pipelines.unsplit_reason:
@@ -163,8 +159,7 @@ def _sibling(pipelines: Pipelines, mode: Mode) -> str | None:
         sibling, setting = facts.IMAGE_TO_VIDEO[name]
         kind = getattr(diffusers, sibling) if setting is None or layout.settings.get(setting) else None
     else:
-        families = (family for family, each in controlnets.CLASSES["text"].items() if each is layout.kind)
-        kind = controlnets.CLASSES[mode].get(next(families, None))
+        kind = layout.paired_classes().get(mode)
     return kind.__name__ if kind and (pipelines.unsplit_reason or not layout.unsplit_reason(kind)) else None
 
 

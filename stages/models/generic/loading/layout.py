@@ -13,16 +13,22 @@ from typing import Any
 import diffusers
 import diffusers.pipelines.deprecated
 import transformers
+from diffusers.pipelines import auto_pipeline
 from torch import nn
 
 from stages.checkpoint import ROOT, Checkpoint
 from stages.errors import BadSetup
 from stages.models.generic import facts
-from stages.models.generic.info import DIT, INDEX_FILES, TEXT_ENCODER, VAE
+from stages.models.generic.info import DIT, INDEX_FILES, TEXT_ENCODER, VAE, Mode
 from stages.models.generic.loading import source
 from stages.models.generic.sources import CONTROLNET
 
 LIBRARIES = ("diffusers", "transformers")
+AUTO_CLASSES: Mapping[Mode, Any] = {
+    "text": auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING,
+    "image": auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING,
+    "mask": auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING,
+}
 PIPELINE_MODULES = {
     each.name: f"{package.__name__}.{each.name}"
     for package in (diffusers.pipelines.deprecated, diffusers.pipelines)
@@ -106,6 +112,11 @@ class Layout:
     def denoiser(self) -> str | None:
         """The one that takes weight updates, and the LoRAs that name no component."""
         return min(self.denoisers, key=len, default=None)
+
+    def paired_classes(self, suffix: str = "") -> dict[Mode, Any]:
+        """The classes that diffusers' auto pipelines list under this one's family, with the suffix on its name."""
+        family = next((family for family, kind in AUTO_CLASSES["text"].items() if kind is self.kind), None)
+        return {mode: kind for mode, table in AUTO_CLASSES.items() if (kind := table.get(f"{family}{suffix}"))}
 
     def stage_of(self, name: str) -> str:
         """Where a model's weights are, if the pipeline is split."""

@@ -52,6 +52,10 @@ class Pipelines:
         """The template of the checkpoint's own class."""
         return self.template(self.layout.kind.__name__)
 
+    @property
+    def denoisers(self) -> list[Any]:
+        return [self.components[name] for name in self.layout.denoisers]
+
     def template(self, class_name: str, controlnets: tuple[str, ...] = ()) -> Any:
         """The one instance of a pipeline class, which is never called."""
         with explained(class_name):

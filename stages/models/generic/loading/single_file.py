@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +66,7 @@ def read_header(file: Checkpoint) -> dict[str, torch.Tensor]:
             shapes = {each.name: tuple(map(int, reversed(each.shape))) for each in tensors}
         else:
             shapes = file.shapes(name)
-    if scale := next(filter(SCALES.search, shapes), None):
-        raise BadSetup(f"model: {name} is quantised with scales that diffusers does not read, such as {scale!r:.80}")
+    _refuse_scales(name, shapes)
     return {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
 
 
@@ -87,15 +87,17 @@ def read_model(component: Component, runtime: Runtime) -> nn.Module:
     assert file is not None
     path, config = file.file(*file.files), component.checkpoint.path(component.folder)
     stored = load_gguf_checkpoint(path) if path.suffix == ".gguf" else load_file(path)
-    if scale := next(filter(SCALES.search, stored), None):
-        raise BadSetup(
-            f"model: {path.name} is quantised with scales that diffusers does not read, such as {scale!r:.80}"
-        )
+    _refuse_scales(path.name, stored)
     with quiet():
         model: nn.Module = _convert(kind, stored, path, {"config": str(config), "torch_dtype": runtime.dtype})
     if missing := [name for name, values in model.state_dict().items() if values.is_meta]:
         raise BadSetup(f"model: {path.name} lacks {len(missing)} weights of a {kind.__name__}, such as {missing[0]}")
     return model
+
+
+def _refuse_scales(name: str, keys: Iterable[str]) -> None:
+    if scale := next(filter(SCALES.search, keys), None):
+        raise BadSetup(f"model: {name} is quantised with scales that diffusers does not read, such as {scale!r:.80}")
 
 
 def _convert(kind: Any, stored: dict[str, Any], path: Path, options: dict[str, Any]) -> Any:

@@ -41,9 +41,8 @@ class PipelineStage(TorchStage[PipelineJob]):
         super().__init__(options)
         self.pipelines = pipelines = Pipelines(self.runtime, DIT)
         self.updater: PipelineUpdater = PipelineUpdater(pipelines, self.runtime, DIT)
-        denoisers = [pipelines.components[name] for name in pipelines.layout.denoisers]
-        apply_speedups(denoisers, self.runtime)
-        for model in (*denoisers, *pipelines.controlnets.values()):
+        apply_speedups(pipelines.denoisers, self.runtime)
+        for model in (*pipelines.denoisers, *pipelines.controlnets.values()):
             intercept_forward(model)
         self.sessions: set[Session] = set()
         self.encoders = ThreadPoolExecutor(2)

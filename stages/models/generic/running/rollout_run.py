@@ -24,9 +24,9 @@ class RolloutRun(PipelineRun):
         assert self.latents is not None
         tensors = {name: to_array(values.cpu()) for name, values in self.embeddings.items()}
         tensors["latents_clean"] = self.latents[0].cpu().numpy()
-        trajectory = vars(self.sampler.trajectory()) if self.sampler else {}
-        tensors |= {f"trajectory_{name}": values for name, values in trajectory.items() if values is not None}
         self.session.outputs.insert(0, RowTensors(tensors))
+        if self.sampler:
+            self.session.outputs.insert(0, self.sampler.trajectory())
 
     def encode_prompt(self, local: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The embeddings get the names that they have in the method. A second call is for the negative prompt."""

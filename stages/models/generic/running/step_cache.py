@@ -80,9 +80,8 @@ class Branch:
             self._entry = {name: given[name].clone() for name in carried}
         if index == middle.start:
             may_skip = self.cache.can_skip(self._probe.to(next(iter(self._entry.values())).device))
-            self.skips = may_skip and bool(
-                self._shapes
-            )  # a pass for skip-layer guidance may never reach the last block
+            # A pass for skip-layer guidance may never reach the last block, and then has no residuals.
+            self.skips = may_skip and bool(self._shapes)
             self._residuals = self._cached_residuals() if self.skips else {}
         if index in middle and self.skips:
             values = [

@@ -20,8 +20,8 @@ from stages.sizes import Sizes
 
 MASK_FIELDS = ("mask", "mask_image")  # OpenAI's, which is transparent where the image changes, and diffusers'
 CONTROL_FIELDS = ("controlnet", "control_image")
-CONTROL_SCALE = "controlnet_conditioning_scale"
-CONTROL_OPTIONS = (CONTROL_SCALE, "control_guidance_start", "control_guidance_end")  # each has a value for each net
+# Each of these has a value for each ControlNet.
+CONTROL_OPTIONS = ("controlnet_conditioning_scale", "control_guidance_start", "control_guidance_end")
 NO_CONTROL: Mapping[Mode, str] = {
     "image": "diffusers has no pipeline that edits with this model and a ControlNet",
     "mask": "diffusers has no pipeline that inpaints with this model and a ControlNet",
@@ -132,7 +132,7 @@ class PipelineImageTask(PipelineTask[ImageTask]):
         names, images = _listed(option_value(names, "controlnet")), _listed(images)
         if not names and not images:
             return (), ()
-        known = ", ".join(self.controlled) or "none"
+        known = ", ".join(self.controlled)
         if not self.controlled:
             raise BadRequest(CONTROL_FIELDS[bool(images)], "this server has no ControlNet; name one in controlnets")
         if not names and len(self.controlled) > 1:

@@ -21,7 +21,17 @@ from stages.models.generic.tasks.images import CONTROL_FIELDS, MASK_FIELDS
 from stages.requests.context import RequestContext
 from stages.requests.image_fields import SOURCE_FIELDS, ImageFields
 from stages.requests.image_generation import ImageGeneration
-from stages.requests.rollouts import Prompt, Rollout, RolloutRequest, Row, check_reply_size, padded
+from stages.requests.rollouts import (
+    Prompt,
+    Rollout,
+    RolloutRequest,
+    Row,
+    Trajectory,
+    check_reply_size,
+    padded,
+    stacked,
+    stacked_images,
+)
 from stages.streams import merge
 from stages.tasks.rollouts import RolloutTask
 
@@ -75,25 +85,23 @@ async def roll_out(signature: Signature, rollout: RolloutRequest, stages: Stages
 
     async with contextlib.aclosing(merge(*map(generate_row, rollout.rows))) as items:
         made = {(row, type(item)): item async for row, item in items}
-    pictures, rows = ([made[row, kind] for row in rollout.rows] for kind in (Picture, RowTensors))
-    tensors = await asyncio.to_thread(_stacked_rows, rollout, pictures, rows)
-    yield Rollout(tensors, next(filter(None, (picture.notice for picture in pictures)), None))
+    tensors = await asyncio.to_thread(_stacked_rows, rollout, made)
+    yield Rollout(tensors, next(filter(None, (made[row, Picture].notice for row in rollout.rows)), None))
 
 
-def _stacked_rows(rollout: RolloutRequest, pictures: list[Picture], rows: list[RowTensors]) -> dict[str, NDArray[Any]]:
+def _stacked_rows(rollout: RolloutRequest, made: Mapping[tuple[Row, type], Any]) -> dict[str, NDArray[Any]]:
     """A pipeline's own mask, which may leave out tokens within a row, replaces the one that padding gives."""
-    (width, height), names = rollout.image.frame.size, list(rows[0].tensors)
-    pixels = [np.frombuffer(picture.data, np.uint8).reshape(height, width, 3) for picture in pictures]
-    tensors: dict[str, NDArray[Any]] = {"image": np.stack(pixels).transpose(0, 3, 1, 2)}
-    for name in sorted(names, key=lambda name: "mask" in name):
+    pictures, rows = ([made[row, kind] for row in rollout.rows] for kind in (Picture, RowTensors))
+    tensors: dict[str, NDArray[Any]] = {"image": stacked_images(pictures, rollout.image.frame.size)}
+    if rollout.sde:
+        tensors |= stacked([made[row, Trajectory] for row in rollout.rows])
+    for name in sorted(rows[0].tensors, key=lambda name: "mask" in name):
         values = [row.tensors[name] for row in rows]
         if "mask" in name:
             mask = padded(name, [each.astype(np.int64) for each in values])[name]
             tensors[name.replace("attention", "embeds")] = mask
+        elif name.endswith("prompt_embeds") and values[0].ndim > 1:
+            tensors |= padded(name, values)
         else:
-            tensors |= (
-                padded(name, values)
-                if name.endswith("prompt_embeds") and values[0].ndim > 1
-                else {name: np.stack(values)}
-            )
+            tensors[name] = np.stack(values)
     return tensors
