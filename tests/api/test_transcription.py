@@ -178,3 +178,10 @@ def test_the_client_a_pipeline_and_a_graphs_handle_transcribe(api, clip, tmp_pat
         assert [*map(plain, [*texts, pipeline.flow("hear", name=str(path))])] == [plain(SENTENCE)] * 3
         with pytest.raises(RequestError, match="file: is empty"):
             pipeline.transcribe(b"")
+
+
+@pytest.mark.parametrize("pause_s", [0.5, 3])
+def test_a_far_speaker_is_heard_after_a_near_one(api, clip, pause_s):
+    far = speech(OTHER)[0]
+    wave = np.r_[clip, np.zeros(round(pause_s * RATE)), far * 10 ** (-50 / 20) / abs(far).max()]
+    assert plain(create(api, wav(wave)).text) == plain(f"{SENTENCE} {OTHER}")

@@ -22,6 +22,7 @@ LEAD_IN = 32 * FRAME  # of the block before, in place of the detector's state, s
 THREADS = min(os.cpu_count() or 1, 8)
 DETECTORS = ThreadPoolExecutor(THREADS, "vad")
 QUIET_PEAK, USUAL_PEAK, MAX_GAIN = 0.1, 0.5, 300
+LEVEL_FRAMES, CLICK_FRAMES = 17, 2  # the detector's gain follows the peak of half a second, less its loudest frames
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,17 @@ async def _detected(waves: AsyncIterator[Wave], threshold: float) -> AsyncGenera
 
 def _detect(first: int, lead_in: Wave, block: Wave, threshold: float) -> Window:
     wave = np.concatenate([lead_in, block, np.zeros(-len(block) % FRAME, np.float32)])
-    return Window(first, block, VoiceDetector().feed(at_usual_level(wave))[len(lead_in) // FRAME :], threshold)
+    return Window(first, block, VoiceDetector().feed(_levelled(wave))[len(lead_in) // FRAME :], threshold)
+
+
+def _levelled(wave: Wave) -> Wave:
+    """Whole frames, each with a gain of its own, so that a near speaker or a click does not hide a far speaker."""
+    framed = wave.reshape(-1, FRAME)
+    peaks = np.pad(np.abs(framed).max(1), LEVEL_FRAMES // 2)
+    levels = np.sort(np.lib.stride_tricks.sliding_window_view(peaks, LEVEL_FRAMES))[:, -1 - CLICK_FRAMES]
+    levels = np.maximum(levels, QUIET_PEAK / MAX_GAIN)
+    levelled = framed * (levels.clip(QUIET_PEAK, 1) / levels)[:, None]
+    return levelled.clip(-1, 1, out=levelled).ravel()
 
 
 async def _blocks(waves: AsyncIterator[Wave]) -> AsyncGenerator[Wave, None]:
