@@ -25,7 +25,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConf
 from benchmarks.common import load_stages, nvidia_smi
 from stages.checkpoint import ROOT
 from stages.messages import Sampling
-from stages.text_messages import ChatMessage, TextRequest
+from stages.text_messages import ChatMessage, Penalties, TextRequest
 from tests.support.measuring import show
 from tests.support.models.tiny_lm import save_lm
 
@@ -33,6 +33,10 @@ QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers":
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 32768}
 PROMPT_TOKENS = 128
 SAMPLING = Sampling(0.7, 0.8, 20)  # Qwen2.5's defaults, less its repetition penalty
+PROCESSED = {
+    "a penalty": {"penalties": Penalties(repetition=1.05)},
+    "a schema": {"json_schema": {"type": "array", "items": {"type": "integer"}, "minItems": 200}},
+}
 rng = np.random.default_rng(0)
 
 
@@ -47,8 +51,8 @@ def random_ids(count: int) -> list[int]:
     return rng.integers(20, 250, count).tolist()
 
 
-def job_of(stage: Any, prompt: Sequence[int], count: int, seed: int = 0) -> Any:
-    job = stage.open(TextRequest((ChatMessage("user", "a"),), seed, SAMPLING, count, ignore_eos=True))
+def job_of(stage: Any, prompt: Sequence[int], count: int, seed: int = 0, **fields: Any) -> Any:
+    job = stage.open(TextRequest((ChatMessage("user", "a"),), seed, SAMPLING, count, ignore_eos=True, **fields))
     job.prompt, job.positions = np.array(prompt), np.arange(len(prompt) + count)[None]
     return job
 
@@ -66,9 +70,10 @@ def run(stage: Any, jobs: Sequence[Any], beside: Sequence[Any] = ()) -> list[tup
     return steps
 
 
-def decode_rate(stage: Any, clients: int, count: int) -> float:
-    """Tokens a second over all clients, detokenised, while all of them are decoding."""
-    jobs = [job_of(stage, random_ids(PROMPT_TOKENS), count + 2 * clients + 8, seed) for seed in range(clients)]
+def decode_rate(stage: Any, clients: int, count: int, special: Sequence[dict[str, Any]] = ()) -> float:
+    """Tokens a second over all clients, detokenised, while all are decoding. The first clients add `special` fields."""
+    fields, total = [*special, *[{}] * (clients - len(special))], count + 2 * clients + 8
+    jobs = [job_of(stage, random_ids(PROMPT_TOKENS), total, seed, **each) for seed, each in enumerate(fields)]
     for job in jobs:
         stage.start(job)
     while not all(job.done for job in jobs):
@@ -76,6 +81,7 @@ def decode_rate(stage: Any, clients: int, count: int) -> float:
     began, before = time.perf_counter(), sum(job.done for job in jobs)
     while all(job.done < job.total for job in jobs):
         stage.step(jobs)
+    assert not any(job.failure for job in jobs)
     rate = (sum(job.done for job in jobs) - before) / (time.perf_counter() - began)
     for job in jobs:
         stage.release(job)
@@ -112,6 +118,9 @@ def throughput(stage: Any, count: int) -> None:
     for clients in (1, 32):
         ours = statistics.median(decode_rate(stage, clients, count) for _ in range(3))
         show(f"stagegraph, {clients} client(s)", tokens_per_s=ours, of_floor=ours / clients / (rate / weights))
+    for (name, fields), (clients, users) in itertools.product(PROCESSED.items(), [(1, 1), (32, 1), (32, 32)]):
+        ours = statistics.median(decode_rate(stage, clients, count, [fields] * users) for _ in range(3))
+        show(f"stagegraph, {clients} client(s), {users} with {name}", tokens_per_s=ours)
     config = AutoConfig.from_pretrained(runtime.checkpoint.path(ROOT, weights=False))
     model = runtime.load(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], ROOT).to(runtime.device)
     model.generation_config = GenerationConfig(do_sample=True, pad_token_id=0, **vars(SAMPLING))

@@ -1,5 +1,6 @@
 """Tensors as NumPy arrays and back, bfloat16 included, so that messages need no torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +14,24 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     if tensor.dtype == torch.bfloat16:
         return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.cpu().numpy()
+
+
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Queues a copy to the host. The returned function waits for that copy, and not for work that is queued later."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def finish() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return finish
+
+
+def start_upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queues a copy from the host. A plain `to` would first wait for all of the GPU's queued work."""
+    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def to_tensor(array: NDArray[Any], device: torch.device, dtype: torch.dtype) -> Tensor:

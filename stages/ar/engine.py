@@ -6,7 +6,7 @@ A sequence gets the same tokens in any batch: its prompt is prefilled alone, and
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from stages.ar.cache import AttentionShape, KVCache, QkNorms
 from stages.ar.kernels.cpu_gemm import PackedLinear
 from stages.ar.layers import gated
 from stages.ar.sampling import LogitsProcessor, gumbel, random_keys, sample
+from stages.arrays import start_download
 from stages.contract import Job
 from stages.execution.cuda_graphs import CudaGraphCache
 from stages.execution.runtime import Runtime
@@ -102,6 +103,20 @@ def _failing_alone(job: TokenJob) -> Iterator[None]:
         job.fail(error)
 
 
+def _process(job: TokenJob, logits: Tensor) -> Tensor:
+    with _failing_alone(job):
+        for processor in () if job.failure else job.processors:
+            logits = processor(logits)
+    return logits
+
+
+def _accept(jobs: Iterable[TokenJob], tokens: Tensor) -> None:
+    for job, token in zip(jobs, tokens.tolist(), strict=True):
+        with _failing_alone(job):
+            for processor in () if job.failure else job.processors:
+                processor.accept(token)
+
+
 class TokenEngine:
     """Gives each job memory of its own, and prefills its prompt at once. `PagedEngine` shares prefixes."""
 
@@ -144,10 +159,7 @@ class TokenEngine:
             self._prefill_eagerly(slots.start, slots)
 
     def decode(self, jobs: Sequence[TokenJob], limit: int = STEPS_PER_SYNC) -> None:
-        """Runs up to `limit` decode steps with one sync. Each step adds at least one token to each job.
-
-        Logits processors run on the host after a step, so a batch that has any takes one step.
-        """
+        """Runs up to `limit` decode steps with one sync. Each step adds at least one token to each job."""
         began = time.monotonic()
         self._decode(jobs, limit)
         for job in jobs if limit > 1 else ():  # with a limit of 1, the step loop's own timing is exact
@@ -156,9 +168,8 @@ class TokenEngine:
 
     def _decode(self, jobs: Sequence[TokenJob], limit: int) -> None:
         left = min(job.total - job.done for job in jobs)
-        if processed := [(row, job) for row, job in enumerate(jobs) if job.processors]:
-            limit = 1
-        elif len(jobs) == 1 and self.window > 1:
+        processed = {row: job for row, job in enumerate(jobs) if job.processors}
+        if len(jobs) == 1 and self.window > 1 and not processed:
             self._prepare_batch([jobs[0]] * self.window, self.window)
             first = int(self.slots[0])
             self._run_steps(self._speculate, self.window, min(limit, -(-left // self.window)))
@@ -166,30 +177,30 @@ class TokenEngine:
             return
         rows = min(size for size in self.sizes if size >= len(jobs)) if self.padded else len(jobs)
         self._prepare_batch(jobs, rows)
-        self._run_steps(self._decode_step, rows, min(limit, left))
+        if processed:
+            self._run_processed_steps(processed, rows, min(limit, left))
+        else:
+            self._run_steps(self._decode_step, rows, min(limit, left))
         for job in jobs:
             job.done += min(limit, left)
-        if processed:
-            self._resample(processed)
         self.runtime.synchronize()
 
-    def _resample(self, jobs: Sequence[tuple[int, TokenJob]]) -> None:
-        """Replaces each job's newest token with one from its processed logits. Takes the jobs with their batch rows."""
-        logits = self.logits[[row for row, _ in jobs]].float()
-        for own, (_, job) in zip(logits, jobs, strict=True):
-            with _failing_alone(job):
-                for processor in job.processors:
-                    own.copy_(processor(own.clone()))
-        if not (kept := [index for index, (_, job) in enumerate(jobs) if not job.failure]):
-            return
-        jobs = [jobs[index] for index in kept]
-        slots = self.runtime.tensor([(job.start or 0) + len(job.prompt) + job.done - 1 for _, job in jobs])
-        settings = self.settings[[row for row, _ in jobs]].split(1, dim=1)
-        self.tokens[slots] = tokens = sample(logits[kept], gumbel(self.keys[slots - 1], self.salts), *settings)
-        for token, (_, job) in zip(tokens.tolist(), jobs, strict=True):
-            with _failing_alone(job):
-                for processor in job.processors:
-                    processor.accept(token)
+    def _run_processed_steps(self, jobs: Mapping[int, TokenJob], rows: int, count: int) -> None:
+        """After each step, samples these rows of the batch again, from their processed logits and the same noise.
+
+        The host reads a step's tokens and runs the processors while the GPU is already in the next step.
+        """
+        index, sampled = self.runtime.tensor(list(jobs)), list[Callable[[], Tensor]]()
+        slots, settings = self.slots[index], self.settings[index].split(1, dim=1)
+        for _ in range(count):
+            self._run_steps(self._decode_step, rows, 1)
+            if sampled:
+                _accept(jobs.values(), sampled[-1]())
+            logits = torch.stack([*map(_process, jobs.values(), self.logits[index].float())])
+            tokens = sample(logits, gumbel(self.keys[slots], self.salts), *settings)
+            self.tokens[slots := slots + 1] = tokens
+            sampled.append(start_download(tokens))
+        _accept(jobs.values(), sampled[-1]())
 
     def generated(self, job: TokenJob) -> NDArray[np.int64]:
         first = (job.start or 0) + len(job.prompt)

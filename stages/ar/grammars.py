@@ -13,6 +13,7 @@ from llguidance.hf import from_tokenizer
 from torch import Tensor
 
 from stages.ar.transcript import Transcript
+from stages.arrays import start_upload
 from stages.errors import BadRequest
 from stages.text.call_formats import CallFormat
 from stages.text.reasoning import Reasoning
@@ -31,7 +32,7 @@ class GrammarMask:
     def __call__(self, logits: Tensor) -> Tensor:
         forbidden = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)[: len(logits)] == 0
         self.check()
-        return logits.masked_fill(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
+        return logits.masked_fill(start_upload(torch.from_numpy(forbidden), logits.device), -torch.inf)
 
     def accept(self, token: int) -> None:
         self.matcher.consume_token(token)

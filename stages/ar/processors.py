@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from stages.arrays import start_download, start_upload
 from stages.outputs import TokenLogprob
 from stages.text_messages import Penalties
 
@@ -16,27 +17,31 @@ class Penaliser:
     """Repetition counts the prompt too, as in transformers. Presence and frequency count only the answer."""
 
     def __init__(self, penalties: Penalties, prompt: Sequence[int], answered: Sequence[int]) -> None:
-        self._penalties, self._prompt, self._answered = penalties, prompt, answered
-        self._state: tuple[Tensor, Tensor] | None = None  # made at the first token, so a waiting job holds no memory
+        self._penalties, self._prompt = penalties, prompt
+        self._counts = collections.Counter(answered)
+        # Each token's divisor and subtrahend. They are made at the first token, so a waiting job holds no memory.
+        self._factors = self._costs = torch.empty(0)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        if self._state is None:
-            self._state = torch.zeros_like(logits, dtype=torch.bool), torch.zeros_like(logits)
-            self._state[0][list(self._prompt)] = True
-            for token in self._answered:
-                self.accept(token)
-        (seen, counts), penalties = self._state, self._penalties
-        if (factor := penalties.repetition) != 1:
-            logits = torch.where(seen, torch.where(logits < 0, logits * factor, logits / factor), logits)
-        if penalties.frequency or penalties.presence:
-            logits = logits - penalties.frequency * counts - penalties.presence * (counts > 0)
-        return logits
+        penalties = self._penalties
+        if not len(self._factors):
+            seen = start_upload(torch.tensor([*self._prompt, *self._counts]), logits.device)
+            self._factors = torch.ones_like(logits).index_fill_(0, seen, penalties.repetition)
+            self._costs = torch.zeros_like(logits)
+            for token in self._counts:
+                self._set_cost(token)
+        if penalties.repetition != 1:
+            logits = torch.where(logits < 0, logits * self._factors, logits / self._factors)
+        return logits - self._costs if penalties.frequency or penalties.presence else logits
 
     def accept(self, token: int) -> None:
-        assert self._state is not None
-        seen, counts = self._state
-        seen[token] = True
-        counts[token] += 1
+        self._counts[token] += 1
+        self._factors[token].fill_(self._penalties.repetition)
+        self._set_cost(token)
+
+    def _set_cost(self, token: int) -> None:
+        if self._penalties.frequency or self._penalties.presence:
+            self._costs[token].fill_(self._penalties.frequency * self._counts[token] + self._penalties.presence)
 
 
 class LogitBias:
@@ -47,7 +52,7 @@ class LogitBias:
         )
 
     def __call__(self, logits: Tensor) -> Tensor:
-        self._tokens, self._biases = self._tokens.to(logits.device), self._biases.to(logits.device)
+        self._tokens, self._biases = (start_upload(each, logits.device) for each in (self._tokens, self._biases))
         return logits.index_add(0, self._tokens, self._biases)
 
     def accept(self, token: int) -> None:
@@ -60,18 +65,26 @@ class LogprobRecorder:
     def __init__(self, alternatives: int, spell: Callable[[int], bytes], position: int = 0) -> None:
         self._alternatives, self._spell, self._position = alternatives, spell, position
         self._logprobs = torch.empty(0)
-        self._records = collections.deque[TokenLogprob]()
+        self._records = collections.deque[tuple[int, Callable[[], Tensor]]]()
 
     def __call__(self, logits: Tensor) -> Tensor:
         self._logprobs = logits.log_softmax(-1).clamp(min=LEAST_LOGPROB)
         return logits
 
     def accept(self, token: int) -> None:
+        """A record is the token's own log-probability, those of the alternatives, and their ids, all as floats."""
         best = self._logprobs.topk(min(self._alternatives, len(self._logprobs)))
-        top = tuple(zip(map(self._spell, best.indices.tolist()), best.values.tolist(), strict=True))
-        self._records.append(TokenLogprob(self._position, self._spell(token), float(self._logprobs[token]), top))
-        self._position += 1
+        record = torch.cat([self._logprobs[token, None], best.values, best.indices])
+        self._records.append((token, start_download(record)))
 
     def take(self, count: int) -> list[TokenLogprob]:
         """The records of the next `count` tokens."""
-        return [self._records.popleft() for _ in range(count)]
+        return [self._next() for _ in range(count)]
+
+    def _next(self) -> TokenLogprob:
+        token, record = self._records.popleft()
+        own, *best = record().tolist()
+        values, ids = best[: len(best) // 2], best[len(best) // 2 :]
+        top = tuple((self._spell(int(each)), value) for each, value in zip(ids, values, strict=True))
+        self._position += 1
+        return TokenLogprob(self._position - 1, self._spell(token), own, top)

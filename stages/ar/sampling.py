@@ -11,7 +11,11 @@ FUSED_VOCABULARY = 16384  # the most logits that the sampling kernel holds in on
 
 
 class LogitsProcessor(Protocol):
-    """One job's hook on the logits, as for a grammar, a penalty or logprobs. It runs before the temperature."""
+    """One job's hook on the logits, as for a grammar, a penalty or logprobs. It runs before the temperature.
+
+    Neither method should wait for the GPU, which is in a decode step meanwhile. Both may be called for a few tokens
+    past the end of the answer.
+    """
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Takes the next token's logits, (vocabulary,) in float32, and returns those to sample from."""

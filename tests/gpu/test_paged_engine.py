@@ -1,5 +1,7 @@
 """The paged KV cache on a GPU. Skipped where there is no GPU."""
 
+import dataclasses
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +12,9 @@ from stages.ar.cache import AttentionShape, KVCache, PagedKVCache
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
 from stages.execution.runtime import Runtime
+from stages.text_messages import Penalties
 from tests.support.models.paged import Logits, check_hits_change_nothing, engine_of, generate, job_of
-from tests.support.models.tiny_lm import first_stage, save_lm
+from tests.support.models.tiny_lm import first_stage, request, save_lm, tokens
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -65,3 +68,22 @@ def test_a_processor_that_changes_nothing_gets_the_tokens_of_a_burst(stage):
     engine = engine_of(stage, 2048)
     plain, hooked = (job_of([5, 6, 7], 40, temperature=1.0, processors=each) for each in ((), [Logits()]))
     assert generate(engine, [plain]) == generate(engine, [hooked])
+
+
+def test_penalties_grammars_and_logprobs_give_the_same_in_a_burst_as_step_by_step(stage, monkeypatch):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 5}
+    fields = {"penalties": Penalties(repetition=1.3, frequency=0.5), "logit_bias": {70: 2.0}, "logprobs": 2}
+    messages = [
+        dataclasses.replace(request("hi", 60, temperature=1), json_schema=each, **fields) for each in (None, schema)
+    ]
+
+    def answers(limit):
+        monkeypatch.setattr("stages.models.causal_lm.stage.GPU_TOKENS_PER_DELTA", limit)
+        runs = [stage.run_alone(message) for message in messages]
+        return [
+            (tokens(run), [each for delta in run for each in delta.logprobs], "".join(delta.text for delta in run))
+            for run in runs
+        ]
+
+    assert (burst := answers(16)) == answers(1)
+    assert 3 <= len(json.loads(burst[1][2])) <= 5

@@ -88,6 +88,8 @@ def test_logits_processors_act_in_order_on_their_own_job_and_fail_it_alone(check
     steered.processors = before, after = Recorder(torch.neg), Recorder()
     for job in jobs:
         stage.start(job)
+    stage.engine.decode(jobs, 3)
+    assert plain.done == watched.done == 3  # a processor ends no job's burst
     while running := [job for job in jobs if job.done < job.total]:
         stage.engine.decode(running)
     assert isinstance(broken.failure, ZeroDivisionError)

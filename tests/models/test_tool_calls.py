@@ -129,6 +129,18 @@ def test_a_random_model_satisfies_a_schema(served):
     assert {choice.finish_reason for choice in choices} == {"stop"}
 
 
+@pytest.mark.parametrize("fields", [{"tool_choice": FORCED}, {"tools": [], **with_schema(SCHEMA)}])
+def test_a_gpus_bursts_which_run_past_the_end_change_no_answer(served, monkeypatch, fields):
+    def answers():
+        choices = ask(api, n=4, logprobs=True, top_logprobs=2, frequency_penalty=0.5, **fields).choices
+        return [(each.message.content, calls_of(each), each.finish_reason, each.logprobs) for each in choices]
+
+    api = served("qwen")
+    expected, decode = answers(), api.stage.engine.decode
+    monkeypatch.setattr(api.stage.engine, "decode", lambda jobs, _: decode(jobs, 16))
+    assert answers() == expected
+
+
 def test_a_call_that_the_model_chooses_is_held_to_the_tools(served):
     api, strict = served("qwen"), {**WEATHER, "function": WEATHER["function"] | {"strict": True}}
     with scripted(api.stage, '<tool_call>\n{"name": "delete", "arguments": {"days": "all"}}\n</tool_call>'):
