@@ -56,6 +56,7 @@ class Server:
 
     def __init__(self, url: str, *, dummy: bool, clients: int) -> None:
         self.url, self.dummy, self.clients = f"{url}/v1/audio/transcriptions", dummy, clients
+        self.last_metrics: dict[str, Any] = {}
 
     def run(self, waves: Sequence[Wave]) -> tuple[float, int]:
         """Returns the seconds that all of them took, and the tokens that were sampled."""
@@ -75,7 +76,8 @@ class Server:
         async with session.post(self.url, data=form) as reply:
             if reply.status != 200:
                 raise RuntimeError(await reply.text())
-            return sampled_tokens((await reply.json())["metrics"])
+            self.last_metrics = (await reply.json())["metrics"]
+            return sampled_tokens(self.last_metrics)
 
 
 def sampled_tokens(metrics: dict[str, Any]) -> int:
@@ -125,6 +127,7 @@ def compare(name: str, engines: Sequence[Server | Transformers], waves: Sequence
         times = [seconds for seconds, _ in results]
         median = statistics.median(times)
         figures = {"median_ms": 1000 * median, "worst_ms": 1000 * max(times), "times_real_time": audio_s / median}
+        figures |= engine.last_metrics["stage_durations"] if isinstance(engine, Server) else {}
         show(f"{name}, {engine.name}", **figures, tokens_per_30_s=results[-1][1] * WINDOW_S / audio_s)
 
 
