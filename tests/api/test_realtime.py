@@ -161,13 +161,14 @@ def test_a_pause_in_a_turn_gets_one_answer_and_noise_gets_none(api):
     assert prompt(api)[1:] == [("assistant", "Good day."), ("user", "Thanks.")]
 
 
-def test_a_cough_that_cancels_an_answer_before_its_first_word_does_not_lose_the_question(api):
-    api.decoder.lines, api.lm.lines = ["Why?", ""], [f"{HOLD}Never.", "Because."]
+def test_coughs_that_cancel_an_answer_before_its_first_word_do_not_lose_the_question(api):
+    api.decoder.lines, api.lm.lines = ["Why?", "", ""], [f"{HOLD}Never.", f"{HOLD}Never.", "Because."]
     with calling(api) as caller:
         caller.speak()
-        wait_until(lambda: api.lm.running)
-        caller.speak()
-        assert caller.next("response.done")["response"]["status"] == "cancelled"
+        for left in (2, 1):
+            wait_until(lambda left=left: len(api.lm.lines) == left)
+            caller.speak()
+            assert caller.next("response.done")["response"]["status"] == "cancelled"
         assert joined(caller.until("response.done"), TRANSCRIPT) == "Because."
     assert prompt(api) == [("user", "Why?")]
 
@@ -231,6 +232,19 @@ def test_a_tool_call_and_its_result(api):
         cut = caller.respond(tool_choice={"type": "function", "name": "weather"}, max_output_tokens=4)[-1]["response"]
         assert (cut["status"], cut["output"]) == ("incomplete", [])  # a client would run half a call
     assert [request.tools.required for request in api.lm.messages] == [False, False, True]
+
+
+def test_a_result_that_comes_after_more_talk_follows_its_call_at_the_end_of_the_prompt(api):
+    api.lm.lines = [f"Let me see. {CALL}", "Still looking."]
+    with calling(api, tools=[WEATHER], output_modalities=["text"]) as caller:
+        caller.write("Weather?")
+        call_id = caller.respond()[-1]["response"]["output"][1]["call_id"]
+        caller.write("Are you there?")
+        caller.respond()
+        caller.sdk.conversation.item.create(item={"type": "function_call_output", "call_id": call_id, "output": "rain"})
+        caller.respond()
+    said = [(each.content, len(each.tool_calls)) for each in api.lm.messages[-1].messages[1:]]
+    assert said == [("Weather?", 0), ("Let me see.", 0), ("Are you there?", 0), ("Still looking.", 1), ("rain", 0)]
 
 
 def test_items_are_inserted_and_deleted_and_a_response_can_stay_out_of_the_conversation(api):
@@ -307,6 +321,20 @@ def test_a_failure_ends_only_its_turn(api):
             assert caller.next("response.done")["response"]["status"] == status
 
 
+def test_half_a_question_is_not_answered_until_the_client_has_been_told(api):
+    api.decoder.lines = [GenerationFailed("deaf"), "for two."]
+    with calling(api, **MANUAL) as caller:
+        for _ in range(2):
+            caller.append(speech())
+            caller.send("input_audio_buffer.commit")
+        for conversation in ("none", "auto"):
+            details = caller.respond(conversation=conversation)[-1]["response"]["status_details"]
+            assert details["error"]["message"] == "deaf"
+        assert not api.lm.messages
+        for conversation in ("none", "auto"):
+            assert caller.respond(conversation=conversation)[-1]["response"]["status"] == "completed"
+
+
 def message(**part):
     return {"type": "conversation.item.create", "item": {"type": "message", "role": "user", "content": [part]}}
 
@@ -325,6 +353,7 @@ MALFORMED = [
     (update(model="other"), "model"),
     (update(instructions="\ud800"), "session.instructions"),
     (update(max_output_tokens=0), "session.max_output_tokens"),
+    *((update(**{name: [1]}), f"session.{name}") for name in ("tool_choice", "max_output_tokens", "truncation")),
     (update(output_modalities=["video"]), "session.output_modalities.0"),
     (update(tools=[{"type": "mcp"}]), "tools"),
     (update(tools=[WEATHER, WEATHER]), "tools"),

@@ -1,6 +1,7 @@
 """`/v1/realtime` under keys, admission, its own limits and a shutdown, and with a history that outgrows the context."""
 
 import json
+import threading
 
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -85,6 +86,24 @@ def test_audio_is_bounded(api, monkeypatch):
         assert caller.next("error")["error"]["code"] == "input_audio_buffer_full"
         caller.send("input_audio_buffer.commit")
         assert caller.next(TRANSCRIBED)["usage"]["seconds"] == 4
+
+
+def test_a_recording_may_be_sent_much_faster_than_it_is_handled(api, monkeypatch):
+    sent = threading.Event()
+    monkeypatch.setattr(f"{PARTS}.turns.InputBuffer.append", lambda *_: [] if sent.wait(10) else None)
+    with calling(api, "ears") as caller:
+        caller.append(silence(15 * 60), size=48_000)
+        wait_until(lambda: api.app.state.sockets.held > 15 * 60 * 64_000 or not api.app.state.sockets.open, 10)
+        sent.set()
+        caller.send("input_audio_buffer.clear")
+        assert caller.until("input_audio_buffer.cleared")
+    sent.clear()
+    monkeypatch.setattr("graph.api.realtime.routes.MAX_WAITING", 2**20)
+    with calling(api, "ears") as caller:
+        caller.append(silence(18), size=48_000)
+        error = caller.next("error")["error"]
+        sent.set()
+        assert (error["param"], error["message"]) == (None, "at most 1 MiB of messages may wait to be handled")
 
 
 def test_the_oldest_items_give_way_and_a_session_expires(api, monkeypatch):

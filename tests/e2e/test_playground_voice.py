@@ -24,6 +24,10 @@ from tests.support.browser import (
 from tests.support.servers.scripted_voice import serve_scripted_voice
 
 KEY = "a/b+c=%41 long enough"  # a subprotocol can hold neither its marks nor its space
+KEEP_SOCKET = """() => {
+  const send = WebSocket.prototype.send;
+  WebSocket.prototype.send = function (data) { window.socket = this; send.call(this, data); };
+}"""
 STORY = " ".join(f"Part {'abcdefghij'[index]}x goes on." for index in range(10))
 
 
@@ -43,8 +47,11 @@ def test_a_conversation_with_a_tool_call_and_an_interruption(browser):
         press(page, "Use this key")
         field(page, "Voice").select_option("bob")
         field(page, "Call a clock tool").select_option("required")
+        page.evaluate(KEEP_SOCKET)
         press(page, "Start talking")
         expect(status(page)).to_have_text("Speaking")
+        page.evaluate("""socket.send('{"type": "conversation.item.retrieve", "item_id": "gone"}')""")
+        expect(page.get_by_text("has no item 'gone'")).to_be_visible()
         expect(page.locator(".assistant").last).to_have_text("Fine.")
         expect(page.locator("#timeline")).to_contain_text("code2wav")
         press(page, "Stop")

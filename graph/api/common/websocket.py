@@ -75,9 +75,13 @@ class Connection:
     """`describe` gives the message for an error, in the socket's protocol."""
 
     def __init__(
-        self, socket: WebSocket, connections: Connections, describe: Callable[[Exception], dict[str, Any]] | None = None
+        self,
+        socket: WebSocket,
+        connections: Connections,
+        describe: Callable[[Exception], dict[str, Any]] | None = None,
+        max_waiting: int = MAX_WAITING,
     ) -> None:
-        self._describe = describe or _error
+        self._describe, self._max_waiting = describe or _error, max_waiting
         self.socket, self.connections, self._send = socket, connections, paced(socket.scope, socket.send)
         self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.held, self.active_at = 0, time.monotonic()
@@ -166,8 +170,9 @@ class Connection:
     def _queue(self, raw: str | bytes) -> None:
         self._inbox.put_nowait(raw)
         self._count(len(raw) + MESSAGE_BYTES)
-        if self._waiting > MAX_WAITING:
-            self.end(Closed(BadRequest("text", f"at most {MAX_WAITING >> 20} MiB of messages may wait to be handled")))
+        if self._waiting > self._max_waiting:
+            cause = f"at most {self._max_waiting >> 20} MiB of messages may wait to be handled"
+            self.end(Closed(BadRequest(None, cause)))
 
     def _count(self, change: int) -> None:
         self._waiting += change

@@ -17,6 +17,7 @@ from stages.tasks.realtime.session import Session
 
 PROTOCOL = "realtime"  # the subprotocol that browsers offer beside their key
 MAX_UNSENT = 16  # events; past this, the client's own wait until it has read some
+MAX_WAITING = 128 * 2**20  # bytes of the client's events; 15 minutes at 48 kHz, which a program may send at once
 CODES = {400: "invalid_value", 429: "rate_limit_exceeded"}
 router = APIRouter()
 
@@ -25,7 +26,7 @@ router = APIRouter()
 async def realtime(socket: WebSocket) -> None:
     offered = socket.scope.get("subprotocols") or [None]  # a browser hangs up unless one of them is chosen
     await socket.accept(PROTOCOL if PROTOCOL in offered else offered[0])
-    connection, events = Connection(socket, socket.app.state.sockets, _error_event), Events(_describe)
+    connection, events = Connection(socket, socket.app.state.sockets, _error_event, MAX_WAITING), Events(_describe)
     await connection.run(_converse(connection, events), _send(connection, events))
 
 

@@ -9,7 +9,7 @@ from stages.outputs import Output
 from stages.requests.context import Flow, RequestContext
 from stages.streams import closing
 from stages.tasks.realtime.events import Json
-from stages.tasks.realtime.history import chat_messages, oldest_turns
+from stages.tasks.realtime.history import chat_messages, oldest_turns, prompt_items
 from stages.tasks.realtime.items import Item
 from stages.tasks.realtime.settings import AudioOutput, Retention, Settings
 from stages.tasks.speech_fields import VoiceFields
@@ -41,7 +41,7 @@ class Answer:
                 self.voice = await resolve_voice(self.context, self.settings.audio.output)
         truncation, has_begun = self.settings.truncation, False
         kept_share = min(truncation.retention_ratio, 0.9) if isinstance(truncation, Retention) else KEPT_SHARE
-        items = [item for item in self.items if not item.is_dropped or truncation == "disabled"]
+        items = prompt_items(self.items, with_dropped=truncation == "disabled")
         while True:
             oldest = set() if truncation == "disabled" else set(oldest_turns(items, kept_share))
             try:

@@ -1,5 +1,6 @@
 """A session's conversation, and the chat messages that a model is given for it."""
 
+import itertools
 from collections.abc import Sequence
 
 from stages.errors import BadRequest
@@ -8,7 +9,7 @@ from stages.tasks.realtime.formats import AudioFormat
 from stages.tasks.realtime.items import Item, read_item
 
 MAX_ITEMS = 4000
-MAX_CHARACTERS = 4 * 2**20
+MAX_BYTES = 8 * 2**20
 
 
 class History:
@@ -17,7 +18,7 @@ class History:
     def __init__(self, events: Events) -> None:
         self.events, self.id = events, new_id("conv")
         self.items: list[Item] = []
-        self.size = 0  # in characters, when an item last came or went
+        self.nbytes = 0  # when an item last came or went
 
     def find(self, item_id: str, name: str = "item_id", code: str = "item_not_found") -> Item:
         if (item := next((each for each in self.items if each.id == item_id), None)) is None:
@@ -26,18 +27,18 @@ class History:
 
     def read_input(self, given: Sequence[Json], audio_format: AudioFormat) -> list[Item]:
         """The items that one response reads in place of the conversation."""
-        known, items = {item.id: item for item in self.items}, []
+        known, items, nbytes = {item.id: item for item in self.items}, [], 0
         for index, each in enumerate(given):
             name = f"response.input.{index}"
             if each.get("type") == "item_reference":
-                items.append(known.get(str(each.get("id"))) or self.find(str(each.get("id")), f"{name}.id"))
-                continue
-            item, audio = read_item(each, name, audio_format)
-            if audio:
-                raise BadRequest(name, "may hold no audio; add the item to the conversation, and refer to it here")
+                item = known.get(str(each.get("id"))) or self.find(str(each.get("id")), f"{name}.id")
+            else:
+                item, audio = read_item(each, name, audio_format)
+                if audio:
+                    raise BadRequest(name, "may hold no audio; add the item to the conversation, and refer to it here")
             items.append(item)
-        if sum(item.size for item in items) > MAX_CHARACTERS:
-            raise BadRequest("response.input", f"may have at most {MAX_CHARACTERS:,} characters")
+            if (nbytes := nbytes + item.nbytes) > MAX_BYTES:
+                raise BadRequest("response.input", f"may take at most {MAX_BYTES >> 20} MiB")
         return items
 
     def check_new(self, item: Item, after: str | None) -> int:
@@ -55,11 +56,11 @@ class History:
     def add(self, item: Item, place: int | None = None) -> None:
         self.items.insert(len(self.items) if place is None else place, item)
         self.events.add("conversation.item.added", previous_item_id=self.previous_id(item), item=item.json())
-        self.size = sum(each.size for each in self.items)
+        self.nbytes = sum(each.nbytes for each in self.items)
         for oldest in sorted((each for each in self.items if each is not item), key=lambda each: each.role == "system"):
-            if len(self.items) <= MAX_ITEMS and self.size <= MAX_CHARACTERS:
+            if len(self.items) <= MAX_ITEMS and self.nbytes <= MAX_BYTES:
                 break
-            self.size -= oldest.size
+            self.nbytes -= oldest.nbytes
             self._remove(oldest)
 
     def finish(self, item: Item) -> None:
@@ -68,7 +69,7 @@ class History:
 
     def delete(self, item: Item) -> None:
         self._remove(item)
-        self.size = sum(each.size for each in self.items)
+        self.nbytes = sum(each.nbytes for each in self.items)
 
     def truncate(self, item: Item, heard_ms: int) -> None:
         """A later call may restore words, since a client knows what it played better than the server's estimate."""
@@ -84,6 +85,47 @@ class History:
     def _remove(self, item: Item) -> None:
         self.items.remove(item)
         self.events.add("conversation.item.deleted", item_id=item.id)
+
+
+def unanswered(items: Sequence[Item]) -> list[Item]:
+    """Those after the model's last words or call, newest first."""
+
+    def is_answer(item: Item) -> bool:
+        return item.type == "function_call" or (item.role == "assistant" and bool(item.text))
+
+    return list(itertools.takewhile(lambda item: not is_answer(item), reversed(items)))
+
+
+def prompt_items(items: Sequence[Item], *, with_dropped: bool = False) -> list[Item]:
+    """The items as a model reads them. Chat templates need a tool's result right after its call.
+
+    The talk goes on while a slow tool works. Then the call moves down to its result, which is what is to be answered.
+    """
+    ordered: list[Item | None] = []
+    calls: dict[str, Item] = {}
+    waiting: dict[str, int] = {}  # the places of the calls that have no result yet
+    latest, has_results = set[str](), False  # the calls of the last assistant message, if only results follow it
+    for item in items:
+        is_kept = with_dropped or not item.is_dropped
+        call = item if item.type == "function_call" else None
+        if call:
+            calls[call.call_id] = call
+        elif item.type == "function_call_output" and is_kept and item.call_id not in latest:
+            call = calls.get(item.call_id)
+            if item.call_id in waiting:
+                ordered[waiting[item.call_id]] = None
+        if not is_kept:
+            continue
+        if item.text or (call and has_results):
+            latest, has_results = set(), False
+        if call:
+            waiting[call.call_id] = len(ordered)
+            latest.add(call.call_id)
+            ordered.append(call)
+        if item is not call:
+            has_results |= waiting.pop(item.call_id, None) is not None
+            ordered.append(item)
+    return [item for item in ordered if item]
 
 
 def chat_messages(instructions: str, items: Sequence[Item]) -> list[Json]:

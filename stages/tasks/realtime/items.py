@@ -2,6 +2,7 @@
 
 import asyncio
 import binascii
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -21,6 +22,7 @@ from stages.text.tools import read_tool_turns
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 TEXT_TYPES = {"system": "input_text", "user": "input_text", "assistant": "output_text"}
 AUDIO_TYPES = ("input_audio", "output_audio")
+OBJECT_BYTES, PART_BYTES = 500, 50  # roughly, for an item or a report, and for a part, without their strings
 
 
 @dataclass
@@ -49,7 +51,8 @@ class Item:
     output: str = ""
     spoken: SpokenText | None = None  # of an answer that this session has spoken
     transcribing: list[asyncio.Task[None]] = field(default_factory=list)
-    failure: Exception | None = None  # of its transcription, until a response has reported it
+    failure: Json | None = None  # the error of its transcription; the exception would keep the audio in memory
+    reported_in: tuple[bool, ...] = ()  # whether each response that has failed with that error was in the conversation
     reports: list[Event] = field(default_factory=list)  # of the stages that transcribed it
     is_truncated: bool = False
     is_dropped: bool = False  # from the prompt, which had outgrown the model's context
@@ -61,6 +64,12 @@ class Item:
     @property
     def size(self) -> int:
         return sum(len(part.text) + 1 for part in self.content) + len(self.arguments) + len(self.output)
+
+    @property
+    def nbytes(self) -> int:
+        strings = self.id, self.call_id, self.name, self.arguments, self.output, *(part.text for part in self.content)
+        objects = OBJECT_BYTES * (1 + len(self.reports)) + PART_BYTES * len(self.content)
+        return objects + sum(map(sys.getsizeof, strings)) + (self.spoken.nbytes if self.spoken else 0)
 
     def json(self) -> Json:
         head = {"id": self.id, "object": "realtime.item", "type": self.type, "status": self.status}

@@ -46,7 +46,8 @@ class Response:
 
     async def _run(self) -> None:
         try:
-            await self._wait_for_transcripts()
+            if failure := await self._transcription_failure():
+                return self._end("failed", error=failure)
             async with contextlib.aclosing(self.answer.outputs()) as outputs:
                 async for output in outputs:
                     self._add(output)
@@ -55,14 +56,18 @@ class Response:
             return self._end("failed", error=self.events.describe(error))
         self._end("incomplete", reason="max_output_tokens") if self._is_cut_off else self._end("completed")
 
-    async def _wait_for_transcripts(self) -> None:
-        """Fails if the last turn has no transcript, since the model would answer an earlier one."""
+    async def _transcription_failure(self) -> Json | None:
+        """Waits for the transcripts. If one is missing, the model would answer half a question or an earlier one.
+
+        That fails one response in the conversation, and one out of it. A client that asks again knows what is missing.
+        """
         if pending := [task for item in self.answer.items for task in item.transcribing if not task.done()]:
             await asyncio.wait(pending)
-        for item in self.answer.items[-1:]:
-            if failure := item.failure:
-                item.failure = None
-                raise failure
+        in_conversation = self.history is not None
+        failed = [item for item in self.answer.items if item.failure and in_conversation not in item.reported_in]
+        for item in failed:
+            item.reported_in += (in_conversation,)
+        return failed[-1].failure if failed else None
 
     def _add(self, output: Output) -> None:
         if not self.is_active:

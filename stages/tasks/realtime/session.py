@@ -20,7 +20,7 @@ from stages.tasks.realtime.answer import Answer
 from stages.tasks.realtime.configure import check_settings, response_settings
 from stages.tasks.realtime.events import Events, SessionError, new_id
 from stages.tasks.realtime.formats import to_wave
-from stages.tasks.realtime.history import History
+from stages.tasks.realtime.history import History, unanswered
 from stages.tasks.realtime.items import Content, Item, read_item
 from stages.tasks.realtime.latency import Latency
 from stages.tasks.realtime.response import Response
@@ -49,7 +49,9 @@ class Session:
         self.history, self.buffer = History(events), InputBuffer()
         self.transcriber = Transcriber(events, self._respond_if_due)
         self.changed = asyncio.Event()  # set whenever `is_busy` or `nbytes` may have changed
-        self._responses: list[Response] = []  # those whose tasks have not ended
+        self._responses: dict[
+            Response, int
+        ] = {}  # those whose tasks have not ended, and the size of what each was given
         self._latest: Response | None = None  # in the conversation
         self._next_item_id = new_id("item")
         self._unanswered: list[Item] = []  # the detected turns that are to get a response
@@ -64,7 +66,8 @@ class Session:
     @property
     def nbytes(self) -> int:
         """Roughly, the memory that the client has made it hold."""
-        return self.buffer.nbytes + self.transcriber.nbytes + self.history.size + self._settings_size
+        conversation = self.history.nbytes + self._settings_size + sum(self._responses.values())
+        return self.buffer.nbytes + self.transcriber.nbytes + conversation
 
     async def open(self) -> None:
         await check_settings(self.settings, self.context.renewed())
@@ -159,7 +162,8 @@ class Session:
                 context, latency = turn.context, Latency(turn.ended_at, turn.item.reports)
             self._unanswered, self._last_turn = [], None
         answer, history = Answer(context, settings, items), self.history if in_conversation else None
-        self._responses.append(started := Response(answer, self.events, history, options.metadata, latency))
+        started = Response(answer, self.events, history, options.metadata, latency)
+        self._responses[started] = len(repr(response))
         self._latest = started if in_conversation else self._latest
         started.task.add_done_callback(lambda _: self._response_ended(started))
 
@@ -203,7 +207,7 @@ class Session:
             if was_active or (is_listening and spoken.unplayed_ms):
                 self.history.truncate(message, max(round(spoken.length_ms - spoken.unplayed_ms), 0))
         if was_active and self._detection.create_response and not (message and message.text):
-            self._unanswered += response.answer.items[-1:]  # so that a cough does not leave a question unanswered
+            self._unanswered += unanswered(response.answer.items)  # so that a cough does not lose a question
 
     def _respond_if_due(self) -> None:
         """Detected turns get one response, once the user is silent and all have a transcript. Noise gets none."""
@@ -217,7 +221,7 @@ class Session:
         self._unanswered = []
 
     def _response_ended(self, response: Response) -> None:
-        self._responses.remove(response)
+        del self._responses[response]
         self._respond_if_due()
 
     def _cancel_writer_of(self, item: Item) -> None:

@@ -57,7 +57,7 @@ class Transcription(Part):
     model: Name | None = None
     language: Name | None = None
     languages: list[Name] = Field(default=[], max_length=128)
-    prompt: Annotated[str, Field(max_length=8192)] = ""
+    prompt: Text = ""
     keywords: list[Name] = Field(default=[], max_length=256)
 
 
@@ -159,7 +159,7 @@ def checked(kind: type[M], given: Any, field: str) -> M:
     except ValidationError as error:
         first, path, value = error.errors()[0], [field], given
         for step in first["loc"]:  # which also names the branches of unions
-            if isinstance(value, list) or (isinstance(value, dict) and step in value):
+            if (isinstance(value, list) and isinstance(step, int)) or (isinstance(value, dict) and step in value):
                 path, value = [*path, str(step)], value[step]  # type: ignore[index]
         name = ".".join(filter(None, [*path, *[str(first["loc"][-1])] * (first["type"] == "missing")]))
         if first["type"] == "missing":

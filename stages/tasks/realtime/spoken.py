@@ -10,6 +10,7 @@ from stages.speech.flow import CHARACTER_S
 
 TRAILING_MARKS = re.compile(r"[^\w\s]*")
 WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japanese have no spaces
+CHARACTER_BYTES = 30  # roughly, with its share of a word's time
 
 
 @dataclass
@@ -24,7 +25,7 @@ class SpokenText:
     """Follows the outputs of the speech flow as they are sent."""
 
     def __init__(self, speed: float) -> None:
-        self.speed, self.length_ms = speed, 0.0
+        self.speed, self.length_ms, self.nbytes = speed, 0.0, 0
         self.began_at: float | None = None  # the `time.time()` of its first audio
         self._sentences: dict[int, SpokenSentence] = {}
         self._dry_at = 0.0  # when a client that plays all audio as it comes runs out of it
@@ -33,6 +34,7 @@ class SpokenText:
         if (index := output.meta.get("segment")) is None:
             return
         sentence = self._sentences.setdefault(index, SpokenSentence(output.text, self.length_ms))
+        self.nbytes += CHARACTER_BYTES * len(output.text)
         if output.modality == Modality.TIMESTAMPS:
             sentence.word_ends += [(word, end) for word, _, end in output.data[Modality.TIMESTAMPS].tolist()]
             return

@@ -66,8 +66,8 @@ class Transcriber:
                             text, logprobs = text + delta, logprobs + rows
                             send("delta", delta=delta, **scores(rows))
         except Exception as error:
-            item.failure = error
-            return send("failed", error=self.events.describe(error))
+            item.failure = self.events.describe(error)
+            return send("failed", error=item.failure)
         item.content[index].text = text
         item.reports += run.reports
         send("completed", transcript=text, usage={"type": "duration", "seconds": run.duration_s}, **scores(logprobs))

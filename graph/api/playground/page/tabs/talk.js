@@ -81,10 +81,18 @@ class Call {
     this.run.timeline.render();
   }
 
+  // The session outlasts an error, but a call cannot begin if its settings were refused.
+  showError(error) {
+    if (!this.isReady) throw failure(error);
+    if (error.code === "conversation_already_has_active_response") return;
+    this.run.panel.showError((this.lastError = failure(error)));
+  }
+
   receive(event) {
     const { type, item, item_id: id } = event;
-    if (type === "error" && event.error.code !== "conversation_already_has_active_response") throw failure(event.error);
-    if (type === "session.updated") this.isReady = true;
+    this.lastError = undefined; // the server gives its cause in its last event before it closes the socket
+    if (type === "error") this.showError(event.error);
+    else if (type === "session.updated") this.isReady = true;
     else if (type === "input_audio_buffer.speech_started") {
       this.isHearing = true;
       this.hush();
@@ -130,7 +138,7 @@ async function run(run, { model, instructions, voice, speed, language, temperatu
         fail(error);
       }
     };
-    socket.onclose = () => fail(connectionLost());
+    socket.onclose = () => fail(call.lastError ?? connectionLost());
     timer = setInterval(() => call.showStatus(), 100);
     await ended;
   } finally {
