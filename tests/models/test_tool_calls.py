@@ -206,6 +206,20 @@ def test_the_model_is_shown_the_tools_the_calls_and_their_results(served, family
     assert json.dumps(WEATHER["function"]) in prompts[0]
 
 
+def test_a_model_that_is_to_answer_in_words_is_shown_no_call_to_copy(served):
+    with scripted((api := served("plain")).stage, "") as prompts:
+        ask(api, messages=[*HISTORY, RESULT], tool_choice="none", max_tokens=1)
+    assert f'{HISTORY[0]["content"]}\nResult of weather for {{"city": "Oslo"}}: rain' in prompts[0]
+    assert prompts[0].count("assistant") == 1
+
+
+@pytest.mark.parametrize("results", [[], [RESULT]])
+def test_the_user_may_speak_before_a_call_is_answered_though_the_template_needs_roles_to_alternate(served, results):
+    with scripted((api := served("mistral")).stage, "") as prompts:
+        ask(api, messages=[*HISTORY, *results, *user("Hello?")], max_tokens=1)
+    assert prompts[0].endswith("assistant\n...<|end|><|turn|>user\nHello?<|end|><|turn|>assistant\n")
+
+
 @pytest.mark.parametrize("family", ["qwen", "plain"])
 def test_no_part_of_a_tool_can_spell_a_control_token(served, family, monkeypatch):
     api, prompts = served(family), []

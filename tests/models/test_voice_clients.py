@@ -53,6 +53,7 @@ def check(result):
     assert result["sent"].startswith(result["kept"])
     assert 2 <= len(words(result["kept"])) < len(words(result["sent"]))
     assert {(name, *arguments) for name, arguments in result["calls"]} == {("weather", "city")}
+    assert "arguments" not in result["answer"]
     assert 0.15 < result["answer_s"] / len(words(result["answer"])) < 1.5
 
 
@@ -115,6 +116,7 @@ def test_the_playground(api, tmp_path):
         page.screenshot(path=tmp_path / "talk.png")
     assert words(bubbles[0])[-1] == "dragon"
     assert bubbles[1].startswith("get_time: ")
+    assert not bubbles[2].startswith("{")
     assert words(bubbles[2].partition("You interrupted")[0])
 
 

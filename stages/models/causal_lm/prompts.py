@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -23,6 +23,7 @@ class Prompts:
     def __init__(self, tokenizer: Any, call_format: CallFormat, *, context: int, vocabulary: int) -> None:
         self._tokenizer, self._format, self._context, self._vocabulary = tokenizer, call_format, context, vocabulary
         self._guard = PromptTokenizer(tokenizer, str(tokenizer.chat_template))
+        self._must_alternate = "must alternate" in str(tokenizer.chat_template)
         self._reads_reasoning = "reasoning_content" in str(tokenizer.chat_template)
 
     def tokens(self, request: TextRequest) -> list[int]:
@@ -67,10 +68,8 @@ class Prompts:
             turns = _plain_turns(request.messages, functions)
             return variables | {"conversation": [{"role": role, "content": mark(text)} for role, text in turns]}
         tools = [{"type": "function", "function": _marked(function, mark)} for function in functions]
-        return variables | {
-            "conversation": [self._turn(each, mark) for each in request.messages],
-            "tools": tools or None,
-        }
+        messages = _with_calls_answered(request.messages) if self._must_alternate else request.messages
+        return variables | {"conversation": [self._turn(each, mark) for each in messages], "tools": tools or None}
 
     def _turn(self, message: ChatMessage, mark: Mark) -> Json:
         # The template could not find the reasoning in a text that is marked as the client's.
@@ -92,17 +91,34 @@ class Prompts:
         return hashlib.sha256(call.id.encode()).hexdigest()[:9] if self._format.short_ids else mark(call.id)
 
 
+def _with_calls_answered(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+    """Mistral's templates need words between a call and the user's next turn, but a user who speaks does not wait."""
+    follows_call = False
+    for message in messages:
+        if follows_call and message.role == "user":
+            yield ChatMessage("assistant", "...")
+        follows_call = bool(message.tool_calls or message.answers)
+        yield message
+
+
 def _plain_turns(messages: Sequence[ChatMessage], functions: Sequence[Json]) -> list[tuple[str, str]]:
-    """Writes tools, calls and results as ordinary turns, for a template that would leave them out."""
+    """Writes tools, calls and results as ordinary turns, for a template that would leave them out.
+
+    A model that is to answer in words sees only the results, since it would copy the JSON of its own earlier calls.
+    """
     turns: list[tuple[str, str]] = []
-    for index, message in enumerate(messages):
-        calls = [_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls]
+    follows_call = False
+    for message in messages:
+        calls = [_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls if functions]
         role, text = message.role, "\n".join(filter(None, [message.content, *calls]))
-        if message.answers:
-            role, text = "user", f"Result of {message.answers.name}: {text}"
-        if role == "user" and index and messages[index - 1].answers:  # some templates need the roles to alternate
+        if answered := message.answers:
+            arguments = f" for {_json(answered.arguments)}" if answered.arguments and not functions else ""
+            role, text = "user", f"Result of {answered.name}{arguments}: {text}"
+        if follows_call and turns and turns[-1][0] == role:  # some templates need the roles to alternate
             text = f"{turns.pop()[1]}\n{text}"
-        turns.append((role, text))
+        if text or not message.tool_calls:
+            turns.append((role, text))
+        follows_call = bool(message.tool_calls or answered)
     if functions:  # they join the first turn, since some templates refuse a system turn
         role, text = turns[0]
         turns[0] = role, "\n".join([PLAIN_TOOLS, *map(_json, functions), "", text])

@@ -38,6 +38,12 @@ TEMPLATE = (
     "{% for call in message.tool_calls %}CALL{% endfor %}<|end|>{% endfor %}"
     "<|turn|>assistant\n{% if enable_thinking is false %}no thought{% endif %}{{ preface }}"
 )
+# Mistral's rule, which does not count the turns that have calls or results.
+ALTERNATION = (
+    "{% for message in messages if message.role in ('user', 'assistant') and not message.tool_calls %}"
+    "{% if message.role != loop.cycle('user', 'assistant') %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{% endfor %}"
+)
 
 
 def save_tool_lm(folder, family):
@@ -45,7 +51,7 @@ def save_tool_lm(folder, family):
     tags, special, call = FAMILIES[family]
     tokenizer = AutoTokenizer.from_pretrained(save_lm(folder, vocab_size=352))
     tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in tags], special_tokens=special)
-    tokenizer.chat_template = TEMPLATE.replace("CALL", call)
+    tokenizer.chat_template = ALTERNATION * (family == "mistral") + TEMPLATE.replace("CALL", call)
     tokenizer.save_pretrained(folder)
     return folder
 
