@@ -126,7 +126,7 @@ def test_flux_takes_pefts_own_file_and_says_what_diffusers_leaves_out_of_kohyas(
     [(down, up, _)], layer = lora.values(), "base_model.model.transformer_blocks.0.attn.to_out.0"
     save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up / 2}, tmp_path / "peft.safetensors")
     kohya = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(1.0)}
-    layers = "lora_unet_double_blocks_0_img_attn_proj", "lora_te3_encoder_block_0_layer_0_SelfAttention_q"
+    layers = "lora_unet_double_blocks_0_img_attn_proj", "lora_te1_text_model_embeddings_position_embedding"
     save_file({f"{a}.{b}": kohya[b].clone() for a in layers for b in kohya}, tmp_path / "kohya.safetensors")
     files.merge(stock, lora, 8)
     paths = {name: tmp_path / f"{name}.safetensors" for name in ("peft", "kohya")}
@@ -135,6 +135,41 @@ def test_flux_takes_pefts_own_file_and_says_what_diffusers_leaves_out_of_kohyas(
             assert distance(pixels(post(api, lora={"name": name, "scale": 8})), stock_pixels(stock, **QUICK)) <= 1
         assert distance(pixels(post(api)), stock_pixels(stock, **QUICK)) > 1
     assert "diffusers leaves out 2 tensors of the LoRA" in caplog.text
+
+
+def test_a_flux_lora_changes_both_text_encoders_in_each_trainers_naming(tmp_path):
+    stock = load_stock(folder := tiny.save_pipeline("FluxPipeline", tmp_path / "model"))
+    patterns = {"transformer": r"^transformer_blocks.0.attn.to_out.0", "text_encoder": CLIP_LAYERS}
+    lora, t5 = files.random_lora(stock, patterns, 0), files.random_lora(stock, {"text_encoder_2": r"\.(q|v|wo)$"}, 1)
+    namings = {  # the denoiser's layer, the prefixes of the CLIP and the T5, and what joins the parts of a name
+        "kohya": ("lora_unet_double_blocks_0_img_attn_proj", "lora_te1_text_model_", "lora_te3_", "_"),
+        "onetrainer": ("lora_transformer_transformer_blocks_0_attn_to_out_0", "lora_te1_text_model_", "lora_te2_", "_"),
+        "comfyui": (
+            "diffusion_model.double_blocks.0.img_attn.proj",
+            "text_encoders.clip_l.transformer.text_model.",
+            "text_encoders.t5xxl.transformer.",
+            ".",
+        ),
+        "mixed": ("lora_unet_double_blocks_0_img_attn_proj", "text_encoder.", "text_encoder_2.", "."),
+    }
+    for naming, (denoiser_layer, clip_prefix, t5_prefix, joiner) in namings.items():
+        tensors = {}
+        for (owner, name), (down, up, alpha) in (lora | t5).items():
+            name = name.removeprefix("text_model.").replace(".", joiner)
+            key = {"text_encoder": clip_prefix + name, "text_encoder_2": t5_prefix + name}.get(owner, denoiser_layer)
+            tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
+            tensors[f"{key}.alpha"] = torch.tensor(alpha)
+        save_file(tensors, tmp_path / f"{naming}.safetensors")
+    plain = stock_pixels(stock, **QUICK)
+    files.merge(stock, lora, 3)
+    without_t5 = stock_pixels(stock, **QUICK)
+    files.merge(stock, t5, 3)
+    whole = stock_pixels(stock, **QUICK)
+    assert distance(whole, without_t5) > 2
+    with serve_in_process(model=str(folder), loras={each: tmp_path / f"{each}.safetensors" for each in namings}) as api:
+        errors = {each: distance(pixels(post(api, lora={"name": each, "scale": 3})), whole) for each in namings}
+        assert max(errors.values()) <= 1, errors
+        assert distance(pixels(post(api)), plain) <= 1
 
 
 def test_a_video_job_takes_a_lora_with_a_file_for_each_expert(tmp_path):

@@ -24,7 +24,10 @@ KEY = re.compile(rf"(?P<layer>.+?)(?:{MATRIX}(?:\.alpha)?|\.alpha)")
 # diffusers would drop DoRA's scales and apply the rest.
 OTHER_ADAPTERS = {"DoRA": "dora_scale|lora_magnitude", "LoKr": "lokr_", "LoHa": "hada_"}
 # From the names that converters give to attention layers, and those in the models, to one spelling.
-SPELLINGS = [(r"^text_model\.|\.processor", ""), (r"to_out\.0$", "to_out"), (r"(q|k|v|out)_proj$", r"to_\1")]
+SPELLINGS = [(r"^text_model[._]|\.processor", ""), (r"to_out\.0$", "to_out"), (r"(q|k|v|out)_proj$", r"to_\1")]
+# How kohya's and OneTrainer's files, and ComfyUI's, begin the keys of a text encoder, and those of a second CLIP.
+ENCODER_PREFIX = re.compile(r"^(lora_te\d?_|text_encoders\.\w+\.transformer\.)")
+SECOND_CLIP = ("lora_te2_", "text_encoders.clip_g.")
 LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
 log = logging.getLogger(__name__)
 
@@ -98,7 +101,10 @@ def _read(file: Path, pipeline: Any, models: Mapping[str, Layers], denoiser: str
     try:
         places = {key: locate(key) for key in stored}
     except BadRequest:  # the file has the names of the model's original code
-        stored = _converted(file, stored, pipeline)
+        # diffusers' converters would drop a T5's layers, and in some namings a CLIP's too.
+        renamed = {key: name for key in stored if (name := _encoder_key(key, models))}
+        encoders = {name: stored.pop(key) for key, name in renamed.items()}
+        stored = (stored and _converted(file, stored, pipeline)) | encoders
         places = {key: locate(key) for key in stored}
     if not places:
         raise BadRequest(file.name, "has no LoRA for this model")
@@ -113,6 +119,17 @@ def _read(file: Path, pipeline: Any, models: Mapping[str, Layers], denoiser: str
         settings = {name.removeprefix(prefix): config[name] for name in config if "." not in name.removeprefix(prefix)}
         adapters[model] = build_adapter(own, Scaling.of(settings))
     return adapters
+
+
+def _encoder_key(key: str, models: Mapping[str, Layers]) -> str | None:
+    """The key under the name of its text encoder. Trainers number FLUX.1's T5 as 2 or 3, so the layer decides."""
+    encoders = sorted(name for name in models if name.startswith("text_encoder"))
+    if key.partition(".")[0] in encoders:
+        return key
+    if (rest := ENCODER_PREFIX.sub("", key)) == key or not (found := KEY.fullmatch(rest)):
+        return None
+    owners = [name for name in encoders if _spelling(found["layer"]) in models[name]]
+    return f"{owners[-1 if key.startswith(SECOND_CLIP) else 0]}.{rest}" if owners else None
 
 
 @torch.enable_grad()
