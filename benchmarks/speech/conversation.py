@@ -9,6 +9,7 @@ transformers' Whisper and chat model and through Piper, one after the other in t
 """
 
 import argparse
+import re
 import statistics
 import threading
 import time
@@ -23,11 +24,11 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     StoppingCriteriaList,
-    StopStringCriteria,
     WhisperForConditionalGeneration,
 )
 
 from graph.config.load import load_config
+from stages.speech.sentences import MIN_SPLIT_CHARS
 from stages.tasks.realtime.settings import DEFAULT_INSTRUCTIONS
 from tests.support.agents.realtime_client import AUDIO, Caller, calling, of_type, silence, speech
 from tests.support.measuring import show
@@ -40,6 +41,7 @@ QUESTIONS = (
     *("What is the largest ocean?", "Thank you, and goodbye."),
 )
 FRAME_MS, MAX_TOKENS = 20, 48
+FIRST_CLAUSE, NEVER = rf"[.!?]|.{{{MIN_SPLIT_CHARS - 1}}}[,;:]", "(?!)"  # where the plain chain stops its chat model
 Times = dict[str, float]  # in milliseconds
 
 
@@ -85,7 +87,7 @@ def served_turns(settings: Sequence[str]) -> list[Times]:
 
 @torch.inference_mode()
 def plain_turns(recognizer: str, chat_model: str) -> list[Times]:
-    """The answer's first sentence is spoken whole. The history gets the rest of it, outside the measured time."""
+    """The answer's first clause is spoken whole. The history gets the rest of it, outside the measured time."""
     features, whisper = (
         AutoProcessor.from_pretrained(recognizer),
         WhisperForConditionalGeneration.from_pretrained(recognizer),
@@ -93,23 +95,26 @@ def plain_turns(recognizer: str, chat_model: str) -> list[Times]:
     tokenizer, lm = AutoTokenizer.from_pretrained(chat_model), AutoModelForCausalLM.from_pretrained(chat_model).float()
     messages, turns = [{"role": "system", "content": DEFAULT_INSTRUCTIONS}], []
 
-    def answer(**options: object) -> str:
+    def answer(ending: str) -> str:
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        tokens = lm.generate(**prompt, do_sample=False, max_new_tokens=MAX_TOKENS, **options)
-        return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
-    stops = StopStringCriteria(tokenizer, [".", "!", "?"])
+        def text(tokens: torch.Tensor) -> str:
+            return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+
+        stops = StoppingCriteriaList([lambda tokens, _: torch.tensor([bool(re.search(ending, text(tokens)))])])
+        return text(lm.generate(**prompt, do_sample=False, max_new_tokens=MAX_TOKENS, stopping_criteria=stops))
+
     for question in QUESTIONS:
         wave, marks = np.frombuffer(speech(question, 16_000), "<i2") / 32768, [time.monotonic()]
         heard = whisper.generate(**features(wave, sampling_rate=16_000, return_tensors="pt"))
         messages.append({"role": "user", "content": features.batch_decode(heard, skip_special_tokens=True)[0].strip()})
         marks.append(time.monotonic())
-        sentence = answer(stopping_criteria=StoppingCriteriaList([stops]))
+        clause = answer(FIRST_CLAUSE)
         marks.append(time.monotonic())
-        piper_stages.speak(piper_stages.passage(sentence))
+        piper_stages.speak(piper_stages.passage(clause))
         parts = (1000 * np.diff([*marks, time.monotonic()])).tolist()
         turns.append({"total": sum(parts), **dict(zip(("whisper", "lm", "piper"), parts, strict=True))})
-        messages.append({"role": "assistant", "content": answer()})
+        messages.append({"role": "assistant", "content": answer(NEVER)})
     return turns
 
 

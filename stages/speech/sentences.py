@@ -22,6 +22,7 @@ from stages.speech.normalizer.say_as import say_as
 
 # Lengths count characters after normalisation. The first sentence is kept short, since it sets the time to first audio.
 MAX_SENTENCE_CHARS, MAX_FIRST_SENTENCE_CHARS, MIN_SPLIT_CHARS = 250, 90, 15
+CLAUSE_ENDS = (*STOPS, ",", ";")
 MAX_TITLE_CHARS = 60
 TITLE_WORDS = ("Chapter", "CHAPTER", "PART", "BOOK")  # a short line that begins so is a title, even with a full stop
 MAX_PAUSES_S = 3600  # of all the pauses that markup asks for; each word adds a second to this
@@ -52,6 +53,7 @@ class SentenceSplitter:
     """Splits text incrementally. The result does not depend on how the input is chunked.
 
     `speaks_english` is asked about each voice that markup names. Markup that cannot be honoured goes to `report`.
+    With `first_clause`, the first sentence ends at its first comma that follows more than a word or two.
     """
 
     def __init__(
@@ -59,13 +61,14 @@ class SentenceSplitter:
         *,
         english: bool = True,
         clauses: bool = False,
+        first_clause: bool = False,
         silences: Silences | None = None,
         lexicon: Lexicon | None = None,
         speaks_english: Callable[[str], bool] | None = None,
         report: Callable[[BadRequest], None] = _raise,
     ) -> None:
         self.english, self.speaks_english = english, speaks_english or (lambda _: english)
-        self.ends = (*STOPS, ",", ";") if clauses else STOPS
+        self.ends, self.first_clause = CLAUSE_ENDS if clauses else STOPS, first_clause
         self.silences, self.lexicon, self.report = silences or Silences(), lexicon, report
         self._ready: list[Sentence] = []
         self._reset()
@@ -185,7 +188,8 @@ class SentenceSplitter:
                 self._set_last_pause(pause)
                 if token.text not in ("|", "*") and (self._pieces or not pause):
                     self._add(Piece(text, None, 1))
-            if pause in self.ends and not token.is_list_number:
+            ends_early = self.first_clause and not self._has_spoken and self._size >= MIN_SPLIT_CHARS
+            if pause in (CLAUSE_ENDS if ends_early else self.ends) and not token.is_list_number:
                 self._end(pause)
 
     def _add_span(self, span: Span, spoken: str, pause: str) -> None:

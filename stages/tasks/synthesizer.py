@@ -70,6 +70,7 @@ class Synthesizer(Generic[F]):
     language_of: Callable[[str], str | None]  # a voice that markup names
     find_speaker: Callable[[str], Awaitable[Speaker]]
     speakers: dict[str, Speaker] = field(default_factory=dict)  # those that have been checked
+    first_clause: bool = False  # as in `SentenceSplitter`, for a listener who waits for the text to be written
 
     def splitter(self, **options: Any) -> SentenceSplitter:
         """`options` are further arguments of the splitter."""
@@ -79,6 +80,7 @@ class Synthesizer(Generic[F]):
             english=self.request.language in (None, "english"),
             silences=Silences(*(each / fields.speed for each in seconds)),
             lexicon=self.lexicon,
+            first_clause=self.first_clause,
             speaks_english=lambda name: self.language_of(name) in (None, "english"),
             **options,
         )

@@ -83,6 +83,18 @@ def test_a_spoken_turn_is_detected_transcribed_and_answered_aloud(api):
     assert sum(done["metrics"]["first_audio_stages"].values()) <= done["metrics"]["first_audio_ms"]
 
 
+def test_the_voice_begins_with_the_first_clause_that_is_not_tiny_and_goes_on_in_sentences(api):
+    api.lm.lines = [f"Well, it rains in Oslo, and{HOLD} it is cold in Bergen, too. So it is, I fear."]
+    with calling(api) as caller:
+        caller.send("response.create")
+        caller.next(AUDIO)
+        api.lm.released = True
+        done = caller.next("response.done")["response"]
+    passages = ["Well, it rains in Oslo,", "and it is cold in Bergen, too.", "So it is, I fear."]
+    assert [passage.text for passage in api.talker.messages] == passages
+    assert done["output"][0]["content"][0]["transcript"] == " ".join(passages)
+
+
 def test_recordings_sent_faster_than_they_play_keep_each_whole_answer(api):
     api.decoder.lines, api.lm.lines = ["One.", "Two."], [STORY]
     with calling(api) as caller:

@@ -94,7 +94,7 @@ async def resolve_voice(context: RequestContext, output: AudioOutput) -> Synthes
         except BadRequest:
             voice = await task.resolve_voice(fields, speech, VoiceFields)
     assert isinstance(voice, Synthesizer)
-    return voice
+    return dataclasses.replace(voice, first_clause=True)
 
 
 def _without_reasoning(flow: Flow) -> Flow:

@@ -25,7 +25,7 @@ class Latency:
         if self.first_audio_at is None:
             return {}
         seconds = self._before_first_audio(self.recognizer_reports)
-        # The chat model goes on writing while the voice speaks, so it counts only up to the first sentence.
+        # The chat model goes on writing while the voice speaks, so it counts only up to the voice's first text.
         deltas = next((at for at, text in enumerate(self.text_deltas) if splitter.feed(text)), len(self.text_deltas))
         for report in text_reports[-1:]:
             timing = report.item.timing
