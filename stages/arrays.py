@@ -19,7 +19,8 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 def start_download(tensor: Tensor) -> Callable[[], Tensor]:
     """Queues a copy to the host. The returned function waits for that copy, and not for work that is queued later."""
     if not tensor.is_cuda:
-        return lambda: tensor
+        copy = tensor.clone()
+        return lambda: copy
     copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
 
     def finish() -> Tensor:

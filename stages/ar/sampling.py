@@ -52,13 +52,22 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, to
         from stages.ar.kernels import sampling
 
         return sampling.sample(logits, noise, temperature, top_p, top_k)
-    ranked = logits.sort(descending=True).values.float()
+    least = least_kept(logits.sort(descending=True).values, temperature, top_p, top_k)
+    return torch.addcmul(logits, noise, temperature).masked_fill_(logits < least, -torch.inf).argmax(-1)
+
+
+def least_kept(ranked: Tensor, temperature: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    """Takes logits in descending order, and returns each row's last that top-k and top-p keep, as (rows, 1)."""
+    if ranked.is_cuda:
+        from stages.ar.kernels import sampling
+
+        return sampling.least_kept(ranked, temperature, top_p, top_k)
+    ranked = ranked.float()
     beyond_k = torch.arange(ranked.shape[1], device=ranked.device) >= top_k
-    # The cumulative sum is in fixed point, since a GPU adds floats in an order that depends on the batch size.
+    # The cumulative sum is in fixed point, so its result does not depend on the order of the additions.
     probs = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-5)).exp()
     weights = (probs * 2.0**40).long().masked_fill(beyond_k, 0)
     sums = weights.cumsum(-1)
     dropped = beyond_k | (sums - weights >= (sums[:, -1:].double() * top_p).long())
     dropped[:, 0] = False
-    least = ranked.masked_fill(dropped, torch.inf).amin(-1, keepdim=True)
-    return torch.addcmul(logits, noise, temperature).masked_fill(logits < least, -torch.inf).argmax(-1)
+    return ranked.masked_fill(dropped, torch.inf).amin(-1, keepdim=True)

@@ -96,7 +96,14 @@ def test_the_residual_norm_adds_partial_sums():
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "dtype"), [(16384, torch.bfloat16), (3072, torch.float32), (30, torch.bfloat16)]
+    ("vocabulary", "dtype"),
+    [
+        (152064, torch.bfloat16),
+        (49152, torch.float32),
+        (16384, torch.bfloat16),
+        (3072, torch.float32),
+        (30, torch.bfloat16),
+    ],
 )
 def test_sampling_picks_the_tokens_that_the_cpu_does(vocabulary, dtype):
     torch.manual_seed(0)

@@ -74,3 +74,42 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_p: Tensor, to
     strides, bits = (each.stride(0) for each in inputs), 16 if logits.dtype == torch.bfloat16 else 32
     _sample[(rows,)](*inputs, out, *strides, size, block, bits, num_warps=max(4, block // 1024))
     return out
+
+
+@triton.jit
+def _weights(ranked: tl.tensor, ids: tl.tensor, count: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """Returns the probabilities of these ranks in fixed point, relative to the best. From `count` on they are 0."""
+    logits = tl.load(ranked + ids, mask=ids < count, other=-float("inf")).to(tl.float32)
+    return (tl.exp((logits - tl.load(ranked).to(tl.float32)) / tl.maximum(temperature, 1e-5)) * 2.0**40).to(tl.int64)
+
+
+@triton.jit(
+    do_not_specialize=["t_stride", "p_stride", "k_stride"],
+    do_not_specialize_on_alignment=["temperatures", "top_ps", "top_ks"],
+)
+def _least_kept(
+    all_ranked: tl.tensor, temperatures: tl.tensor, top_ps: tl.tensor, top_ks: tl.tensor, out: tl.tensor,
+    t_stride: int, p_stride: int, k_stride: int, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Reads one row only as far as top-k goes, and then again as far as top-p goes."""
+    row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    ranked, temperature = all_ranked + row * SIZE, tl.load(temperatures + row * t_stride)
+    top_p, top_k = tl.load(top_ps + row * p_stride), tl.minimum(tl.load(top_ks + row * k_stride), SIZE).to(tl.int32)
+    kept = top_k
+    if top_p < 1:
+        totals = tl.zeros((BLOCK,), tl.int64)
+        for first in range(0, top_k, BLOCK):
+            totals += _weights(ranked, first + ids, top_k, temperature)
+        left, kept, read = (tl.sum(totals).to(tl.float64) * top_p).to(tl.int64), top_k * 0, top_k * 0
+        while (left > 0) & (read < top_k):
+            weights = _weights(ranked, read + ids, top_k, temperature)
+            kept += tl.sum(((tl.cumsum(weights, 0) - weights < left) & (read + ids < top_k)).to(tl.int32))
+            left, read = left - tl.sum(weights), read + BLOCK
+    tl.store(out + row, tl.load(ranked + tl.maximum(kept, 1) - 1))
+
+
+def least_kept(ranked: Tensor, temperature: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    (rows, size), settings, out = ranked.shape, (temperature, top_p, top_k), ranked.new_empty(len(ranked), 1)
+    strides = (each.stride(0) for each in settings)
+    _least_kept[(rows,)](ranked.contiguous(), *settings, out, *strides, size, 4096, num_warps=16)
+    return out

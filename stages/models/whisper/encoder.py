@@ -16,7 +16,7 @@ from transformers import WhisperConfig
 from transformers.audio_utils import mel_filter_bank
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from stages.arrays import to_array
+from stages.arrays import start_download, to_array
 from stages.checkpoint import ROOT
 from stages.contract import Job, StageOptions
 from stages.errors import BadRequest
@@ -63,14 +63,14 @@ class EncoderStage(TorchStage[EncodeJob]):
         return EncodeJob(wave=message)
 
     def step(self, jobs: Sequence[EncodeJob]) -> None:
-        """All uploads come first and all downloads last, since each of those waits for the GPU."""
-        waves, states = [self.runtime.tensor(job.wave, torch.float32) for job in jobs], []
+        """All uploads come first, since each waits for the GPU."""
+        waves, downloads = [self.runtime.tensor(job.wave, torch.float32) for job in jobs], []
         for wave in waves:
             self.features[0] = self.log_mel(wave)
             self._graphs.run(self._encode)
-            states.append(self.states.clone())
-        for job, own in zip(jobs, states, strict=True):
-            job.outputs.append(to_array(own))
+            downloads.append(start_download(self.states))
+        for job, download in zip(jobs, downloads, strict=True):
+            job.outputs.append(to_array(download()))
             job.done = 1
 
     def rehearse(self) -> None:
