@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from stages.speech.transcribing.window import Window
 SEGMENT = "segment"  # in an output's meta: its `TranscriptSegment`
 # The language is detected on the first window with this much speech, or else on the best of the first few.
 LANGUAGE_SPEECH_S, LANGUAGE_WINDOWS = 8.0, 8
-# More windows are sent at once while they come back quickly. That fills a GPU's batches, and on a slow device it
+# The sooner windows come back, the more are sent at once. That fills a GPU's batches, and on a slow device it
 # keeps a long recording from queueing minutes of work ahead of other requests.
 MIN_IN_FLIGHT, MAX_IN_FLIGHT, QUICK_S, GROWTH = 3, 64, 2.0, 4
 
@@ -110,7 +111,8 @@ class Scheduler:
             async with contextlib.aclosing(reader.read(window)) as segments:
                 async for segment in segments:
                     results.put_nowait(segment)
-            change = GROWTH if time.monotonic() - began < QUICK_S else -1
+            spare = QUICK_S / max(time.monotonic() - began, 0.01) - 1
+            change = math.ceil(GROWTH * spare) if spare > 0 else -1
             self.limit = min(max(self.limit + change, MIN_IN_FLIGHT), MAX_IN_FLIGHT)
         finally:
             results.put_nowait(None)
