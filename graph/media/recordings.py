@@ -10,7 +10,9 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graph.media.truncation import has_frame_count, is_incomplete
+from graph.media.losses import Losses
+from graph.media.trailing_data import JOINED, WavLayout, has_recording_after, unread_sound, wav_layout
+from graph.media.truncation import is_incomplete, stated_frames
 from stages.errors import BadRequest
 from stages.requests.context import MAX_RECORDING_S
 from stages.requests.speech import Wave
@@ -25,7 +27,7 @@ KEPT_S, KEPT_SIZES = 60, 4
 BLOCK_S = 16  # decoded in one turn on a thread
 GAP_S = 0.25  # a longer jump in the file's timestamps is silence, so that the times stay those of its video
 LOST_S, LOST_SHARE = 0.25, 0.002  # that may be undecodable; players skip a bad frame or a tag in the middle too
-HOLE_BYTES = 1024  # more than any header or padding between two packets, or after the last
+OPEN_ENDED = ("mp3", "aac", "ac3", "flac", "ogg", "matroska,webm", "flv", "mpeg", "mpegts")  # read until packets stop
 OPPOSED = -0.5  # a channel with this correlation to the loudest one is in opposite phase
 CHECKED_FRAMES = 1000  # in one turn, so that a short recording never waits for the whole of a long one
 DECODERS = ThreadPoolExecutor(4, "decode-recording")
@@ -39,30 +41,67 @@ class FileRecording:
         self.file, self.rate, self.field = file, rate, field
         self.duration_s = 0.0
         self._kept: list[Wave] | None = None
+        self._wav: WavLayout | None = None
 
     async def check(self) -> None:
         """Reads the whole file, which sets `duration_s`, or raises `BadRequest`."""
         frames = self._frames()
-        self._kept = await _on_thread(lambda: self._whole_if_short(frames))
-        while self._kept is None and await _on_thread(lambda: self._skip(frames)):
+        await _on_thread(lambda: self._begin(frames))
+        while not self.duration_s and await _on_thread(lambda: self._skip(frames)):
             pass
 
     async def waves(self) -> AsyncIterator[Wave]:
         if self._kept is not None:
             yield np.concatenate([np.empty(0, np.float32), *self._kept])
             return
-        seconds = self._seconds(self._frames())
-        while block := await _on_thread(lambda: list(itertools.islice(seconds, BLOCK_S))):
-            yield np.concatenate(block)
+        blocks = self._plain_blocks(self._wav) if self._wav and self._is_plain else self._blocks()
+        while (block := await _on_thread(lambda: next(blocks, None))) is not None:
+            yield block
 
-    def _whole_if_short(self, frames: Iterator[Any]) -> list[Wave] | None:
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the file holds the wanted samples as they are. Those need no decoder, and cannot be damaged."""
+        return self._wav is not None and self._wav.plain_rate == self.rate and self._wav.stop - self._wav.start > 1
+
+    def _begin(self, frames: Iterator[Any]) -> None:
+        """Checks the headers, and keeps the samples of a short recording."""
+        size = self._check_headers()
+        if self._wav and self._is_plain:
+            self.duration_s = self._within_limit((self._wav.stop - self._wav.start) // 2 / self.rate)
+            self._kept = list(self._plain_blocks(self._wav)) if self.duration_s <= KEPT_S else None
+            return
+        most = min(KEPT_S, 1 + KEPT_SIZES * size // (4 * self.rate))
+        seconds = list(itertools.islice(self._seconds(frames), most + 1))
+        self._kept = seconds if len(seconds) <= most else None
+
+    def _check_headers(self) -> int:
+        """Returns the file's size."""
         if not (size := self.file.seek(0, io.SEEK_END)):
             raise BadRequest(self.field, "is empty")
         if is_incomplete(self.file, size):
             raise BadRequest(self.field, "is truncated or damaged: part of the data that its headers state is missing")
-        most = min(KEPT_S, 1 + KEPT_SIZES * size // (4 * self.rate))
-        seconds = list(itertools.islice(self._seconds(frames), most + 1))
-        return seconds if len(seconds) <= most else None
+        if (layout := wav_layout(self.file, size)) == "joined":
+            raise BadRequest(self.field, JOINED)
+        if cause := unread_sound(self.file, size):
+            raise BadRequest(self.field, cause)
+        self._wav = layout
+        return size
+
+    def _within_limit(self, seconds: float) -> float:
+        if seconds > MAX_RECORDING_S + 1:
+            raise BadRequest(self.field, f"may last at most {MAX_RECORDING_S // 3600} hours")
+        return seconds
+
+    def _plain_blocks(self, wav: WavLayout) -> Iterator[Wave]:
+        for start in range(wav.start, wav.stop - 1, step := 4 * BLOCK_S * self.rate):
+            self.file.seek(start)
+            data = self.file.read(min(step, wav.stop - start))
+            yield np.frombuffer(data, "<i2", len(data) // 2) * np.float32(2**-15)
+
+    def _blocks(self) -> Iterator[Wave]:
+        seconds = self._seconds(self._frames())
+        while block := list(itertools.islice(seconds, BLOCK_S)):
+            yield np.concatenate(block)
 
     def _skip(self, frames: Iterator[Any]) -> bool:
         """Decodes some more frames, and says whether there were any."""
@@ -76,7 +115,8 @@ class FileRecording:
         """The decoded frames of the default sound track, and for each gap between them its seconds."""
         import av
 
-        options = {"format_whitelist": FORMATS} | self._wav_options()
+        options = {"format_whitelist": FORMATS}
+        options |= WAV_OPTIONS | {"ignore_length": str(int(self._wav.overruns))} if self._wav else {}
         self.file.seek(0)
         try:
             with av.open(self.file, "r", container_options=options, metadata_errors="replace") as container:
@@ -89,56 +129,60 @@ class FileRecording:
             cause = "is damaged or truncated, or is not a recording such as WAV, MP3, M4A, Ogg, FLAC, WebM or MP4"
             raise BadRequest(self.field, cause) from None
 
-    def _wav_options(self) -> dict[str, str]:
-        """FFmpeg would stop at the length in the header, which a recorder that was interrupted leaves too short."""
-        self.file.seek(0)
-        if not (head := self.file.read(12)).endswith(b"WAVE"):
-            return {}
-        self.file.seek(8 + int.from_bytes(head[4:8], "little"))
-        if (beyond := self.file.read(HOLE_BYTES)).startswith(b"RIFF"):
-            raise BadRequest(
-                self.field, "is several WAV files joined end to end; send each alone, or convert them to one"
-            )
-        has_more = len(beyond) == HOLE_BYTES and not beyond.startswith((b"ID3", b"id3 ", b"LIST"))
-        return WAV_OPTIONS | {"ignore_length": str(int(has_more))}
-
     def _decoded(self, container: Any, stream: Any) -> Iterator[Any]:
         import av
 
+        if stream.codec_context is None:
+            raise BadRequest(self.field, "its sound is in a codec that is not supported; convert it to WAV or FLAC")
         kind, origin_s = container.format.name, (container.start_time or 0) / 1e6
-        position_s, lost_s, first_packet = 0.0, 0.0, None
+        losses, position_s, expected_s = Losses(self.file, kind, stream.channels), 0.0, origin_s
         has_clock = kind not in ("flac", "mpeg", "mpegts")  # in these a jump is damage, or a clock that was reset
-        for packet, follows_hole in _packets(container, stream):
-            first_packet = first_packet or packet.pos
+        for packet in container.demux():
+            losses.passed(packet)
+            if packet.stream.index != stream.index:
+                continue
             try:
                 frames = packet.decode()
             except av.FFmpegError:
-                frames, lost_s = [], lost_s + float((packet.duration or 0) * stream.time_base or 0.02)
-            for frame in frames:
+                frames = None
+            losses.decoded(packet, failed=frames is None)
+            for frame in frames or ():
                 if not RATES[0] <= frame.sample_rate <= RATES[1]:
                     cause = f"its sample rate must be from {RATES[0]:,} to {RATES[1]:,} Hz, got {frame.sample_rate}"
                     raise BadRequest(self.field, cause)
-                gap_s = (frame.time or 0) - origin_s - position_s if has_clock or not position_s else 0
+                time_s, length_s = frame.time or 0, frame.samples / frame.sample_rate
+                if time_s - expected_s > GAP_S:
+                    losses.jumped(time_s - expected_s, position_s)
+                gap_s = time_s - origin_s - position_s if has_clock or not position_s else 0
                 gap_s *= gap_s > GAP_S
-                lost_s += gap_s * follows_hole
-                if (position_s := position_s + gap_s + frame.samples / frame.sample_rate) > MAX_RECORDING_S + 1:
-                    raise BadRequest(self.field, f"may last at most {MAX_RECORDING_S // 3600} hours")
+                position_s, expected_s = self._within_limit(position_s + gap_s + length_s), time_s + length_s
                 yield from (float(gap_s), frame) if gap_s else (frame,)
-        if lost_s > LOST_S + LOST_SHARE * position_s or (lost_s and not position_s):
-            raise BadRequest(self.field, f"is damaged: {lost_s:.1f} s of its sound cannot be decoded")
-        if not position_s:
-            raise BadRequest(self.field, "has no sound: its audio track is empty")
-        if position_s < (stated_s := self._stated_seconds(container, first_packet or 0)) - LOST_S:
-            cause = f"is truncated or damaged: it has {position_s:.1f} s of the {stated_s:.1f} s in its header"
-            raise BadRequest(self.field, cause)
+        self._check_end(container, losses, position_s)
         self.duration_s = position_s
 
-    def _stated_seconds(self, container: Any, first_packet: int) -> float:
+    def _check_end(self, container: Any, losses: Losses, decoded_s: float) -> None:
+        if (lost_s := losses.finish(decoded_s)) > LOST_S + LOST_SHARE * decoded_s and decoded_s:
+            raise BadRequest(self.field, f"is damaged: {lost_s:.1f} s of its sound cannot be decoded")
+        if container.format.name in OPEN_ENDED and has_recording_after(self.file, losses.end):
+            raise BadRequest(self.field, JOINED)
+        if not decoded_s and losses.first is not None:
+            raise BadRequest(self.field, "is damaged, or in a codec that is not supported: none of it can be decoded")
+        if not decoded_s:
+            raise BadRequest(self.field, "has no sound: its audio track is empty")
+        if decoded_s < (stated_s := self._stated_seconds(container, losses.first)) - LOST_S:
+            cause = f"is truncated or damaged: it has {decoded_s:.1f} s of the {stated_s:.1f} s in its header"
+            raise BadRequest(self.field, cause)
+
+    def _stated_seconds(self, container: Any, first_packet: Any) -> float:
         """The length of the sound by the file's header, or 0 where FFmpeg's figure may be a guess or a video's."""
         kind, seconds = container.format.name, (container.duration or 0) / 1e6
         if kind.startswith("matroska") and len(container.streams) == 1:
             return float(seconds - (container.start_time or 0) / 1e6)
-        return seconds if kind == "flac" or (kind == "mp3" and has_frame_count(self.file, first_packet)) else 0
+        if kind == "mp3":
+            return float(
+                stated_frames(self.file, first_packet.pos or 0) * first_packet.duration * first_packet.time_base
+            )
+        return seconds if kind == "flac" else 0
 
     def _seconds(self, frames: Iterator[Any]) -> Iterator[Wave]:
         """The frames as one channel at the wanted rate, about a second at a time."""
@@ -170,21 +214,6 @@ class FileRecording:
 
 async def _on_thread(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(DECODERS, work)
-
-
-def _packets(container: Any, stream: Any) -> Iterator[tuple[Any, bool]]:
-    """The stream's packets, each with whether FFmpeg passed over damaged bytes of a Matroska file to reach it."""
-    if not container.format.name.startswith("matroska"):
-        yield from zip(container.demux(stream), itertools.repeat(False))
-        return
-    end, hole = None, False
-    for packet in container.demux():
-        if packet.pos is not None:
-            hole |= end is not None and packet.pos - end > HOLE_BYTES
-            end = packet.pos + packet.size
-        if packet.stream.index == stream.index:
-            yield packet, hole
-            hole = False
 
 
 def _form(frame: Any) -> tuple[int, str, str] | None:

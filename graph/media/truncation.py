@@ -1,4 +1,4 @@
-"""Finds out whether a file is shorter than its own headers say. FFmpeg reads such a file to its end, with no error."""
+"""Finds out whether a file lacks data that its own headers state. FFmpeg reads such a file with no error."""
 
 import re
 import struct
@@ -18,9 +18,9 @@ def is_incomplete(file: IO[bytes], size: int) -> bool:
     head = file.read(8192)
     if head[:4] in (b"RIFF", b"FORM"):
         stated = int.from_bytes(head[4:8], "little" if head[:4] == b"RIFF" else "big")
-        return size + SLACK_BYTES < stated + 8 < UNKNOWN_SIZE
+        return size + SLACK_BYTES < stated + 8 < UNKNOWN_SIZE or (head[8:12] == b"AVI " and _has_bad_chunk(file))
     if head[:4] in (b"RF64", b"caff", b"\x30\x26\xb2\x75"):
-        return _stated_end(head) > size + SLACK_BYTES
+        return stated_end(head) > size + SLACK_BYTES or _has_bad_packet(file, head, size)
     if head[:4] == b"\x1a\x45\xdf\xa3":
         return _matroska_end(head) > size
     if head[4:8] == b"ftyp":
@@ -28,13 +28,14 @@ def is_incomplete(file: IO[bytes], size: int) -> bool:
     return head[:4] == b"OggS" and _has_bad_page(file)
 
 
-def has_frame_count(file: IO[bytes], first_packet: int) -> bool:
-    """Whether an MP3 file states its length. If not, FFmpeg's duration is a guess from the first bit rate."""
+def stated_frames(file: IO[bytes], first_packet: int) -> int:
+    """Of an MP3 file, or 0. FFmpeg's duration is a guess if they are not stated, or if a large tag follows them."""
     file.seek(start := max(first_packet - 1500, 0))
-    return re.search(rb"\0(Xing|Info)\0\0\0", file.read(first_packet - start)) is not None
+    found = re.search(rb"\0(?:Xing|Info)\0\0\0(.)(....)", file.read(first_packet - start), re.DOTALL)
+    return int.from_bytes(found[2]) if found and found[1][0] & 1 else 0
 
 
-def _stated_end(head: bytes) -> int:
+def stated_end(head: bytes) -> int:
     """Of an RF64, CAF or ASF file, or 0 or less if it is unknown."""
     if head.startswith(b"RF64"):
         return int.from_bytes(head[20:28], "little", signed=True)
@@ -64,6 +65,28 @@ def _has_cut_box(file: IO[bytes], size: int) -> bool:
         if (position := position + length) > size:
             return kind in (b"mdat", b"moov", b"moof")
     return False
+
+
+def _has_bad_chunk(file: IO[bytes]) -> bool:
+    """Each of an AVI file's frames leads to the next one."""
+    position, frames_end = 12, 0
+    while file.seek(position) and len(header := file.read(12)) == 12:
+        length = int.from_bytes(header[4:8], "little")
+        if not re.match(rb"\w[\w ]{3}", header) or position < frames_end < position + length:
+            return position + 1024 < frames_end < UNKNOWN_SIZE
+        frames_end = position + 8 + length if header[8:] == b"movi" else frames_end
+        position += 12 if header[:4] in (b"RIFF", b"LIST") else 8 + length + length % 2
+    return False
+
+
+def _has_bad_packet(file: IO[bytes], head: bytes, size: int) -> bool:
+    """An ASF file's packets have one size, and all begin alike."""
+    if (packet_bytes := int.from_bytes(head.partition(ASF_FILE_PROPERTIES)[2][76:80], "little")) < 100:
+        return False
+    file.seek(start := min(int.from_bytes(head[16:24], "little"), size))
+    stop, beginning = min(start + int.from_bytes((header := file.read(53))[16:24], "little"), size), header[50:]
+    positions = range(start + 50, stop - packet_bytes + 1, packet_bytes)
+    return beginning == b"\x82\0\0" and any(file.seek(each) and file.read(3) != beginning for each in positions)
 
 
 def _has_bad_page(file: IO[bytes]) -> bool:

@@ -1,10 +1,13 @@
 """Reading recordings: every kind of file gives the samples that went into it, or an error that names the cause."""
 
 import asyncio
+import functools
 import io
+import re
 import struct
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 from scipy.signal import chirp, correlate
@@ -15,6 +18,11 @@ from tests.support.audio.files import KINDS, encode, wav
 
 RATE, SECONDS = 16_000, 4
 SWEEP = (0.4 * chirp(np.arange(SECONDS * RATE) / RATE, 200, SECONDS, 3000)).astype(np.float32)
+
+
+@functools.cache
+def sweep_as(kind):
+    return encode(SWEEP, kind)
 
 
 def read(data, keep=np.concatenate):
@@ -39,7 +47,7 @@ def sweep_in(wave):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_gives_its_samples(kind):
-    duration_s, wave = read(encode(SWEEP, kind))
+    duration_s, wave = read(sweep_as(kind))
     assert sweep_in(wave) == (pytest.approx(0, abs=0.06), pytest.approx(1, abs=0.15))
     assert duration_s == pytest.approx(SECONDS, abs=0.1) == len(wave) / RATE
 
@@ -78,15 +86,83 @@ def test_a_wav_file_whose_length_was_never_written_is_read_whole(stated):
 @pytest.mark.parametrize("kind", ["wav", "rf64", "aiff", "caf", "wma", "flac", "mp3", "m4a", "safari", "ogg", "webm"])
 @pytest.mark.parametrize("share", [0.3, 0.85])
 def test_a_truncated_file_is_refused(kind, share):
-    file = encode(SWEEP, kind)
+    file = sweep_as(kind)
     assert "truncated" in refusal(file[: int(share * len(file))])
 
 
-@pytest.mark.parametrize("kind", ["flac", "mp3", "m4a", "ogg", "webm"])
-def test_a_file_with_a_hole_is_refused(kind):
-    file = bytearray(encode(SWEEP, kind))
-    file[len(file) // 2 : len(file) * 3 // 4] = bytes(len(file) * 3 // 4 - len(file) // 2)
-    assert "damaged" in refusal(bytes(file))
+@pytest.mark.parametrize("kind", [kind for kind, (_, codec, *_) in KINDS.items() if not codec.startswith("pcm")])
+@pytest.mark.parametrize("fill", [bytes, np.random.default_rng(0).bytes], ids=["zeros", "noise"])
+def test_a_file_with_a_hole_is_refused(kind, fill):
+    file = sweep_as(kind)
+    start, stop = len(file) // 2, len(file) * 3 // 4
+    assert "damaged" in refusal(file[:start] + fill(stop - start) + file[stop:])
+
+
+def test_a_fragment_that_is_missing_from_its_first_byte_is_noticed():
+    file = sweep_as("safari")
+    start = file.index(b"moof", len(file) // 3) - 4
+    assert "damaged" in refusal(file[:start] + bytes(5000) + file[start + 5000 :])
+
+
+@pytest.mark.parametrize("riff_size", [None, b"\xff" * 4])
+@pytest.mark.parametrize("rate", [RATE, 8000])
+def test_a_wav_file_with_a_stale_data_size_is_read_whole(riff_size, rate):
+    file = wav(SWEEP, rate)
+    stale = file[:4] + (riff_size or file[4:8]) + file[8:40] + struct.pack("<I", 32_000) + file[44:]
+    np.testing.assert_array_equal(read(stale)[1], read(file)[1])
+
+
+@pytest.mark.parametrize(("kind", "name", "size"), [("aiff", b"SSND", ">I"), ("caf", b"data", ">Q")])
+def test_another_file_with_a_stale_size_is_refused(kind, name, size):
+    before, _, after = sweep_as(kind).partition(name)
+    stale = before + name + struct.pack(size, 32_000) + after[struct.calcsize(size) :]
+    assert "more sound than its header states" in refusal(stale)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_joined_files_are_read_whole_or_refused(kind):
+    for second in (kind, "m4a", "mp3"):
+        try:
+            outcome = round(read(sweep_as(kind) + sweep_as(second))[0] / SECONDS)
+        except BadRequest as error:
+            outcome = "refused" if re.search("joined" if second == kind else "joined|damaged", str(error)) else error
+        assert outcome in (2, "refused"), second
+
+
+def test_wav_files_from_a_pipe_that_were_joined_are_refused():
+    files = [wav(SWEEP, rate) for rate in (RATE, 8000)]
+    assert "joined" in refusal(
+        b"".join(each[:4] + b"\xff" * 4 + each[8:40] + b"\xff" * 4 + each[44:] for each in files)
+    )
+
+
+ART = np.random.default_rng(1).bytes(60_000)
+ID3 = b"ID3\3\0\0" + bytes(len(ART) >> shift & 127 for shift in (21, 14, 7, 0)) + ART
+APE = ART.join(b"APETAGEX" + struct.pack("<4I8x", 2000, len(ART) + 32, 1, flags << 28) for flags in (10, 8))
+
+
+@pytest.mark.parametrize("kind", ["wav", "wav-float", "aiff", "flac", "mp3", "mp3-no-length", "aac", "m4a", "wma"])
+def test_tags_with_cover_art_and_padding_change_nothing(kind):
+    duration_s = read(file := sweep_as(kind))[0]
+    for tail in (ID3, APE + b"TAG" + bytes(125), bytes(5000)):
+        assert read(file + tail)[0] == pytest.approx(duration_s, abs=0.06)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "mp3-no-length", "aac"])
+def test_joined_files_with_cover_art_are_read_whole(kind):
+    assert read((ID3 + sweep_as(kind)) * 2)[0] == pytest.approx(2 * SECONDS, abs=0.5)
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0"])
+def test_the_chunks_after_a_wav_files_samples_are_not_sound(padding):
+    body = wav(SWEEP)[8:] + b"LIST\5\0\0\0INFOa" + padding + b"iXML" + struct.pack("<I", len(ART)) + ART
+    assert read(b"RIFF" + struct.pack("<I", len(body)) + body)[0] == SECONDS
+
+
+def test_plain_samples_equal_those_that_ffmpeg_decodes():
+    with av.open(io.BytesIO(file := wav(np.tile(SWEEP, 20)))) as container:
+        expected = np.concatenate([frame.to_ndarray()[0] for frame in container.decode()]) / 32768
+    np.testing.assert_array_equal(read(file)[1], expected)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +173,8 @@ def test_a_file_with_a_hole_is_refused(kind):
         (lambda: b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.wav\n#EXT-X-ENDLIST\n", "not a recording"),
         (lambda: wav(np.zeros(0)), "has no sound"),
         (lambda: encode([], ("mp4", "aac", 48_000, {}), video_s=1), "has no sound"),
-        (lambda: wav(SWEEP) * 2, "several WAV files"),
+        (lambda: wav(SWEEP) * 2, "joined end to end"),
+        (lambda: wav(SWEEP).replace(b"\1\0\1\0", b"\x34\x12\1\0", 1), "codec that is not supported"),
         (lambda: wav(SWEEP, rate=1), "sample rate"),
         (lambda: encode(np.r_[np.zeros(70 * RATE), np.nan], ("wav", "pcm_f32le", RATE, {})), "not numbers"),
         (lambda: wav(np.zeros((4 * 3600 + 2) * 1000), rate=1000), "at most 4 hours"),

@@ -26,6 +26,11 @@ KINDS = {
     "chrome": ("webm", "libopus", 48_000, {"live": "1"}),
     "wma": ("asf", "wmav2", 44_100, {}),
     "mpeg": ("mpeg", "mp2", 44_100, {}),
+    "mpegts": ("mpegts", "aac", 48_000, {}),
+    "avi": ("avi", "libmp3lame", 44_100, {}),
+    "flv": ("flv", "aac", 44_100, {}),
+    "ac3": ("ac3", "ac3", 48_000, {}),
+    "w64": ("w64", "pcm_s16le", 16_000, {}),
 }
 
 
