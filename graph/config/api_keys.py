@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 NAME = re.compile(r"[A-Za-z][\w.@-]{0,63}", re.ASCII)
 NO_KEY = "none"  # how `stagegraph assign` names the owner of what was stored with no keys
@@ -14,6 +15,7 @@ LIMITS = ("requests_per_minute", "max_in_flight")
 ENTRY_KEYS = ("key", "name", "models", *LIMITS)
 MAPPING = re.compile(rf"""\{{\s*["']?({"|".join(ENTRY_KEYS)})["']?\s*:""")  # the start of one, in JSON or YAML
 MAX_LIMIT = 10**9
+GENERATED = re.compile(rb"sk-stagegraph-[0-9a-f]{64}")
 
 
 class ApiKey(BaseModel):
@@ -26,6 +28,12 @@ class ApiKey(BaseModel):
     models: tuple[str, ...] | None = None  # the served models and flows that it may use, or their aliases
     requests_per_minute: int | None = None
     max_in_flight: int | None = None
+    sha256: str | None = Field(None, exclude=True, repr=False)  # of the secret. It is never stored
+
+    @property
+    def quick_hash(self) -> str | None:
+        """The secret's SHA-256, which is unknown for a chosen secret whose key was read from the database."""
+        return self.digest if len(self.digest) == 64 else self.sha256
 
     @property
     def label(self) -> str:
@@ -33,8 +41,18 @@ class ApiKey(BaseModel):
         return self.name or label_of(self.digest)
 
 
+def generate_secret() -> str:
+    return f"sk-stagegraph-{secrets.token_hex(32)}"
+
+
+def quick_hash_of(secret: bytes) -> str:
+    return hashlib.sha256(secret).hexdigest()
+
+
 def digest_of(secret: bytes) -> str:
     """Stands for the secret in all that is kept. It takes some milliseconds, so that guessing from it is slow."""
+    if GENERATED.fullmatch(secret):  # 256 random bits cannot be guessed at any speed
+        return quick_hash_of(secret)
     return hashlib.pbkdf2_hmac("sha256", secret, b"stagegraph owner", 10_000, 16).hex()
 
 
@@ -79,9 +97,8 @@ def parse_key(entry: Mapping[str, Any], subject: str = "the key") -> ApiKey:
     for limit, value in limits.items():
         if value is not None and not (type(value) is int and 1 <= value <= MAX_LIMIT):
             raise ValueError(f"{limit} of {subject} must be a whole number from 1 to {MAX_LIMIT:,}")
-    return ApiKey(
-        digest=digest_of(secret.encode()), name=name, models=None if models is None else tuple(models), **limits
-    )
+    hashes = {"digest": digest_of(secret.encode()), "sha256": quick_hash_of(secret.encode())}
+    return ApiKey(name=name, models=None if models is None else tuple(models), **hashes, **limits)
 
 
 def _from_text(text: str) -> Any:

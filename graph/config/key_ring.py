@@ -1,11 +1,10 @@
 """The API keys that a server has now: those of its config, with the changes that were made while it ran."""
 
 import asyncio
-import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from graph.config.api_keys import ApiKey, digest_of
+from graph.config.api_keys import ApiKey, digest_of, quick_hash_of
 from stages.errors import Conflict
 
 
@@ -15,14 +14,20 @@ class KeyRing:
     def __init__(self, keys: Iterable[ApiKey] = ()) -> None:
         self.keys: tuple[ApiKey, ...] = ()
         self.required = False  # whether a request needs a key. The removal of a key never opens the server
-        self._digests: dict[bytes, str] = {}  # of the secrets that have been accepted, by their SHA-256
+        self._digests: dict[str, str] = {}  # by the secret's SHA-256, where that is known
         self._hasher = ThreadPoolExecutor(1, "keys")
         self.replace_all(keys)
+        self._first = self.keys[:1]
+
+    @property
+    def heir(self) -> ApiKey | None:
+        """The config's first key, which gets what was stored with no keys. Any other key may be a stranger's."""
+        return next((self.find(key.label) or self.current(key) for key in self._first), None)
 
     async def authenticate(self, secret: bytes) -> ApiKey | None:
-        """Only a secret's first use costs the slow digest. The time taken says nothing of any other secret."""
-        quick = hashlib.sha256(secret).digest()
-        if (digest := self._digests.get(quick)) is None and secret:
+        """An unknown secret costs the slow digest only while some key's SHA-256 is unknown too."""
+        quick = quick_hash_of(secret)
+        if (digest := self._digests.get(quick)) is None and secret and len(self._digests) < len(self.keys):
             digest = await asyncio.wrap_future(self._hasher.submit(digest_of, secret))
         if key := self._by_digest.get(digest or ""):
             self._digests[quick] = key.digest
@@ -47,4 +52,5 @@ class KeyRing:
         keys = tuple(keys)
         self._by_digest, self._by_label = {key.digest: key for key in keys}, {key.label: key for key in keys}
         self._digests = {quick: digest for quick, digest in self._digests.items() if digest in self._by_digest}
+        self._digests |= {key.quick_hash: key.digest for key in keys if key.quick_hash}
         self.keys, self.required = keys, self.required or bool(keys)

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import Field, SecretStr
 
-from graph.config.api_keys import ApiKey, parse_key
+from graph.config.api_keys import ApiKey, generate_secret, parse_key
 from graph.config.key_ring import KeyRing
 from graph.live.edit import ChangeFields, Edit
 from graph.live.state import State
@@ -45,7 +44,7 @@ def stated(state: State, model: str | None, name: str) -> dict[str, Any] | None:
 async def add(edit: Edit, fields: AddKey) -> Change:
     if (old := _find(edit.state, fields.name)) and not fields.replace:
         raise Conflict(f"name: there is a key {fields.name!r} already; set replace to give it these settings")
-    secret = SecretStr(f"sk-{secrets.token_urlsafe(32)}") if fields.key is None else fields.key
+    secret = SecretStr(generate_secret()) if fields.key is None else fields.key
     if not all(33 <= ord(letter) <= 126 for letter in secret.get_secret_value()):
         raise BadRequest("key", "may have only ASCII letters, digits and signs, since it is sent in a header")
     if secret == edit.runtime.config.admin_key:
@@ -57,11 +56,11 @@ async def add(edit: Edit, fields: AddKey) -> Change:
     for name in sorted({*(key.models or ())} - {*edit.state.models, *edit.runtime.config.aliases}):
         raise BadRequest("models", f"this server has only {', '.join(edit.state.models)}, got {name!r}")
     if fields.key is None and old:
-        key = key.model_copy(update={"digest": old.digest})
+        key = key.model_copy(update={"digest": old.digest, "sha256": old.sha256})
     elif fields.key is None:
         edit.reply["key"] = secret.get_secret_value()
     if not edit.state.keys:
-        edit.reply["notice"] = "A key is now needed. This one owns the jobs and voices that were stored with none."
+        edit.reply["notice"] = "A key is now needed. `stagegraph assign` gives one the jobs that were made with none."
     (ring := KeyRing(edit.state.keys)).put(key)
     edit.state = replace(edit.state, keys=ring.keys)
     revoked = (old.digest,) if old and old.digest != key.digest else ()

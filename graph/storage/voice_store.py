@@ -17,7 +17,7 @@ from safetensors.numpy import save
 from graph.config.api_keys import ApiKey
 from graph.config.key_ring import KeyRing
 from graph.storage.owners import voices
-from graph.storage.owners.matching import label, owner_of_former, resolve
+from graph.storage.owners.matching import KEYLESS, label, owner_of_former, resolve
 from graph.storage.paths import voices_folder
 from graph.storage.space import is_full
 from stages.errors import BadRequest, StorageFull
@@ -34,7 +34,7 @@ class VoiceStore:
     """Names match in any case. Every call reads the folder, so replicas that share it share their voices.
 
     Each owner has a folder within it. The voices at the top were uploaded with no keys: all keys may speak with them,
-    and the first key may delete them. Methods take the request's API key, and block.
+    and the config's first may delete them. Methods take the request's API key, and block.
     """
 
     def __init__(self, folder: Path | None, ring: KeyRing | None = None) -> None:
@@ -48,7 +48,7 @@ class VoiceStore:
 
     def orphans(self) -> dict[str, int]:
         """How many voices belong to each owner that none of the server's keys is."""
-        reachable = set(self._owners().values())
+        reachable = {*self._owners().values(), KEYLESS}
         records, counts = voices.read(self.shared), voices.count(self.shared)
         return {label(owner, records): count for owner, count in counts.items() if owner not in reachable}
 
@@ -91,8 +91,8 @@ class VoiceStore:
 
     def delete(self, key: ApiKey | None, name: str) -> bool:
         own = self._path(key, name)
-        is_first_key = key in self.ring.keys[:1]
-        for path in (own, self.shared / own.name) if is_first_key else (own,):
+        is_heir = key is not None and key == self.ring.heir
+        for path in (own, self.shared / own.name) if is_heir else (own,):
             with contextlib.suppress(FileNotFoundError):
                 path.unlink()
                 return True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import sqlalchemy as sql
 
 from graph.config.api_keys import NO_KEY, ApiKey, digest_of
+from graph.config.key_ring import KeyRing
 from graph.config.load import load_config
 from graph.config.schema import Config
 from graph.live.keys import restored
@@ -32,14 +33,16 @@ def run(args: Namespace) -> int:
     config = load_config(args.settings)
     voices, engine = voices_folder(config.voices_dir), _connect(StorePaths(config))
     keys = _with_live_changes(config)
+    (ring := KeyRing(config.api_keys)).replace_all(keys)
+    inherited = {KEYLESS} if ring.heir else set()
     orphans: dict[str, OrphanedData] = {}
     if engine:
         with engine.begin() as db:
             records, counts = job_owners.read(db), job_owners.count(db)
-        for owner in counts.keys() - {KEYLESS, *resolve(keys, records).ids.values()}:
+        for owner in counts.keys() - {*inherited, *resolve(keys, records).ids.values()}:
             orphans.setdefault(label(owner, records), OrphanedData()).jobs[owner] = counts[owner]
     records, counts = voice_owners.read(voices), voice_owners.count(voices)
-    for owner in counts.keys() - set(resolve(keys, records).ids.values()):
+    for owner in counts.keys() - {*inherited, *resolve(keys, records).ids.values()}:
         orphans.setdefault(label(owner, records), OrphanedData()).voices[owner] = counts[owner]
 
     if args.to is None:

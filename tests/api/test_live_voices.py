@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from stagegraph.__main__ import main
 from stages.models.piper import files as piper_files
 from tests.support.api_client import wait_until
 from tests.support.servers.live import change, listed, live_server, refusal
@@ -71,3 +72,17 @@ def test_voices_come_and_go_and_no_narration_is_stranded(tmp_path):
             socket.send("input.text", text="Hello.")
             socket.send("input.done")
             assert "has been removed" in str(socket.until("error")[-1])
+
+
+def test_a_key_that_is_added_live_gets_no_job_of_the_open_server_until_it_is_assigned(tmp_path, capsys):
+    settings = {"model": str(copy_voice(FIRST, tmp_path / "own").parent), "database": str(tmp_path / "db.sqlite")}
+    with live_server(1, **settings, aligner="none") as server:
+        [client] = server.ingresses
+        job = client.post(f"{SPEECH}/jobs", json={"input": TEXT, **WAV}).json()["id"]
+        audio = finished_audio(client, job)
+        client.headers["authorization"] = "Bearer " + change(client, "POST", "keys", name="guest")["key"]
+        assert (client.get("/v1/jobs").json()["data"], client.get(f"/v1/jobs/{job}").status_code) == ([], 404)
+        command = ["assign", *(f"{key}={value}" for key, value in settings.items())]
+        assert main(command) == main([*command, "--from", "none", "--to", "guest"]) == 0
+        assert capsys.readouterr().out.startswith("none: 1 job and 0 voices\n")
+        assert finished_audio(client, job) == audio

@@ -70,7 +70,7 @@ class ServerStore:
         return owners[key] if key in owners else owner_of_former(key, self.store.transact(job_owners.read))
 
     def join(self, address: str) -> Condition:
-        """Works out which jobs this server lists, and gives its first key those of them that were made with no keys."""
+        """Works out which jobs this server lists, and gives the config's first key those made with no keys."""
         if (listed := self._listed) is None:
             if self.registry is None:
                 listed = self._is_ours | jobs.c.checkpoint.is_(None)
@@ -80,8 +80,8 @@ class ServerStore:
                 is_ours = jobs.c.checkpoint.in_(self._runnable) | unrecognised
                 server = self.registry.join(address, set(self._runnable), is_ours, hints)
                 listed = self._is_ours & (jobs.c.server == server)
-            if self.keys and self.models:
-                first = self.owner(self.keys[0])
+            if self.models and (heir := self.ring.heir):
+                first = self.owner(heir)
                 self.store.transact(lambda db: job_owners.reassign(db, KEYLESS, first, listed))
             self._listed = listed
         return listed
@@ -98,8 +98,8 @@ class ServerStore:
         return self.store.page(self.owner(key), page.after, page.limit, *only, newest_first=page.newest_first)
 
     def owner_for(self, key: ApiKey | None, name: str) -> str:
-        """The owner as whom a key asks for a job. The first key also finds a stopped server's keyless jobs."""
-        job = self.store.job(KEYLESS, name) if self.keys and key == self.keys[0] else None
+        """The owner as whom a key asks for a job. The config's first also finds a stopped server's keyless jobs."""
+        job = self.store.job(KEYLESS, name) if key and key == self.ring.heir else None
         return KEYLESS if job and job.server not in self._other_servers() else self.owner(key)
 
     def claim(
@@ -140,7 +140,7 @@ class ServerStore:
 
     def orphans(self) -> dict[str, int]:
         """How many jobs, of those for this server's models, belong to each owner that none of its keys is."""
-        reachable = {*self.owners.values(), KEYLESS}
+        reachable = {*self.owners.values(), *([KEYLESS] if self.ring.heir else [])}
         conditions = self._is_ours, self._not_of_other_servers(), jobs.c.owner.not_in(reachable)
         with self.store.engine.begin() as db:
             records = job_owners.read(db)

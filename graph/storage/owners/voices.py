@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from graph.config.api_keys import ApiKey
-from graph.storage.owners.matching import Owner, Resolution, resolve
+from graph.storage.owners.matching import KEYLESS, Owner, Resolution, resolve
 from stages.errors import BadSetup
 
 FORMAT_VERSION = 1
@@ -52,8 +52,9 @@ def register(root: Path, keys: Sequence[ApiKey]) -> Resolution:
 
 
 def count(root: Path) -> dict[str, int]:
-    """How many voices each owner has. Those at the top, which every key can use, are not counted."""
-    return Counter(path.parent.name for path in root.glob("*/*.safetensors"))
+    """How many voices each owner has. Those at the top were uploaded with no keys."""
+    owners = [path.parent.name for path in root.glob("*/*.safetensors")]
+    return Counter(owners + [KEYLESS for _ in root.glob("*.safetensors")])
 
 
 def reassign(root: Path, source: str, target: str) -> int:
