@@ -1,13 +1,15 @@
 """Measures how long one key's picture waits while another key floods a server, and compares usage with the replies.
 
     python -m benchmarks.cluster.fair_turns            # stages that sleep
-    python -m benchmarks.cluster.fair_turns --cost     # the ingress's CPU time for a request, without and with keys
+    python -m benchmarks.cluster.fair_turns --cost     # the request rate and CPU time, without and with keys
 
 A wait is the reply's time in the stages' queues, in units of the denoiser's time for one picture.
 """
 
 import argparse
+import asyncio
 import collections
+import contextlib
 import json
 import os
 import signal
@@ -21,12 +23,13 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.cluster.ceiling import SLEEPING, rate_and_cpu
+from benchmarks.cluster.ceiling import SLEEPING, cpu_s, drive
 from tests.support.api_client import GENERATIONS, stage_status, wait_until
 from tests.support.measuring import show
 from tests.support.servers.ray_serve import Server, serving
 
 KEYS: list[dict[str, Any]] = [{"name": name, "key": f"{name}-secret"} for name in ("flood", "other")]
+ROUNDS, ROUND_S = 9, 1.0
 UNITS = ("requests", "images", "input_tokens", "output_tokens")
 
 
@@ -83,12 +86,33 @@ def measure_turns(config: Path) -> None:
 
 
 def measure_cost(config: Path, settings: dict[str, Any]) -> None:
-    limited = [KEYS[0] | {"requests_per_minute": 10**6, "max_in_flight": 1000}]
-    for name, keys in [("no keys", []), ("a key", KEYS), ("a key with limits", limited)] * 2:
-        config.write_text(json.dumps(settings | {"api_keys": keys}))
-        with serving(f"config={config}", target=SLEEPING) as server:
-            rate, cpu_ms = rate_and_cpu(server.url, 16, 10, KEYS[0]["key"])
-        show(name, requests_a_second=rate, cpu_ms_a_request=cpu_ms)
+    """The cases alternate in short rounds, so that other load on the machine slows them all alike."""
+    keys = [KEYS[0], KEYS[1] | {"requests_per_minute": 10**6, "max_in_flight": 64}]
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for api_keys in ([], keys):
+            config.write_text(json.dumps(settings | {"api_keys": api_keys}))
+            servers.append(stack.enter_context(serving(f"config={config}", target=SLEEPING)))
+        cases = [
+            ("no keys", servers[0], "none"),
+            ("a key", servers[1], keys[0]["key"]),
+            ("a key with limits", servers[1], keys[1]["key"]),
+        ]
+        for clients in (16, 1):
+            counts, cpu = collections.Counter[str](), collections.defaultdict[str, float](float)
+            for number in range(ROUNDS + 1):
+                for name, server, secret in cases[number % 3 :] + cases[: number % 3]:
+                    before = cpu_s(process := psutil.Process(server.pid))["ingress"]
+                    done = asyncio.run(drive(server.url, clients, ROUND_S, secret))
+                    if number:  # the first round warms up
+                        counts[name] += done
+                        cpu[name] += cpu_s(process)["ingress"] - before
+            for name, _, _ in cases:
+                show(
+                    f"{name}, {clients} at once",
+                    requests_a_second=round(counts[name] / ROUNDS / ROUND_S, 1),
+                    ingress_cpu_ms_a_request=round(1000 * cpu[name] / (counts[name] + ROUNDS * clients), 1),
+                )
 
 
 def main() -> None:
