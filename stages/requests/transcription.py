@@ -18,7 +18,8 @@ class WindowRequest:
     wave: Wave  # at `SAMPLE_RATE`
     language: str | None = None  # a key of the recogniser's `languages`; None detects it
     translate: bool = False  # into English
-    prompt: str = ""  # text that precedes the window, whose spelling and style the model follows
+    prompt: str = ""  # text that precedes the window, whose spelling and style the model follows; it reads the end
+    keywords: str = ""  # go before what is read of the prompt, and are never cut
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0
     segment_times: bool = False
@@ -81,7 +82,7 @@ class Recognizer:
     """What a family gives to the transcription task."""
 
     flow: WindowFlow
-    # Raises `BadRequest` for a language, translation, prompt, word times or token limit that the model cannot honour.
+    # Raises `BadRequest` for a language, translation, keywords, word times or token limit that the model cannot honour.
     # It does not read the wave.
     check: Callable[[WindowRequest], None]
     languages: Mapping[str, str]  # English names in lower case, by code: {"en": "english"}

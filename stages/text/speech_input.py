@@ -43,6 +43,9 @@ class SpeechInput:
                         async for _ in done:
                             pass
                     del self._waiting[:AT_ONCE]
+            if "" in self.texts:  # the model would answer a message that says nothing
+                number = f"{self.texts.index('') + 1} of {len(self.texts)}"
+                raise BadRequest("messages", f"input_audio: no speech was heard in recording {number}")
             async with closing(flow(with_texts(request), stages)) as outputs:
                 async for output in outputs:
                     yield output
@@ -55,10 +58,12 @@ class SpeechInput:
 
 
 def _fields(part: Any) -> dict[str, Any]:
-    """A part's `format` is not needed, as a file's own header tells it."""
+    """A file's own header tells its format, so the part's `format` matters only if it says that there is none."""
     part = part if isinstance(part, Mapping) else {"data": part}
     if (file := part.get("data", part.get("url"))) is None:
         raise BadRequest("file", "needs data, which is a recording in base64")
+    if str(part.get("format")).startswith(("pcm", "g711")):
+        raise BadRequest("format", "raw samples state no sample rate, so send them as a WAV file")
     return {"file": file, "language": part.get("language")}
 
 

@@ -119,7 +119,7 @@ def test_silence_and_noise_give_no_words(api, level):
         {"known_speaker_names[]": "Ada"},
         {"language": "klingon"},
         {"languages[]": ["en", "de"]},
-        {"prompt": "word " * 300},
+        {"keywords[]": ["some words"] * 100},
         {"temperature": "2"},
         {"timestamp_granularities[]": "word"},
         {"stream": "true", "response_format": "srt"},
@@ -162,6 +162,27 @@ def test_chat_reads_speech_as_it_would_its_transcript(api, clip):
     assert response.usage.input_tokens == written[1]
     broken = api.post(CHAT, json={"messages": answers({"type": "input_audio", "input_audio": {"data": "AAAA"}})})
     assert (refused_param(broken), "input_audio: is damaged" in broken.text) == ("messages", True)
+
+
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"n": 2}], ids=str)
+def test_chat_refuses_a_recording_with_no_speech(api, more):
+    silence = {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav(np.zeros(RATE))).decode()}}
+    reply = api.post(CHAT, json={"messages": [{"role": "user", "content": [silence]}], "max_tokens": 2, **more})
+    assert (refused_param(reply), "no speech" in reply.text) == ("messages", True)
+
+
+def test_chat_names_raw_samples_as_the_cause(api):
+    raw = {"type": "input_audio", "input_audio": {"data": "AAAA" * 999, "format": "pcm16"}}
+    assert "raw samples" in api.post(CHAT, json={"messages": [{"role": "user", "content": [raw]}]}).text
+
+
+def test_a_long_prompt_is_read_from_its_end(api, clip):
+    replies = [
+        create(api, wav(clip), prompt=start + " ".join(STORY) * 3, language="en", include=["logprobs"])
+        for start in ("", "An earlier chunk. " * 1000)
+    ]
+    assert replies[0].logprobs
+    assert replies[0].logprobs == replies[1].logprobs
 
 
 def test_the_client_a_pipeline_and_a_graphs_handle_transcribe(api, clip, tmp_path):

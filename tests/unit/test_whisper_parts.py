@@ -159,14 +159,20 @@ def test_a_packed_layer_gives_a_row_the_same_bits_in_any_batch():
         ({"is_multilingual": False}, {"language": "de"}, "language.* must be one of en, got 'de'"),
         ({"is_multilingual": False}, {"translate": True}, "knows only English"),
         ({}, {"translate": True}, "not trained to translate"),
-        ({}, {"prompt": "a" * 223}, "prompt.* at most 223 tokens, got 224"),
-        ({}, {"prompt": "a" * 10**7}, "prompt.* at most 223 tokens, got 10000000 characters"),
+        ({}, {"keywords": "a" * 223}, "keywords.* at most 223 tokens, got 224"),
+        ({}, {"keywords": "a" * 10**7}, "keywords.* at most 223 tokens, got 10000000 characters"),
         ({}, {"max_tokens": 445}, "max_tokens.* from 1 to 444"),
     ],
 )
 def test_what_the_model_cannot_do_is_refused(config, fields, message):
     with pytest.raises(BadRequest, match=message):
         changed(**config).check(WindowRequest(EMPTY, **fields))
+
+
+@pytest.mark.parametrize(("keywords", "kept"), [("", "a" * 220 + "end"), ("Zoe", " Zoe" + "a" * 216 + "end")])
+def test_a_long_prompt_keeps_its_end_and_all_keywords(keywords, kept):
+    prompt, _ = INFO.prefix(WindowRequest(EMPTY, prompt="a" * 10**7 + "end", keywords=keywords))
+    assert b"".join(map(INFO.vocabulary.spell, prompt[1:-1])).decode() == kept
 
 
 def test_a_prompt_is_plain_text():

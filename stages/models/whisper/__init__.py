@@ -59,7 +59,7 @@ def transcribe_window(request: WindowRequest, stages: Stages) -> AsyncIterator[W
 async def _encode_and_decode(request: WindowRequest, stages: Stages) -> AsyncIterator[WindowDelta]:
     states = await stages.call("encoder", request.wave, by_reference=True)
     duration_s, request = len(request.wave) / SAMPLE_RATE, dataclasses.replace(request, wave=np.zeros(0, np.float32))
-    if request.prompt and request.language is None:  # a prompt would sway the detection, so that goes first
+    if (request.prompt or request.keywords) and request.language is None:  # they would sway the detection
         probe = WindowRequest(request.wave, segment_times=True, max_tokens=1)
         detected = await stages.call("decoder", EncodedWindow(probe, states, duration_s))
         request = dataclasses.replace(request, language=detected.language)

@@ -13,7 +13,7 @@ FRAME_S = 0.02  # of the encoder's output, and between two timestamp tokens
 FRAMES = round(WINDOW_S / FRAME_S)
 MULTILINGUAL_VOCABULARY = 51865  # an English-only model has one token fewer
 TURBO_LAYERS = (32, 4)  # large-v3-turbo was fine-tuned with no translations, and answers in the spoken language
-LONGEST_TOKEN = 128  # in characters; a prompt that is far too long is refused without tokenising it
+LONGEST_TOKEN = 128  # in characters; text that is far too long is not tokenised
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class ModelInfo:
     def prefix(self, request: WindowRequest) -> tuple[list[int], list[int | None]]:
         """The tokens up to start-of-transcript, and those that follow it. None stands for a language to detect."""
         vocabulary, language = self.vocabulary, request.language or self.default_language
-        prompt = self._prompt(request.prompt)
+        prompt = self._prompt(request.keywords, request.prompt)
         task: list[int | None] = []
         if self.multilingual:
             task.append(vocabulary.languages[language] if language else None)
@@ -89,11 +89,11 @@ class ModelInfo:
         if request.max_tokens is not None and not 1 <= request.max_tokens <= room:
             raise BadRequest("max_tokens", f"must be from 1 to {room} with this prompt, got {request.max_tokens}")
 
-    def _prompt(self, text: str) -> list[int]:
-        """The model was trained with at most half of its context as a prompt."""
+    def _prompt(self, keywords: str, text: str) -> list[int]:
+        """The model was trained with at most half of its context as a prompt. As in OpenAI's code, the end is kept."""
         limit = self.context // 2 - 1
-        if len(text) > limit * LONGEST_TOKEN:
-            raise BadRequest("prompt", f"may have at most {limit} tokens, got {len(text)} characters")
-        if len(tokens := self.vocabulary.encode_prompt(text)) > limit:
-            raise BadRequest("prompt", f"may have at most {limit} tokens, got {len(tokens)}")
-        return tokens
+        if len(keywords) > limit * LONGEST_TOKEN:
+            raise BadRequest("keywords", f"may have at most {limit} tokens, got {len(keywords)} characters")
+        if (room := limit - len(first := self.vocabulary.encode_prompt(keywords))) < 0:
+            raise BadRequest("keywords", f"may have at most {limit} tokens, got {len(first)}")
+        return first + (self.vocabulary.encode_prompt(text[-limit * LONGEST_TOKEN :])[-room:] if room else [])

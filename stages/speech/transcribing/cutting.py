@@ -51,7 +51,7 @@ async def cut(waves: AsyncIterator[Wave], cutting: Cutting) -> AsyncGenerator[Wi
 
 def at_usual_level(wave: Wave) -> Wave:
     """Models miss very quiet speech, and a file of floats may go far beyond full scale."""
-    peak = float(np.abs(wave).max(initial=0))
+    peak = float(max(wave.max(initial=0), -wave.min(initial=0)))
     return wave if not peak or QUIET_PEAK <= peak <= 1 else wave * np.float32(min(USUAL_PEAK / peak, MAX_GAIN))
 
 

@@ -27,6 +27,7 @@ from stages.speech.transcribing.segments import TranscriptSegment
 from stages.tasks.transcription.fields import TranscriptionFields
 
 SHORT_S = 120  # the reply for a recording up to this long is built on the event loop
+PROMPT_CHARACTERS = 4096  # of a prompt's end go with each window, which is more than a recogniser reads
 
 
 @dataclass(frozen=True)
@@ -85,17 +86,20 @@ class TranscriptionTask(Task):
             raise BadRequest("languages", "this model takes one language, or detects it if none is given")
         values = self.defaults | fields.model_dump(include=self.default_names(), exclude_none=True)
         language = next(iter(fields.languages), values.get("language"))
-        prompt = " ".join(filter(None, [", ".join(fields.keywords), values.get("prompt", "").strip()]))
-        try:
-            prompt.encode()
-        except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes
-            raise BadRequest("prompt", "must be valid Unicode") from None
+        texts = {
+            "keywords": ", ".join(fields.keywords),
+            "prompt": values.get("prompt", "").strip()[-PROMPT_CHARACTERS:],
+        }
+        for name, text in texts.items():
+            if re.search("[\ud800-\udfff]", text):  # JSON can spell half of a surrogate pair, which no tokenizer takes
+                raise BadRequest(name, "must be valid Unicode")
         timed_subtitles = fields.response_format in MEDIA_TYPES and self.recognizer.has_word_times
         window = WindowRequest(
             wave=np.empty(0, np.float32),
             language=self._language_code(language) if language else None,
             translate=fields.translate,
-            prompt=prompt,
+            prompt=texts["prompt"],
+            keywords=texts["keywords"],
             temperature=values.get("temperature", 0),
             seed=seed_of(values),
             segment_times=True,

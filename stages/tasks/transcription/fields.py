@@ -39,7 +39,7 @@ class TranscriptionFields(Fields):
     model: str | None = None
     language: Text | None = None
     languages: list[Text] = Field([], max_length=128)
-    prompt: Text | None = None
+    prompt: str | None = None
     keywords: list[Text] = Field([], max_length=256)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = Field([])
