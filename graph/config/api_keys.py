@@ -97,8 +97,8 @@ def parse_key(entry: Mapping[str, Any], subject: str = "the key") -> ApiKey:
     for limit, value in limits.items():
         if value is not None and not (type(value) is int and 1 <= value <= MAX_LIMIT):
             raise ValueError(f"{limit} of {subject} must be a whole number from 1 to {MAX_LIMIT:,}")
-    hashes = {"digest": digest_of(secret.encode()), "sha256": quick_hash_of(secret.encode())}
-    return ApiKey(name=name, models=None if models is None else tuple(models), **hashes, **limits)
+    digest, sha256 = digest_of(secret.encode()), quick_hash_of(secret.encode())
+    return ApiKey(digest=digest, sha256=sha256, name=name, models=None if models is None else tuple(models), **limits)
 
 
 def _from_text(text: str) -> Any:

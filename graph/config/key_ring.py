@@ -17,12 +17,12 @@ class KeyRing:
         self._digests: dict[str, str] = {}  # by the secret's SHA-256, where that is known
         self._hasher = ThreadPoolExecutor(1, "keys")
         self.replace_all(keys)
-        self._first = self.keys[:1]
+        self._first = self.keys[0] if self.keys else None
 
     @property
     def heir(self) -> ApiKey | None:
         """The config's first key, which gets what was stored with no keys. Any other key may be a stranger's."""
-        return next((self.find(key.label) or self.current(key) for key in self._first), None)
+        return (self.find(self._first.label) or self.current(self._first)) if self._first else None
 
     async def authenticate(self, secret: bytes) -> ApiKey | None:
         """An unknown secret costs the slow digest only while some key's SHA-256 is unknown too."""
