@@ -146,6 +146,36 @@ seat 12L has 5 in the box ⇒ seat twelve L has five in the box
 2024-13-45 ⇒ two zero two four one three four five
 Δx ∮ ⇒ delta X contour integral
 """
+FORMS_WITH_TWO_MEANINGS = """
+an iPhone 5s or an iPhone 10s. ⇒ an i Phone five S or an i Phone ten S
+Count by 5s and 10s, in size 9s ⇒ count by five S and tens in size nine S
+all 1s and 0s ⇒ all one S and zero S
+the B-52s and AK-47s ⇒ the B fifty twos and A K forty sevens
+Wait 5s or 8s, as it took 2.5s ⇒ wait five seconds or eight seconds as it took two point five seconds
+Timeout: 5s, then 3s later, or 2m 5s ⇒ timeout five seconds then three seconds later or two minutes five seconds
+Schedule 13g and eq. 3h on a 4g network ⇒ schedule thirteen G and equation three H on a four G network
+18k gold for a 5k run by 5k people ⇒ eighteen K gold for a five K run by five thousand people
+5 m people or 3 bn people ⇒ five million people or three billion people
+I give it 4/5. ⇒ I give it four out of five
+A solid 4/5 from me. Plot: 9/10 ⇒ a solid four out of five from me plot nine out of ten
+10/10 would read, or 4.5/5 ⇒ ten out of ten would read or four point five out of five
+He scored 4/5 of the goals ⇒ he scored four fifths of the goals
+2/5 cup, as 1/5 + 1/5 = 2/5 ⇒ two fifths cup as one fifth plus one fifth equals two fifths
+Page 2/10 of Route 1/9 in 3/4 time ⇒ page two of ten of route one slash nine in three four time
+Net income was ($300). ⇒ net income was minus three hundred dollars
+It fell to ($1.2 million) from ($3M) ⇒ it fell to minus one point two million dollars from minus three million dollars
+Growth was (5%), and cash was (1,200) ⇒ growth was minus five percent and cash was minus one thousand two hundred
+Net income ($300) ⇒ net income three hundred dollars in parentheses
+Q3: ($5 million) ⇒ Q three five million dollars in parentheses
+The ticket ($300) cost £200 ($260) ⇒ the ticket three hundred dollars cost two hundred pounds two hundred sixty dollars
+The aims are (1) speed, as in (1984) ⇒ the aims are one speed as in nineteen eighty four
+a Nokia 3310s took 100s ⇒ a Nokia three thousand three hundred ten S took one hundred seconds
+Take the 2s in 100s of games ⇒ take the two S in hundreds of games
+£3 10s or £3 10s 6d ⇒ three pounds ten shillings or three pounds ten shillings six pence
+1/10 the size ⇒ one tenth the size
+See Matt. 5:3 at 1430 hrs ⇒ see Matt five three at fourteen thirty hours
+1-800-FLOWERS ⇒ one eight zero zero flowers
+"""
 CAPITALS_AND_SOUNDS = """
 DON'T MOVE! ⇒ don't move
 WHO’S THERE? ⇒ who's there
@@ -165,7 +195,7 @@ CASES = [
     line.split(" ⇒ ")
     for kind in (
         *(SIGNS_OF_MONEY, SCALES_OF_MONEY, ROMAN_NUMERALS, ANGLE_BRACKETS),
-        *(FORMULAS, EXPONENTS, NUMBERS_AND_SIGNS, CAPITALS_AND_SOUNDS),
+        *(FORMULAS, EXPONENTS, NUMBERS_AND_SIGNS, FORMS_WITH_TWO_MEANINGS, CAPITALS_AND_SOUNDS),
     )
     for line in kind.strip().splitlines()
 ]

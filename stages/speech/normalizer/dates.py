@@ -25,13 +25,18 @@ DATE_CUES = word_set("on due dated until till since by") | {day.lower() for day 
 DECADE_CUES = word_set("the his her their my your our early late mid low high upper lower")
 BEFORE_DURATION = word_set("for after every within wait about around takes took take lasts lasted in under over than")
 AFTER_DURATION = word_set(
-    "later earlier ago left remaining long timeout delay interval intervals each per faster slower"
+    "later earlier ago left remaining long timeout delay interval intervals each per faster slower pause clip latency"
+)
+ABOUT_TIME = word_set(
+    """time timeout timer delay latency duration interval period elapsed runtime length wait waits waited waiting took
+    takes lasted lasts sleep pause hold rest"""
 )
 AFTER_DECADE = word_set("music fashion style movies films")
 SCRIPTURE = word_set(
     """Genesis Exodus Leviticus Numbers Deuteronomy Joshua Judges Samuel Kings Chronicles Job Psalm Psalms Proverbs
     Ecclesiastes Isaiah Jeremiah Ezekiel Daniel Micah Matthew Mark Luke John Acts Romans Corinthians Galatians Ephesians
-    Philippians Colossians Timothy Hebrews James Peter Revelation Quran Surah"""
+    Philippians Colossians Timothy Hebrews James Peter Revelation Quran Surah
+    Gen Exod Lev Num Deut Josh Sam Ps Prov Eccl Isa Jer Ezek Dan Matt Rom Cor Gal Eph Phil Col Thess Tim Heb Pet Rev"""
 )
 
 
@@ -99,7 +104,7 @@ def read_colon(context: Context) -> Reading:
     if not re.fullmatch(r"\d+:\d+(?:[-–:]\d+)*", context.word):
         return None
     spoken = [numbers.number(part) if part.isdecimal() else part for part in re.split(r"(\D)", context.word)]
-    if context.before() in SCRIPTURE and not re.search(r":0", context.word):
+    if context.at(-1).word in SCRIPTURE and context.at(-1).trail in ("", ".") and not re.search(r":0", context.word):
         return [" ".join("" if part == ":" else "to" if part in "-–" else part for part in spoken)]
     cues = {"ratio", "scale", "odds", "dilution"}
     if cues & {context.before(1).lower(), context.before(2).lower()} or context.after() in cues:
@@ -115,14 +120,16 @@ def read_decade(context: Context) -> Reading:
     if not re.fullmatch(r"[1-9]0s", word):
         return None
     before = context.before().lower()
-    is_duration = not has_apostrophe and (
+    if re.fullmatch("[a-z]+[A-Z][a-z]+", context.before()):  # as in "iPhone 10s"
+        return [f"{numbers.number(word[:-1])} S"]
+    is_seconds = not has_apostrophe and (
         context.after() in AFTER_DURATION
         or before in ("a", "an")
         or (before in BEFORE_DURATION and context.after() not in AFTER_DECADE)
-        or (before not in DECADE_CUES | DETERMINERS and _ends_phrase(context) and not _follows_decade(context))
+        or (before not in DECADE_CUES | DETERMINERS and _ends_phrase(context) and not _follows_plural(context))
     )
     said = numbers.number(word[:-1])
-    if before in DECADE_CUES - {"the"} or not is_duration:
+    if before in DECADE_CUES - {"the"} or not is_seconds:
         return [numbers.plural(said)]
     return [f"{said} second{'s' * (before not in DETERMINERS)}"]
 
@@ -131,8 +138,21 @@ def _ends_phrase(context: Context) -> bool:
     return context.after() in PREPOSITIONS or not context.after()
 
 
-def _follows_decade(context: Context) -> bool:
-    return any(re.fullmatch(r"\W?\d*0'?s", context.at(back).word) for back in (-1, -2))
+def _follows_plural(context: Context) -> bool:
+    return any(re.fullmatch(r"\W?\d+'?s", context.at(back).word) for back in (-1, -2)) and not is_duration(context)
+
+
+def is_duration(context: Context) -> bool:
+    """Whether a neighbour shows that a word such as "5s" is in seconds. The cue may stand before a whole list."""
+    back = -1
+    while re.fullmatch(r"\d+s|and|or|to", context.at(back).word):
+        back -= 1
+    nearest = context.at(back).word.lower()
+    if nearest in BEFORE_DURATION or re.fullmatch(r"\d+(?:h|m|min)", nearest):
+        return True
+    is_about_time = any(context.at(back - more).word.lower() in ABOUT_TIME for more in range(3))
+    is_named = re.search("[A-Z]", context.before()) and nearest not in ABOUT_TIME
+    return (is_about_time and not is_named and nearest != "the") or context.after() in AFTER_DURATION
 
 
 def read_early_year(context: Context) -> Reading:

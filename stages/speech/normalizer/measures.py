@@ -3,7 +3,7 @@
 import re
 
 from stages.speech.english import DETERMINERS, SENTENCE_STARTERS, word_set
-from stages.speech.normalizer import numbers, units
+from stages.speech.normalizer import dates, numbers, units
 from stages.speech.normalizer.context import Context, Reading
 from stages.speech.normalizer.numbers import NUMBER, SIGNS
 from stages.speech.normalizer.patterns import canonical, read_signs, read_word
@@ -21,7 +21,12 @@ COUNTED = word_set(
 )
 DIMENSIONS = word_set("x × tall wide long thick deep high")
 BEFORE_SIZE = word_set("is was of about x × by")
-RATING_CUES = word_set("rated rating score scored scores")
+REFERENCES = word_set("fig figs eq eqn equation note schedule exhibit appendix article clause")
+# Before these, a letter is part of a name, as in "4g network" and "18k gold".
+AFTER_NAME = {
+    "g": word_set("network networks signal phone phones plan data coverage mast tower modem router connection"),
+    "k": word_set("gold run runs race races walk screen display monitor TV video resolution"),
+}
 
 
 def read_mixed_number(context: Context) -> Reading:
@@ -50,14 +55,6 @@ def read_height(context: Context) -> Reading:
     return [feet] if following.word in DIMENSIONS else None
 
 
-def read_rating(context: Context) -> Reading:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d)?)/(5|10|20|100)", context.word)):
-        return None
-    if RATING_CUES & {context.at(back).word.lower() for back in (-1, -2, -3)} or context.after() in ("stars", "rating"):
-        return [f"{numbers.number(found[1])} out of {numbers.number(found[2])}"]
-    return None
-
-
 def read_measure(context: Context) -> Reading:
     """Reads a number with the unit that follows it. Such a number is never a year."""
     word = canonical(context.word)
@@ -66,6 +63,14 @@ def read_measure(context: Context) -> Reading:
     if not ENDS_IN_NUMBER.fullmatch(word) or re.search(CURRENCY, word):
         return None
     quantity = QUANTITY.fullmatch(word)
+    if (
+        re.fullmatch(r"(?:1\d|2[0-3])[0-5]\d", word)
+        and context.before().lower() == "at"
+        and context.after() in ("hrs", "hours")
+    ):
+        return [f"{numbers.number(word[:2])} {numbers.pair(word[2:]) if int(word[2:]) else 'hundred'}", "hours"]
+    if quantity and (scale := context.after()) in ("m", "M", "mn", "bn") and context.after(2) in COUNTED:
+        return [read_word(word), units.MAGNITUDES[scale.lower()]]
     is_one = word.lstrip("-−+") == "1" or bool(re.fullmatch(r"\d/\d\d?", word))
     attributive = context.before().lower() in ("a", "an")
     unit = [] if context.before().lower() in LABELS else read_unit(context, 0, plural=not (is_one or attributive))
@@ -84,15 +89,26 @@ def read_measure(context: Context) -> Reading:
 def _read_lettered(context: Context, amount: str, letter: str) -> Reading:
     """Tells "seat 12L" from "12L of water", and "5m users" and "5m ago" from "5m tall"."""
     said = numbers.number(amount)
-    if context.before().lower() in LABELS:
+    is_name = letter in AFTER_NAME and context.after() in AFTER_NAME[letter]
+    if context.before().lower() in LABELS | REFERENCES or is_name:
         return [f"{said} {letter.upper()}"]
-    if letter == "m" and context.after() in ("ago", "later", "earlier", "remaining"):
+    if letter == "m" and re.fullmatch(r"ago|later|earlier|remaining|\d\d?s", context.after()):
         return [f"{said} minute{'s' * (amount != '1')}"]
     if letter in "mbBK" and context.after() in COUNTED | {"parameters"}:
         return [f"{said} {units.MAGNITUDES[letter.lower()]}"]
     if letter == "s" and re.fullmatch("7[0-8]7", amount):  # aircraft
         return [numbers.plural(said)]
-    return None
+    return _read_with_s(context, amount) if letter == "s" and amount.isdecimal() else None
+
+
+def _read_with_s(context: Context, amount: str) -> Reading:
+    """Without a cue for seconds, it may be a model's name, a plural or shillings."""
+    said = numbers.number(amount)
+    if re.fullmatch(rf"(?:{numbers.YEAR})(?<=0)", amount) or (amount.endswith("00") and context.after() == "of"):
+        return None
+    if dates.is_duration(context):
+        return [f"{said} {units.unit('s', plural=amount != '1')}"]
+    return None if amount in ("100", "1000") else [f"{said} S"]
 
 
 def _inches(context: Context, offset: int, *, plural: bool = True) -> str:

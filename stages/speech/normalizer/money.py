@@ -18,6 +18,28 @@ SCALE = re.compile(
     rf"(?P<name>(?i:{units.any_of(units.MAGNITUDES)}))(?:(?<=ion)['’]?s)?(?P<rest>\+|/\w+|-[a-z][\w-]*|)"
 )
 CURRENCY_NAMES = word_set("dollar dollars euro euros pound pounds yen rupees bucks")
+BRACKETED = re.compile(rf"(?:{CURRENCY})(?:{PRICE})(?:{units.MAGNITUDE})?|[\d.]+%|\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?")
+BEFORE_VALUE = word_set("is was are were be been of to from at by reached totaled totalled = versus vs")
+ACCOUNTS = word_set("income profit loss balance earnings net total cash flow eps ebitda variance change margin equity")
+
+
+def read_bracketed(context: Context) -> Reading:
+    """Accounts put a negative sum in brackets. It is one where the sentence needs a value, and so it is no aside."""
+    if context.token.lead[-1:] != "(" or not BRACKETED.fullmatch(word := canonical(context.word)):
+        return None
+    end = int(bool(SCALE.fullmatch(context.after())))
+    if not context.at(end).trail.startswith(")"):
+        return None
+    said = read_sum(context) or [read_word(word), *[context.after()] * end]
+    before = context.before()
+    if before.lower() in BEFORE_VALUE:
+        return [f"minus {said[0]}", *said[1:]]
+    is_money, in_row = word[-1] != "%" and not word[0].isdecimal(), before[:1] == word[0]
+    if before.lower() in ACCOUNTS or (
+        is_money and (in_row or context.starts_block or context.at(-1).pause in (":", ","))
+    ):
+        return [*said[:-1], f"{said[-1]} in parentheses"]
+    return None
 
 
 def read_sum(context: Context) -> Reading:
@@ -87,12 +109,14 @@ def read_trailing_minus(context: Context) -> Reading:
 
 def read_shillings(context: Context) -> Reading:
     """British money before 1971, as in "£3 10s. 6d.". With neither pounds nor pence, "10s" may be seconds."""
-    if not (shillings := re.fullmatch(r"(\d\d?)s", context.word)) or not context.token.dotted:
+    if not (shillings := re.fullmatch(r"(\d\d?)s", context.word)):
+        return None
+    if not (context.token.dotted or context.before().startswith("£")):
         return None
     said = f"{numbers.number(shillings[1])} shilling{'s' * (shillings[1] != '1')}"
     if pence := re.fullmatch(r"(\d\d?)d", context.after_dot()):
         return [said, f"{numbers.number(pence[1])} {'penny' if pence[1] == '1' else 'pence'}"]
-    return [said] if context.before().startswith("£") else None
+    return [said] if context.before().startswith("£") and int(shillings[1]) < 20 else None
 
 
 def read_range(context: Context) -> Reading:

@@ -221,6 +221,8 @@ RULES = (
     Rule("17:00", r"(?<!\d:)([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?(?![.:]?\d)", dates.time),
     Rule("60:40", r"(\d\d):(\d\d)(?!\d|[.:,]\d)", lambda left, right: f"{numbers.number(left)} {numbers.pair(right)}"),
     Rule("1:23.45", r"(?:(\d\d?):)?(\d\d?):(\d\d\.\d+)", lambda *parts: _duration(None, *parts)),
+    Rule("B-52s", r"(?<=[A-Z]-)(\d+)s\b", lambda model: numbers.plural(numbers.number(model))),
+    Rule("1-800-FLOWERS", r"^(1-[89]\d\d)-(?=\d*-?[A-Z])", numbers.digits),
     Rule("1h30m", r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m(?:in)?)?(?:(\d+)s)?(?<=[dhmns])(?!\w)", _duration),
     Rule("1990s", rf"({YEAR}|[1-9]0)(?<=0)'?[sS]\b", lambda year: numbers.plural(numbers.year(year))),
     Rule("1990-95", rf"({YEAR})[-–/](\d\d)(?![\d/-]|[.,]\d)", _year_range),

@@ -14,6 +14,7 @@ from stages.speech.normalizer import (
     measures,
     money,
     roman,
+    slashes,
     symbols,
 )
 from stages.speech.normalizer.context import Context, Incomplete, ParsedToken, Rule
@@ -24,10 +25,10 @@ ORDINARY_WORD = re.compile("a|(?![ivxlc]+$)(?=[AEIOUaeiou]|.[a-z]*[aeiouy])[A-Za
 
 # The first rule that applies reads the token. If none does, it is read without regard to its neighbours.
 NUMBER_RULES: tuple[Rule, ...] = (
-    *(digit_groups.read_thousands, digit_groups.read_telephone, measures.read_mixed_number),
+    *(money.read_bracketed, digit_groups.read_thousands, digit_groups.read_telephone, measures.read_mixed_number),
     *(money.read_trailing_minus, money.read_shillings, money.read_range, money.read_sum),
     *(dates.read_clock, dates.read_day, dates.read_short_date, dates.read_colon, dates.read_decade),
-    *(measures.read_height, measures.read_rating, measures.read_measure),
+    *(measures.read_height, slashes.read_slash, measures.read_measure),
     *(dates.read_early_year, abbreviations.read_abbreviation, roman.read_numeral),
 )
 WORD_RULES: tuple[Rule, ...] = (
