@@ -1,14 +1,15 @@
 """Counts the sound that damage has taken from a file. FFmpeg passes over bytes that it cannot parse, with no error."""
 
+import collections
 from typing import IO, Any
 
 from graph.media.trailing_data import STRAY_BYTES, tag_bytes
 
 # These formats are bare frames with no times, so only their bytes show a hole. A larger packet holds more than a frame.
-FRAME_BYTES = {"mp3": 1441, "ac3": 3840, "aac": 768}  # AAC's is for each channel
+FRAME_BYTES = {"mp3": 1729, "ac3": 3840, "aac": 768}  # AAC's is for each channel
 # In these a jump in time may also be a pause or a splice, so it is a loss only if bytes are missing there too.
 INTERLEAVED = ("matroska", "flv", "mpeg")
-HOLE_PACKETS = 8  # a parser may give this many more before the time jumps
+HOLE_PACKETS = 10  # a parser may give this many more before the time jumps
 BLOCK_BYTES = 2**20
 
 
@@ -23,7 +24,7 @@ class Losses:
         self._last: Any = None
         self._lost_s = 0.0
         self._used_bytes = 0
-        self._hole_bytes = self._since_hole = 0
+        self._holes = collections.deque([0], HOLE_PACKETS)  # the bytes skipped before each of the sound's last packets
 
     def passed(self, packet: Any) -> None:
         if self.frame_bytes or not packet.size:
@@ -31,7 +32,7 @@ class Losses:
         is_laced = packet.pos is None or (self._last is not None and packet.pos == self._last.pos)
         position = self.end if is_laced else packet.pos
         if self.end and (hole := position - self.end) > STRAY_BYTES:
-            self._hole_bytes, self._since_hole = self._hole_bytes + hole, 0
+            self._holes[-1] += hole
         size = packet.size if self.kind != "flac" else 1  # its last packet takes in whatever follows
         self.end, self._last = max(self.end, position + size), packet
         self._used_bytes += packet.size
@@ -40,8 +41,7 @@ class Losses:
         if not packet.size:
             return
         self.first = packet if self.first is None else self.first
-        self._since_hole += 1
-        self._hole_bytes *= self._since_hole <= HOLE_PACKETS
+        self._holes.append(0)
         if not self.frame_bytes:
             self._lost_s += failed and float((packet.duration or 0) * packet.time_base or 0.02)
         elif not failed and packet.size <= self.frame_bytes:
@@ -49,7 +49,7 @@ class Losses:
 
     def jumped(self, seconds: float, position_s: float) -> None:
         """The sound's time has jumped ahead, with `position_s` of it before."""
-        if self.kind.startswith(INTERLEAVED) and 4 * self._hole_bytes * position_s > seconds * self._used_bytes:
+        if self.kind.startswith(INTERLEAVED) and 4 * sum(self._holes) * position_s > seconds * self._used_bytes:
             self._lost_s += seconds
 
     def finish(self, decoded_s: float) -> float:

@@ -199,7 +199,7 @@ def _is_sound(file: IO[bytes], size: int, position: int) -> bool:
 
 def _find(file: IO[bytes], position: int, pattern: re.Pattern[bytes]) -> int:
     """Its first place from there on, or -1."""
-    while len(block := _read(file, position, 2**20)) > 16:
+    while len(block := _read(file, position, SCANNED_BYTES)) > 16:
         if found := pattern.search(block):
             return position + found.start()
         position += len(block) - 16
