@@ -209,7 +209,7 @@ def test_the_model_is_shown_the_tools_the_calls_and_their_results(served, family
 def test_a_model_that_is_to_answer_in_words_is_shown_no_call_to_copy(served):
     with scripted((api := served("plain")).stage, "") as prompts:
         ask(api, messages=[*HISTORY, RESULT], tool_choice="none", max_tokens=1)
-    assert f'{HISTORY[0]["content"]}\nResult of weather for {{"city": "Oslo"}}: rain' in prompts[0]
+    assert f'{HISTORY[0]["content"]}\nResult of weather for {{"city": "Oslo"}}: rain\nGiven that' in prompts[0]
     assert prompts[0].count("assistant") == 1
 
 

@@ -17,6 +17,7 @@ from stages.text_messages import ChatMessage, TextRequest, ToolCall
 Json = dict[str, Any]
 Mark = Callable[[str], str]  # is applied to each string that came from the client
 PLAIN_TOOLS = 'Answer with a call of one of these functions, as {"name": ..., "arguments": {...}}.'
+PLAIN_RESULT = "Given that result, what is the answer?"  # without this, a small model often ignores the result
 
 
 class Prompts:
@@ -122,6 +123,8 @@ def _plain_turns(messages: Sequence[ChatMessage], functions: Sequence[Json]) -> 
     if functions:  # they join the first turn, since some templates refuse a system turn
         role, text = turns[0]
         turns[0] = role, "\n".join([PLAIN_TOOLS, *map(_json, functions), "", text])
+    elif messages[-1].answers:
+        turns[-1] = "user", f"{turns[-1][1]}\n{PLAIN_RESULT}"
     return turns
 
 
