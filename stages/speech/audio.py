@@ -60,4 +60,4 @@ def resample(samples: Samples, rate: int) -> Wave:
 
 
 def to_pcm(wave: Wave) -> NDArray[np.int16]:
-    return (np.nan_to_num(wave).clip(-1, 1) * 32767).round().astype("<i2")
+    return (np.where(np.isnan(wave), 0, wave).clip(-1, 1) * 32767).round().astype("<i2")
