@@ -111,3 +111,21 @@ def test_a_sockets_turns_that_overlap_share_one_place():
         assert await accepts(limits, key)
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("limit", ["requests_per_minute", "max_in_flight"])
+def test_a_key_far_from_its_limit_seldom_asks_the_others_and_still_gets_just_the_limit(limit, monkeypatch):
+    monkeypatch.setattr(rate_limits, "GRACE_S", 0)
+    monkeypatch.setattr(rate_limits, "ALLOWANCE_S", 100)
+
+    async def scenario():
+        key, three, asked = ApiKey(digest="0", **{limit: 2000}), await ingresses(3), []
+        answer = three[2].peers.handlers[rate_limits.HANDLER]
+        three[2].peers.handlers[rate_limits.HANDLER] = lambda *arguments: asked.append(1) or answer(*arguments)
+        assert all([await accepts(each, key) for _ in range(30) for each in three[:2]])
+        assert len(asked) <= 8
+        # The third gets what the others had set aside, and they then get nothing.
+        assert sum(await asyncio.gather(*(accepts(three[2], key) for _ in range(2000)))) == 2000 - 60
+        assert not any([await accepts(each, key) for each in three])
+
+    asyncio.run(scenario())
