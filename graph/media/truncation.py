@@ -73,7 +73,7 @@ def _has_bad_chunk(file: IO[bytes]) -> bool:
     while file.seek(position) and len(header := file.read(12)) == 12:
         length = int.from_bytes(header[4:8], "little")
         if not re.match(rb"\w[\w ]{3}", header) or position < frames_end < position + length:
-            return position + 1024 < frames_end < UNKNOWN_SIZE
+            return not frames_end or position + 1024 < frames_end < UNKNOWN_SIZE
         frames_end = position + 8 + length if header[8:] == b"movi" else frames_end
         position += 12 if header[:4] in (b"RIFF", b"LIST") else 8 + length + length % 2
     return False
