@@ -29,6 +29,9 @@ class Tap(FrameProcessor):
     def text(self):
         return "".join(frame.text for frame in self.of(frames.TTSTextFrame))
 
+    def seconds(self):
+        return sum(len(frame.audio) for frame in self.of(frames.TTSAudioRawFrame)) / 2 / RATE
+
     async def process_frame(self, frame, direction):
         await super().process_frame(frame, direction)
         self.frames.append(frame)
@@ -66,6 +69,7 @@ async def main():
     await worker.queue_frame(frames.LLMRunFrame())
     microphone = Microphone(lambda pcm: worker.queue_frame(frames.InputAudioRawFrame(pcm, RATE, 1)))
     await until(lambda: speaker.of(frames.TTSStoppedFrame))
+    await asyncio.sleep(speaker.seconds())  # a greeting that was cut at a chance word would change the story
 
     microphone.say("story")
     await until(lambda: ears.of(frames.TranscriptionFrame))
@@ -85,7 +89,7 @@ async def main():
         "kept": (await llm.retrieve_conversation_item(story)).content[0].transcript,
         "calls": calls,
         "answer": speaker.text(),
-        "answer_s": sum(len(frame.audio) for frame in speaker.of(frames.TTSAudioRawFrame)) / 2 / RATE,
+        "answer_s": speaker.seconds(),
         "errors": [str(frame) for frame in ears.of(frames.ErrorFrame)],
     }
     print(json.dumps(result))
