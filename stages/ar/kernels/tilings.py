@@ -43,6 +43,12 @@ TUNED = {
     (4096, 4096, 1): LayerTiling(6, _SMALL_8_BIT, _LARGE_8_BIT),
     (27392, 4096, 1): LayerTiling(1, Tiling(32, 256, 2, 4, AT_START, True), _LARGE_8_BIT),
     (4096, 13696, 1): LayerTiling(8, _SMALL_8_BIT, _LARGE_8_BIT),
+    # Qwen2.5-7B, and then its head
+    (4608, 3584, 2): LayerTiling(3, Tiling(64, 256, 4, 3, AT_START, True), Tiling(64, 128, 4, 4, AT_END)),
+    (3584, 3584, 2): LayerTiling(4, Tiling(32, 256, 2, 4, AT_END, True), Tiling(64, 128, 4, 4, AFTER_WAIT)),
+    (37888, 3584, 2): LayerTiling(1, Tiling(64, 128, 4, 3, AT_END, True), Tiling(64, 128, 4, 3, AT_START)),
+    (3584, 18944, 2): LayerTiling(7, Tiling(64, 128, 4, 4, AFTER_WAIT), Tiling(64, 128, 4, 3, AT_END)),
+    (152064, 3584, 2): LayerTiling(1, Tiling(64, 256, 4, 3, AT_END, True), Tiling(64, 128, 4, 4, AT_END)),
     # Qwen3-TTS's talker, at 1.7B
     (4096, 2048, 2): LayerTiling(4, Tiling(32, 256, 2, 4, AT_START, True), Tiling(64, 128, 4, 4, AFTER_WAIT)),
     (2048, 2048, 2): LayerTiling(3, Tiling(32, 256, 2, 4, AT_START, True), Tiling(64, 128, 4, 4, AT_END)),
