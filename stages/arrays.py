@@ -9,11 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+MAX_PINNED_BYTES = 2**25  # torch keeps a pinned block for reuse, and never gives it back
+
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
     if tensor.dtype == torch.bfloat16:
         return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.cpu().numpy()
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """A contiguous copy. From a GPU it is in pinned memory, which is several times as fast, unless it is large."""
+    pinned = tensor.is_cuda and tensor.nbytes <= MAX_PINNED_BYTES
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned).copy_(tensor.detach())
 
 
 def start_download(tensor: Tensor) -> Callable[[], Tensor]:

@@ -10,6 +10,7 @@ import torch
 from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
+from stages.arrays import host_copy
 from stages.flow.decoder import fit_to_frame
 from stages.flow.png import encode_png
 from stages.messages import Picture, Pixels
@@ -39,7 +40,7 @@ def rounding_on_device(processor: Any) -> Any:
         return processor
 
     def pt_to_numpy(images: torch.Tensor) -> Pixels:
-        return (images.float() * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+        return host_copy((images.float() * 255).round().byte().permute(0, 2, 3, 1)).numpy()
 
     def numpy_to_pil(images: Pixels) -> list[Image.Image]:
         return [Image.fromarray(each[..., 0] if each.shape[-1] == 1 else each) for each in images]

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stages.arrays import to_array
+from stages.arrays import host_copy, to_array
 from stages.execution.runtime import Runtime
 from stages.models.generic.messages import Payload
 from stages.models.generic.running.deferred import DeferredTensor
@@ -65,7 +65,7 @@ class _Pickler(pickle.Pickler):
         """The array is a copy, since the pipeline may go on to change the tensor in place."""
         if id(value) not in self._seen:
             self._seen[id(value)] = len(self.arrays), value
-            self.arrays.append(to_array(tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)))
+            self.arrays.append(to_array(host_copy(tensor)))
         return self._seen[id(value)][0]
 
     def _device(self, device: torch.device) -> str:
