@@ -23,6 +23,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
 from benchmarks.common import load_stages, nvidia_smi
+from stages.ar.kernels.cpu_gemm import PackedLinear
 from stages.checkpoint import ROOT
 from stages.messages import Sampling
 from stages.text_messages import ChatMessage, Penalties, TextRequest
@@ -113,7 +114,8 @@ def throughput(stage: Any, count: int) -> None:
     runtime, decoder = stage.runtime, stage.engine.model
     layers = [each for layer in decoder.body.layers for each in (layer.self_attn.qkv_proj, layer.self_attn.o_proj)]
     layers += [each for layer in decoder.body.layers for each in (layer.mlp.gate_up_proj, layer.mlp.down_proj)]
-    weights, rate = sum(layer.weight.nbytes for layer in (*layers, decoder.head)), read_rate(runtime)
+    stored = (each.blocks if isinstance(each, PackedLinear) else each.weight for each in (*layers, decoder.head))
+    weights, rate = sum(each.nbytes for each in stored), read_rate(runtime)
     show("floor", weights_gb=weights / 1e9, read_gb_s=rate / 1e9, steps_per_s=rate / weights)
     for clients in (1, 32):
         ours = statistics.median(decode_rate(stage, clients, count) for _ in range(3))

@@ -1,16 +1,20 @@
 """The built-in engine's forward pass for Llama-style models, on transformers' modules with fused projections."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stages.ar.cache import AttentionShape
 from stages.ar.engine import Attend, Project
+from stages.ar.kernels.cpu_gemm import packed
 from stages.ar.layers import add_and_norm, norm
 from stages.execution.fusion import fuse
 from stages.execution.runtime import Runtime
+
+DECODE_LAYERS = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
 
 
 def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, quantize_inputs: bool = False) -> None:
@@ -19,8 +23,7 @@ def fuse_layers(layers: Iterable[Any], runtime: Runtime, *, quantize_inputs: boo
         attention, mlp = layer.self_attn, layer.mlp
         attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
         mlp.gate_up_proj = fuse(mlp.gate_proj, mlp.up_proj)
-        names = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
-        runtime.quantize(layer, *names, quantize_inputs=quantize_inputs)
+        runtime.quantize(layer, *DECODE_LAYERS, quantize_inputs=quantize_inputs)
 
 
 class LlamaDecoder:
@@ -31,6 +34,16 @@ class LlamaDecoder:
         self.shape = AttentionShape(len(layers), config.num_attention_heads, config.num_key_value_heads, width, width)
         fuse_layers(layers, runtime, quantize_inputs=quantize_inputs)
         self.norms = [*(layer.input_layernorm for layer in layers), self.body.norm]
+
+    def pack_weights(self, device: torch.device) -> None:
+        """On a CPU, lays plain weights out so that a batch reads them once."""
+        self.head = packed(self.head, device)
+        for layer, name in itertools.product(self.body.layers, DECODE_LAYERS):
+            plain = layer.get_submodule(name)
+            if type(plain) is nn.Linear and (fast := packed(plain, device)) is not plain:
+                layer.set_submodule(name, fast)
+                for part in getattr(plain, "parts", ()):
+                    part.weight = None  # these views of a fused layer would keep the plain weights alive
 
     def rotary(self, positions: Tensor) -> Tensor:
         cos, sin = self.body.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)

@@ -50,7 +50,9 @@ class ChatStage(TokenStage[ChatJob]):
             self.use_vllm(ROOT, longest=self.context)
         else:
             model = self.runtime.load(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], ROOT)
-            self.use_builtin(LlamaDecoder(model, self.runtime))
+            decoder = LlamaDecoder(model, self.runtime)
+            decoder.pack_weights(self.runtime.device)
+            self.use_builtin(decoder)
 
     def open(self, message: TextRequest) -> ChatJob:
         self.check_sampling(message.sampling)
