@@ -34,7 +34,7 @@ QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers":
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 32768}
 PROMPT_TOKENS = 128
 SAMPLING = Sampling(0.7, 0.8, 20)  # Qwen2.5's defaults, less its repetition penalty
-PROCESSED = {
+PROCESSED: dict[str, dict[str, Any]] = {
     "a penalty": {"penalties": Penalties(repetition=1.05)},
     "a schema": {"json_schema": {"type": "array", "items": {"type": "integer"}, "minItems": 200}},
 }

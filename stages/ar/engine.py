@@ -177,12 +177,12 @@ class TokenEngine:
             return
         rows = min(size for size in self.sizes if size >= len(jobs)) if self.padded else len(jobs)
         self._prepare_batch(jobs, rows)
+        for job in jobs:  # before the steps, in which a job that fails sets its own
+            job.done += min(limit, left)
         if processed:
             self._run_processed_steps(processed, rows, min(limit, left))
         else:
             self._run_steps(self._decode_step, rows, min(limit, left))
-        for job in jobs:
-            job.done += min(limit, left)
         self.runtime.synchronize()
 
     def _run_processed_steps(self, jobs: Mapping[int, TokenJob], rows: int, count: int) -> None:
@@ -190,17 +190,18 @@ class TokenEngine:
 
         The host reads a step's tokens and runs the processors while the GPU is already in the next step.
         """
-        index, sampled = self.runtime.tensor(list(jobs)), list[Callable[[], Tensor]]()
+        index, pending = self.runtime.tensor(list(jobs)), None
         slots, settings = self.slots[index], self.settings[index].split(1, dim=1)
         for _ in range(count):
             self._run_steps(self._decode_step, rows, 1)
-            if sampled:
-                _accept(jobs.values(), sampled[-1]())
+            if pending is not None:
+                _accept(jobs.values(), pending())
             logits = torch.stack([*map(_process, jobs.values(), self.logits[index].float())])
             tokens = sample(logits, gumbel(self.keys[slots], self.salts), *settings)
-            self.tokens[slots := slots + 1] = tokens
-            sampled.append(start_download(tokens))
-        _accept(jobs.values(), sampled[-1]())
+            slots += 1
+            self.tokens[slots], pending = tokens, start_download(tokens)
+        if pending is not None:
+            _accept(jobs.values(), pending())
 
     def generated(self, job: TokenJob) -> NDArray[np.int64]:
         first = (job.start or 0) + len(job.prompt)

@@ -65,26 +65,23 @@ class LogprobRecorder:
     def __init__(self, alternatives: int, spell: Callable[[int], bytes], position: int = 0) -> None:
         self._alternatives, self._spell, self._position = alternatives, spell, position
         self._logprobs = torch.empty(0)
-        self._records = collections.deque[tuple[int, Callable[[], Tensor]]]()
+        self._records = collections.deque[tuple[int, list[Callable[[], Tensor]]]]()
 
     def __call__(self, logits: Tensor) -> Tensor:
         self._logprobs = logits.log_softmax(-1).clamp(min=LEAST_LOGPROB)
         return logits
 
     def accept(self, token: int) -> None:
-        """A record is the token's own log-probability, those of the alternatives, and their ids, all as floats."""
         best = self._logprobs.topk(min(self._alternatives, len(self._logprobs)))
-        record = torch.cat([self._logprobs[token, None], best.values, best.indices])
-        self._records.append((token, start_download(record)))
+        self._records.append((token, [start_download(each) for each in (self._logprobs[token], *best)]))
 
     def take(self, count: int) -> list[TokenLogprob]:
         """The records of the next `count` tokens."""
         return [self._next() for _ in range(count)]
 
     def _next(self) -> TokenLogprob:
-        token, record = self._records.popleft()
-        own, *best = record().tolist()
-        values, ids = best[: len(best) // 2], best[len(best) // 2 :]
-        top = tuple((self._spell(int(each)), value) for each, value in zip(ids, values, strict=True))
+        token, downloads = self._records.popleft()
+        own, values, ids = (finish() for finish in downloads)
+        top = tuple(zip(map(self._spell, ids.tolist()), values.tolist(), strict=True))
         self._position += 1
-        return TokenLogprob(self._position - 1, self._spell(token), own, top)
+        return TokenLogprob(self._position - 1, self._spell(token), float(own), top)

@@ -93,6 +93,7 @@ def test_logits_processors_act_in_order_on_their_own_job_and_fail_it_alone(check
     while running := [job for job in jobs if job.done < job.total]:
         stage.engine.decode(running)
     assert isinstance(broken.failure, ZeroDivisionError)
+    assert broken.done == broken.total
     assert stage.engine.generated(plain).tolist() == stage.engine.generated(watched).tolist() == expected
     assert watched.processors[0].accepted == expected
     assert stage.engine.generated(steered).tolist() == before.accepted == after.best != before.best
