@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from graph.media.truncation import MAX_BOXES, UNKNOWN_SIZE, stated_end
+from graph.media.truncation import MAX_BOXES, UNKNOWN_SIZE, mp4_boxes, stated_end
 
 STRAY_BYTES = 1024  # more than any header or padding between two packets, or after the last
 SCANNED_BYTES = 2**17  # past a packet, in which the rest of its page or cluster must end
 BARE_FRAMES = 8  # that decode in a row are no accident
 WAV_HEADER = re.compile(rb"WAVE(?:fmt |ds64|JUNK|bext|LIST)")
-TAG = re.compile(rb"ID3[\x02-\x04]\0|APETAGEX")
+ID3 = re.compile(rb"ID3[\x02-\x04]\0")
+TAG = re.compile(ID3.pattern + rb"|APETAGEX")
 FRAGMENT = re.compile(rb"moof....mfhd", re.DOTALL)
 # The first bytes of a container, which nothing else holds by chance.
 CONTAINER = re.compile(
@@ -25,8 +26,9 @@ CONTAINER = re.compile(
     rb"|\x30\x26\xb2\x75\x8e\x66|OggS\0\x02|fLaC[\0\x80]\0\0\x22|\x1a\x45\xdf\xa3.{1,8}\x42\x86|FLV\x01.\0\0\0\x09",
     re.DOTALL,
 )
-BARE_STREAM = re.compile(rb"\xff[\xfb\xf3\xe3\xf1\xf9]|\x0b\x77|\0\0\x01\xba|#!AMR")  # MP3, AAC, AC-3, MPEG and AMR
-CHUNK_NAME = re.compile(rb"[\w\xa9][\w ]{3}")
+STREAM_HEADER = re.compile(rb"\0\0\x01\xba.{8,17}\0\0\x01[\xbb-\xef]|#!AMR", re.DOTALL)  # MPEG and AMR
+SYNC_WORD = re.compile(rb"\xff[\xfb\xf3\xe3\xf1\xf9]|\x0b\x77")  # of MP3, AAC and AC-3; a PCM sample may equal one
+CHUNK_NAME = re.compile(rb"[\w\xa9][\w ]{3}|\(c\) ")
 JOINED = "is several recordings joined end to end; send each alone, or convert them to one"
 OVERRUN = "is damaged: it holds more sound than its header states"
 
@@ -105,18 +107,9 @@ def unread_sound(file: IO[bytes], size: int) -> str | None:
 
 def has_recording_after(file: IO[bytes], position: int) -> bool:
     """For a format that states no end, past its last packet. Bare frames have no header, so some are decoded."""
-    import av
-
     if CONTAINER.search(rest := _read(file, position, SCANNED_BYTES)):
         return True
-    if len(rest) < 8 * STRAY_BYTES:
-        return False
-    try:
-        with av.open(io.BytesIO(rest[len(rest) // 2 :]), "r", options={"format_whitelist": "mp3,aac,ac3"}) as container:
-            packets = itertools.islice(container.demux(audio=0), 2, 2 + BARE_FRAMES)
-            return sum(len(packet.decode()) for packet in packets) >= BARE_FRAMES
-    except (av.FFmpegError, IndexError, ValueError):
-        return False
+    return len(rest) >= 8 * STRAY_BYTES and _has_bare_frames(rest[len(rest) // 2 :])
 
 
 def tag_bytes(file: IO[bytes], start: int, stop: int) -> int:
@@ -135,18 +128,24 @@ def _read(file: IO[bytes], position: int, count: int) -> bytes:
 
 def _chunks(file: IO[bytes], size: int, chunks: Chunks, position: int = 0) -> Iterator[tuple[bytes, int, int]]:
     """Each one's name and the span of its content, which for the last may go past the file's end."""
-    position, width = position or chunks.first, struct.calcsize(chunks.header)
+    position = position or chunks.first
     for _ in range(MAX_BOXES):
-        if position + width > size:
+        # The padding byte may have any value, and some writers leave it out.
+        aligned = position + -position % chunks.alignment
+        places = (aligned, position) if chunks.alignment == 2 and aligned != position else (aligned,)
+        if not (found := [chunk for place in places if (chunk := _chunk_at(file, chunks, place))]):
             return
-        if _read(file, position, 1) == b"\0" or chunks.alignment > 2:  # some writers leave out the padding byte
-            position += -position % chunks.alignment
-        name, length = struct.unpack(chunks.header, _read(file, position, width).ljust(width))
-        if not CHUNK_NAME.fullmatch(name):
-            return
-        start = position + width
-        position = max(start, length + (position if chunks.counts_header else start))
+        name, start, position = next((chunk for chunk in found if chunk[2] <= size), found[0])
         yield name, start, position
+
+
+def _chunk_at(file: IO[bytes], chunks: Chunks, position: int) -> tuple[bytes, int, int] | None:
+    width = struct.calcsize(chunks.header)
+    if len(header := _read(file, position, width)) < width or not CHUNK_NAME.fullmatch(header[:4]):
+        return None
+    name, length = struct.unpack(chunks.header, header)
+    start = position + width
+    return name, start, max(start, length + (position if chunks.counts_header else start))
 
 
 def _rest(file: IO[bytes], size: int, chunks: Chunks, position: int) -> int:
@@ -159,21 +158,19 @@ def _rest(file: IO[bytes], size: int, chunks: Chunks, position: int) -> int:
 
 
 def _end_of_boxes(file: IO[bytes], size: int) -> int:
-    position = 0
-    for _ in range(MAX_BOXES):
-        length, kind, long_length = struct.unpack(">I4sQ", _read(file, position, 16).ljust(16, b"\0"))
-        length = long_length if length == 1 else length
-        length = length or (size - position) * (kind == b"mdat")  # which then goes on to the file's end
-        if not 8 <= length <= size - position or (position and kind == b"ftyp"):
+    """Where the whole boxes of the first MP4 file end."""
+    end = 0
+    for kind, start, stop in mp4_boxes(file, size):
+        if stop > size or (start and kind == b"ftyp"):
             break
-        position += length
-    return position
+        end = stop
+    return end
 
 
 def _after_tags(file: IO[bytes], position: int) -> int:
     for _ in range(16):
         head = _read(file, position, 32).ljust(32, b"\0")
-        if re.match(rb"ID3[\x02-\4]\0", head):
+        if ID3.match(head):
             position += 10 + sum((byte & 0x7F) << 7 * (3 - place) for place, byte in enumerate(head[6:10]))
         elif head.startswith(b"APETAGEX"):  # a header, or else a footer
             position += 32 + int.from_bytes(head[12:16], "little") * bool(head[23] & 0x20)
@@ -188,7 +185,20 @@ def _begins_recording(file: IO[bytes], size: int, position: int) -> bool:
     if size - (position := _after_tags(file, position)) < STRAY_BYTES:
         return False
     head = _read(file, position, 32)
-    return any(CONTAINER.match(head, padding) for padding in range(8)) or BARE_STREAM.match(head) is not None
+    if any(CONTAINER.match(head, padding) for padding in range(8)) or STREAM_HEADER.match(head):
+        return True
+    return SYNC_WORD.match(head) is not None and _has_bare_frames(_read(file, position, SCANNED_BYTES))
+
+
+def _has_bare_frames(data: bytes) -> bool:
+    import av
+
+    try:
+        with av.open(io.BytesIO(data), "r", options={"format_whitelist": "mp3,aac,ac3"}) as container:
+            packets = itertools.islice(container.demux(audio=0), 2, 2 + BARE_FRAMES)
+            return sum(len(packet.decode()) for packet in packets) >= BARE_FRAMES
+    except (av.FFmpegError, IndexError, ValueError):
+        return False
 
 
 def _is_sound(file: IO[bytes], size: int, position: int) -> bool:

@@ -3,6 +3,7 @@
 import re
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import IO
 
 UNKNOWN_SIZE = 0x7F00_0000  # a WAV file that was written to a pipe states about 2 or 4 GiB
@@ -24,7 +25,7 @@ def is_incomplete(file: IO[bytes], size: int) -> bool:
     if head[:4] == b"\x1a\x45\xdf\xa3":
         return _matroska_end(head) > size
     if head[4:8] == b"ftyp":
-        return _has_cut_box(file, size)
+        return any(stop > size and kind in (b"mdat", b"moov", b"moof") for kind, _, stop in mp4_boxes(file, size))
     return head[:4] == b"OggS" and _has_bad_page(file)
 
 
@@ -44,6 +45,20 @@ def stated_end(head: bytes) -> int:
     return int.from_bytes(head.partition(ASF_FILE_PROPERTIES)[2][24:32], "little", signed=True)
 
 
+def mp4_boxes(file: IO[bytes], size: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each top-level box's kind and span, which for the last may go past the file's end."""
+    position = 0
+    for _ in range(MAX_BOXES):
+        file.seek(min(position, size))
+        length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
+        length = long_length if length == 1 else length
+        length = length or (size - position) * (kind == b"mdat")  # which then goes on to the file's end
+        if length < 8:
+            return
+        yield kind, position, position + length
+        position += length
+
+
 def _matroska_end(head: bytes) -> int:
     """Where the segment ends, or 0 if its size is unknown."""
     before, _, rest = head.partition(b"\x18\x53\x80\x67")
@@ -53,18 +68,6 @@ def _matroska_end(head: bytes) -> int:
     unknown = 2 ** (7 * width) - 1
     stated = int.from_bytes(rest[:width]) & unknown
     return 0 if stated == unknown else len(before) + 4 + width + stated
-
-
-def _has_cut_box(file: IO[bytes], size: int) -> bool:
-    position = 0
-    for _ in range(MAX_BOXES):
-        file.seek(position)
-        length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
-        if (length := long_length if length == 1 else length) < 8:
-            break
-        if (position := position + length) > size:
-            return kind in (b"mdat", b"moov", b"moof")
-    return False
 
 
 def _has_bad_chunk(file: IO[bytes]) -> bool:

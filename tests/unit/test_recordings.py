@@ -129,6 +129,11 @@ def test_joined_files_are_read_whole_or_refused(kind):
         assert outcome in (2, "refused"), second
 
 
+@pytest.mark.parametrize("second", ["aac", "ac3", "mpeg"])
+def test_a_bare_stream_after_a_wav_file_is_refused(second):
+    assert "joined" in refusal(wav(SWEEP) + sweep_as(second))
+
+
 def test_wav_files_from_a_pipe_that_were_joined_are_refused():
     files = [wav(SWEEP, rate) for rate in (RATE, 8000)]
     assert "joined" in refusal(
@@ -157,6 +162,26 @@ def test_joined_files_with_cover_art_are_read_whole(kind):
 def test_the_chunks_after_a_wav_files_samples_are_not_sound(padding):
     body = wav(SWEEP)[8:] + b"LIST\5\0\0\0INFOa" + padding + b"iXML" + struct.pack("<I", len(ART)) + ART
     assert read(b"RIFF" + struct.pack("<I", len(body)) + body)[0] == SECONDS
+
+
+def test_an_aiff_files_copyright_chunk_is_not_sound():
+    body = sweep_as("aiff")[8:] + b"(c) \0\0\0\4" + b"2024" + b"ID3 " + struct.pack(">I", len(ID3)) + ID3
+    assert read(b"FORM" + struct.pack(">I", len(body)) + body)[0] == pytest.approx(SECONDS)
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0", b"\x80", b"z"])
+def test_any_padding_byte_may_follow_an_odd_number_of_samples(padding):
+    body = b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, 1, RATE, RATE, 1, 8) + b"data" + struct.pack("<I", RATE + 1)
+    body += b"\x80" * (RATE + 1) + padding + b"LIST" + struct.pack("<I", len(ART)) + ART
+    assert read(b"RIFF" + struct.pack("<I", len(body)) + body)[0] == pytest.approx(1, abs=0.001)
+
+
+@pytest.mark.parametrize("first", [b"\xff\xfb", b"\xff\xf9", b"\x0b\x77", b"\0\0\1\xba"])
+@pytest.mark.parametrize("gain", [1, 0.001])
+def test_an_interrupted_wav_file_may_begin_like_a_compressed_frame(first, gain):
+    file = wav(gain * SWEEP)
+    interrupted = b"RIFF" + struct.pack("<I", 36) + file[8:40] + bytes(4) + first + file[44 + len(first) :]
+    np.testing.assert_array_equal(read(interrupted)[1][2:], read(file)[1][2:])
 
 
 def test_plain_samples_equal_those_that_ffmpeg_decodes():
