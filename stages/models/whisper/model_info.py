@@ -96,4 +96,4 @@ class ModelInfo:
             raise BadRequest("keywords", f"may have at most {limit} tokens, got {len(keywords)} characters")
         if (room := limit - len(first := self.vocabulary.encode_prompt(keywords))) < 0:
             raise BadRequest("keywords", f"may have at most {limit} tokens, got {len(first)}")
-        return first + (self.vocabulary.encode_prompt(text[-limit * LONGEST_TOKEN :])[-room:] if room else [])
+        return first + (self.vocabulary.encode_prompt(text)[-room:] if room else [])

@@ -97,7 +97,24 @@ def unanswered(items: Sequence[Item]) -> list[Item]:
 
 
 def prompt_items(items: Sequence[Item], *, with_dropped: bool = False) -> list[Item]:
-    """The items as a model reads them. Chat templates need a tool's result right after its call.
+    """The items as a model reads them."""
+    return _with_calls_moved(items if with_dropped else _without_dropped(items))
+
+
+def _without_dropped(items: Sequence[Item]) -> list[Item]:
+    """A dropped call stays if its result does."""
+    calls: dict[str, Item] = {}
+    answered: set[Item] = set()
+    for item in items:
+        if item.type == "function_call":
+            calls[item.call_id] = item
+        elif not item.is_dropped and item.call_id in calls:
+            answered.add(calls[item.call_id])
+    return [item for item in items if not item.is_dropped or item in answered]
+
+
+def _with_calls_moved(items: Sequence[Item]) -> list[Item]:
+    """Chat templates need a tool's result right after its call.
 
     The talk goes on while a slow tool works. Then the call moves down to its result, which is what is to be answered.
     """
@@ -106,16 +123,13 @@ def prompt_items(items: Sequence[Item], *, with_dropped: bool = False) -> list[I
     waiting: dict[str, int] = {}  # the places of the calls that have no result yet
     latest, has_results = set[str](), False  # the calls of the last assistant message, if only results follow it
     for item in items:
-        is_kept = with_dropped or not item.is_dropped
-        call = item if item.type == "function_call" else None
-        if call:
-            calls[call.call_id] = call
-        elif item.type == "function_call_output" and is_kept and item.call_id not in latest:
+        call = None
+        if item.type == "function_call":
+            call = calls[item.call_id] = item
+        elif item.type == "function_call_output" and item.call_id not in latest:
             call = calls.get(item.call_id)
             if item.call_id in waiting:
                 ordered[waiting[item.call_id]] = None
-        if not is_kept:
-            continue
         if item.text or (call and has_results):
             latest, has_results = set(), False
         if call:

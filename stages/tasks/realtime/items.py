@@ -52,7 +52,8 @@ class Item:
     spoken: SpokenText | None = None  # of an answer that this session has spoken
     transcribing: list[asyncio.Task[None]] = field(default_factory=list)
     failure: Json | None = None  # the error of its transcription; the exception would keep the audio in memory
-    reported_in: tuple[bool, ...] = ()  # whether each response that has failed with that error was in the conversation
+    reported_in_conversation: bool = False  # a response in the conversation has failed with that error
+    reported_out_of_band: bool = False  # a response outside it has
     reports: list[Event] = field(default_factory=list)  # of the stages that transcribed it
     is_truncated: bool = False
     is_dropped: bool = False  # from the prompt, which had outgrown the model's context

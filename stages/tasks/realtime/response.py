@@ -63,11 +63,13 @@ class Response:
         """
         if pending := [task for item in self.answer.items for task in item.transcribing if not task.done()]:
             await asyncio.wait(pending)
-        in_conversation = self.history is not None
-        failed = [item for item in self.answer.items if item.failure and in_conversation not in item.reported_in]
-        for item in failed:
-            item.reported_in += (in_conversation,)
-        return failed[-1].failure if failed else None
+        failure = None
+        for item in (item for item in self.answer.items if item.failure):
+            if self.history is not None and not item.reported_in_conversation:
+                item.reported_in_conversation, failure = True, item.failure
+            elif self.history is None and not item.reported_out_of_band:
+                item.reported_out_of_band, failure = True, item.failure
+        return failure
 
     def _add(self, output: Output) -> None:
         if not self.is_active:

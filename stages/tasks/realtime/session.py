@@ -49,9 +49,8 @@ class Session:
         self.history, self.buffer = History(events), InputBuffer()
         self.transcriber = Transcriber(events, self._respond_if_due)
         self.changed = asyncio.Event()  # set whenever `is_busy` or `nbytes` may have changed
-        self._responses: dict[
-            Response, int
-        ] = {}  # those whose tasks have not ended, and the size of what each was given
+        # Those whose tasks have not ended, and the size of what each was given.
+        self._responses: dict[Response, int] = {}
         self._latest: Response | None = None  # in the conversation
         self._next_item_id = new_id("item")
         self._unanswered: list[Item] = []  # the detected turns that are to get a response
