@@ -2,13 +2,14 @@
 
 import os
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from graph.config.api_keys import digests_by_quick_hash, keys_in_environment
 from graph.config.schema import Config
 from graph.deploy import builder
 from graph.deploy.live_deployer import LiveDeployer
@@ -27,6 +28,8 @@ class Build:
     id: str
     gpus: Gpus
     from_manifest: bool  # Serve's controller had it built from a config, as for `serve deploy` and KubeRay
+    # By each secret's SHA-256. Serve stores a deployment's arguments, so only a Ray started for it gets these.
+    key_digests: dict[str, str] = field(repr=False)
 
 
 @serve.ingress()
@@ -54,6 +57,7 @@ class Ingress:
         instance = uuid.uuid5(uuid.NAMESPACE_URL, application).hex
         deployer = LiveDeployer(config, name, build.gpus, handles.values(), from_manifest=build.from_manifest)
         self.api = create_app(served, table, config, plans, instance, RayPeers(name, build.id), deployer)
+        self.api.state.runtime.keys.remember(build.key_digests | digests_by_quick_hash(keys_in_environment()))
         tracing.share_provider()
         self.api.state.traffic.server_gives_ids = True
         self.api.state.job_runner.set_request_id = ray_internals.set_request_id
@@ -79,7 +83,8 @@ def build(config: Config, served: ServedModels | None = None, *, local: bool = F
     """`local` says that the caller will start a Ray on this machine for it."""
     served = served or open_served_models(config)
     plans, gpus = builder.plan_deployments(config, served, local=local)
-    about = Build(uuid.uuid4().hex, gpus, from_manifest=ray_internals.is_worker())
+    key_digests = digests_by_quick_hash(config.api_keys) if local or local_ray.serve_run_will_start() else {}
+    about = Build(uuid.uuid4().hex, gpus, from_manifest=ray_internals.is_worker(), key_digests=key_digests)
     removed = set[str]()
     if config.admin_key and not about.from_manifest:
         plans, removed = [each.rescalable() for each in plans], _removed_models(config, served, plans)

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
@@ -16,6 +17,8 @@ ENTRY_KEYS = ("key", "name", "models", *LIMITS)
 MAPPING = re.compile(rf"""\{{\s*["']?({"|".join(ENTRY_KEYS)})["']?\s*:""")  # the start of one, in JSON or YAML
 MAX_LIMIT = 10**9
 GENERATED = re.compile(rb"sk-stagegraph-[0-9a-f]{64}")
+SHA256_DIGITS = 64  # a generated secret's digest is its SHA-256; a chosen one's PBKDF2 has 32 digits
+KEYS_VARIABLE = "STAGEGRAPH_API_KEYS"
 
 
 class ApiKey(BaseModel):
@@ -28,12 +31,17 @@ class ApiKey(BaseModel):
     models: tuple[str, ...] | None = None  # the served models and flows that it may use, or their aliases
     requests_per_minute: int | None = None
     max_in_flight: int | None = None
-    sha256: str | None = Field(None, exclude=True, repr=False)  # of the secret. It is never stored
+    # Of the secret. A chosen one could be guessed from it quickly, so it is in no dump and no pickle.
+    sha256: str | None = Field(None, exclude=True, repr=False)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """Ray stores the pickles of the config and of the shared state, in Redis if the cluster has one."""
+        return super().__getstate__() | {"__dict__": self.__dict__ | {"sha256": None}}
 
     @property
     def quick_hash(self) -> str | None:
-        """The secret's SHA-256, which is unknown for a chosen secret whose key was read from the database."""
-        return self.digest if len(self.digest) == 64 else self.sha256
+        """The secret's SHA-256. Of a chosen secret, only the process that parsed it has that."""
+        return self.digest if len(self.digest) == SHA256_DIGITS else self.sha256
 
     @property
     def label(self) -> str:
@@ -47,6 +55,18 @@ def generate_secret() -> str:
 
 def quick_hash_of(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
+
+
+def digests_by_quick_hash(keys: Iterable[ApiKey]) -> dict[str, str]:
+    return {key.quick_hash: key.digest for key in keys if key.quick_hash}
+
+
+def keys_in_environment() -> tuple[ApiKey, ...]:
+    """A malformed variable gives none. If the config uses it, the config's check has reported that."""
+    try:
+        return parse_keys(os.environ.get(KEYS_VARIABLE, ""))
+    except ValueError:
+        return ()
 
 
 def digest_of(secret: bytes) -> str:

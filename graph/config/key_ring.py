@@ -1,10 +1,10 @@
 """The API keys that a server has now: those of its config, with the changes that were made while it ran."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from graph.config.api_keys import ApiKey, digest_of, quick_hash_of
+from graph.config.api_keys import ApiKey, digest_of, digests_by_quick_hash, quick_hash_of
 from stages.errors import Conflict
 
 
@@ -33,6 +33,10 @@ class KeyRing:
             self._digests[quick] = key.digest
         return key
 
+    def remember(self, digests: Mapping[str, str]) -> None:
+        """Takes digests by their secrets' SHA-256, and keeps those of its own keys."""
+        self._digests |= {quick: digest for quick, digest in digests.items() if digest in self._by_digest}
+
     def find(self, label: str) -> ApiKey | None:
         """The key with this name, or with this label if it has no name."""
         return self._by_label.get(label)
@@ -52,5 +56,5 @@ class KeyRing:
         keys = tuple(keys)
         self._by_digest, self._by_label = {key.digest: key for key in keys}, {key.label: key for key in keys}
         self._digests = {quick: digest for quick, digest in self._digests.items() if digest in self._by_digest}
-        self._digests |= {key.quick_hash: key.digest for key in keys if key.quick_hash}
+        self._digests |= digests_by_quick_hash(keys)
         self.keys, self.required = keys, self.required or bool(keys)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, Secret, SecretStr, field_validator
 
-from graph.config.api_keys import ApiKey, parse_keys, secret_text
+from graph.config.api_keys import KEYS_VARIABLE, ApiKey, parse_keys, secret_text
 
 
 def data_folder() -> Path:
@@ -49,7 +49,7 @@ class ServiceSettings(BaseModel):
     @field_validator("api_keys", mode="before")  # of these two, the later runs first
     @classmethod
     def _wrapped(cls, given: Any) -> Secret[Any]:
-        return Secret(os.environ.get("STAGEGRAPH_API_KEYS", "") if given in (None, "", (), []) else given)
+        return Secret(os.environ.get(KEYS_VARIABLE, "") if given in (None, "", (), []) else given)
 
     @field_validator("database", mode="before")
     @classmethod

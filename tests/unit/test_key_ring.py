@@ -2,10 +2,12 @@
 
 import asyncio
 import hashlib
+import pickle
 from unittest import mock
 
-from graph.config.api_keys import ApiKey, generate_secret, parse_keys
+from graph.config.api_keys import ApiKey, digests_by_quick_hash, generate_secret, keys_in_environment, parse_keys
 from graph.config.key_ring import KeyRing
+from graph.config.schema import Config
 
 
 def stored(secret):
@@ -45,3 +47,20 @@ def test_only_the_configs_first_key_inherits():
     assert (ring.heir, opened.heir) == (renewed, None)
     ring.replace_all([bob])
     assert ring.heir is None
+
+
+def test_no_pickle_has_a_chosen_secrets_sha256():
+    """Ray stores the pickles of the config and of the shared state, in Redis if the cluster has one."""
+    config = Config(api_keys=["ann", generated := generate_secret()])
+    assert hashlib.sha256(b"ann").hexdigest().encode() not in (sent := pickle.dumps(config))
+    assert check(KeyRing(config.api_keys), "wrong", "ann") == ([False, True], 0)
+    assert check(KeyRing(pickle.loads(sent).api_keys), generated, "ann", "wrong") == ([True, True, False], 1)
+
+
+def test_an_ingress_takes_the_sha256_of_its_own_keys_from_its_environment(monkeypatch):
+    monkeypatch.setenv("STAGEGRAPH_API_KEYS", "ann,stranger")
+    (ring := KeyRing([stored("ann"), stored("bob")])).remember(digests_by_quick_hash(keys_in_environment()))
+    assert check(ring, "ann") == ([True], 0)
+    assert check(ring, "stranger", "bob") == ([False, True], 2)
+    monkeypatch.setenv("STAGEGRAPH_API_KEYS", "[{")
+    assert keys_in_environment() == ()
