@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from graph.runtime.served_models import ServedModels
-from stagegraph import Pipeline, RequestError
+from stagegraph import Graph, Pipeline, RequestError
 from stagegraph.__main__ import main, parse
 from tests.support.api_client import QUICK, pixel_distance
 from tests.support.models.qwen_reference import picture, run
@@ -52,6 +52,23 @@ def test_rollouts_chat_and_video(qwen):
         Pipeline() as pipeline,
     ):
         assert len(decode_video(pipeline.video("a cat", num_frames=5))[0]) == 5
+
+
+def test_a_flow_gets_the_video_that_a_client_would():
+    graph = Graph()
+    camera = graph.model("unread", name="camera")
+
+    @graph.flow(task="video")
+    async def film(request):
+        return await camera.video(request.prompt, num_frames=9, seed=1)
+
+    with (
+        mock.patch("graph.user.assembly.open_served_models", return_value=ServedModels({"camera": STAND_IN})),
+        Pipeline(graph) as pipeline,
+    ):
+        through_flow = pipeline.video("a cat", model="film")
+        assert through_flow == pipeline.video("a cat", model="camera", num_frames=9, seed=1)
+    assert len(decode_video(through_flow)[0]) == 9
 
 
 def test_the_help_imports_nothing_heavy():
