@@ -60,15 +60,15 @@ def test_a_flow_gets_the_video_that_a_client_would():
 
     @graph.flow(task="video")
     async def film(request):
-        return await camera.video(request.prompt, num_frames=9, seed=1)
+        return await camera.video(request.prompt, num_frames=13, seed=1)
 
     with (
         mock.patch("graph.user.assembly.open_served_models", return_value=ServedModels({"camera": STAND_IN})),
         Pipeline(graph) as pipeline,
     ):
         through_flow = pipeline.video("a cat", model="film")
-        assert through_flow == pipeline.video("a cat", model="camera", num_frames=9, seed=1)
-    assert len(decode_video(through_flow)[0]) == 9
+        assert through_flow == pipeline.video("a cat", model="camera", num_frames=13, seed=1)
+    assert len(decode_video(through_flow)[0]) == 13
 
 
 def test_the_help_imports_nothing_heavy():
