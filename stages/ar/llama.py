@@ -11,7 +11,7 @@ from stages.ar.cache import AttentionShape
 from stages.ar.engine import Attend, Project
 from stages.ar.kernels.cpu_gemm import packed
 from stages.ar.layers import add_and_norm, norm
-from stages.execution.fusion import fuse
+from stages.execution.fusion import fuse, replace_layer
 from stages.execution.runtime import Runtime
 
 DECODE_LAYERS = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
@@ -41,9 +41,7 @@ class LlamaDecoder:
         for layer, name in itertools.product(self.body.layers, DECODE_LAYERS):
             plain = layer.get_submodule(name)
             if type(plain) is nn.Linear and (fast := packed(plain, device)) is not plain:
-                layer.set_submodule(name, fast)
-                for part in getattr(plain, "parts", ()):
-                    part.weight = None  # these views of a fused layer would keep the plain weights alive
+                replace_layer(layer, name, fast)
 
     def rotary(self, positions: Tensor) -> Tensor:
         cos, sin = self.body.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)

@@ -15,3 +15,10 @@ def fuse(*layers: nn.Linear) -> nn.Linear:
             getattr(layer, name).data = view
     vars(fused)["parts"] = layers
     return fused
+
+
+def replace_layer(parent: nn.Module, name: str, layer: nn.Module) -> None:
+    """If the old layer was fused, this also drops the views of its weights, which would keep them alive."""
+    for part in getattr(parent.get_submodule(name), "parts", ()):
+        part.weight = None
+    parent.set_submodule(name, layer)

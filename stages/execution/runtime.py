@@ -15,6 +15,7 @@ from stages.contract import StageOptions
 from stages.errors import BadSetup
 from stages.execution import compile_cache, streams
 from stages.execution.cuda_check import require_cuda
+from stages.execution.fusion import replace_layer
 from stages.execution.offload_manager import OffloadManager
 from stages.execution.quantize import QuantizedLinear
 
@@ -134,9 +135,7 @@ class Runtime:
         for name in names if (kind := self.options.quantization) else ():
             layer: Any = parent.get_submodule(name)
             options = {"quantize_inputs": quantize_inputs, "resident": self.weights.resident}
-            parent.set_submodule(name, QuantizedLinear(layer, str(kind), self.device, **options))
-            for part in getattr(layer, "parts", ()):
-                part.weight = None  # these views of a fused layer would keep the unquantised weights alive
+            replace_layer(parent, name, QuantizedLinear(layer, str(kind), self.device, **options))
 
     def _init_random(self, model: nn.Module) -> None:
         """Fills in seeded dummy weights that keep activations near unit size, so that timings are realistic."""
