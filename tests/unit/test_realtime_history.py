@@ -1,11 +1,12 @@
 """The order in which a model reads a conversation's items, and the memory that they count for."""
 
+import gc
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
-from stages.tasks.realtime.events import Events
 from stages.tasks.realtime.history import History, chat_messages, prompt_items
 from stages.tasks.realtime.items import Content, Item, read_item
 
@@ -50,12 +51,18 @@ def test_each_result_follows_its_call(script, expected):
     ],
 )
 def test_a_history_counts_the_memory_that_its_items_take(given):
-    history, text = History(Events(None)), json.dumps(given)
-    read_item(given, "item", None)
+    """That is what deleting them frees. What reading them allocates includes caches, which earlier tests may fill."""
+
+    def allocated():
+        gc.collect()  # which also empties the interpreter's free lists
+        return tracemalloc.get_traced_memory()[0]
+
+    history, text = History(SimpleNamespace(add=lambda *_, **__: None)), json.dumps(given)
     tracemalloc.start()
-    items = [read_item(json.loads(text), "item", None)[0] for _ in range(50)]
-    taken, _ = tracemalloc.get_traced_memory()
+    for _ in range(100):
+        history.add(read_item(json.loads(text), "item", None)[0])
+    with_items = allocated()
+    history.items.clear()
+    taken = with_items - allocated()
     tracemalloc.stop()
-    for item in items:
-        history.add(item)
     assert 0.8 * taken < history.nbytes < 2 * taken

@@ -25,13 +25,13 @@ AUDIO_TYPES = ("input_audio", "output_audio")
 OBJECT_BYTES, PART_BYTES = 500, 50  # roughly, for an item or a report, and for a part, without their strings
 
 
-@dataclass
+@dataclass(slots=True)
 class Content:
     type: str
     text: str = ""  # or the transcript, since no audio is kept
 
     def json(self) -> Json:
-        return {"type": self.type, "transcript": self.text or None} if self.is_audio else vars(self).copy()
+        return {"type": self.type} | ({"transcript": self.text or None} if self.is_audio else {"text": self.text})
 
     @property
     def is_audio(self) -> bool:
