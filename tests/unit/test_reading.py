@@ -159,6 +159,13 @@ Schedule 13g and eq. 3h on a 4g network ⇒ schedule thirteen G and equation thr
 I give it 4/5. ⇒ I give it four out of five
 A solid 4/5 from me. Plot: 9/10 ⇒ a solid four out of five from me plot nine out of ten
 10/10 would read, or 4.5/5 ⇒ ten out of ten would read or four point five out of five
+Updated 4/5 ⇒ updated four slash five
+Posted 3/4, closes 9/10 ⇒ posted three slash four closes nine slash ten
+Deadline: 1/2. Open from 4/5 through 6/10 ⇒ deadline one slash two open from four slash five through six slash ten
+She passed 4/5 and added 1/2 cup ⇒ she passed four slash five and added one half cup
+Away from 4/5 to 6/10 ⇒ away from four slash five to six slash ten
+Add from 1/2 to 3/4 cup ⇒ add from one half to three quarters cup
+We updated 4/5 of the files, rated 4/5 ⇒ we updated four fifths of the files rated four out of five
 He scored 4/5 of the goals ⇒ he scored four fifths of the goals
 2/5 cup, as 1/5 + 1/5 = 2/5 ⇒ two fifths cup as one fifth plus one fifth equals two fifths
 Page 2/10 of Route 1/9 in 3/4 time ⇒ page two of ten of route one slash nine in three four time

@@ -1,9 +1,9 @@
-"""Two numbers with a slash that are no fraction: a rating, a place in a series, or a time signature."""
+"""Two numbers with a slash that are no fraction: a rating, a place in a series, a time signature, or perhaps a date."""
 
 import re
 
 from stages.speech.english import DETERMINERS, SENTENCE_STARTERS, word_set
-from stages.speech.normalizer import numbers
+from stages.speech.normalizer import dates, numbers
 from stages.speech.normalizer.context import Context, Reading
 from stages.speech.normalizer.symbols import ARITHMETIC, LABELS, OPERATORS
 
@@ -13,6 +13,11 @@ RATING_CUES = word_set("rated rating score scored scores marks")
 AFTER_RATING = word_set("star stars rating ratings review reviews score points overall")
 AFTER_PHRASE = SENTENCE_STARTERS - DETERMINERS - {"as"}  # but "1/10 the size" is a fraction
 SERIES = word_set("page question step part slide episode chapter lesson day week round lap attempt epoch")
+# A date may follow these, and any verb that ends in "ed".
+BEFORE_DATE = word_set(
+    """date deadline meeting born sent paid held starts starting begins ends ending opens closes expires ships arrives
+    effective from through thru before after"""
+)
 OPERATIONS = ARITHMETIC | set(OPERATORS) | word_set("- < > ≤ ≥ plus minus times")
 
 
@@ -30,11 +35,23 @@ def _between(context: Context, top: str, bottom: str) -> str | None:
         return "of" if before in SERIES and fits else "slash"
     if bottom in ("2", "4", "8") and context.after() in ("time", "meter", "metre") and before == "in":
         return ""
-    if bottom not in SCALES or (after := context.after()) == "of":
+    may_be_date = _may_be_date(context, top, bottom)
+    if not (bottom in SCALES or may_be_date) or (after := context.after()) == "of":
         return None
-    if is_rated or after in AFTER_RATING:
+    if bottom in SCALES and (is_rated or after in AFTER_RATING):
         return "out of"
-    # "Out of" has the value of the fraction too, so it serves wherever no noun or operation follows.
+    if after == "to" and PAIR.fullmatch(context.after(2)):
+        after = context.after(3)  # what follows the range, as in "1/2 to 3/4 cup"
     ends_phrase = not after or after.lower() in AFTER_PHRASE
+    if may_be_date and ends_phrase:
+        return "slash"
+    # "Out of" has the value of the fraction too, so it serves wherever no noun or operation follows.
     is_sum = before in OPERATIONS or context.before(2) in OPERATIONS or before.isdecimal()
     return "out of" if fits and ends_phrase and not is_sum and bottom in ("5", "10") else None
+
+
+def _may_be_date(context: Context, top: str, bottom: str) -> bool:
+    """Only a cue such as "on" makes that certain. The end of a range shares the cue of its start."""
+    cue = context.at(-3 if context.before() == "to" and PAIR.fullmatch(context.before(2)) else -1)
+    has_cue = cue.pause in ("", ":") and (cue.word.lower() in BEFORE_DATE or cue.word.lower().endswith("ed"))
+    return has_cue and bool(re.fullmatch(r"\d\d?/\d\d?", context.word) and dates.numeric_date(top, bottom, None))
