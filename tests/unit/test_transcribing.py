@@ -96,6 +96,18 @@ def test_speech_with_no_pause_is_cut_where_it_is_quietest_and_none_is_lost():
     np.testing.assert_array_equal(np.concatenate([window.wave for window in windows]), wave)
 
 
+def test_a_cut_leaves_the_margin_without_which_whisper_needs_a_second_pass():
+    def cautious(words, window):
+        """Whisper takes speech in a window's last second for a sentence that goes on, and leaves it unread."""
+        if words[-1].end_s < 28.6:
+            return faithful(words, window)
+        return words[:-5], WindowEnd(-0.1, 0, resume_s=words[-6].end_s)
+
+    outputs, windows = transcribe(wave := recording([0.1] * 390)[0], cautious)
+    assert text_of(outputs) == counting(390)
+    assert (len(windows), sum(len(window.wave) for window in windows)) == (9, len(wave))
+
+
 def test_thirty_seconds_are_one_window():
     assert [len(window.wave) for window in transcribe(np.full(30 * RATE, 0.5, np.float32))[1]] == [30 * RATE]
 

@@ -16,6 +16,7 @@ from stages.speech.vad import FRAME, VoiceDetector
 from stages.streams import closing
 
 MAX_FRAMES = int(WINDOW_S / FRAME_S)
+LATEST_CUT_S = 28.5  # Whisper leaves a sentence unread if it ends later than this, which costs a second pass
 MIN_SPEECH_S = 0.09  # less than this between two long pauses is a click
 BLOCK = 512 * FRAME  # samples for each call to the detector
 LEAD_IN = 32 * FRAME  # of the block before, in place of the detector's state, so that blocks can run in parallel
@@ -67,7 +68,7 @@ def _first_window(held: Window, cutting: Cutting) -> tuple[Window | None, Window
         if len(long := np.flatnonzero(pauses >= max(frames(cutting.pause_s), 1))):
             stop = min(stop, int(spoken[long[0], 1] + min(padding, pauses[long[0]] // 2)))
     if stop > MAX_FRAMES and not is_end:
-        stop = held.best_cut(MAX_FRAMES // 2, MAX_FRAMES)
+        stop = held.best_cut(MAX_FRAMES // 2, frames(LATEST_CUT_S))
     window = held[:stop]
     return None if cutting.skips_silence and window.speech_s < MIN_SPEECH_S else window, held[stop:]
 
