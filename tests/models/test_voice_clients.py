@@ -90,7 +90,8 @@ def test_openai(api):
         caller.append(audio_of(events)[: 2000 * 48])
         caller.send("input_audio_buffer.commit")
         heard = words(caller.next(TRANSCRIBED)["transcript"])
-    assert heard[: len(words(kept))] == words(kept)
+    assert len(heard) >= len(words(kept))
+    assert sum(map(str.__ne__, heard, words(kept))) <= 1  # the speech has no seed, and Whisper may mishear a word
     assert len(heard) <= len(words(kept)) + 1
 
 
