@@ -163,6 +163,7 @@ Updated 4/5 ⇒ updated four slash five
 Posted 3/4, closes 9/10 ⇒ posted three slash four closes nine slash ten
 Deadline: 1/2. Open from 4/5 through 6/10 ⇒ deadline one slash two open from four slash five through six slash ten
 She passed 4/5 and added 1/2 cup ⇒ she passed four slash five and added one half cup
+It is staffed 24/7 after 9/11. Speed: 9/10 ⇒ it is staffed twenty four seven after nine eleven speed nine out of ten
 Away from 4/5 to 6/10 ⇒ away from four slash five to six slash ten
 Add from 1/2 to 3/4 cup ⇒ add from one half to three quarters cup
 We updated 4/5 of the files, rated 4/5 ⇒ we updated four fifths of the files rated four out of five

@@ -61,6 +61,12 @@ def numeric_date(first: str, second: str, year: str | None) -> str | None:
     return date(month, day, year) if 1 <= int(month) <= 12 and 1 <= int(day) <= 31 else None
 
 
+def short_date(word: str) -> str | None:
+    """The reading of a month and a day such as "3/14", if the word can be one."""
+    found = re.fullmatch(r"(\d\d?)/(\d\d?)", word)
+    return numeric_date(found[1], found[2], None) if found and word != "24/7" else None
+
+
 def read_day(context: Context) -> Reading:
     if not (days := DAYS.fullmatch(context.word)):
         return None
@@ -75,15 +81,13 @@ def read_day(context: Context) -> Reading:
 
 def read_short_date(context: Context) -> Reading:
     """Reads "on 3/14" as a date, and leaves "on 3/4 of them" a fraction."""
-    found = re.fullmatch(r"(\d\d?)/(\d\d?)", context.word)
-    if not found or context.at(-1).word.lower() not in DATE_CUES or context.word == "24/7":
+    if context.at(-1).word.lower() not in DATE_CUES or not (said := short_date(context.word)):
         return None
-    if numbers.is_common_fraction(found[1], found[2]) and (
+    if numbers.is_common_fraction(*context.word.split("/")) and (
         context.before().lower() == "by" or context.after() not in ("", "at", "and", "from", "in", "for", "we", "I")
     ):
         return None
-    said = numeric_date(found[1], found[2], None)
-    return [said] if said else None
+    return [said]
 
 
 def read_clock(context: Context) -> Reading:

@@ -4,6 +4,7 @@ import re
 
 from stages.speech.english import DETERMINERS, SENTENCE_STARTERS, word_set
 from stages.speech.normalizer import dates, numbers
+from stages.speech.normalizer.abbreviations import SHORTHAND
 from stages.speech.normalizer.context import Context, Reading
 from stages.speech.normalizer.symbols import ARITHMETIC, LABELS, OPERATORS
 
@@ -13,7 +14,8 @@ RATING_CUES = word_set("rated rating score scored scores marks")
 AFTER_RATING = word_set("star stars rating ratings review reviews score points overall")
 AFTER_PHRASE = SENTENCE_STARTERS - DETERMINERS - {"as"}  # but "1/10 the size" is a fraction
 SERIES = word_set("page question step part slide episode chapter lesson day week round lap attempt epoch")
-# A date may follow these, and any verb that ends in "ed".
+PAST_TENSE = re.compile(r"[^e]ed$", re.IGNORECASE)  # and not "speed"
+# A date may follow these, and a verb in the past tense.
 BEFORE_DATE = word_set(
     """date deadline meeting born sent paid held starts starting begins ends ending opens closes expires ships arrives
     effective from through thru before after"""
@@ -35,7 +37,7 @@ def _between(context: Context, top: str, bottom: str) -> str | None:
         return "of" if before in SERIES and fits else "slash"
     if bottom in ("2", "4", "8") and context.after() in ("time", "meter", "metre") and before == "in":
         return ""
-    may_be_date = _may_be_date(context, top, bottom)
+    may_be_date = _may_be_date(context)
     if not (bottom in SCALES or may_be_date) or (after := context.after()) == "of":
         return None
     if bottom in SCALES and (is_rated or after in AFTER_RATING):
@@ -50,8 +52,8 @@ def _between(context: Context, top: str, bottom: str) -> str | None:
     return "out of" if fits and ends_phrase and not is_sum and bottom in ("5", "10") else None
 
 
-def _may_be_date(context: Context, top: str, bottom: str) -> bool:
+def _may_be_date(context: Context) -> bool:
     """Only a cue such as "on" makes that certain. The end of a range shares the cue of its start."""
     cue = context.at(-3 if context.before() == "to" and PAIR.fullmatch(context.before(2)) else -1)
-    has_cue = cue.pause in ("", ":") and (cue.word.lower() in BEFORE_DATE or cue.word.lower().endswith("ed"))
-    return has_cue and bool(re.fullmatch(r"\d\d?/\d\d?", context.word) and dates.numeric_date(top, bottom, None))
+    has_cue = cue.pause in ("", ":") and (cue.word.lower() in BEFORE_DATE or PAST_TENSE.search(cue.word))
+    return bool(has_cue and context.word not in SHORTHAND and dates.short_date(context.word))
