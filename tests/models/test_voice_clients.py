@@ -67,7 +67,8 @@ def run_script(api, name, folder):
     return json.loads(run.stdout)
 
 
-def test_openai(api):
+def test_openai(api, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda _: 0)  # the voice's seed, since Whisper mishears some of its takes
     with calling(api, timeout_s=120, instructions="You are a storyteller.", max_output_tokens=80) as caller:
         caller.speak(SAID["story"], pace_s=0.1)
         events = caller.until(AUDIO)
@@ -90,8 +91,7 @@ def test_openai(api):
         caller.append(audio_of(events)[: 2000 * 48])
         caller.send("input_audio_buffer.commit")
         heard = words(caller.next(TRANSCRIBED)["transcript"])
-    assert len(heard) >= len(words(kept))
-    assert sum(map(str.__ne__, heard, words(kept))) <= 1  # the speech has no seed, and Whisper may mishear a word
+    assert heard[: len(words(kept))] == words(kept)
     assert len(heard) <= len(words(kept)) + 1
 
 
