@@ -1,5 +1,8 @@
 """Diffusers pipelines with compiled blocks, our attention kernel and CUDA graphs, against the stock ones in float32."""
 
+import copy
+import functools
+
 import diffusers
 import numpy as np
 import pytest
@@ -21,6 +24,14 @@ from tests.support.pipelines.pipeline_parity import (
     post,
     recorded_frames,
     stock_pixels,
+)
+from tests.support.pipelines.pipeline_rollouts import (
+    FLOW_GRPO,
+    VELOCITIES,
+    perturb,
+    roll_out,
+    served_for_training,
+    worst_error,
 )
 from tests.support.pipelines.traced_blocks import small_warm_up
 from tests.support.servers.in_process import serve_in_process
@@ -103,6 +114,70 @@ def test_a_controlnet_is_replayed_with_each_requests_own_image_and_scale(tmp_pat
         for index, (image, scale) in enumerate(requests):
             ours = pixels(post(api, control_image=image, controlnet_conditioning_scale=scale))
             assert np.argmin([error(ours, each) for each in expected]) == index
+
+
+def with_gguf_denoiser(folder):
+    """Returns the server's settings, and the stock pipeline with the same rounded weights."""
+    pytest.importorskip("gguf")
+    stock = load_stock(folder)
+    file = files.save_gguf(stock.transformer, folder.with_name("q8.gguf"))
+    return {"model": str(folder), "components": {"transformer": file}}, stock
+
+
+def saved_by_bitsandbytes(folder, bits):
+    """As `with_gguf_denoiser`."""
+    pytest.importorskip("bitsandbytes")
+    names, stock = ["transformer", "text_encoder_2"], load_stock(folder)
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16, f"load_in_{bits}bit": True}
+    config = diffusers.PipelineQuantizationConfig(f"bitsandbytes_{bits}bit", settings, names)
+    packed = diffusers.DiffusionPipeline.from_pretrained(folder, quantization_config=config, torch_dtype=torch.bfloat16)
+    packed.save_pretrained(saved := folder.with_name("packed"))
+    for name in names:
+        getattr(stock, name).load_state_dict(getattr(packed, name).dequantize().state_dict())
+    return {"model": str(saved)}, stock
+
+
+QUANTISED = {
+    "gguf": with_gguf_denoiser,
+    "4 bits": functools.partial(saved_by_bitsandbytes, bits=4),
+    "8 bits": functools.partial(saved_by_bitsandbytes, bits=8),
+}
+
+
+@pytest.mark.parametrize("offload", [None, "enable_cpu_offload", "enable_layerwise_offload"])
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "randn", noise_in_float32(torch.randn))
+    torch.manual_seed(0)
+    folder = tiny.save_pipeline("FluxPipeline", tmp_path / "model", **tiny.flux(num_layers=2, **WIDE_HEADS))
+    settings, stock = QUANTISED[kind](folder)
+    lora = files.random_lora(stock, {"transformer": r"\.to_v$"}, 0)
+    settings |= {"loras": {"a": files.save_peft(lora, tmp_path / "a.safetensors")}} | (
+        {offload: True} if offload else {}
+    )
+    with small_warm_up(), serve_in_process(**settings, num_gpus=1) as api:
+        for fields in ({}, {"lora": "a"}):
+            first, *later = (pixels(post(api, **fields)) for _ in range(2))
+            assert np.array_equal(first, *later)
+            files.merge(stock, lora, len(fields))
+            expected = stock_pixels(stock, **QUICK)
+            usual = error(stock_pixels(copy.deepcopy(stock).to("cuda", torch.bfloat16), **QUICK), expected)
+            print("ERR", error(first, expected), usual)
+            assert error(first, expected) <= 1.5 * usual + 0.5
+
+
+@pytest.mark.parametrize("name", VELOCITIES)
+def test_log_probabilities_match_a_recomputation_in_float32_before_and_after_an_update(name, tmp_path):
+    with small_warm_up(), served_for_training(name, tmp_path, num_gpus=1) as api:
+        before = roll_out(api, **FLOW_GRPO)
+        first = worst_error(api, before)
+        perturb(api.stock.transformer)
+        api.client.sleep()
+        api.client.update_weights(api.stock.transformer.state_dict())
+        api.client.wake()
+        after = roll_out(api, **FLOW_GRPO, generator_device="cuda")
+        print("ERR", first, worst_error(api, after), worst_error(api, before))
+        assert max(first, worst_error(api, after)) < 5e-3 < worst_error(api, before)
 
 
 @torch.no_grad()
