@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stages.contract import StageOptions
 from stages.execution.offload import DeviceBuffer, DeviceLock, LayerPrefetcher, PinnedWeights
 from stages.execution.streams import release_cached_memory
-from stages.execution.upload import move_module
+from stages.execution.upload import move_module, move_to_host
 
 
 def _tensors(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
@@ -45,6 +45,7 @@ class OffloadManager:
         """Takes charge of a module that has just been loaded."""
         self._modules.update(module.modules())
         if self.deferred:
+            move_to_host(module)
             self.pending.append(module)
         else:
             move_module(module, self.device)

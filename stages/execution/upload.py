@@ -24,6 +24,15 @@ def move_module(module: nn.Module, device: torch.device) -> None:
     module.to(device)
 
 
+def move_to_host(module: nn.Module) -> None:
+    """The libraries load a checkpoint that bitsandbytes has quantised straight to the GPU. Its scales stay there."""
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if tensor.is_cuda:
+            tensor.data = tensor.data.cpu()
+            if getattr(tensor, "CB", None) is not None:  # an 8-bit layer computes with this second reference
+                vars(tensor)["CB"] = tensor
+
+
 def move_tensor(tensor: Tensor, device: torch.device) -> Tensor:
     """As `tensor.to(device)`."""
     if not (device.type == "cuda" and tensor.is_cpu and tensor.is_contiguous()):

@@ -11,8 +11,10 @@ from torch._dynamo.utils import counters
 
 from stages.checkpoint import Checkpoint
 from stages.contract import StageOptions
+from stages.execution.offload_manager import OffloadManager
 from stages.execution.runtime import Runtime
 from stages.models.generic.compiling.cuda_graphs import GraphedPasses
+from tests.support.api_client import wait_until
 from tests.support.pipelines import pipeline_files as files
 from tests.support.pipelines import tiny_pipelines as tiny
 from tests.support.pipelines.pipeline_parity import (
@@ -155,6 +157,8 @@ def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, 
     settings |= {"loras": {"a": files.save_peft(lora, tmp_path / "a.safetensors")}} | (
         {offload: True} if offload else {}
     )
+    weights, add = [], OffloadManager.add
+    monkeypatch.setattr(OffloadManager, "add", lambda own, model: (add(own, model), weights.extend(model.parameters())))
     with small_warm_up(), serve_in_process(**settings, num_gpus=1) as api:
         for fields in ({}, {"lora": "a"}):
             first, *later = (pixels(post(api, **fields)) for _ in range(2))
@@ -164,6 +168,8 @@ def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, 
             usual = error(stock_pixels(copy.deepcopy(stock).to("cuda", torch.bfloat16), **QUICK), expected)
             print("ERR", error(first, expected), usual)
             assert error(first, expected) <= 1.5 * usual + 0.5
+        if offload == "enable_cpu_offload":
+            wait_until(lambda: not any(each.untyped_storage().nbytes() for each in weights))
 
 
 @pytest.mark.parametrize("name", VELOCITIES)

@@ -22,6 +22,7 @@ from stages.families import open_model
 from stages.models import glm_image
 from stages.models.generic.messages import Ending
 from stages.models.generic.running import turns
+from stages.models.generic.running.dit import PipelineStage
 from tests.support.api_client import (
     EDITS,
     GENERATIONS,
@@ -193,6 +194,16 @@ def test_a_cancelled_request_frees_its_thread(flux):
         assert threads()
     wait_until(lambda: not in_flight(flux) and not threads())
     assert batched_steps(flux, "dit") < before + 200
+
+
+def test_a_prompt_is_encoded_during_the_last_step_of_the_request_that_is_two_ahead(flux, monkeypatch):
+    released, seen = [], []
+    start, release = PipelineStage.start, PipelineStage.release
+    monkeypatch.setattr(PipelineStage, "start", lambda *args: (seen.append(len(released)), start(*args)))
+    monkeypatch.setattr(PipelineStage, "release", lambda *args: (released.append(True), release(*args)))
+    post(flux, n=8, num_inference_steps=10).raise_for_status()
+    assert len(seen) == 8
+    assert seen[-1] <= 5
 
 
 @pytest.mark.parametrize(("stage", "outputs"), [("text_encoder", 0), ("dit", 1), ("dit", 2), ("vae", 0)])

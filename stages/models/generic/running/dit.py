@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 @dataclass(kw_only=True, eq=False)
 class PipelineJob(Job):
     message: PipelineCall
-    session: Session | None = None
 
 
 class PipelineStage(TorchStage[PipelineJob]):
@@ -48,7 +47,7 @@ class PipelineStage(TorchStage[PipelineJob]):
         for model in (*pipelines.denoisers, *pipelines.controlnets.values()):
             intercept_forward(model)
         self._compiles = bool(repeated)
-        self.sessions: set[Session] = set()
+        self.sessions: dict[PipelineJob, Session] = {}
         self.encoders = ThreadPoolExecutor(2)
         self._last_step: torch.cuda.Event | None = None
         self._saved: list[tuple[nn.Module, dict[str, Any]]] = []
@@ -80,8 +79,13 @@ class PipelineStage(TorchStage[PipelineJob]):
         return len(self.sessions) < (1 if self.pipelines.unsplit_reason else MAX_STARTED)
 
     def starts_early(self, job: PipelineJob) -> bool:
-        """The next request's prompt is encoded while this one is denoised, unless starting it would switch weights."""
-        return len(self.sessions) == 1 and not self.pipelines.unsplit_reason and self.updater.has(job.message.weights)
+        """The next request's prompt is encoded while this one is denoised, unless starting it would switch weights.
+
+        A job whose last step is on the GPU does not count. So the encoder has work for the time between that step and
+        the VAE's first kernel.
+        """
+        denoising = sum(session.steps < each.total for each, session in self.sessions.items())
+        return denoising <= 1 and not self.pipelines.unsplit_reason and self.updater.has(job.message.weights)
 
     def start(self, job: PipelineJob) -> None:
         if self.pipelines.unsplit_reason:  # inner pipelines use the checkpoint's schedulers, and not copies
@@ -89,22 +93,21 @@ class PipelineStage(TorchStage[PipelineJob]):
                 intercept_steps(scheduler)
         call = job.message
         kind = RolloutRun if call.rollout else PreviewingRun if call.previews else PipelineRun
-        job.session = Session(lambda own: kind(call, self.pipelines, self.runtime, own).run(), call.seed, self.runtime)
-        job.skipped = job.session.skipped
-        self.sessions.add(job.session)
+        session = Session(lambda own: kind(call, self.pipelines, self.runtime, own).run(), call.seed, self.runtime)
+        self.sessions[job], job.skipped = session, session.skipped
 
     def step(self, jobs: Sequence[PipelineJob]) -> None:
         for job in jobs:
-            session = job.session
-            assert session is not None
+            session = self.sessions[job]
             self.use_weights(job.message.weights)
             try:
                 session.advance(job.input_queue.popleft() if session.waiting_for else None)
             except BadRequest as error:  # if it were raised, a replica with several ranks would end
                 job.fail(error)
                 continue
-            self._wait_for_last_step()
             job.needs_input = session.waiting_for is not None
+            if not job.needs_input:  # a call to another stage goes out at once
+                self._wait_for_last_step()
             job.done = job.total if session.coroutine.finished else min(session.steps, job.total - 1)
             for output in (*session.outputs, *filter(None, [session.waiting_for])):
                 job.outputs.append(
@@ -113,9 +116,8 @@ class PipelineStage(TorchStage[PipelineJob]):
             session.outputs.clear()
 
     def release(self, job: PipelineJob) -> None:
-        if job.session:
-            job.session.coroutine.close()
-            self.sessions.discard(job.session)
+        if session := self.sessions.pop(job, None):
+            session.coroutine.close()
         # A pipeline that changes its models undoes that at the end of its call, which a cancelled call never reaches.
         if self._saved:
             self.updater.unload_loras()
@@ -125,7 +127,7 @@ class PipelineStage(TorchStage[PipelineJob]):
 
     def close(self) -> None:
         while self.sessions:
-            self.sessions.pop().coroutine.close()
+            self.sessions.popitem()[1].coroutine.close()
 
     def _run_on_pipeline_thread(self, work: Callable[[], None]) -> None:
         Session(lambda _: work(), 0, self.runtime).advance(None)
