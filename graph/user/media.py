@@ -13,7 +13,8 @@ from pydantic import WithJsonSchema
 from graph.media.pictures import MAX_PIXELS, read_picture
 from graph.media.uploads import Uploads
 from stages.errors import BadRequest, GenerationFailed
-from stages.flow.png import COLOUR_TYPES, encode_png
+from stages.flow.image_file import encode_image_file
+from stages.flow.png import COLOUR_TYPES
 from stages.messages import Pixels
 from stages.sizes import Size, Sizes
 
@@ -56,12 +57,9 @@ def file_type(data: bytes) -> tuple[str, str]:
 def encode_picture(image: Image.Image, kind: str = "png", quality: int = 100) -> bytes:
     if image.mode == "F" or (image.mode.startswith("I") and (kind, image.mode) != ("png", "I;16")):
         raise GenerationFailed(f"a picture in the mode {image.mode} cannot be sent as {kind}; scale it to L or RGB")
-    if kind == "png" and image.mode in COLOUR_TYPES:
-        return encode_png(image)
-    if kind != "png" or image.mode not in ("1", "P", "I;16"):
+    if kind != "png" or image.mode not in (*COLOUR_TYPES, "1", "P", "I;16"):
         image = image.convert("RGBA" if image.has_transparency_data and kind != "jpeg" else "RGB")
-    image.save(buffer := io.BytesIO(), kind, quality=quality)
-    return buffer.getvalue()
+    return encode_image_file(image, kind, quality)
 
 
 async def read_pictures(uploads: Uploads, given: Sequence[tuple[str, Any]]) -> list[Image.Image]:

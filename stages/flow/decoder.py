@@ -1,6 +1,5 @@
 """The base class of VAE stages, which decode latents to an image file of exactly the requested size."""
 
-import io
 from abc import abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from stages.contract import Job, StageOptions
-from stages.flow.png import encode_png
+from stages.flow.image_file import encode_image_file
 from stages.messages import DecodeRequest, Encoding, Latents, Picture
 from stages.runtime import TorchStage
 from stages.sizes import Frame, Size
@@ -36,10 +35,7 @@ def encode_image(image: Image.Image, request: DecodeRequest) -> Picture:
     image, encoding = fit_to_frame(image, request.frame), request.encoding
     if encoding.format == "raw":
         return Picture(image.tobytes())
-    if encoding.format == "png":
-        return Picture(encode_png(image), request.latents.preview)
-    image.save(buffer := io.BytesIO(), encoding.format, quality=encoding.quality)
-    return Picture(buffer.getvalue(), request.latents.preview)
+    return Picture(encode_image_file(image, encoding.format, encoding.quality), request.latents.preview)
 
 
 class PictureDecoder(TorchStage[DecodeJob]):

@@ -1,7 +1,6 @@
 """Turns a request's pixels into a pipeline's inputs, and a pipeline's result into the file that was asked for."""
 
 import copy
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from PIL import Image
 
 from stages.arrays import host_copy
 from stages.flow.decoder import fit_to_frame
-from stages.flow.png import encode_png
+from stages.flow.image_file import encode_image_file
 from stages.messages import Picture, Pixels
 from stages.models.generic.messages import Delivery, PipelineCall
 from stages.requests.video import Video
@@ -74,14 +73,11 @@ def _picture(image: Image.Image, delivery: Delivery) -> Picture:
     if delivery.flagged:
         notices.append("The model's safety checker flagged an image, and replaced it.")
     image = fit_to_frame(image, frame)
-    if encoding.format == "png":
-        data = encode_png(image)
-    elif encoding.format == "raw":
+    if encoding.format == "raw":
         data = image.convert("RGBA" if encoding.keeps_alpha and image.mode == "RGBA" else "RGB").tobytes()
     else:
         image = image.convert("RGB") if encoding.format == "jpeg" else image
-        image.save(buffer := io.BytesIO(), encoding.format, quality=encoding.quality)
-        data = buffer.getvalue()
+        data = encode_image_file(image, encoding.format, encoding.quality)
     return Picture(data, delivery.preview, notice=" ".join(notices) or None, flagged=delivery.flagged)
 
 
