@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from graph.storage.db.server_store import checkpoint_id
 from stagegraph.__main__ import main
+from stagegraph.client import Client, ServerError
 from stages.errors import BadSetup
 from stages.families import open_model
 from tests.support.mock_hub import mock_hub
@@ -88,6 +89,22 @@ def test_a_gguf_denoiser_with_a_lora_and_a_vae_from_another_folder(tmp_path):
     assert distance(plain, stock_pixels(stock, **QUICK)) <= 1
     files.merge(stock, lora, 1)
     assert distance(styled, stock_pixels(stock, **QUICK)) <= 1 < distance(styled, plain)
+
+
+def test_a_single_file_takes_a_live_lora_and_sleeps_but_refuses_weight_updates(base, tuned, tmp_path):
+    file = files.save_single_file(tuned, tmp_path / "tuned.safetensors")
+    lora = files.random_lora(tuned, {"unet": "to_v"}, 0)
+    added = {"name": "style", "source": files.save_peft(lora, tmp_path / "style.safetensors")}
+    settings = {"base_model": str(base), "admin_key": "secret", "allowed_model_dirs": [str(tmp_path)]}
+    with serve_in_process(model=file, **settings) as api:
+        client = Client(str(api.base_url), admin_key="secret")
+        api.post("/v1/admin/loras", json=added, headers={"authorization": "Bearer secret"}).raise_for_status()
+        client.sleep()
+        with pytest.raises(ServerError, match="model: takes no weight updates"):
+            client.update_weights(tuned.unet.state_dict())
+        client.wake()
+        files.merge(tuned, lora, 1)
+        assert distance(pixels(post(api, lora="style")), stock_pixels(tuned, **QUICK)) <= 1
 
 
 @pytest.mark.long

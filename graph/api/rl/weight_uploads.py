@@ -46,8 +46,10 @@ class Update:
 
     async def add(self, index: int, path: Path, field: str) -> int:
         """A bucket that is sent again takes the place of the first."""
+        if not (names := await self.versions.names()).shapes:
+            raise BadRequest("model", "takes no weight updates: its denoiser is a single file, or was saved quantised")
         with reporting_full_disk():
-            bucket = await asyncio.to_thread(self._import_file, path, await self.versions.names(), field)
+            bucket = await asyncio.to_thread(self._import_file, path, names, field)
         if not self.open or self._committing:
             self.versions.drop(bucket.files)
             raise Conflict("the update was committed or dropped while this bucket was arriving")

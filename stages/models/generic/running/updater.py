@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
 from stages.messages import LoraFiles, Weights
 from stages.models.generic.compiling.loras import CompiledUpdater, linear_layers
@@ -44,14 +43,13 @@ class PipelineUpdater:
             if pipelines.stages[name] == stage
         }
         self.main = self.updaters.get(str(layout.denoiser))
-        if self.main and options.store and ((own := layout.components[str(layout.denoiser)]).file or own.is_quantised):
-            raise BadSetup(
-                "admin_key: weight updates need a denoiser from a folder, and one that is not saved quantised"
-            )
+        denoiser = layout.components.get(str(layout.denoiser))
+        self._takes_updates = bool(denoiser and not (denoiser.file or denoiser.is_quantised))
 
     @property
     def shapes(self) -> Mapping[str, Sequence[int]]:
-        return self.main.shapes if self.main else {}
+        """The weights that an update may replace."""
+        return self.main.shapes if self.main and self._takes_updates else {}
 
     def has(self, weights: Weights) -> bool:
         """Whether `adopt` would change nothing."""
