@@ -29,8 +29,8 @@ def move_to_host(module: nn.Module) -> None:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if tensor.is_cuda:
             tensor.data = tensor.data.cpu()
-            if getattr(tensor, "CB", None) is not None:  # an 8-bit layer computes with this second reference
-                vars(tensor)["CB"] = tensor
+        if getattr(tensor, "CB", None) is not None:  # an 8-bit layer computes with this second reference
+            vars(tensor)["CB"] = tensor
 
 
 def move_tensor(tensor: Tensor, device: torch.device) -> Tensor:

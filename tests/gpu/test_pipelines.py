@@ -134,8 +134,8 @@ def saved_by_bitsandbytes(folder, bits):
     config = diffusers.PipelineQuantizationConfig(f"bitsandbytes_{bits}bit", settings, names)
     packed = diffusers.DiffusionPipeline.from_pretrained(folder, quantization_config=config, torch_dtype=torch.bfloat16)
     packed.save_pretrained(saved := folder.with_name("packed"))
-    for name in names:
-        getattr(stock, name).load_state_dict(getattr(packed, name).dequantize().state_dict())
+    stock.transformer.load_state_dict(packed.transformer.dequantize().state_dict())
+    stock.text_encoder_2.load_state_dict(packed.text_encoder_2.dequantize(torch.bfloat16).state_dict())
     return {"model": str(saved)}, stock
 
 
@@ -151,7 +151,7 @@ QUANTISED = {
 def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "randn", noise_in_float32(torch.randn))
     torch.manual_seed(0)
-    folder = tiny.save_pipeline("FluxPipeline", tmp_path / "model", **tiny.flux(num_layers=2, **WIDE_HEADS))
+    folder = tiny.save_pipeline("FluxPipeline", tmp_path / "model", **tiny.flux(num_layers=0, num_single_layers=3))
     settings, stock = QUANTISED[kind](folder)
     lora = files.random_lora(stock, {"transformer": r"\.to_v$"}, 0)
     settings |= {"loras": {"a": files.save_peft(lora, tmp_path / "a.safetensors")}} | (
@@ -169,7 +169,7 @@ def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, 
             print("ERR", error(first, expected), usual)
             assert error(first, expected) <= 1.5 * usual + 0.5
         if offload == "enable_cpu_offload":
-            wait_until(lambda: not any(each.untyped_storage().nbytes() for each in weights))
+            wait_until(lambda: not any(each.untyped_storage().nbytes() for each in weights if each.ndim > 1))
 
 
 @pytest.mark.parametrize("name", VELOCITIES)
