@@ -151,7 +151,9 @@ def test_a_component_can_be_left_out(tmp_path):
     [
         ("a.ckpt", ["a"], "a pickle is never read"),
         ("lora.safetensors", ["lora_unet_a.lora_up.weight"], "does not recognise the model in lora.safetensors"),
-        ("fp8.safetensors", ["model.diffusion_model.a.scale_weight"], "quantised with scales that diffusers does not"),
+        ("fp8.safetensors", ["model.diffusion_model.a.scale_weight"], "quantised in a format that is not supported"),
+        ("int8.safetensors", ["a.weight", "a.comfy_quant"], "quantised in a format that is not supported"),
+        ("packed.safetensors", ["a.entropack_quant_state"], "quantised in a format that is not supported"),
     ],
 )
 def test_a_file_that_would_not_load_right_is_refused(tmp_path, name, keys, words):

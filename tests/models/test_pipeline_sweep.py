@@ -68,7 +68,7 @@ def check_options(folder, info, case, scratch):
             reply = api.post("/v1/rollouts", json=fields | {"quality": "lossless"})
             assert reply.status_code == 200, reply.text
             rollouts = Rollouts.parse(reply.content)
-            assert distance(np.asarray(rollouts.image[0].permute(1, 2, 0), int), plain) <= 1
+            assert distance(np.asarray(rollouts.image[0].permute(1, 2, 0), int), plain[..., :3]) <= 1
     if "quantization" in info.dit_settings:
         with (
             serve_in_process(model=str(folder), family="diffusers", quantization="fp8") as api,

@@ -339,6 +339,8 @@ def test_the_ingress_needs_no_torch(flux):
         ("model_index.json", {"_class_name": "NextPipeline"}, "the installed diffusers does not have"),
         ("model_index.json", {"vae": ["transformers", "Trainer"]}, "not a class that a component can have"),
         ("model_index.json", {"_class_name": "StableAudioPipeline"}, "StableAudioPipeline makes only audio"),
+        ("model_index.json", {"_class_name": "QwenImageLayeredPipeline"}, "makes several layers"),
+        ("model_index.json", {"_class_name": "LLaDA2Pipeline"}, "makes text"),
         ("model_index.json", {"_class_name": "FluxControlPipeline"}, "needs a control image"),
         ("text_encoder/config.json", {"attn_implementation": "acme/kernel"}, "names a kernel"),
         ("text_encoder/config.json", {"configuration_files": ["config.1.0.0.json"]}, "or further files"),
@@ -348,6 +350,8 @@ def test_the_ingress_needs_no_torch(flux):
             "only .safetensors",
         ),
         ("vae/config.json", {"quantization_config": {"quant_method": "gguf"}}, "is saved quantised"),
+        ("transformer/config.json", {"quantization_config": {"quant_method": "entropack"}}, "is saved quantised"),
+        ("text_encoder/config.json", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised"),
         ("text_encoder/model.safetensors.index.json", {"weight_map": {"a": "a.bin"}}, "only .safetensors files"),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Any
 from stages.contract import Stages
 from stages.messages import ImageRequest, Picture, Pixels
 from stages.models.generic.facts import FRAME_COUNT_NAMES, FRAME_RATE_NAMES
-from stages.models.generic.info import DIT, VAE, Signature, VideoInfo
+from stages.models.generic.info import DIT, VAE, Signature, VideoInfo, image_name, with_schedules
 from stages.models.generic.messages import Answer, Delivery, Ending, PipelineCall, RemoteCall
 from stages.requests.video import Video, VideoRequest
 
@@ -60,15 +60,17 @@ def _call(
     options = {name: signature.arguments[name].checked(name, value) for name, value in request.options.items()}
     general = {"prompt": request.prompt, "num_inference_steps": request.steps, **request.frame.canvas._asdict(), **own}
     general |= {"output_type": "pil"} | ({signature.guidance_name: request.guidance} if signature.guidance_name else {})
+    general = {name: value for name, value in general.items() if name in signature.defaults}
     return PipelineCall(
         class_name=signature.class_name,
         scheduler=options.pop("scheduler", None),
         flow_shift=None if "flow_shift" in signature.defaults else options.pop("flow_shift", None),
         guider_scale=None if signature.guidance_name or signature.guidance is None else request.guidance,
-        arguments={name: value for name, value in general.items() if name in signature.defaults} | options,
+        arguments=with_schedules(general | options, signature.defaults),
         steps=len(options.get("sigmas") or options.get("timesteps") or range(request.steps)),
         seed=request.seed,
         delivery=delivery,
+        image_name=image_name(signature.defaults),
         control_name=signature.control_name,
         weights=request.weights,
         lossless=request.lossless,

@@ -1,11 +1,12 @@
 """What the ingress knows of a pipeline: its sizes, and the arguments of each way to call it. Imports no torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from stages.errors import BadRequest
+from stages.models.generic.facts import FRAME_COUNT_NAMES, REFERENCE_LISTS
 from stages.requests.fields import option_value
 from stages.requests.image_fields import MAX_PROMPT
 from stages.sizes import Size, Sizes
@@ -93,6 +94,27 @@ class Signature:
     def redraws_source(self) -> bool:
         """Whether the result lies over its input image pixel for pixel, and does not only refer to it."""
         return "strength" in self.defaults or "mask_image" in self.defaults or "height" not in self.defaults
+
+
+def image_name(parameters: Collection[str]) -> str:
+    """The parameter for a request's images. In a video pipeline, references are not the first frame."""
+    is_usual = any(name in parameters for name in ("image", *FRAME_COUNT_NAMES))
+    return "image" if is_usual else next((name for name in REFERENCE_LISTS if name in parameters), "image")
+
+
+def image_argument(name: str, images: list[Any], *, as_list: bool = False) -> dict[str, Any]:
+    return {name: [images] if name in REFERENCE_LISTS else images if as_list else images[0]} if images else {}
+
+
+def with_schedules(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds a value for each argument whose default the pipeline would refuse beside these steps or this CFG scale."""
+    steps, added = arguments.get("num_inference_steps", 0), dict[str, Any]()
+    if scales := defaults.get("guidance_schedule"):  # one for each of the default steps
+        stretched = [scales[math.ceil(step * len(scales) / steps) - 1] for step in range(1, steps + 1)]
+        added["guidance_schedule"] = None if "guidance_scale" in arguments else stretched
+    if "intermediate_timesteps" in defaults and steps != defaults["num_inference_steps"]:
+        added["intermediate_timesteps"] = None
+    return {**added, **arguments}
 
 
 class VideoSizes(Sizes):

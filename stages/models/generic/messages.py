@@ -51,6 +51,7 @@ class PipelineCall:
     seed: int
     delivery: Delivery
     images: Sequence[Pixels] = ()
+    image_name: str = "image"  # the parameter that takes them
     as_list: bool = False  # the pipeline takes several images, and so wants even one in a list
     mask: Pixels | None = None  # white where the image is to change
     fit_images: bool = False  # the images are to be laid on the canvas exactly where the result is cut from it

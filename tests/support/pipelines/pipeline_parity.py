@@ -59,6 +59,8 @@ def load_stock(folder):
     else:
         pipeline = diffusers.ModularPipeline.from_pretrained(str(folder))
         pipeline.load_components()
+        if getattr(pipeline, "prompt_upsampler", True) is None:
+            pipeline._blocks.sub_blocks.pop("prompt_upsampler")
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -136,6 +138,8 @@ def served_pixels(api, requests):
 def cancelled_request(api, fields, *, video):
     """A long request, which is cancelled at the end of the block. Without Ray, that takes a stream or a job."""
     long = {"num_inference_steps": LONG_STEPS, "seed": 99} | ({"strength": 1} if "strength" in fields else {})
+    if "num_inference_steps" not in fields:
+        long = {"sigmas": np.linspace(1, 0, LONG_STEPS + 1).tolist(), "seed": 99}
     route, body = as_request(fields | long, video=video)
     if video:
         job = api.post("/v1/videos", json=body)

@@ -5,6 +5,7 @@ import inspect
 import diffusers
 import torch
 
+from stages.models.generic.info import image_name
 from tests.support.pipelines.pipeline_parity import load_stock, noise_image, stock_pixels
 
 REQUESTS = (
@@ -19,6 +20,8 @@ def requests_for(signature, mode, case):
         fields, size = request | case.fields, tuple(map(int, request["size"].split("x")))
         if signature.guidance is not None:
             fields[signature.guidance_name or "guidance_scale"] = 2.5 + index
+        if "num_inference_steps" not in signature.defaults:
+            del fields["num_inference_steps"]
         if mode != "text":
             fields["image"] = noise_image(*size if signature.redraws_source else (64, 64), seed=index)
         if mode == "mask":
@@ -49,5 +52,9 @@ def reference(stock, signature, fields):
         fields["max_area"] = width * height
     if "height" not in signature.defaults:
         del fields["size"]
+    if (name := image_name(signature.defaults)) != "image" and "image" in fields:
+        fields[name] = [[fields.pop("image")]]
+    if "guidance_schedule" in signature.defaults:  # its default has 45 steps at 7, and then 3 at 3
+        fields["guidance_schedule"] = [7.0] * (fields["num_inference_steps"] - 1) + [3.0]
     torch.manual_seed(fields["seed"] + 2**62)  # for what a pipeline samples without its generator
     return stock_pixels(stock, **fields)

@@ -19,6 +19,12 @@ HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1}
 CHANNELS = {"in_channels": 4, "out_channels": 4}
 CHAT = "{% for m in messages %}{{ m.content if m.content is string else m.content[0].text }}{% endfor %}"
 
+VISION_MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+VISION_CHAT = (
+    "{% for m in messages %}{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
+    "{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endfor %}"
+)
+
 
 def tokenizer(longest=512, **more):
     alphabet = ["<s>", "<pad>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -54,6 +60,34 @@ def qwen_vl(kind, layers=2):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
     language = DECODER | {"num_hidden_layers": layers, "rope_parameters": rope}
     return text(kind(kind.config_class(text_config=language, vision_config=vision)))
+
+
+def qwen_with_processor(kind=t.Qwen3VLForConditionalGeneration, layers=2):
+    """The processor needs torchvision."""
+    parts = qwen_vl(kind, layers)
+    words, config = parts["tokenizer"], parts["text_encoder"].config
+    words.add_tokens(VISION_MARKS, True)
+    ids = words.convert_tokens_to_ids(VISION_MARKS)
+    config.vision_start_token_id, config.vision_end_token_id, config.image_token_id, config.video_token_id = ids
+    images = t.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size, min_pixels=32**2, max_pixels=2048**2)
+    if kind is t.Qwen3VLForConditionalGeneration:
+        return parts | {"processor": t.Qwen3VLProcessor(images, words, t.Qwen3VLVideoProcessor(), VISION_CHAT)}
+    return parts | {"processor": t.Qwen2VLProcessor(images, words, t.Qwen2VLVideoProcessor(), VISION_CHAT)}
+
+
+def mistral(kind, layers=2):
+    language = DECODER | {"model_type": "mistral", "num_hidden_layers": layers}
+    return text(kind(t.Mistral3Config(text_config=language, vision_config=LAYERS | {"model_type": "pixtral"})))
+
+
+def with_final_norm(parts):
+    """Some pipelines take the last hidden states before this norm. With weights of one, that would hardly show."""
+    parts["text_encoder"].get_decoder().norm.weight.data.normal_()
+    return parts
+
+
+def without(parts, *names):
+    return {name: part for name, part in parts.items() if name not in names}
 
 
 def image_vae(kind=d.AutoencoderKL, levels=2, latent_channels=4, **more):
@@ -136,14 +170,78 @@ def chroma():
     return t5() | flow_matching(d.ChromaTransformer2DModel(**FLUX, **sizes))
 
 
-def klein():
-    """Its pipeline reads the statistics of the VAE's batch norm, and the encoder's layers 9, 18 and 27."""
-    vae = image_vae(d.AutoencoderKLFlux2)
+def flux2_vae(levels=2):
+    """Pipelines read the statistics of its batch norm."""
+    vae = image_vae(d.AutoencoderKLFlux2, levels)
     vae.bn.running_mean.normal_()
     vae.bn.running_var.uniform_(0.5, 2)
-    sizes = FLUX | {"joint_attention_dim": 3 * WIDTH, "axes_dims_rope": (4, 4, 4, 4), "guidance_embeds": False}
-    encoder = t.Qwen3ForCausalLM(t.Qwen3Config(**DECODER | {"num_hidden_layers": 28}))
-    return text(encoder) | flow_matching(d.Flux2Transformer2DModel(**sizes), vae, use_dynamic_shifting=True)
+    return vae
+
+
+FLUX2 = FLUX | {"joint_attention_dim": 3 * WIDTH, "axes_dims_rope": (4, 4, 4, 4)}
+
+
+def klein():
+    """Its pipeline reads the encoder's layers 9, 18 and 27."""
+    vae, encoder = flux2_vae(), t.Qwen3ForCausalLM(t.Qwen3Config(**DECODER | {"num_hidden_layers": 28}))
+    denoiser = d.Flux2Transformer2DModel(**FLUX2, guidance_embeds=False)
+    return text(encoder) | flow_matching(denoiser, vae, use_dynamic_shifting=True)
+
+
+def flux2():
+    parts = mistral(t.Mistral3ForConditionalGeneration, layers=31)
+    parts["tokenizer"] = t.PixtralProcessor(t.PixtralImageProcessor(), parts["tokenizer"], chat_template=CHAT)
+    return parts | flow_matching(d.Flux2Transformer2DModel(**FLUX2), flux2_vae(), use_dynamic_shifting=True)
+
+
+def flux3():
+    """Its pipeline reads eight of the encoder's layers, and has a second model rewrite the prompt."""
+    encoder, rewriter = qwen_with_processor(layers=33), qwen_with_processor()
+    parts = {"text_encoder": encoder["text_encoder"], "tokenizer": encoder["processor"]}
+    parts |= {"prompt_upsampler": rewriter["text_encoder"], "prompt_upsampler_processor": rewriter["processor"]}
+    denoiser = d.Flux3Transformer2DModel(**FLUX2 | {"joint_attention_dim": 8 * WIDTH}, cond_in_channels=16)
+    return parts | flow_matching(denoiser, flux2_vae(levels=4), use_dynamic_shifting=True)
+
+
+IDEOGRAM = HEADS | {"in_channels": 16, "intermediate_size": 16, "adaln_dim": 8, "llm_features_dim": 13 * WIDTH}
+IDEOGRAM |= {"mrope_section": (4, 2, 2)}
+
+
+def ideogram4():
+    """Its pipeline reads 13 of the encoder's 36 layers."""
+    first, second = (d.Ideogram4Transformer2DModel(**IDEOGRAM) for _ in range(2))
+    return qwen_vl(t.Qwen3VLModel, 36) | flow_matching(first, flux2_vae()) | {"unconditional_transformer": second}
+
+
+def ideogram46():
+    parts = flow_matching(d.Ideogram46Transformer2DModel(**IDEOGRAM, ref_in_channels=64), flux2_vae())
+    return with_final_norm(qwen_vl(t.Qwen3VLModel, 36)) | parts | {"min_image_side": 32}
+
+
+def ernie_image():
+    """`pe` rewrites the prompt, and samples its tokens without the pipeline's generator."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_layers": 1, "ffn_hidden_size": 16, "text_in_dim": WIDTH}
+    denoiser = d.ErnieImageTransformer2DModel(in_channels=16, out_channels=16, rope_axes_dim=(4, 6, 6), **sizes)
+    for weights in denoiser.parameters():  # some begin as zeros
+        weights.data.normal_(std=0.2)
+    rewriter = {"pe": t.Ministral3ForCausalLM(t.Ministral3Config(**DECODER)), "pe_tokenizer": tokenizer(16)}
+    return mistral(t.Mistral3Model) | flow_matching(denoiser, flux2_vae()) | rewriter
+
+
+def longcat():
+    parts = qwen_with_processor(t.Qwen2_5_VLForConditionalGeneration)
+    parts["text_processor"] = parts.pop("processor")
+    denoiser = d.LongCatImageTransformer2DModel(**FLUX | {"in_channels": 64}, pooled_projection_dim=WIDTH)
+    return parts | flow_matching(denoiser, image_vae(levels=4, latent_channels=16, shift_factor=0.1))
+
+
+def anima():
+    denoiser = d.CosmosTransformer3DModel(
+        **CHANNELS, **HEADS, text_embed_dim=WIDTH, adaln_lora_dim=4, max_size=(4, 32, 32), extra_pos_embed_type=None
+    )
+    conditioner = d.AnimaTextConditioner(WIDTH, WIDTH, WIDTH, 1, 2, target_vocab_size=272, min_sequence_length=16)
+    parts = llm(t.Qwen3Model) | {"t5_tokenizer": tokenizer(), "text_conditioner": conditioner}
+    return parts | flow_matching(denoiser, wan_vae(d.AutoencoderKLQwenImage))
 
 
 def z_image():
@@ -159,6 +257,19 @@ def qwen_image():
         in_channels=16, out_channels=4, joint_attention_dim=WIDTH, axes_dims_rope=(4, 6, 6), **HEADS
     )
     return qwen_vl(t.Qwen2_5_VLForConditionalGeneration) | flow_matching(denoiser, wan_vae(d.AutoencoderKLQwenImage))
+
+
+def qwen_image_edit():
+    return qwen_image() | qwen_with_processor(t.Qwen2_5_VLForConditionalGeneration)
+
+
+def qwen_image_21():
+    """Its images have an alpha channel."""
+    statistics = {"latents_mean": [0.1] * 4, "latents_std": [1.5] * 4}
+    vae = d.AutoencoderKLQwenImage21(4, 4, z_dim=4, dim_mult=[1] * 5, num_res_blocks=1, **statistics)
+    denoiser = d.QwenImage21Transformer2DModel(**CHANNELS, **HEADS, context_in_dim=WIDTH, axes_dims_rope=(4, 6, 6))
+    encoder = without(with_final_norm(qwen_with_processor()), "tokenizer")
+    return encoder | flow_matching(denoiser, vae, use_dynamic_shifting=True)
 
 
 def krea2():
@@ -327,6 +438,18 @@ def hunyuan_video():
     return llm(t.LlamaModel) | clip("_2") | flow_matching(denoiser, vae)
 
 
+def hunyuan_video_15():
+    ratios = {"spatial_compression_ratio": 4, "temporal_compression_ratio": 2}
+    channels = {"downsample_match_channel": False, "upsample_match_channel": False}
+    vae = d.AutoencoderKLHunyuanVideo15(
+        latent_channels=4, block_out_channels=(16, 16), layers_per_block=1, **ratios, **channels
+    )
+    sizes = {"num_refiner_layers": 1, "text_embed_dim": WIDTH, "text_embed_2_dim": WIDTH, "image_embed_dim": 8}
+    denoiser = d.HunyuanVideo15Transformer3DModel(9, 4, rope_axes_dim=(4, 6, 6), target_size=32, **HEADS, **sizes)
+    encoder = qwen_vl(t.Qwen2_5_VLForConditionalGeneration, 3)["text_encoder"].get_decoder()
+    return text(encoder) | t5("_2") | flow_matching(denoiser, vae) | {"guider": d.ClassifierFreeGuidance()}
+
+
 def animatediff():
     adapter = d.MotionAdapter(
         block_out_channels=(8, 8), motion_layers_per_block=1, motion_norm_num_groups=2, motion_num_attention_heads=2
@@ -335,13 +458,8 @@ def animatediff():
 
 
 def minimax_h3():
-    """Its pipeline reads the encoder's layer 50. Its processor needs torchvision."""
-    parts = qwen_vl(t.Qwen3VLForConditionalGeneration, layers=51)
-    words, config = parts["tokenizer"], parts["text_encoder"].config
-    words.add_tokens(marks := ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"], True)
-    ids = words.convert_tokens_to_ids(marks)
-    config.vision_start_token_id, config.vision_end_token_id, config.image_token_id, config.video_token_id = ids
-    processor = t.Qwen3VLProcessor(t.Qwen2VLImageProcessor(patch_size=16), words, t.Qwen3VLVideoProcessor())
+    """Its pipeline reads the encoder's layer 50."""
+    parts = qwen_with_processor(layers=51)
     sizes = {"hidden_size": 24, "num_refiner_layers": 1, "ffn_dim": 32, "in_channels": 4, "audio_in_channels": 8}
     sizes |= {"text_dim": WIDTH, "freq_dim": 8, "time_embed_hidden_dim": 24, "time_embed_dim": 16, "rope_freq_dim": 2}
     video = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4, "decoder_num_layers": 1}
@@ -354,13 +472,21 @@ def minimax_h3():
         return {"latent_channels": channels, "latents_mean": [0.1] * channels, "latents_std": [1.5] * channels}
 
     return parts | {
-        "processor": processor,
         "transformer": d.MiniMaxH3Transformer3DModel(**HEADS, **sizes),
         "vae": d.AutoencoderKLMiniMaxH3(**video, **latents(4)),
         "audio_vae": d.AutoencoderKLMiniMaxH3Audio(**audio, **latents(8)),
         "scheduler": d.MiniMaxH3Scheduler(),
         "audio_scheduler": d.MiniMaxH3Scheduler(),
     }
+
+
+def p_image():
+    """Without the prompt upsampler, since the pipeline checks the form of its answer."""
+    parts = without(minimax_h3(), "audio_vae") | qwen_with_processor()
+    parts |= {name: d.MiniMaxH3Scheduler(shift_provided_sigmas=False) for name in ("scheduler", "audio_scheduler")}
+    parts["vae"] = d.AutoencoderKLPImageOSS.from_config(parts["vae"].config)
+    connector = d.PImageOSSTextConnector((1, 2), WIDTH, WIDTH)
+    return parts | {"text_connector": connector, "reference_min_pixels": 64**2, "vision_pixels": 64**2}
 
 
 @dataclass(frozen=True)
@@ -372,6 +498,7 @@ class Case:
 
 
 NO_BINS, FRAMES = {"use_resolution_binning": False}, {"num_frames": 9}
+VISION, SMALL_REFERENCES = ("torchvision",), {"output_resolution": 64, "negative_prompt": "blur"}
 CASES = {
     "StableDiffusionPipeline": Case("Stable Diffusion", lambda: stable_diffusion() | safety_checker(2)),
     "StableDiffusionInpaintPipeline": Case("Stable Diffusion", lambda: stable_diffusion(in_channels=9)),
@@ -388,11 +515,25 @@ CASES = {
     "FluxFillPipeline": Case("FLUX.1", lambda: flux(in_channels=48, out_channels=16)),
     "FluxModularPipeline": Case("FLUX.1", flux),
     "Flux2KleinPipeline": Case("FLUX.2 klein", klein, {"max_sequence_length": 32}),
+    "Flux2KleinKVPipeline": Case("FLUX.2 klein", klein, {"max_sequence_length": 32}),
+    "Flux2Pipeline": Case("FLUX.2", flux2, {"max_sequence_length": 256}, VISION),
+    "Flux3ModularPipeline": Case("FLUX.3", flux3, {"max_new_tokens": 8}, VISION),
     "ChromaPipeline": Case("Chroma", chroma),
     "ZImagePipeline": Case("Z-Image", z_image),
-    "ZImageModularPipeline": Case("Z-Image", z_image),
+    "ZImageModularPipeline": Case("Z-Image", z_image, {"negative_prompt": "blur"}),
     "QwenImagePipeline": Case("Qwen-Image", qwen_image, {"negative_prompt": "blur"}),
+    "QwenImageModularPipeline": Case("Qwen-Image", qwen_image),
+    "QwenImageEditPlusPipeline": Case("Qwen-Image", qwen_image_edit, {"negative_prompt": "blur"}, VISION),
+    "QwenImage21Pipeline": Case("Qwen-Image 2.1", qwen_image_21, SMALL_REFERENCES, VISION),
+    "QwenImage21ModularPipeline": Case("Qwen-Image 2.1", qwen_image_21, SMALL_REFERENCES, VISION),
     "Krea2Pipeline": Case("Krea 2", krea2),
+    "Ideogram4Pipeline": Case("Ideogram 4", ideogram4, {"max_sequence_length": 64}),
+    "Ideogram46Pipeline": Case("Ideogram 4.6", ideogram46, needs=("cv2",)),
+    "Ideogram46ModularPipeline": Case("Ideogram 4.6", ideogram46, needs=("cv2",)),
+    "PImageOSSModularPipeline": Case("P-Image", p_image, needs=VISION),
+    "ErnieImagePipeline": Case("ERNIE-Image", ernie_image),
+    "LongCatImagePipeline": Case("LongCat-Image", longcat, {"enable_prompt_rewrite": False}, VISION),
+    "AnimaModularPipeline": Case("Anima", anima),
     "PixArtAlphaPipeline": Case("PixArt", pixart, NO_BINS | {"clean_caption": False}),
     "PixArtSigmaPipeline": Case("PixArt", pixart, NO_BINS | {"clean_caption": False}),
     "SanaPipeline": Case("Sana", sana, NO_BINS | {"complex_human_instruction": ["Draw:"]}),
@@ -403,6 +544,7 @@ CASES = {
     "OvisImagePipeline": Case("Ovis-Image", ovis),
     "WanPipeline": Case("Wan 2.2", wan_2_2, FRAMES | {"guidance_scale_2": 2.0}),
     "WanImageToVideoPipeline": Case("Wan 2.2", lambda: wan_2_2(in_channels=12), FRAMES, ("ftfy",)),
+    "Wan22ModularPipeline": Case("Wan 2.2", wan_2_2, FRAMES | {"negative_prompt": "blur"}, ("ftfy",)),
     "SkyReelsV2DiffusionForcingPipeline": Case(
         "SkyReels-V2", lambda: wan(d.SkyReelsV2Transformer3DModel), FRAMES, ("ftfy",)
     ),
@@ -411,8 +553,9 @@ CASES = {
     "CogVideoXPipeline": Case("CogVideoX", cogvideox, FRAMES),
     "CogVideoXImageToVideoPipeline": Case("CogVideoX", lambda: cogvideox(in_channels=8), FRAMES),
     "HunyuanVideoPipeline": Case("HunyuanVideo", hunyuan_video, FRAMES | {"max_sequence_length": 512}),
+    "HunyuanVideo15Pipeline": Case("HunyuanVideo 1.5", hunyuan_video_15, FRAMES),
     "AnimateDiffPipeline": Case("AnimateDiff", animatediff, {"num_frames": 4}),
-    "MiniMaxH3ModularPipeline": Case("MiniMax-H3", minimax_h3, {"num_frames": 124}, ("torchvision",)),
+    "MiniMaxH3ModularPipeline": Case("MiniMax-H3", minimax_h3, {"num_frames": 124}, VISION),
 }
 
 

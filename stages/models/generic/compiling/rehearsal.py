@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_map_only
 from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
 from stages.models.generic import facts
-from stages.models.generic.info import DIT, TEXT_ENCODER, VAE, Mode
+from stages.models.generic.info import DIT, TEXT_ENCODER, VAE, Mode, image_argument, image_name, with_schedules
 from stages.models.generic.loading import defaults, modes
 from stages.models.generic.loading.errors import quiet
-from stages.models.generic.loading.pipelines import Pipelines
-from stages.models.generic.loading.weightless import CALLER
+from stages.models.generic.loading.pipelines import Pipelines, skip_prompt_rewriter
+from stages.models.generic.loading.weightless import CALLER, config_flags
 
 PROMPT = "a lighthouse at dusk"
 LONG_PROMPT = ", ".join([PROMPT] * 10)
@@ -64,7 +64,8 @@ class Rehearsal:
         if (self.stage, home) == (TEXT_ENCODER, DIT) or (home == VAE and path == "decode"):
             raise Finished
         method = operator.attrgetter(path.replace("__call__", "forward"))(self.pipelines.components[name])
-        return method.__wrapped__(*args, **kwargs)
+        with config_flags(self.pipelines.main, kwargs):
+            return method.__wrapped__(*args, **kwargs)
 
     def denoise(self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return forward(*args, **kwargs)
@@ -80,15 +81,17 @@ class Rehearsal:
         # Some pipelines would choose a size of their own.
         inputs |= {"max_area": math.prod(self.size), "_auto_resize": False, "use_resolution_binning": False}
         if mode != "text":
-            inputs |= {"image": Image.new("RGB", self.size, "grey"), "strength": 1.0}
+            inputs |= image_argument(image_name(parameters), [Image.new("RGB", self.size, "grey")]) | {"strength": 1.0}
         if mode == "mask":
             inputs["mask_image"] = Image.new("RGB", self.size, "white")
         few = dict.fromkeys(facts.FRAME_COUNT_NAMES, defaults.frame_grid(self.pipelines.main) * (LATENT_FRAMES - 1) + 1)
         for frames in (few, {}) if few.keys() & parameters.keys() else ({},):
             pipeline = self.pipelines.copy(class_name)
+            skip_prompt_rewriter(pipeline)  # it would refuse the zeros that `generate` gives here
+            arguments = {name: value for name, value in (inputs | frames).items() if name in parameters}
             try:
                 with contextlib.suppress(Finished), quiet():
-                    pipeline(**{name: value for name, value in (inputs | frames).items() if name in parameters})
+                    pipeline(**with_schedules(arguments, {name: each.default for name, each in parameters.items()}))
                 return
             except Exception as error:  # a request's own arguments may still work
                 failure = f"{type(error).__name__}: {error}"

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from stages.models.generic import facts
-from stages.models.generic.info import Mode, VideoInfo, VideoSizes
+from stages.models.generic.info import Mode, VideoInfo, VideoSizes, image_argument, image_name
 from stages.models.generic.loading.errors import explained, quiet
 from stages.models.generic.loading.modes import served_classes
 from stages.models.generic.loading.pipelines import Pipelines
@@ -35,8 +35,8 @@ def dry_run(pipelines: Pipelines, name: str, mode: Mode, side: int | None = None
         return {}
     image = Image.new("RGB", (side or 256,) * 2)
     inputs: dict[str, Any] = {"prompt": "a cat", "generator": torch.Generator(), "height": side, "width": side}
-    inputs |= {"image": None if mode == "text" else image, "mask_image": image}
     parameters = pipelines.parameters(name)
+    inputs |= image_argument(image_name(parameters), [] if mode == "text" else [image]) | {"mask_image": image}
     with explained(name), quiet(), torch.random.fork_rng([]):
         try:
             pipeline(**{key: value for key, value in inputs.items() if key in parameters and value is not None})
@@ -59,7 +59,7 @@ def usual_arguments(pipelines: Pipelines) -> dict[str, Any]:
     name = pipelines.layout.kind.__name__
     stated = {key: each.default for key, each in pipelines.parameters(name).items()}
     worked_out = dry_run(pipelines, name, next(iter(served_classes(pipelines)))) or {}
-    return stated | worked_out | facts.DEFAULTS.get(name, {})
+    return stated | worked_out | next((each for kind, each in facts.DEFAULTS.items() if kind.match(name)), {})
 
 
 def usual_size(pipelines: Pipelines) -> Size:
@@ -73,10 +73,13 @@ def sizes_of(pipelines: Pipelines, mode: Mode, usual: dict[str, Any], *, is_vide
     processors = (getattr(pipeline, key, None) for key in ("image_processor", "video_processor"))
     multiples = [first_int(getattr(each, "config", None), ("vae_scale_factor",)) or 1 for each in processors]
     base = math.lcm(factor * (_last(config.get("patch_size")) or 1), *multiples, 2 if is_video else 1)
-    # The pipeline's own check may ask for more. An odd multiple of a grid is on no coarser one.
-    grids = (base << doublings for doublings in range(6))
-    grid = next((each for each in grids if dry_run(pipelines, name, mode, (256 // each | 1) * each) is not None), base)
 
+    def keeps_to(grid: int) -> bool:
+        """The pipeline may refuse a side, or round it down. An odd multiple of a grid is on no coarser one."""
+        numbers = dry_run(pipelines, name, mode, side := (256 // grid | 1) * grid)
+        return numbers is not None and numbers.get("height") != side - grid
+
+    grid = next(filter(keeps_to, (base << doublings for doublings in range(6))), base)
     default = _default_size(pipelines, usual)
     sides = min(max(grid, 16), *default), max(MAX_SIDE, *default)
     kind = VideoSizes if is_video else Sizes

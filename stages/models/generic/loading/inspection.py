@@ -1,7 +1,7 @@
 """Describes a pipeline for the ingress, from its signature and from dry runs. It loads no weights."""
 
+import importlib.util
 import inspect
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from stages.models.generic import facts
 from stages.models.generic.info import DIT, MAX_CONTROLS, Argument, Mode, PipelineInfo, Signature
 from stages.models.generic.loading import blocks, controlnets, signatures, source
 from stages.models.generic.loading.defaults import dry_run, first_int, sizes_of, usual_arguments, video_info
-from stages.models.generic.loading.layout import Layout
+from stages.models.generic.loading.layout import ONLY_LIBRARIES, Layout
 from stages.models.generic.loading.modes import own_modes, served_classes
 from stages.models.generic.loading.pipelines import Pipelines, is_scheduler
 from stages.requests.image_fields import MAX_SOURCES
@@ -40,6 +40,8 @@ def inspect_pipeline(checkpoint: Checkpoint) -> PipelineInfo:
         raise BadSetup(f"model: {name} needs {', '.join(needed)}, which no request can give")
     if "prompt" not in parameters:
         raise BadSetup(f"model: {name} takes no prompt, and only pipelines that take one are served")
+    if pipelines.layout.is_modular and getattr(pipeline, "requires_safety_checker", False):
+        raise BadSetup(f"model: {name} needs a safety checker from another library; {ONLY_LIBRARIES}")
 
     modes = own_modes(pipeline, parameters)
     found: dict[Mode, Signature] = {}
@@ -50,7 +52,7 @@ def inspect_pipeline(checkpoint: Checkpoint) -> PipelineInfo:
         try:
             found[mode] = _signature(pipelines, class_name, mode)
         except BadSetup as error:
-            if mode in modes:
+            if mode == modes[0]:
                 raise
             unavailable[mode] = str(error).removeprefix("model: ")
 
@@ -77,7 +79,7 @@ def _dit_settings(pipelines: Pipelines) -> tuple[str, ...]:
     if denoisers and all(map(blocks.block_lists, denoisers)):
         settings += ["quantization", "attention_quantization", "enable_layerwise_offload"]
     if denoisers and not pipelines.unsplit_reason:
-        if all(map(blocks.skippable_blocks, denoisers)):
+        if all(map(blocks.skippable_blocks, denoisers)) and "scheduler" in pipelines.components:
             settings += ["cache_backend", "cache_config"]
         usable = (each for each in denoisers if not facts.BROKEN_PLANS.search(type(each).__name__))
         has_plans = sum(bool(getattr(each, "_cp_plan", None)) for each in usable) == len(denoisers)
@@ -87,12 +89,13 @@ def _dit_settings(pipelines: Pipelines) -> tuple[str, ...]:
 
 
 def _latents_per_pixel(pipelines: Pipelines) -> float | None:
-    """Rollouts need Euler steps of a flow, and an `encode_prompt` that names what it returns."""
+    """Rollouts need Euler steps of a flow, and an `encode_prompt` that returns `prompt_embeds` by that name."""
     pipeline = pipelines.main
     scheduler, vae = getattr(pipeline, "scheduler", None), getattr(pipeline, "vae", None)
     if pipelines.unsplit_reason or vae is None or not signatures.is_plain_flow(scheduler):
         return None
-    if not hasattr(pipeline, "encode_prompt") or not source.returned_names(type(pipeline).encode_prompt):
+    returns = source.returned_names(type(pipeline).encode_prompt) if hasattr(pipeline, "encode_prompt") else {}
+    if not any("prompt_embeds" in names for names in returns.values()):
         return None
     channels = first_int(vae.config, ("latent_channels", "z_dim"))
     return channels and channels / (first_int(pipeline, facts.SPATIAL_FACTORS) or 1) ** 2
@@ -114,8 +117,9 @@ def _controlled(pipelines: Pipelines, controlnet: str) -> dict[Mode, Signature]:
 
 def _refuse_by_name(layout: Layout) -> None:
     name = layout.kind.__name__
-    if re.search(r"Audio|Music|AceStep", name):
-        raise BadSetup(f"model: {name} makes only audio, and audio pipelines are not supported")
+    for pattern, result in facts.OTHER_RESULTS.items():
+        if pattern.search(name):
+            raise BadSetup(f"model: {name} makes {result}")
     for pattern, needed in facts.NEEDS_OTHER_INPUT.items():
         if pattern.search(name):
             raise BadSetup(f"model: {name} is not served, since it needs {needed}")
@@ -130,6 +134,8 @@ def _makes_video(pipeline: Any, parameters: dict[str, signatures.Parameter]) -> 
 def _signature(pipelines: Pipelines, name: str, mode: Mode, controlnets: tuple[str, ...] = ()) -> Signature:
     pipeline = pipelines.template(name, controlnets)
     parameters = pipelines.parameters(name, controlnets)
+    if mode != "text" and facts.EDITS_WITH_OPENCV.search(name) and not importlib.util.find_spec("cv2"):
+        raise BadSetup(f"model: {name} needs a package for edits; run: pip install opencv-python-headless")
     if not controlnets:
         dry_run(pipelines, name, mode)
     defaults = {key: each.default if signatures.is_plain(each.default) else None for key, each in parameters.items()}
@@ -161,6 +167,9 @@ def _signature(pipelines: Pipelines, name: str, mode: Mode, controlnets: tuple[s
 
     most = MAX_SOURCES if facts.SEVERAL_IMAGES.search(name) and mode == "image" else 1
     steps = defaults.get("num_inference_steps")
+    if sigmas := next(filter(None, (defaults.get("sigmas"), *map(pipeline.config.get, facts.FIXED_SCHEDULES))), None):
+        steps = sum(map(bool, sigmas))  # some end with a zero, which is no step
+        defaults.pop("num_inference_steps", None)
     return Signature(
         class_name=name,
         defaults=defaults,

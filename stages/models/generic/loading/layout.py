@@ -6,7 +6,7 @@ Every class is looked up in diffusers or transformers. Nothing that the checkpoi
 import importlib.util
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,8 @@ PIPELINE_MODULES = {
 # Of the classes that have no weights, these kinds may be components.
 HELPERS = re.compile(r"Tokenizer|Processor|FeatureExtractor|Scheduler|Guidance")
 NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+# ComfyUI's scaled formats, EntroPack's and others. Unless it is told the format, diffusers drops the scales.
+SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|comfy_quant|quant_map|entropack_quant_state)$")
 ONLY_LIBRARIES = "only diffusers' and transformers' own classes are loaded"
 
 
@@ -56,7 +58,7 @@ class Component:
     @property
     def is_quantised(self) -> bool:
         is_gguf = self.file is not None and self.file.files[0].endswith(".gguf")
-        return is_gguf or bool(self.checkpoint.read(f"{self.folder}/config.json").get("quantization_config"))
+        return is_gguf or any(_quantizations(self.checkpoint.read(f"{self.folder}/config.json")))
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,11 @@ class Layout:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Layout":
-        index = next((found for name in INDEX_FILES if (found := checkpoint.read(name, required=False))), None)
-        if index is None:
+        indexes = [found for name in INDEX_FILES if (found := checkpoint.read(name, required=False))]
+        if not indexes:
             raise BadSetup(f"model: {checkpoint.source} has no model_index.json, so it is not a diffusers pipeline")
+        # Beside a modular index, the classic one may be meant for another library, and name a class of its own.
+        index = max(indexes, key=lambda each: str(each.get("_class_name")) in dir(diffusers))
         kind = _find_class("diffusers", index.get("_class_name"), "the pipeline")
         if not issubclass(kind, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
             raise BadSetup(f"model: {kind.__name__} is not a pipeline")
@@ -207,7 +211,7 @@ def _find_class(library: Any, name: Any, role: str) -> Any:
 def _check_config(checkpoint: Checkpoint, folder: str) -> None:
     """Refuses whatever would make the libraries read a pickle, or fetch code or other weights."""
     where, config = _where(checkpoint, folder), checkpoint.read(f"{folder}/config.json")
-    if quantization := config.get("quantization_config"):
+    for quantization in _quantizations(config):
         if not isinstance(quantization, dict) or quantization.get("quant_method") != "bitsandbytes":
             raise BadSetup(f"model: {where} is saved quantised, and of such folders only bitsandbytes' are read")
         if not importlib.util.find_spec("bitsandbytes"):
@@ -223,10 +227,25 @@ def _check_weights(checkpoint: Checkpoint, folder: str) -> None:
     checkpoint.check_weights(folder)
     if not checkpoint.dummy and not checkpoint.weight_files(folder):
         raise BadSetup(f"model: {_where(checkpoint, folder)} has no .safetensors weights, and a pickle is never read")
+    is_local = checkpoint.revision is None and not checkpoint.dummy
+    if is_local and not any(_quantizations(checkpoint.read(f"{folder}/config.json"))):
+        for file in checkpoint.weight_files(folder):  # one may have been copied in from ComfyUI's folders
+            refuse_scales(file, checkpoint.shapes(file))
+
+
+def refuse_scales(file: str, keys: Iterable[str]) -> None:
+    if scale := next(filter(SCALES.search, keys), None):
+        raise BadSetup(f"model: {file} is quantised in a format that is not supported, with scales in {scale!r:.80}")
 
 
 def _where(checkpoint: Checkpoint, folder: str) -> str:
     return checkpoint.source if folder == ROOT else f"{folder} of {checkpoint.source}"
+
+
+def _quantizations(config: Any) -> Iterator[Any]:
+    """transformers also reads the one in a config's text part."""
+    for key, value in config.items() if isinstance(config, dict) else ():
+        yield from [value] if key == "quantization_config" and value else _quantizations(value)
 
 
 def _names_kernel(config: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, get_args
 import diffusers
 
 from stages.models.generic import facts
-from stages.models.generic.info import Mode
+from stages.models.generic.info import Mode, image_name
 from stages.models.generic.loading import signatures
 from stages.models.generic.loading.pipelines import Pipelines
 
@@ -23,12 +23,12 @@ def served_classes(pipelines: Pipelines) -> dict[Mode, str]:
 def own_modes(pipeline: Any, parameters: dict[str, signatures.Parameter]) -> list[Mode]:
     """A modular pipeline picks its workflow by the inputs that it is given. A classic one has one purpose."""
     is_modular = isinstance(pipeline, diffusers.ModularPipeline)
-    if "image" not in parameters:
+    if (image := image_name(parameters)) not in parameters:
         return ["text"]
     if "mask_image" in parameters and not is_modular:
         return ["mask"]
     modes: list[Mode] = ["image", "mask"] if "mask_image" in parameters else ["image"]
-    needs_image = parameters["image"].required or facts.NEEDS_IMAGE.search(type(pipeline).__name__)
+    needs_image = parameters[image].required or facts.NEEDS_IMAGE.search(type(pipeline).__name__)
     return modes if needs_image else ["text", *modes]
 
 

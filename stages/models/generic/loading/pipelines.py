@@ -11,6 +11,7 @@ from transformers import CLIPTextModel
 
 from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
+from stages.models.generic import facts
 from stages.models.generic.info import DIT
 from stages.models.generic.loading import clip_prompts, prompts, signatures, single_file, weightless
 from stages.models.generic.loading.errors import explained, quiet
@@ -42,7 +43,7 @@ class Pipelines:
                 self.controlnets[name] = _load_model("controlnet", component, runtime, stage, DIT)
         if layout.denoiser and (scheduler := self.components.get("scheduler")) is not None:
             self.components["scheduler"] = single_file.marked_scheduler(scheduler, layout.components[layout.denoiser])
-        if runtime.options.vae_use_tiling:
+        if runtime.options.vae_use_tiling or type(self.components.get("vae")).__name__ in facts.TILED_VAES:
             self._enable_tiling()
         self.tokenizers = prompts.guard_tokenizers(self.components)
         self._template = functools.lru_cache(MAX_TEMPLATES)(self._build)
@@ -91,6 +92,8 @@ class Pipelines:
             # It gets no entries of components, from which it would import whatever library they name.
             pipeline = kind(modular_config_dict=dict(self.layout.settings))
             pipeline.register_components(**self.components)
+            if facts.PROMPT_REWRITER not in self.components:
+                skip_prompt_rewriter(pipeline)
         else:
             parameters = inspect.signature(kind).parameters
             given = {name: None for name, each in parameters.items() if each.default is each.empty and name != "kwargs"}
@@ -112,6 +115,12 @@ class Pipelines:
 
 def is_scheduler(value: Any) -> bool:
     return isinstance(value, SchedulerMixin)
+
+
+def skip_prompt_rewriter(pipeline: Any) -> None:
+    if isinstance(pipeline, diffusers.ModularPipeline):
+        pipeline._blocks = pipeline.blocks  # a copy
+        pipeline._blocks.sub_blocks.pop(facts.PROMPT_REWRITER, None)
 
 
 def _load_model(name: str, component: Component, runtime: Runtime, stage: str | None, home: str) -> Any:

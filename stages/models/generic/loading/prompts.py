@@ -57,7 +57,7 @@ def _has_no_prompt(record: logging.LogRecord) -> bool:
 def _guarded(kind: Any) -> type:
     def call(self: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(chunk := text[0] if isinstance(text, list) and text else text, Chunk):
-            return self.pad({"input_ids": [chunk.ids]}, "max_length", self.model_max_length, return_tensors="pt")
+            return kind.pad(self, {"input_ids": [chunk.ids]}, "max_length", self.model_max_length, return_tensors="pt")
         if kwargs.get("truncation") and _current.get(None):
             limit, special = kwargs.get("max_length") or self.model_max_length, kwargs.get("add_special_tokens", True)
             for each in filter(lambda each: isinstance(each, str), text if isinstance(text, list) else [text]):
@@ -66,7 +66,15 @@ def _guarded(kind: Any) -> type:
                     _report_cut(_field_of(each), count, limit)
         return kind.__call__(self, text, *args, **kwargs)
 
-    return subclass(kind, {"__call__": call})
+    def pad(self: Any, encoded: Any, *args: Any, **kwargs: Any) -> Any:
+        """Some pipelines cut the tokens themselves, and then pad them."""
+        rows = encoded.get("input_ids", ()) if isinstance(encoded, dict) else ()
+        is_full = any(isinstance(row, list) and len(row) == kwargs.get("max_length") for row in rows)
+        if is_full and _current.get(None) is not None:
+            check_length([self], kwargs["max_length"])
+        return kind.pad(self, encoded, *args, **kwargs)
+
+    return subclass(kind, {"__call__": call, "pad": pad})
 
 
 def _field_of(text: str) -> str:

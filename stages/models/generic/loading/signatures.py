@@ -9,19 +9,26 @@ from typing import Any
 
 import diffusers
 
-from stages.models.generic.facts import FRAME_COUNT_NAMES, FRAME_RATE_NAMES, KEEPS_ESTIMATE, RETURNS_ESTIMATE
+from stages.models.generic.facts import (
+    ARGUMENT_TYPES,
+    FRAME_COUNT_NAMES,
+    FRAME_RATE_NAMES,
+    KEEPS_ESTIMATE,
+    RETURNS_ESTIMATE,
+)
 from stages.models.generic.info import TYPE_NAMES, Argument
 
 # The flow sets these from the request's general fields.
 GENERAL = {"prompt", "height", "width", "num_inference_steps", "max_area", *FRAME_COUNT_NAMES, *FRAME_RATE_NAMES}
 # These concern the caller's process, the batch or a tensor, whatever their annotations say.
 HIDDEN = re.compile(
-    r"^_|^callback|^output_|^return_|^num_\w+_per_prompt$|^batch_size$|embeds|latents$|image$|video$|path$"
+    r"^_|^callback|^output_type$|^return_dict$|^num_\w+_per_prompt$|^batch_size$|embeds|latents$|image$|video$|path$"
 )
 # By the first pattern that matches. They keep a request from asking for unbounded work.
 LIMITS = {
     r"^strength$": (0, 1),
-    r"_steps$": (0, 200),
+    r"_steps(_list)?$": (0, 200),
+    r"resolution$": (32, 2048),
     r"^max_sequence_length$": (1, 4096),
     r"seed$": (0, 2**63 - 1),
     r"": (-16384, 16384),
@@ -41,7 +48,11 @@ def parameters_of(pipeline: Any) -> dict[str, Parameter]:
         made = {each.name for each in blocks.intermediate_outputs}  # one block may require what another makes
         inputs = (each for each in blocks.inputs if each.name)
         return {
-            each.name: Parameter(each.type_hint, each.default, each.required and each.name not in made)
+            each.name: Parameter(
+                each.type_hint if each.type_hint not in (None, list) else _usual_type(each.name),
+                each.default,
+                each.required and each.default is None and each.name not in made,
+            )
             for each in inputs
         }
     try:
@@ -106,11 +117,17 @@ def shift_key(scheduler: Any) -> str | None:
     return "flow_shift" if config.get("use_flow_sigmas") else "shift" if "shift" in config else None
 
 
+def _usual_type(name: str) -> Any:
+    return next((kind for pattern, kind in ARGUMENT_TYPES.items() if pattern.fullmatch(name)), None)
+
+
 def _argument(parameter: Parameter) -> Argument | None:
     """None if no plain value fits. A default shows the type too, where the annotation is absent or too narrow."""
     annotation, default = parameter.annotation, parameter.default
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     forms = [*(typing.get_args(annotation) if is_union else [annotation]), type(default)]
+    if isinstance(default, list | tuple) and default:
+        forms.append(types.GenericAlias(type(default), (type(default[0]), ...)))
     if choices := [
         each for form in forms if typing.get_origin(form) is typing.Literal for each in typing.get_args(form)
     ]:

@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import inspect
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +20,11 @@ from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
 from stages.models.generic import facts
 from stages.models.generic.loading.errors import explained, quiet
-from stages.models.generic.loading.layout import Component, Layout
+from stages.models.generic.loading.layout import Component, Layout, refuse_scales
 
 # How the keys begin in a file that holds more than a denoiser.
 VAE_KEYS = ("first_stage_model.", "vae.")
 ENCODER_KEYS = ("cond_stage_model.", "conditioner.", "text_encoders.")
-# ComfyUI's scaled 8-bit and 4-bit formats. diffusers would load the values and drop their scales.
-SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|comfy_quant|quant_map)$")
 EXPERT_FILE = re.compile(r"(high|low)[-_]?noise", re.IGNORECASE)  # Wan 2.2's, which have Wan 2.1's keys
 # Empty tensors by which an SD or SDXL fine-tune says how it was trained, and what they mean for its scheduler.
 SCHEDULER_MARKS: dict[str, dict[str, Any]] = {
@@ -66,7 +63,7 @@ def read_header(file: Checkpoint) -> dict[str, torch.Tensor]:
             shapes = {each.name: tuple(map(int, reversed(each.shape))) for each in tensors}
         else:
             shapes = file.shapes(name)
-    _refuse_scales(name, shapes)
+    refuse_scales(name, shapes)
     return {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
 
 
@@ -87,17 +84,12 @@ def read_model(component: Component, runtime: Runtime) -> nn.Module:
     assert file is not None
     path, config = file.file(*file.files), component.checkpoint.path(component.folder)
     stored = load_gguf_checkpoint(path) if path.suffix == ".gguf" else load_file(path)
-    _refuse_scales(path.name, stored)
+    refuse_scales(path.name, stored)
     with quiet():
         model: nn.Module = _convert(kind, stored, path, {"config": str(config), "torch_dtype": runtime.dtype})
     if missing := [name for name, values in model.state_dict().items() if values.is_meta]:
         raise BadSetup(f"model: {path.name} lacks {len(missing)} weights of a {kind.__name__}, such as {missing[0]}")
     return model
-
-
-def _refuse_scales(name: str, keys: Iterable[str]) -> None:
-    if scale := next(filter(SCALES.search, keys), None):
-        raise BadSetup(f"model: {name} is quantised with scales that diffusers does not read, such as {scale!r:.80}")
 
 
 def _convert(kind: Any, stored: dict[str, Any], path: Path, options: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ SETTER = re.compile(r"_?(set|enable|disable|register|clear|reset|load|unload|fus
 SAMPLER = re.compile(r"generate|rand|sample|multinomial|normal|uniform|bernoulli|dropout")
 # These change a model under whatever name the pipeline holds it.
 MODEL_SETTERS = ("set_attn_processor", "set_processor", "register_forward_hook", "register_forward_pre_hook")
+PIPELINE_PACKAGES = ("diffusers.pipelines.", "diffusers.modular_pipelines.")
 HOLDERS = ("self", "components")  # what a classic pipeline's methods, and a modular one's blocks, call the pipeline
 
 
@@ -24,11 +25,11 @@ def shared_state(kind: Any, models: Collection[str]) -> str | None:
                 return f"it calls another pipeline, {name}"
             if isinstance(node, ast.Call) and name.endswith(".from_unet2d"):
                 return "it builds its denoiser from the weights of two components"
-        functions = list(_reachable(kind, "__call__", set()))
+        # `encode_prompt` runs beside the encoders, so it may change them, unless it needs the VAE too.
+        needs_vae = any("self.vae." in ast.unparse(tree) for tree in _reachable(kind, "encode_prompt", set()))
+        functions = list(_reachable(kind, "__call__", set() if needs_vae else {getattr(kind, "encode_prompt", None)}))
     else:
-        functions = [
-            _parse(each) for block in _blocks(kind) for each in vars(block).values() if inspect.isfunction(each)
-        ]
+        functions = [tree for block in _blocks(kind) for tree in _reachable(block, "__call__", set())]
     for node in (node for function in functions for node in ast.walk(function)):
         if isinstance(node, ast.Attribute):
             path = ast.unparse(node).split(".")
@@ -56,16 +57,26 @@ def returned_names(function: Any) -> dict[int, list[str]]:
     return found
 
 
-def _reachable(kind: type, name: str, seen: set[str]) -> Iterator[ast.AST]:
-    """A method, and all that it uses through `self`, apart from those that every pipeline has."""
-    method = getattr(kind, name, None)
-    if name in seen or not inspect.isfunction(method) or method is getattr(diffusers.DiffusionPipeline, name, None):
+def _reachable(kind: type, name: str, seen: set[Any], scope: dict[str, Any] | None = None) -> Iterator[ast.AST]:
+    """A method, or a function of that scope, and all the methods and helper functions that it uses.
+
+    Those that every pipeline has are left out.
+    """
+    method = getattr(kind, name, None) if scope is None else scope[name]
+    if not inspect.isfunction(method) or method in seen or method is getattr(diffusers.DiffusionPipeline, name, None):
         return
-    seen.add(name)
+    seen.add(method)
     yield (tree := _parse(method))
+    names = inspect.unwrap(method).__globals__
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
             yield from _reachable(kind, node.attr, seen)
+        elif isinstance(node, ast.Name) and _is_helper(names.get(node.id)):
+            yield from _reachable(kind, node.id, seen, names)
+
+
+def _is_helper(value: Any) -> bool:
+    return inspect.isfunction(value) and value.__module__.startswith(PIPELINE_PACKAGES)
 
 
 def _blocks(block: Any) -> Iterator[type]:

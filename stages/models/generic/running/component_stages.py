@@ -21,7 +21,7 @@ from stages.models.generic.info import TEXT_ENCODER, VAE
 from stages.models.generic.loading import prompts, source
 from stages.models.generic.loading.blocks import residual_blocks
 from stages.models.generic.loading.pipelines import Pipelines
-from stages.models.generic.loading.weightless import NoWeights
+from stages.models.generic.loading.weightless import NoWeights, config_flags
 from stages.models.generic.messages import Answer, Ending, RemoteCall
 from stages.models.generic.running.deferred import apply_operations
 from stages.models.generic.running.media import encode_file, rounding_on_device
@@ -91,7 +91,7 @@ class ComponentStage(TorchStage[CallJob]):
         generator = (
             random.active(self.runtime.device) if _may_sample(pipeline, call.target) else contextlib.nullcontext()
         )
-        with self._cast(call), generator:
+        with self._cast(call), config_flags(pipeline, kwargs), generator:
             result = operator.attrgetter(call.target)(pipeline)(*args, **kwargs)
         if call.target.endswith(".decode") and not _first_tensor(result).isfinite().all():
             raise FloatingPointError("the model gave values that are not finite")

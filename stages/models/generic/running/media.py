@@ -13,6 +13,7 @@ from stages.arrays import host_copy
 from stages.flow.decoder import fit_to_frame
 from stages.flow.image_file import encode_image_file
 from stages.messages import Picture, Pixels
+from stages.models.generic.info import image_argument
 from stages.models.generic.messages import Delivery, PipelineCall
 from stages.requests.video import Video
 from stages.sizes import Frame, Size
@@ -24,9 +25,8 @@ def image_arguments(call: PipelineCall) -> dict[str, Any]:
         whole = Image.fromarray(pixels)
         return _on_canvas(whole, call.delivery.frame) if call.fit_images else whole
 
-    images = [*map(image, call.images)]
     controls = [_on_canvas(Image.fromarray(each), call.delivery.frame) for each in call.control_images]
-    arguments: dict[str, Any] = {"image": images if call.as_list else images[0]} if images else {}
+    arguments = image_argument(call.image_name, [*map(image, call.images)], as_list=call.as_list)
     if call.control_name:
         arguments[call.control_name] = controls if len(controls) > 1 else controls[0]
     return arguments | ({} if call.mask is None else {"mask_image": image(call.mask)})

@@ -113,7 +113,9 @@ def check_request(signature: Signature, request: ImageRequest | VideoRequest) ->
     if signature.guidance is None and request.guidance != 1:
         raise BadRequest("guidance_scale", f"{signature.class_name} takes no CFG scale")
     if "num_inference_steps" not in signature.defaults and request.steps != signature.steps:
-        raise BadRequest("num_inference_steps", f"{signature.class_name} takes no such argument")
+        raise BadRequest(
+            "num_inference_steps", f"cannot be changed, as this {signature.class_name} has its own schedule"
+        )
     strength = request.options.get("strength", signature.defaults.get("strength"))
     is_edit = isinstance(request, ImageRequest) and request.sources
     if is_edit and isinstance(strength, int | float) and strength * request.steps < 1:
