@@ -43,6 +43,7 @@ from tests.support.servers.in_process import serve_in_process
 from tests.support.servers.live import change, live_server
 
 pytestmark = pytest.mark.slow
+EAGER_CALLS = {"Flux2KleinKVPipeline": 5, "QwenImage21Pipeline": 12}  # of blocks that are given a KV cache
 
 
 def compiled(block, *warm_up):
@@ -120,7 +121,7 @@ def test_each_pipeline_warms_up_and_then_runs_compiled_in_every_mode(name, tmp_p
                 expected = reference(stock_for(folder, signature.class_name), signature, fields)
                 assert distance(recorded[reply.content] if info.video else pixels(reply), expected) <= 1
     assert not counts["graphs"]
-    assert counts["compiled"] == counts["calls"]
+    assert counts["calls"] - counts["compiled"] == EAGER_CALLS.get(name, 0)
     assert bool(counts["calls"]) != bool(info.unsplit_reason)
 
 
