@@ -59,6 +59,12 @@ CASES = {
 WITH_LORA = ("flux", "sdxl")
 
 
+@pytest.fixture(autouse=True)
+def own_device_lock(tmp_path, monkeypatch):
+    """Offloaded servers that are tested in parallel would otherwise take turns on the GPU."""
+    monkeypatch.setattr("stages.execution.offload.LOCKS", tmp_path)
+
+
 def error(ours, exact):
     return float(np.sqrt(np.mean((ours - exact) ** 2)))
 
@@ -166,15 +172,16 @@ def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, 
             files.merge(stock, lora, len(fields))
             expected = stock_pixels(stock, **QUICK)
             usual = error(stock_pixels(copy.deepcopy(stock).to("cuda", torch.bfloat16), **QUICK), expected)
-            print("ERR", error(first, expected), usual)
             assert error(first, expected) <= 1.5 * usual + 0.5
         if offload == "enable_cpu_offload":
             wait_until(lambda: not any(each.untyped_storage().nbytes() for each in weights if each.ndim > 1))
 
 
 @pytest.mark.parametrize("name", VELOCITIES)
-def test_log_probabilities_match_a_recomputation_in_float32_before_and_after_an_update(name, tmp_path):
+def test_log_probabilities_match_a_recomputation_before_and_after_an_update(name, tmp_path):
+    """In bfloat16, as a trainer would: FLUX rounds its timestep and CFG scale to the model's precision."""
     with small_warm_up(), served_for_training(name, tmp_path, num_gpus=1) as api:
+        api.stock.transformer.to(torch.bfloat16)
         before = roll_out(api, **FLOW_GRPO)
         first = worst_error(api, before)
         perturb(api.stock.transformer)
@@ -182,7 +189,6 @@ def test_log_probabilities_match_a_recomputation_in_float32_before_and_after_an_
         api.client.update_weights(api.stock.transformer.state_dict())
         api.client.wake()
         after = roll_out(api, **FLOW_GRPO, generator_device="cuda")
-        print("ERR", first, worst_error(api, after), worst_error(api, before))
         assert max(first, worst_error(api, after)) < 5e-3 < worst_error(api, before)
 
 

@@ -15,7 +15,8 @@ FLOW_GRPO = {"algorithm": "flow_grpo", "n": 2, "sde_window_size": 2, "sde_window
 def flux_velocity(model, latents, timestep, row):
     places = torch.cartesian_prod(torch.zeros(1), torch.arange(8.0), torch.arange(8.0))
     fixed = {"guidance": torch.tensor([SCALE]), "img_ids": places, "txt_ids": torch.zeros(512, 3)}
-    return model(latents, row["prompt_embeds"], row["pooled_prompt_embeds"], timestep / 1000, **fixed).sample
+    time = timestep.to(latents.dtype) / 1000
+    return model(latents, row["prompt_embeds"], row["pooled_prompt_embeds"], time, **fixed).sample
 
 
 def sd3_velocity(model, latents, timestep, row):
@@ -57,12 +58,13 @@ def roll_out(api, **fields):
 @torch.no_grad()
 def worst_error(api, rollouts):
     """Flow-GRPO's step, from its paper. The window starts after the first step, where the noise level is 1."""
-    errors = []
+    errors, model = [], api.stock.transformer
     for index in range(len(rollouts.seeds)):
         row = {name: each[index : index + 1].float() for name, each in vars(rollouts).items() if torch.is_tensor(each)}
         latents, timesteps = row["trajectory_latents"][0], row["trajectory_timesteps"][0]
         sigma, dt = timesteps[0] / 1000, (timesteps[1] - timesteps[0]) / 1000
-        velocity = api.velocity(api.stock.transformer, latents[:1], timesteps[:1], row)
+        rounded = {name: each.to(model.dtype) for name, each in row.items()}
+        velocity = api.velocity(model, latents[:1].to(model.dtype), timesteps[:1], rounded).float()
         noise = LEVEL * math.sqrt(sigma / (1 - sigma))
         mean = latents[:1] + (velocity + noise**2 / (2 * sigma) * (latents[:1] + (1 - sigma) * velocity)) * dt
         expected = torch.distributions.Normal(mean, noise * math.sqrt(-dt)).log_prob(latents[1:2]).mean()
