@@ -6,6 +6,7 @@ import functools
 import json
 import re
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,7 +24,14 @@ HALF_VARIANTS = ("bf16", "fp16")
 ROOT = "."  # the part name of a checkpoint that is one model, with no subfolders
 # Matches a whole string, which is kept, or else a comma before a closing bracket. Some released configs have those.
 TRAILING_COMMA = re.compile(rb'("(?:[^"\\]|\\.)*")|,(?=\s*[]}])')
+# ComfyUI's scaled formats, EntroPack's and others. Unless they are told the format, the libraries drop the scales.
+SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|comfy_quant|quant_map|entropack_quant_state)$")
 Shapes = dict[str, tuple[int, ...]]  # by tensor name
+
+
+def refuse_scales(place: str | Path, keys: Iterable[str]) -> None:
+    if scale := next(filter(SCALES.search, keys), None):
+        raise BadSetup(f"model: {place} is quantised in a format that is not supported, with scales in {scale!r:.80}")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from stages.checkpoint import refuse_scales
 from stages.contract import StageOptions
 from stages.errors import BadSetup
 from stages.execution import compile_cache, streams
@@ -84,6 +85,7 @@ class Runtime:
             module, found = kind.from_pretrained(
                 folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **own
             )
+            refuse_scales(folder, found["unexpected_keys"])
             if missing := sorted(found["missing_keys"]):  # the libraries would initialise them at random
                 raise BadSetup(f"model: {folder} lacks {len(missing)} weights, such as {missing[0]}")
         return self._place(module)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 
 from PIL import Image
 
@@ -13,7 +12,7 @@ def encode_image_file(image: Image.Image, kind: str, quality: int) -> bytes:
     if kind == "png" and image.mode in COLOUR_TYPES:
         return encode_png(image)
     # Pillow's JPEG encoder releases the GIL only if it writes to a file descriptor.
-    with os.fdopen(os.memfd_create("image"), "w+b") if sys.platform == "linux" else io.BytesIO() as file:
+    with os.fdopen(os.memfd_create("image"), "w+b") if hasattr(os, "memfd_create") else io.BytesIO() as file:
         image.save(file, kind, quality=quality)
         file.seek(0)
         return file.read()

@@ -7,10 +7,14 @@ import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import decoders
 
-from stages.errors import BadSetup
+from stages.errors import BadRequest, BadSetup
 from stages.families import open_model
-from stages.models.generic.loading import source
+from stages.models.generic.info import image_argument
+from stages.models.generic.loading import signatures, source
+from stages.models.generic.loading.errors import explained
+from tests.support.mock_hub import mock_hub
 from tests.support.pipelines import tiny_pipelines as tiny
 from tests.support.pipelines.pipeline_parity import (
     QUICK,
@@ -38,7 +42,8 @@ def save_modular(kind, parts, folder):
 
 def test_a_flag_that_the_pipeline_sets_in_an_encoders_config_reaches_its_stage(tmp_path, monkeypatch):
     """Ideogram 4.6 asks in that way for the last layer's output before the norm. Only its edits need OpenCV."""
-    diffusers.Ideogram46ModularPipeline()  # its module imports OpenCV if that is installed
+    for name in ("Ideogram46Pipeline", "Ideogram46AutoBlocks"):  # their modules import OpenCV if that is installed
+        getattr(diffusers, name)
     monkeypatch.setitem(sys.modules, "cv2", None)
     with served("Ideogram46ModularPipeline", tmp_path) as api:
         assert "text_encoder" in api.links
@@ -77,17 +82,56 @@ def test_a_modular_pipeline_takes_the_usual_arguments_that_it_lists_without_a_ty
 
 
 def test_the_modular_index_is_read_if_the_classic_one_names_a_class_that_diffusers_lacks(tmp_path):
+    tiny.save_pipeline("FluxModularPipeline", tmp_path)
+    (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": "AcmePipeline"}))
+    assert open_model(str(tmp_path)).tasks["images"].info.signatures["text"].class_name == "FluxModularPipeline"
+
+
+def test_a_denoiser_that_needs_torchvision_only_to_run_stops_the_start(tmp_path, monkeypatch):
     tiny.save_pipeline("AnimaModularPipeline", tmp_path)
-    (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": "AnimaPipeline"}))
-    assert open_model(str(tmp_path)).tasks["images"].info.signatures["text"].class_name == "AnimaModularPipeline"
-
-
-def test_a_file_with_comfyuis_scales_is_refused_in_a_folder_too(tmp_path):
-    file = tiny.save_pipeline("ChromaPipeline", tmp_path) / "text_encoder/model.safetensors"
-    weights = {key: values.clone() for key, values in load_file(file).items()}
-    save_file(weights | {"encoder.block.0.layer.0.SelfAttention.q.weight_scale": torch.ones(())}, file)
-    with pytest.raises(BadSetup, match=r"text_encoder/model\.safetensors is quantised in a format that is not"):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    with pytest.raises(BadSetup, match=r"CosmosTransformer3DModel needs a package .* pip install torchvision$"):
         open_model(str(tmp_path))
+
+
+def test_an_undefined_name_is_reported_as_the_package_that_has_it():
+    with pytest.raises(BadSetup, match=r"pip install torchvision$"), explained("OmniGenPipeline"):
+        raise NameError("name 'transforms' is not defined")
+
+
+@pytest.mark.parametrize(("name", "expected"), [("image", "a"), ("images", ["a"]), ("reference_images", [["a"]])])
+def test_an_image_is_nested_as_its_parameter_needs(name, expected):
+    assert image_argument(name, ["a"]) == {name: expected}
+    assert image_argument(name, []) == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "usual", "huge"),
+    [
+        ("HeliosPipeline", "history_sizes", [32, 2, 1], [16384] * 3),
+        ("HeliosPipeline", "history_sizes", [32, 2, 1], [32] * 256),
+        ("HeliosPyramidPipeline", "pyramid_num_inference_steps_list", [20] * 3, [20] * 256),
+        ("LTX2Pipeline", "prompt_max_new_tokens", 1024, 16384),
+    ],
+)
+def test_an_argument_that_multiplies_the_work_is_bounded(kind, name, usual, huge):
+    argument = signatures.plain_arguments(signatures.parameters_of(object.__new__(getattr(diffusers, kind))))[name]
+    assert argument.checked(name, usual) == usual
+    with pytest.raises(BadRequest, match=name):
+        argument.checked(name, huge)
+
+
+@pytest.mark.parametrize("part", ["text_encoder", "transformer"])
+def test_a_file_with_comfyuis_scales_is_refused_in_a_folder_and_on_the_hub_too(part, tmp_path):
+    folder = tiny.save_pipeline("ChromaPipeline", tmp_path / "model")
+    (file,) = folder.glob(f"{part}/*.safetensors")
+    weights = {key: values.clone() for key, values in load_file(file).items()}
+    save_file(weights | {f"{max(weights).rpartition('.')[0]}.weight_scale": torch.ones(())}, file)
+    with mock_hub(tmp_path) as hub:
+        hub.publish("acme/scaled", folder)
+        for model in (str(folder), "acme/scaled"):
+            with pytest.raises(BadSetup, match=f"{part} is quantised in a format that"), serve_in_process(model=model):
+                pass
 
 
 @pytest.mark.long
@@ -111,9 +155,23 @@ def test_a_size_that_the_pipeline_would_round_down_is_cropped_from_the_next_one(
 @pytest.mark.long
 def test_a_prompt_that_the_pipeline_would_cut_by_itself_is_refused(tmp_path):
     pytest.importorskip("torchvision")
-    with served("LongCatImagePipeline", tmp_path) as api:
-        assert post(api, prompt="a" * 512, enable_prompt_rewrite=False).status_code == 200
-        assert "may have at most 512" in refusal(post(api, prompt="a" * 513, enable_prompt_rewrite=False))
+    (words := tiny.longcat()["tokenizer"]).add_tokens(["bb"])
+    words.backend_tokenizer.decoder = decoders.ByteLevel()
+    with served("LongCatImagePipeline", tmp_path, tokenizer=words) as api:
+        for prompt in ("a" * 512, "b" * 1024, f'"{"b" * 510}"'):  # within quotes, each letter is a token
+            assert post(api, prompt=prompt, enable_prompt_rewrite=False).status_code == 200
+        for prompt in ("a" * 513, "a" * 511 + "é", f'"{"b" * 600}"'):
+            assert "may have at most 512" in refusal(post(api, prompt=prompt, enable_prompt_rewrite=False))
+
+
+@pytest.mark.long
+def test_a_rewritten_prompt_that_the_pipeline_rejects_is_a_400_and_is_not_logged(tmp_path, caplog):
+    pytest.importorskip("torchvision")
+    rewriter = tiny.qwen_with_processor()
+    parts = {"prompt_upsampler": rewriter["text_encoder"], "prompt_upsampler_processor": rewriter["processor"]}
+    with served("PImageOSSModularPipeline", tmp_path, **parts) as api:
+        assert "Raise `max_new_tokens`" in refusal(post(api, max_new_tokens=2, num_inference_steps=None))
+    assert "usable prompt" not in caplog.text
 
 
 @pytest.mark.long

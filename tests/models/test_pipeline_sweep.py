@@ -62,7 +62,9 @@ def check_options(folder, info, case, scratch):
         if None in signature.previews and not info.video:
             events = sse_events(send(stream=True, partial_images=1, quality="lossless").text)
             images = [np.asarray(Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))), int) for each in events]
-            assert [distance(image, plain) > 0 for image in images] == [True, False]
+            unstreamed = result(quality="lossless")
+            assert distance(unstreamed, plain) <= 1
+            assert [distance(image, unstreamed) > 0 for image in images] == [True, False]
             done.append("previews")
         if info.latents_per_pixel:
             reply = api.post("/v1/rollouts", json=fields | {"quality": "lossless"})

@@ -47,7 +47,7 @@ class Update:
     async def add(self, index: int, path: Path, field: str) -> int:
         """A bucket that is sent again takes the place of the first."""
         if not (names := await self.versions.names()).shapes:
-            raise BadRequest("model", "takes no weight updates: its denoiser is a single file, or was saved quantised")
+            raise BadRequest("model", "takes no weight updates, which need an unquantised denoiser from a folder")
         with reporting_full_disk():
             bucket = await asyncio.to_thread(self._import_file, path, names, field)
         if not self.open or self._committing:

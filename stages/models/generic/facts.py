@@ -8,10 +8,14 @@ NEEDS_IMAGE = re.compile(r"Edit|2Img|I2I|Image(To|2)Video|(?<!T)I2V|Pix2Pix|Upsc
 SEVERAL_IMAGES = re.compile(
     r"Flux[23](?!.*Inpaint)|EditPlus|QwenImage21|GlmImage|ZImageOmni|Ideogram46|H3Image|PImageOSS|BriaFibo2"
 )
-# What an image pipeline with no `image` may call its references. It takes a list of them for each prompt.
+# What an image pipeline with no `image` may call its list of references.
 REFERENCE_LISTS = ("reference_images", "images")
 # Pipelines whose edits end with a step in OpenCV.
 EDITS_WITH_OPENCV = re.compile(r"Ideogram46")
+# Models that load without torchvision, but cannot run without it.
+RUNS_WITH_TORCHVISION = ("CosmosTransformer3DModel",)
+# The packages behind the names that a pipeline finds undefined, where the two differ.
+PACKAGES = {"transforms": "torchvision", "cv2": "opencv-python-headless", "beautifulsoup": "beautifulsoup4"}
 # Pipelines whose result is no single image or video, and what it is.
 OTHER_RESULTS = {
     re.compile(r"Audio|Music|AceStep"): "only audio, and audio pipelines are not supported",
@@ -45,6 +49,8 @@ ARGUMENT_TYPES = {
     re.compile(r"denoising_(start|end)|decode_noise_scale"): float,
     re.compile(r"(negative_)?(original|target)_size"): tuple[int, int],
 }
+# Lists that must be as long as their defaults.
+FIXED_LENGTHS = ("history_sizes", "pyramid_num_inference_steps_list")
 # Where a checkpoint may fix its noise levels, and so its number of steps.
 FIXED_SCHEDULES = ("sample_sigmas", "distilled_sigmas")
 # The block of a modular pipeline that rewrites the prompt. It has its model's name, and the others run without it.

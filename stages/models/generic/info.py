@@ -103,7 +103,9 @@ def image_name(parameters: Collection[str]) -> str:
 
 
 def image_argument(name: str, images: list[Any], *, as_list: bool = False) -> dict[str, Any]:
-    return {name: [images] if name in REFERENCE_LISTS else images if as_list else images[0]} if images else {}
+    if name == "reference_images" and images:  # it has a list for each prompt
+        images = [images]
+    return {name: images if as_list or name in REFERENCE_LISTS else images[0]} if images else {}
 
 
 def with_schedules(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

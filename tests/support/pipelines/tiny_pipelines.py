@@ -533,7 +533,7 @@ CASES = {
     "PImageOSSModularPipeline": Case("P-Image", p_image, needs=VISION),
     "ErnieImagePipeline": Case("ERNIE-Image", ernie_image),
     "LongCatImagePipeline": Case("LongCat-Image", longcat, {"enable_prompt_rewrite": False}, VISION),
-    "AnimaModularPipeline": Case("Anima", anima),
+    "AnimaModularPipeline": Case("Anima", anima, needs=VISION),
     "PixArtAlphaPipeline": Case("PixArt", pixart, NO_BINS | {"clean_caption": False}),
     "PixArtSigmaPipeline": Case("PixArt", pixart, NO_BINS | {"clean_caption": False}),
     "SanaPipeline": Case("Sana", sana, NO_BINS | {"complex_human_instruction": ["Draw:"]}),

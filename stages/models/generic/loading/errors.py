@@ -7,10 +7,15 @@ from collections.abc import Iterator
 import diffusers
 
 from stages.errors import BadSetup
+from stages.models.generic.facts import PACKAGES
 
 OPTIONAL_PACKAGE = re.compile(
     r"pip install (?:-U )?([\w.-]+)|(?:name|No module named) '(\w+)[\w.]*'|requires the (\w+) lib|torch and `(\w+)"
 )
+
+
+def missing_package(what: str, package: str, key: str = "model") -> BadSetup:
+    return BadSetup(f"{key}: {what} needs a package that is not installed; run: pip install {package}")
 
 
 @contextlib.contextmanager
@@ -24,9 +29,7 @@ def explained(what: str, key: str = "model") -> Iterator[None]:
         cause = " ".join(str(error).split())
         if isinstance(error, ImportError | NameError) and (found := OPTIONAL_PACKAGE.search(cause)):
             package = next(filter(None, found.groups())).lower().rstrip(".")
-            raise BadSetup(
-                f"{key}: {what} needs a package that is not installed; run: pip install {package}"
-            ) from error
+            raise missing_package(what, PACKAGES.get(package, package), key) from error
         raise BadSetup(f"{key}: cannot load {what}: {type(error).__name__}: {cause[:400]}") from error
 
 

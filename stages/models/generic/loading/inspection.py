@@ -15,6 +15,7 @@ from stages.models.generic import facts
 from stages.models.generic.info import DIT, MAX_CONTROLS, Argument, Mode, PipelineInfo, Signature
 from stages.models.generic.loading import blocks, controlnets, signatures, source
 from stages.models.generic.loading.defaults import dry_run, first_int, sizes_of, usual_arguments, video_info
+from stages.models.generic.loading.errors import missing_package
 from stages.models.generic.loading.layout import ONLY_LIBRARIES, Layout
 from stages.models.generic.loading.modes import own_modes, served_classes
 from stages.models.generic.loading.pipelines import Pipelines, is_scheduler
@@ -135,7 +136,7 @@ def _signature(pipelines: Pipelines, name: str, mode: Mode, controlnets: tuple[s
     pipeline = pipelines.template(name, controlnets)
     parameters = pipelines.parameters(name, controlnets)
     if mode != "text" and facts.EDITS_WITH_OPENCV.search(name) and not importlib.util.find_spec("cv2"):
-        raise BadSetup(f"model: {name} needs a package for edits; run: pip install opencv-python-headless")
+        raise missing_package(f"an edit with {name}", facts.PACKAGES["cv2"])
     if not controlnets:
         dry_run(pipelines, name, mode)
     defaults = {key: each.default if signatures.is_plain(each.default) else None for key, each in parameters.items()}

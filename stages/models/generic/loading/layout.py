@@ -6,7 +6,7 @@ Every class is looked up in diffusers or transformers. Nothing that the checkpoi
 import importlib.util
 import pkgutil
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from stages.errors import BadSetup
 from stages.models.generic import facts
 from stages.models.generic.info import DIT, INDEX_FILES, TEXT_ENCODER, VAE, Mode
 from stages.models.generic.loading import source
+from stages.models.generic.loading.errors import missing_package
 from stages.models.generic.sources import CONTROLNET
 
 LIBRARIES = ("diffusers", "transformers")
@@ -38,8 +39,6 @@ PIPELINE_MODULES = {
 # Of the classes that have no weights, these kinds may be components.
 HELPERS = re.compile(r"Tokenizer|Processor|FeatureExtractor|Scheduler|Guidance")
 NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
-# ComfyUI's scaled formats, EntroPack's and others. Unless it is told the format, diffusers drops the scales.
-SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|comfy_quant|quant_map|entropack_quant_state)$")
 ONLY_LIBRARIES = "only diffusers' and transformers' own classes are loaded"
 
 
@@ -204,7 +203,9 @@ def _find_class(library: Any, name: Any, role: str) -> Any:
         packages = " ".join(
             each for each in getattr(kind, "_backends", ()) if each not in ("torch", "vision", *LIBRARIES)
         )
-        raise BadSetup(f"model: {name} needs a package that is not installed; run: pip install {packages}")
+        raise missing_package(name, packages)
+    if name in facts.RUNS_WITH_TORCHVISION and not importlib.util.find_spec("torchvision"):
+        raise missing_package(name, "torchvision")
     return kind
 
 
@@ -215,7 +216,7 @@ def _check_config(checkpoint: Checkpoint, folder: str) -> None:
         if not isinstance(quantization, dict) or quantization.get("quant_method") != "bitsandbytes":
             raise BadSetup(f"model: {where} is saved quantised, and of such folders only bitsandbytes' are read")
         if not importlib.util.find_spec("bitsandbytes"):
-            raise BadSetup(f"model: {where} needs a package that is not installed; run: pip install bitsandbytes")
+            raise missing_package(where, "bitsandbytes")
     if _names_kernel(config) or config.keys() & {"transformers_weights", "configuration_files"}:
         raise BadSetup(f"model: the config in {where} names a kernel or further files; {ONLY_LIBRARIES}")
     if checkpoint.path(f"{folder}/adapter_config.json").exists():
@@ -227,15 +228,6 @@ def _check_weights(checkpoint: Checkpoint, folder: str) -> None:
     checkpoint.check_weights(folder)
     if not checkpoint.dummy and not checkpoint.weight_files(folder):
         raise BadSetup(f"model: {_where(checkpoint, folder)} has no .safetensors weights, and a pickle is never read")
-    is_local = checkpoint.revision is None and not checkpoint.dummy
-    if is_local and not any(_quantizations(checkpoint.read(f"{folder}/config.json"))):
-        for file in checkpoint.weight_files(folder):  # one may have been copied in from ComfyUI's folders
-            refuse_scales(file, checkpoint.shapes(file))
-
-
-def refuse_scales(file: str, keys: Iterable[str]) -> None:
-    if scale := next(filter(SCALES.search, keys), None):
-        raise BadSetup(f"model: {file} is quantised in a format that is not supported, with scales in {scale!r:.80}")
 
 
 def _where(checkpoint: Checkpoint, folder: str) -> str:

@@ -50,8 +50,8 @@ def check_length(tokenizers: list[Any], limit: int) -> None:
 
 
 def _has_no_prompt(record: logging.LogRecord) -> bool:
-    """diffusers' warning about a cut quotes the prompt, and the server logs no prompts."""
-    return "input was truncated" not in str(record.msg)
+    """The server logs no prompts. diffusers' warning about a cut quotes one, and so may a block's refusal."""
+    return not any(part in str(record.msg) for part in ("input was truncated", "Error in block"))
 
 
 def _guarded(kind: Any) -> type:
@@ -69,12 +69,21 @@ def _guarded(kind: Any) -> type:
     def pad(self: Any, encoded: Any, *args: Any, **kwargs: Any) -> Any:
         """Some pipelines cut the tokens themselves, and then pad them."""
         rows = encoded.get("input_ids", ()) if isinstance(encoded, dict) else ()
-        is_full = any(isinstance(row, list) and len(row) == kwargs.get("max_length") for row in rows)
-        if is_full and _current.get(None) is not None:
-            check_length([self], kwargs["max_length"])
+        for row in rows if _current.get(None) else ():
+            if isinstance(row, list) and len(row) == kwargs.get("max_length"):
+                _check_row(self, row)
         return kind.pad(self, encoded, *args, **kwargs)
 
     return subclass(kind, {"__call__": call, "pad": pad})
+
+
+def _check_row(tokenizer: Any, row: list[int]) -> None:
+    """Compares texts and not counts, since a pipeline may tokenise in its own way, such as by single letters."""
+    kept = tokenizer.decode(row).rstrip("\ufffd")  # a cut may divide a character
+    for field, text in _current.get()[0].texts.items():
+        whole = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        if whole.startswith(kept) and (rest := whole.removeprefix(kept)):
+            _report_cut(field, len(row) + len(tokenizer.tokenize(rest)), len(row))
 
 
 def _field_of(text: str) -> str:

@@ -11,6 +11,7 @@ import diffusers
 
 from stages.models.generic.facts import (
     ARGUMENT_TYPES,
+    FIXED_LENGTHS,
     FRAME_COUNT_NAMES,
     FRAME_RATE_NAMES,
     KEEPS_ESTIMATE,
@@ -28,8 +29,9 @@ HIDDEN = re.compile(
 LIMITS = {
     r"^strength$": (0, 1),
     r"_steps(_list)?$": (0, 200),
-    r"resolution$": (32, 2048),
-    r"^max_sequence_length$": (1, 4096),
+    r"^history_sizes$|^num_chunks$|^num_latent_frames|^latent_window_size$": (0, 128),
+    r"resolution$|_image_size$": (32, 2048),
+    r"max_(sequence_)?length$|max_new_tokens$": (1, 4096),
     r"seed$": (0, 2**63 - 1),
     r"": (-16384, 16384),
 }
@@ -72,7 +74,7 @@ def plain_arguments(parameters: dict[str, Parameter]) -> dict[str, Argument]:
     found = {
         name: _argument(each) for name, each in parameters.items() if name not in GENERAL and not HIDDEN.search(name)
     }
-    return {name: replace(each, limits=_limits(name, parameters[name].default)) for name, each in found.items() if each}
+    return {name: _bounded(name, each, parameters[name].default) for name, each in found.items() if each}
 
 
 def is_plain(value: Any) -> bool:
@@ -143,6 +145,9 @@ def _argument(parameter: Parameter) -> Argument | None:
     return scalar and Argument(scalar)
 
 
-def _limits(name: str, default: Any) -> tuple[float, float]:
+def _bounded(name: str, argument: Argument, default: Any) -> Argument:
     least, most = next(limits for pattern, limits in LIMITS.items() if re.search(pattern, name))
-    return (min(least, default), max(most, default)) if type(default) in (int, float) else (least, most)
+    if type(default) in (int, float):
+        least, most = min(least, default), max(most, default)
+    length = len(default) if name in FIXED_LENGTHS and default else argument.length
+    return replace(argument, limits=(least, most), length=length)

@@ -15,12 +15,12 @@ from diffusers.models.model_loading_utils import load_gguf_checkpoint
 from safetensors.torch import load_file
 from torch import nn
 
-from stages.checkpoint import Checkpoint
+from stages.checkpoint import Checkpoint, refuse_scales
 from stages.errors import BadSetup
 from stages.execution.runtime import Runtime
 from stages.models.generic import facts
 from stages.models.generic.loading.errors import explained, quiet
-from stages.models.generic.loading.layout import Component, Layout, refuse_scales
+from stages.models.generic.loading.layout import Component, Layout
 
 # How the keys begin in a file that holds more than a denoiser.
 VAE_KEYS = ("first_stage_model.", "vae.")

@@ -81,8 +81,8 @@ class PipelineStage(TorchStage[PipelineJob]):
     def starts_early(self, job: PipelineJob) -> bool:
         """The next request's prompt is encoded while this one is denoised, unless starting it would switch weights.
 
-        A job whose last step is on the GPU does not count. So the encoder has work for the time between that step and
-        the VAE's first kernel.
+        A job whose last step is already on the GPU does not count. The GPU would be idle while that job's latents
+        travel to the VAE, so a further prompt is encoded then.
         """
         denoising = sum(session.steps < each.total for each, session in self.sessions.items())
         return denoising <= 1 and not self.pipelines.unsplit_reason and self.updater.has(job.message.weights)

@@ -229,12 +229,12 @@ def generators_in(args: Any, kwargs: Mapping[str, Any]) -> list[torch.Generator]
 
 @contextlib.contextmanager
 def refusing_bad_input(applies: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """A `ValueError` that a pipeline or its scheduler raises on purpose is its check of the request's arguments."""
+    """An error that a pipeline or its scheduler raises on purpose is its check of the request's arguments."""
     try:
         yield
     except BadRequest:
         raise
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         if applies() and CHECKS_INPUTS.search(place.filename) and (place.line or "").startswith("raise"):
             raise BadRequest(None, f"the pipeline refused the request: {error}") from None
