@@ -1,9 +1,8 @@
 """Times diffusers pipelines over HTTP, then stock diffusers on the same GPU, both with the same random weights.
 
-python -m benchmarks.pipelines flux flux-fast sdxl
-python -m benchmarks.pipelines z-image klein wan
+python -m benchmarks.pipelines klein z-image sdxl flux-fast flux wan
 
-The servers of one command start together, and are timed one at a time.
+The servers of one command start together, and are timed one at a time. Each then ends, which frees its GPU memory.
 """
 
 import argparse
@@ -176,11 +175,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         folders = {name: outlines.save_outline(case.outline, Path(root, name)) for name, case in cases.items()}
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(cases)) as pool:
+            running = {name: stack.enter_context(contextlib.ExitStack()) for name in cases}
 
             def start(name: str) -> Any:
-                return stack.enter_context(
-                    serving(f"model={folders[name]}", "load_format=dummy", *cases[name].settings)
-                )
+                arguments = (f"model={folders[name]}", "load_format=dummy", *cases[name].settings)
+                return running[name].enter_context(serving(*arguments))
 
             for name, server in zip(cases, list(pool.map(start, cases)), strict=True):
                 show(f"{name}, start", gpu=nvidia_smi("name") or "CPU", seconds=server.start_s)
@@ -188,6 +187,7 @@ def main() -> None:
                     images |= time_server(name, cases[name], server.url)
                 except httpx.HTTPError:
                     print(server.log.read_text()[-4000:])
+                running[name].close()
         for name, case in cases.items():
             if not args.no_stock and "config=fast" not in case.settings:
                 stock = time_stock(name, case, folders[name])
