@@ -163,8 +163,8 @@ def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, 
     settings |= {"loras": {"a": files.save_peft(lora, tmp_path / "a.safetensors")}} | (
         {offload: True} if offload else {}
     )
-    weights, add = [], OffloadManager.add
-    monkeypatch.setattr(OffloadManager, "add", lambda own, model: (add(own, model), weights.extend(model.parameters())))
+    models, add = torch.nn.ModuleList(), OffloadManager.add
+    monkeypatch.setattr(OffloadManager, "add", lambda own, model: (add(own, model), models.append(model)))
     with small_warm_up(), serve_in_process(**settings, num_gpus=1) as api:
         for fields in ({}, {"lora": "a"}):
             first, *later = (pixels(post(api, **fields)) for _ in range(2))
@@ -174,7 +174,8 @@ def test_a_quantised_checkpoint_is_as_accurate_as_stock_bfloat16(kind, offload, 
             usual = error(stock_pixels(copy.deepcopy(stock).to("cuda", torch.bfloat16), **QUICK), expected)
             assert error(first, expected) <= 1.5 * usual + 0.5
         if offload == "enable_cpu_offload":
-            wait_until(lambda: not any(each.untyped_storage().nbytes() for each in weights if each.ndim > 1))
+            weights = [each for each in models.parameters() if each.ndim > 1]  # after fusion, which replaces some
+            wait_until(lambda: weights and not any(each.untyped_storage().nbytes() for each in weights))
 
 
 @pytest.mark.parametrize("name", VELOCITIES)
