@@ -123,7 +123,7 @@ def test_an_edit_is_chained_with_no_encoding_but_the_last(client):
     source = data_url(noise((64, 64)))
     [expected] = painted(client, "edits", image=source, seed=4)
     with (
-        mock.patch("stages.flow.decoder.encode_png", side_effect=AssertionError),
+        mock.patch("stages.flow.decoder.encode_image_file", side_effect=AssertionError),
         mock.patch.object(Image.Image, "save", side_effect=AssertionError),
     ):
         [picture] = painted(client, "edits", model="negative", image=source, seed=1)
