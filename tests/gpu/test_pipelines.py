@@ -20,8 +20,10 @@ from tests.support.pipelines import tiny_pipelines as tiny
 from tests.support.pipelines.pipeline_parity import (
     QUICK,
     as_request,
+    error,
     load_stock,
     noise_image,
+    noise_in_float32,
     pixels,
     post,
     recorded_frames,
@@ -63,10 +65,6 @@ WITH_LORA = ("flux", "sdxl")
 def own_device_lock(tmp_path, monkeypatch):
     """Offloaded servers that are tested in parallel would otherwise take turns on the GPU."""
     monkeypatch.setattr("stages.execution.offload.LOCKS", tmp_path)
-
-
-def error(ours, exact):
-    return float(np.sqrt(np.mean((ours - exact) ** 2)))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -215,12 +213,3 @@ def test_a_module_that_writes_to_its_arguments_is_not_captured_and_sleep_frees_t
     assert not passes.graphs._graphs
     for _ in range(3):
         assert torch.equal(modules[1](x), x.tanh())
-
-
-def noise_in_float32(randn):
-    """A seed gives other noise in each precision, and so would give another image."""
-
-    def sample(*args, dtype=None, **kwargs):
-        return randn(*args, **kwargs).to(dtype or torch.float32)
-
-    return sample

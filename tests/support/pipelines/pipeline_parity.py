@@ -158,6 +158,20 @@ def distance(ours, theirs):
     return int(np.abs(ours - theirs).max())
 
 
+def error(ours, exact):
+    """The root mean square, in grey levels."""
+    return float(np.sqrt(np.mean((ours - exact) ** 2)))
+
+
+def noise_in_float32(randn):
+    """A seed gives other noise in each precision, and so would give another image."""
+
+    def sample(*args, dtype=None, **kwargs):
+        return randn(*args, dtype=torch.float32, **kwargs).to(dtype or torch.get_default_dtype())
+
+    return sample
+
+
 def sound_of(mp4):
     """The decoded track as (channels, samples), and its rate."""
     import av
