@@ -94,6 +94,13 @@ def test_a_denoiser_that_needs_torchvision_only_to_run_stops_the_start(tmp_path,
         open_model(str(tmp_path))
 
 
+def test_a_library_that_is_too_old_for_a_modular_pipeline_stops_the_start(tmp_path, monkeypatch):
+    tiny.save_pipeline("Ideogram46ModularPipeline", tmp_path)
+    monkeypatch.setattr("diffusers.modular_pipelines.ideogram4_6.encoders.is_transformers_version", lambda *_: True)
+    with pytest.raises(BadSetup, match=r"needs `transformers>=5\.18"):
+        open_model(str(tmp_path))
+
+
 def test_an_undefined_name_is_reported_as_the_package_that_has_it():
     with pytest.raises(BadSetup, match=r"pip install torchvision$"), explained("OmniGenPipeline"):
         raise NameError("name 'transforms' is not defined")

@@ -380,7 +380,14 @@ def test_weights_in_a_pickle_are_refused(flux, tmp_path):
         open_model(str(tmp_path / "model"))
 
 
-def test_a_missing_optional_package_stops_the_start(tmp_path, monkeypatch):
-    monkeypatch.delattr("diffusers.pipelines.wan.pipeline_wan_i2v.ftfy", raising=False)
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("WanImageToVideoPipeline", "pipelines.wan.pipeline_wan_i2v"),
+        ("Wan22ModularPipeline", "modular_pipelines.wan.encoders"),
+    ],
+)
+def test_a_missing_optional_package_stops_the_start(name, module, tmp_path, monkeypatch):
+    monkeypatch.delattr(f"diffusers.{module}.ftfy", raising=False)
     with pytest.raises(BadSetup, match="run: pip install ftfy"):
-        open_model(str(tiny.save_pipeline("WanImageToVideoPipeline", tmp_path)))
+        open_model(str(tiny.save_pipeline(name, tmp_path)))

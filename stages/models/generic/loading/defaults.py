@@ -31,16 +31,19 @@ MAX_SIDE = 2048
 def dry_run(pipelines: Pipelines, name: str, mode: Mode, side: int | None = None) -> dict[str, Any] | None:
     """The numbers among the local variables of `__call__` as it reaches a model. None if it fails before that."""
     pipeline = pipelines.copy(name)
-    if isinstance(pipeline, diffusers.ModularPipeline):  # its blocks check their inputs only as each is reached
-        return {}
+    # A modular pipeline's blocks check their inputs only as each is reached, so its run shows only missing packages.
+    is_modular = isinstance(pipeline, diffusers.ModularPipeline)
     image = Image.new("RGB", (side or 256,) * 2)
     inputs: dict[str, Any] = {"prompt": "a cat", "generator": torch.Generator(), "height": side, "width": side}
     parameters = pipelines.parameters(name)
-    inputs |= image_argument(image_name(parameters), [] if mode == "text" else [image]) | {"mask_image": image}
+    inputs |= image_argument(image_name(parameters), [] if mode == "text" else [image])
+    inputs["mask_image"] = None if is_modular and mode != "mask" else image  # a mask would choose its workflow
     with explained(name), quiet(), torch.random.fork_rng([]):
         try:
             pipeline(**{key: value for key, value in inputs.items() if key in parameters and value is not None})
         except NoWeights as reached:
+            if is_modular:
+                return {}
             code = inspect.unwrap(type(pipeline).__call__).__code__
             frame = next(frame for frame, _ in traceback.walk_tb(reached.__traceback__) if frame.f_code is code)
             numbers = {key: value for key, value in frame.f_locals.items() if type(value) in (int, float)}
@@ -50,8 +53,8 @@ def dry_run(pipelines: Pipelines, name: str, mode: Mode, side: int | None = None
         except (ImportError, NameError):
             raise
         except Exception:  # other values of its arguments may still work
-            return None
-    return None
+            pass
+    return {} if is_modular else None
 
 
 def usual_arguments(pipelines: Pipelines) -> dict[str, Any]:

@@ -35,9 +35,12 @@ def explained(what: str, key: str = "model") -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Each stage builds each pipeline class, and each time diffusers would repeat its advice."""
+    """Each stage builds each pipeline class, and each time diffusers would repeat its advice.
+
+    A modular pipeline would also log a traceback for each error that it raises.
+    """
     level = diffusers.logging.get_verbosity()
-    diffusers.logging.set_verbosity_error()
+    diffusers.logging.set_verbosity(diffusers.logging.CRITICAL)
     try:
         yield
     finally:
