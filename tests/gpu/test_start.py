@@ -28,6 +28,7 @@ import json, os, sys, some_stage, torch
 os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1]
 seen = {"forked": some_stage.importer != os.getpid(), "gpu": torch.cuda.is_available()}
 seen["import_saw_gpu"] = getattr(some_stage, "saw", None)
+seen["result"] = getattr(some_stage, "run", lambda: None)()
 print(json.dumps(seen | {"random": torch.rand(1, device="cuda").item() if seen["gpu"] else None}))
 """
 
@@ -51,6 +52,16 @@ def test_a_fork_sees_only_its_own_gpus_and_has_its_own_random_numbers(tmp_path):
     assert [(each["forked"], each["gpu"]) for each in seen] == [(True, True), (True, True), (True, False)]
     assert seen[0]["import_saw_gpu"]
     assert seen[0]["random"] != seen[1]["random"]
+
+
+def test_a_module_that_imports_bitsandbytes_is_forked_and_can_use_it(tmp_path):
+    """diffusers imports it wherever it is installed."""
+    pytest.importorskip("bitsandbytes")
+    statement = """import bitsandbytes.functional as F; saw = torch.cuda.get_device_capability()
+run = lambda: F.dequantize_4bit(*F.quantize_4bit(torch.full((64, 64), 3.0, device="cuda"))).mean().item()"""
+    (seen,) = run_workers(tmp_path, statement, "0")
+    assert (seen["forked"], seen["result"]) == (True, 3)
+    assert tuple(seen["import_saw_gpu"]) == torch.cuda.get_device_capability()
 
 
 def test_a_module_that_initialises_cuda_is_not_forked(tmp_path, capfd):

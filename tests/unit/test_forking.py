@@ -102,9 +102,22 @@ def test_an_import_learns_the_number_of_gpus_from_another_process(monkeypatch, t
     callers = []
     monkeypatch.setattr(server, "DRIVER", tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: callers.append(os.getpid()) or 3)
-    with server.counting_gpus_elsewhere():
+    with server.querying_gpus_elsewhere():
         assert (torch.cuda.device_count(), callers) == (3, [])
     assert (torch.cuda.device_count(), callers) == (3, [os.getpid()])
+
+
+@pytest.mark.parametrize(("gpus", "asked_here"), [([(12, 1), (12, 1)], []), ([(9, 0), (8, 6)], [1])])
+def test_an_import_learns_the_capability_from_another_process_if_the_gpus_share_it(
+    gpus, asked_here, monkeypatch, tmp_path
+):
+    asked = []
+    monkeypatch.setattr(server, "DRIVER", tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: asked.append(index) or gpus[index])
+    with server.querying_gpus_elsewhere():
+        assert torch.cuda.get_device_capability(1) == gpus[1]
+    assert asked == asked_here
 
 
 def test_a_process_that_has_opened_the_driver_is_not_forked(monkeypatch, tmp_path):

@@ -15,7 +15,7 @@ import runpy
 import signal
 import socket
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -58,29 +58,42 @@ def set_environment(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+@functools.cache
+def ask_child(question: Callable[[], int]) -> int:
+    """The answer is the child's exit status, and so is under 256. It is zero if the child fails."""
+    if child := os.fork():
+        return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    try:
+        os._exit(question())
+    finally:
+        os._exit(0)
+
+
 @contextlib.contextmanager
-def counting_gpus_elsewhere() -> Iterator[None]:
-    """diffusers calls `torch.cuda.is_available` on import. Even through NVML, that opens the driver for good."""
+def querying_gpus_elsewhere() -> Iterator[None]:
+    """On import, diffusers counts the GPUs and bitsandbytes reads their capability. Each opens the driver for good.
+
+    A module may keep these functions, and call them in a worker.
+    """
     if not DRIVER.exists():
         yield
         return
     cuda, server = importlib.import_module("torch.cuda"), os.getpid()
-    device_count = cuda.device_count
-
-    @functools.cache
-    def count_in_child() -> int:
-        if child := os.fork():
-            return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        try:
-            os._exit(device_count())
-        finally:
-            os._exit(0)
+    device_count, get_device_capability = cuda.device_count, cuda.get_device_capability
 
     def count() -> int:
-        """A module may keep this function, and call it in a worker."""
-        return count_in_child() if os.getpid() == server else device_count()
+        return ask_child(device_count) if os.getpid() == server else int(device_count())
 
-    with mock.patch.object(cuda, "device_count", count):
+    def common_capability() -> int:
+        """Zero if the GPUs differ, since the answer would then depend on which one a worker gets."""
+        (major, minor), *others = set(map(get_device_capability, range(device_count())))
+        return 0 if others else int(10 * major + minor)
+
+    def capability(device: Any = None) -> Any:
+        common = os.getpid() == server and ask_child(common_capability)
+        return divmod(common, 10) if common else get_device_capability(device)
+
+    with mock.patch.multiple(cuda, device_count=count, get_device_capability=capability):
         yield
 
 
@@ -155,7 +168,7 @@ def main() -> None:
         end_with_parent(parent)
         listener.close()
         listener = for_stages
-        import_all(sys.stdin.read().split(), counting_gpus_elsewhere())
+        import_all(sys.stdin.read().split(), querying_gpus_elsewhere())
     else:
         for_stages.close()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the workers
