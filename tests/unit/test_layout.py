@@ -62,7 +62,7 @@ def test_the_gpu_tests_collect_with_no_pyav_and_no_other_test_tools():
     absent = ["av", "jsonschema", "litellm", "matplotlib", "playwright", "psycopg", "schemathesis", "scipy", "skimage"]
     plugins = "import os; os.environ['PYTEST_DISABLE_PLUGIN_AUTOLOAD'] = '1'"
     listed = run_without(
-        absent, f"{plugins}; import pytest; sys.exit(pytest.main(['tests/gpu', '--collect-only', '-q']))"
+        absent, f"{plugins}; import pytest; sys.exit(pytest.main(['tests/gpu', '--collect-only', '-q', '-m', '']))"
     )
     assert all(f"{file.name}::" in listed for file in (ROOT / "tests/gpu").glob("test_*.py"))
 
