@@ -10,7 +10,6 @@ import re
 import traceback
 from typing import Any
 
-import diffusers
 import torch
 from PIL import Image
 
@@ -31,18 +30,16 @@ MAX_SIDE = 2048
 def dry_run(pipelines: Pipelines, name: str, mode: Mode, side: int | None = None) -> dict[str, Any] | None:
     """The numbers among the local variables of `__call__` as it reaches a model. None if it fails before that."""
     pipeline = pipelines.copy(name)
-    # A modular pipeline's blocks check their inputs only as each is reached, so its run shows only missing packages.
-    is_modular = isinstance(pipeline, diffusers.ModularPipeline)
     image = Image.new("RGB", (side or 256,) * 2)
     inputs: dict[str, Any] = {"prompt": "a cat", "generator": torch.Generator(), "height": side, "width": side}
     parameters = pipelines.parameters(name)
     inputs |= image_argument(image_name(parameters), [] if mode == "text" else [image])
-    inputs["mask_image"] = None if is_modular and mode != "mask" else image  # a mask would choose its workflow
+    inputs["mask_image"] = image if mode == "mask" else None
     with explained(name), quiet(), torch.random.fork_rng([]):
         try:
             pipeline(**{key: value for key, value in inputs.items() if key in parameters and value is not None})
         except NoWeights as reached:
-            if is_modular:
+            if pipelines.layout.is_modular:  # its numbers are in its blocks' state
                 return {}
             code = inspect.unwrap(type(pipeline).__call__).__code__
             frame = next(frame for frame, _ in traceback.walk_tb(reached.__traceback__) if frame.f_code is code)
@@ -53,8 +50,8 @@ def dry_run(pipelines: Pipelines, name: str, mode: Mode, side: int | None = None
         except (ImportError, NameError):
             raise
         except Exception:  # other values of its arguments may still work
-            pass
-    return {} if is_modular else None
+            return None
+    return None
 
 
 def usual_arguments(pipelines: Pipelines) -> dict[str, Any]:
@@ -82,7 +79,9 @@ def sizes_of(pipelines: Pipelines, mode: Mode, usual: dict[str, Any], *, is_vide
         numbers = dry_run(pipelines, name, mode, side := (256 // grid | 1) * grid)
         return numbers is not None and numbers.get("height") != side - grid
 
-    grid = next(filter(keeps_to, (base << doublings for doublings in range(6))), base)
+    # A modular pipeline's blocks check their inputs only as each is reached, so a dry run cannot show its grid.
+    candidates = [] if pipelines.layout.is_modular else [base << doublings for doublings in range(6)]
+    grid = next(filter(keeps_to, candidates), base)
     default = _default_size(pipelines, usual)
     sides = min(max(grid, 16), *default), max(MAX_SIDE, *default)
     kind = VideoSizes if is_video else Sizes
