@@ -1,24 +1,20 @@
 """Each tiny diffusers pipeline with a GPU's default settings, against the stock one. `pytest -m long` runs these."""
 
-import base64
-import io
-
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch._dynamo.utils import counters
 
 from stages.families import open_model
-from tests.support.api_client import sse_events
-from tests.support.pipelines.pipeline_files import merge, random_lora, save_peft
+from tests.support.pipelines.pipeline_files import denoiser_lora, merge, save_peft
 from tests.support.pipelines.pipeline_parity import (
-    as_request,
     error,
     load_stock,
     noise_in_float32,
     pixels,
     recorded_frames,
+    send,
+    streamed_pixels,
 )
 from tests.support.pipelines.pipeline_requests import reference, requests_for, stock_for
 from tests.support.pipelines.tiny_pipelines import CASES, save_pipeline
@@ -46,9 +42,7 @@ def test_each_mode_and_a_lora_are_as_accurate_as_stock_bfloat16(name, tmp_path, 
         pytest.importorskip(package)
     folder = save_pipeline(name, tmp_path / "model")
     info = next(iter(open_model(str(folder), family="diffusers").tasks.values())).info
-    stock = load_stock(folder)
-    denoiser = "unet" if hasattr(stock, "unet") else "transformer"
-    lora = random_lora(stock, {denoiser: r"\.to_v$|qkv|^(proj|conv)_out$"}, 0)
+    lora = denoiser_lora(load_stock(folder))
     requests = [
         (signature, fields)
         for mode, signature in info.signatures.items()
@@ -61,19 +55,13 @@ def test_each_mode_and_a_lora_are_as_accurate_as_stock_bfloat16(name, tmp_path, 
     with small_warm_up(), serve_in_process(model=str(folder), **settings) as api, recorded_frames() as recorded:
         compiled = counters["stats"]["unique_graphs"]
 
-        def send(fields):
-            route, body = as_request(fields, video=bool(info.video))
-            reply = api.post(route, json=body)
-            assert reply.status_code == 200, reply.text
-            return reply
-
         def result(fields):
-            return recorded[send(fields).content] if info.video else pixels(send(fields))
+            reply = send(api, fields, video=bool(info.video))
+            return recorded[reply.content] if info.video else pixels(reply)
 
         results = [(result(fields), result(fields)) for _, fields in requests]
         if None in first_signature.previews and not info.video:
-            events = sse_events(send(first_fields | {"stream": True, "partial_images": 1}).text)
-            images = [np.asarray(Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))), int) for each in events]
+            images = streamed_pixels(send(api, first_fields | {"stream": True, "partial_images": 1}, video=False))
             assert [np.array_equal(image, results[0][0]) for image in images] == [False, True]
         assert counters["stats"]["unique_graphs"] == compiled
 

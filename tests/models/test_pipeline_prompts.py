@@ -1,19 +1,16 @@
 """Long and weighted prompts on Stable Diffusion and SDXL, and previews."""
 
-import base64
 import copy
-import io
 import random
 
 import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from stages.models.generic.loading.clip_prompts import encode_prompt, parse
 from stages.models.generic.loading.prompts import guard_tokenizers
-from tests.support.api_client import sse_events
+from tests.support.api_client import decode_image, sse_events
 from tests.support.pipelines.pipeline_parity import (
     MASK,
     QUICK,
@@ -126,7 +123,7 @@ def test_a_lora_tag_and_an_absurd_weight_are_refused(sdxl):
 
 def streamed(api, **fields):
     events = sse_events(post(api, stream=True, partial_images=1, num_inference_steps=4, **fields).text)
-    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))), int) for each in events], events
+    return [np.asarray(decode_image(each["b64_json"]), int) for each in events], events
 
 
 def test_a_preview_is_the_decoded_estimate_and_changes_nothing(sdxl, monkeypatch):

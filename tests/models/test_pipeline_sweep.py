@@ -1,23 +1,19 @@
 """Each tiny diffusers pipeline against the stock one, in every mode that it serves. `pytest -m long` runs them all."""
 
-import base64
-import io
-
 import numpy as np
 import pytest
-from PIL import Image
 
 from stagegraph.client import Rollouts
 from stages.families import open_model
-from tests.support.api_client import sse_events
 from tests.support.paths import ROOT
-from tests.support.pipelines.pipeline_files import merge, random_lora, save_peft
+from tests.support.pipelines.pipeline_files import denoiser_lora, merge, save_peft
 from tests.support.pipelines.pipeline_parity import (
-    as_request,
     distance,
     pixels,
     recorded_frames,
+    send,
     served_pixels,
+    streamed_pixels,
 )
 from tests.support.pipelines.pipeline_requests import reference, requests_for, stock_for
 from tests.support.pipelines.tiny_pipelines import CASES, save_pipeline
@@ -33,9 +29,7 @@ def check_options(folder, info, case, scratch):
     fields = next(requests_for(signature, mode, case)) | {"num_inference_steps": 8}
     stock = stock_for(folder, signature.class_name)
     plain = reference(stock, signature, fields)
-    lora = random_lora(
-        stock, {"unet" if hasattr(stock, "unet") else "transformer": r"\.to_v$|qkv|^(proj|conv)_out$"}, 0
-    )
+    lora = denoiser_lora(stock)
     merge(stock, lora, 1)
     settings, done = {"loras": {"a": save_peft(lora, scratch / "lora.safetensors")}}, ["LoRA"]
     if "cache_backend" in info.dit_settings:
@@ -43,25 +37,21 @@ def check_options(folder, info, case, scratch):
         settings |= {"cache_backend": "cache_dit", "cache_config": mask, "enable_layerwise_offload": True}
     with serve_in_process(model=str(folder), family="diffusers", **settings) as api, recorded_frames() as recorded:
 
-        def send(**more):
-            route, body = as_request(fields | more, video=bool(info.video))
-            reply = api.post(route, json=body)
-            assert reply.status_code == 200, reply.text
-            return reply
+        def reply_to(**more):
+            return send(api, fields | more, video=bool(info.video))
 
         def result(**more):
-            return recorded[send(**more).content] if info.video else pixels(send(**more))
+            return recorded[reply_to(**more).content] if info.video else pixels(reply_to(**more))
 
         adapted = result(lora="a", quality="lossless")
         assert distance(adapted, reference(stock, signature, fields)) <= 1 < distance(adapted, plain)
         if "cache_backend" in settings:
             cached = result()
             assert np.abs(cached - plain).mean() < plain.std() / 2
-            assert distance(cached, plain) if info.video else send().json()["metrics"]["skipped_steps"]
+            assert distance(cached, plain) if info.video else reply_to().json()["metrics"]["skipped_steps"]
             done.append("step cache")
         if None in signature.previews and not info.video:
-            events = sse_events(send(stream=True, partial_images=1, quality="lossless").text)
-            images = [np.asarray(Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))), int) for each in events]
+            images = streamed_pixels(reply_to(stream=True, partial_images=1, quality="lossless"))
             unstreamed = result(quality="lossless")
             assert distance(unstreamed, plain) <= 1
             assert [distance(image, unstreamed) > 0 for image in images] == [True, False]

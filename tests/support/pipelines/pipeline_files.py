@@ -25,6 +25,12 @@ def random_lora(pipeline, patterns, seed, rank=2):
     return lora
 
 
+def denoiser_lora(pipeline):
+    """A LoRA whose layers every tiny denoiser has some of."""
+    denoiser = "unet" if hasattr(pipeline, "unet") else "transformer"
+    return random_lora(pipeline, {denoiser: r"\.to_v$|qkv|^(proj|conv)_out$"}, 0)
+
+
 def merge(pipeline, lora, scale, owners=None):
     for (owner, name), (down, up, alpha) in lora.items():
         weight = getattr(pipeline, (owners or {}).get(owner, owner)).get_submodule(name).weight

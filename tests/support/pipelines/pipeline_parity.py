@@ -17,8 +17,10 @@ from tests.support.api_client import (
     abandoned_request,
     batched_steps,
     data_url,
+    decode_image,
     images_of,
     in_flight,
+    sse_events,
     wait_until,
 )
 from tests.support.pipelines.tiny_pipelines import save_pipeline
@@ -46,6 +48,11 @@ def post(api, **fields):
 
 def pixels(reply, index=0):
     return np.asarray(images_of(reply)[index], int)
+
+
+def streamed_pixels(reply):
+    """The previews, and then the final image."""
+    return [np.asarray(decode_image(each["b64_json"]), int) for each in sse_events(reply.text)]
 
 
 def refusal(reply):
@@ -111,22 +118,27 @@ def as_request(fields, *, video):
     return VIDEOS if video else EDITS if "image" in body else GENERATIONS, body
 
 
+def send(api, fields, *, video):
+    route, body = as_request(fields, video=video)
+    reply = api.post(route, json=body)
+    assert reply.status_code == 200, reply.text
+    return reply
+
+
 def served_pixels(api, requests):
     """Sends the requests at once, beside a long one that is cancelled. Returns their images, or their frames."""
     video = api.get("/v1/playground").json()["models"][0]["video"] is not None
 
-    def send(fields):
-        route, body = as_request(fields, video=video)
-        reply = api.post(route, json=body)
-        assert reply.status_code == 200, reply.text
+    def result(fields):
+        reply = send(api, fields, video=video)
         assert "x-ignored-fields" not in reply.headers, reply.headers["x-ignored-fields"]
-        return recorded[reply.content] if video else np.asarray(images_of(reply)[0], int)
+        return recorded[reply.content] if video else pixels(reply)
 
     before = batched_steps(api, "dit")
     with recorded_frames() as recorded, ThreadPoolExecutor(len(requests)) as pool:
         with cancelled_request(api, requests[0], video=video):
             wait_until(lambda: batched_steps(api, "dit") >= before + 5, 20)
-            replies = [pool.submit(send, fields) for fields in requests]
+            replies = [pool.submit(result, fields) for fields in requests]
             wait_until(lambda: in_flight(api) > 1 or replies[0].done())
         results = [reply.result() for reply in replies]
     wait_until(lambda: not in_flight(api))
